@@ -1,0 +1,33 @@
+//! The policy file and every decision made from it.
+//!
+//! Nothing here does I/O or reads a clock, so `policy explain`, the tests and the brokers all run
+//! the same code.
+
+mod address;
+mod compile;
+mod decide;
+mod error;
+mod file;
+mod host;
+mod model;
+mod path;
+mod reason;
+mod target;
+mod text;
+mod units;
+
+pub use address::{Guard, OwnAddresses, VettedAddress};
+pub use decide::{Ask, NameDecision};
+pub use error::Diagnostic;
+pub use host::{FETCH_NAME, Host, HostPattern, PACKAGES_NAME, UPLOAD_NAME};
+pub use model::{
+    Credential, DEFAULT_PROFILE, Ecosystem, Limits, Listen, Packages, Policy, Profile, Registry, Rule,
+    UploadCaps, Upstream,
+};
+pub use reason::{Fault, Reason, Refusal};
+pub use target::{Destination, Scheme, Target};
+pub use text::decode_text;
+pub use units::{Rate, Size, parse_duration};
+
+#[cfg(test)]
+mod tests;

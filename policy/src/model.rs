@@ -1,0 +1,208 @@
+//! A policy that has been checked, with every default filled in.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::host::HostIndex;
+use crate::path::PathPattern;
+use crate::{Destination, Diagnostic, Host, HostPattern, Rate, Size};
+
+/// The name of the profile that the top level of the file describes.
+pub const DEFAULT_PROFILE: &str = "default";
+
+/// Paths are as written, so relative to the policy file.
+#[derive(Debug)]
+pub struct Policy {
+    /// SHA-256 of the text, in hex.
+    pub digest: String,
+    pub profiles: BTreeMap<String, Arc<Profile>>,
+    pub credentials: Vec<Credential>,
+    pub listen: Listen<Vec<SocketAddr>>,
+    /// What the resolver answers. Empty means the listening address.
+    pub advertise: Listen<Vec<IpAddr>>,
+    pub upstream: Upstream,
+    pub limits: Limits,
+    pub max_trace_bytes: Size,
+    pub signing_key: Option<PathBuf>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+#[derive(Debug)]
+pub struct Profile {
+    pub name: String,
+    pub rules: Vec<Arc<Rule>>,
+    pub max_bytes_out: Size,
+    pub max_names: usize,
+    pub packages: Packages,
+    /// `None` refuses every upload.
+    pub upload: Option<UploadCaps>,
+    pub(crate) allow: HostIndex<Arc<Rule>>,
+    /// The value is the entry's id.
+    pub(crate) deny: HostIndex<String>,
+    pub(crate) search_suffixes: Vec<Host>,
+}
+
+#[derive(Debug)]
+pub struct Rule {
+    /// Its place in the file and its host, as refusals and events name it.
+    pub id: String,
+    pub host: HostPattern,
+    pub ports: Vec<u16>,
+    /// A budget apart from the profile's shared one.
+    pub max_bytes_out: Option<Size>,
+    pub max_rate: Option<Rate>,
+    pub(crate) methods: Option<Vec<String>>,
+    pub(crate) paths: Option<Vec<PathPattern>>,
+    pub(crate) addresses: Vec<IpNet>,
+    /// A key that this version can't enforce, which makes the rule refuse.
+    pub(crate) unsupported: Option<&'static str>,
+}
+
+#[derive(Debug)]
+pub struct Packages {
+    pub lockfiles: Vec<PathBuf>,
+    pub registries: Vec<Arc<Registry>>,
+    pub weak_hashes: bool,
+    pub max_file: Size,
+    pub max_bytes_out: Size,
+    pub(crate) has_cutoff: bool,
+}
+
+#[derive(Debug)]
+pub struct Registry {
+    pub id: String,
+    pub name: String,
+    pub ecosystem: Ecosystem,
+    /// Always ends in a slash.
+    pub url: url::Url,
+    pub destination: Destination,
+    pub aliases: Vec<Host>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ecosystem {
+    Cargo,
+    Pypi,
+    Npm,
+    Go,
+    Apt,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct UploadCaps {
+    pub max_file: Size,
+    pub max_total: Size,
+    pub max_files: u64,
+}
+
+/// Where a secret lives, so that `run` can keep it from the sandbox.
+#[derive(Debug)]
+pub enum Credential {
+    Variable(String),
+    File(PathBuf),
+}
+
+/// One value for each broker.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Listen<T> {
+    pub dns: T,
+    pub fetch: T,
+    pub packages: T,
+    pub upload: T,
+}
+
+#[derive(Debug)]
+pub struct Upstream {
+    pub dns: Vec<SocketAddr>,
+    pub ca_files: Vec<PathBuf>,
+    pub(crate) connect_to: HashMap<Destination, SocketAddr>,
+}
+
+/// What one sandbox may hold of one broker.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub max_connections: u32,
+    pub header_timeout: Duration,
+    pub body_timeout: Duration,
+    pub idle_timeout: Duration,
+}
+
+impl Policy {
+    /// The error names the profiles that exist.
+    pub fn profile(&self, name: &str) -> Result<&Arc<Profile>, String> {
+        self.profiles.get(name).ok_or_else(|| {
+            let known: Vec<_> = self.profiles.keys().map(String::as_str).collect();
+            format!("the policy has no profile {name:?}; {}", crate::error::suggest(name, &known))
+        })
+    }
+}
+
+impl Profile {
+    /// The ports on which steered clients reach the fetch broker.
+    pub fn fetch_ports(&self) -> BTreeSet<u16> {
+        self.rules.iter().flat_map(|rule| rule.ports.iter().copied()).chain([80, 443]).collect()
+    }
+
+    /// The ports on which steered clients reach the package broker.
+    pub fn registry_ports(&self) -> BTreeSet<u16> {
+        let named =
+            self.packages.registries.iter().filter(|registry| registry.destination.host.name().is_some());
+        named.map(|registry| registry.destination.port).chain([80, 443]).collect()
+    }
+
+    pub fn registry_at(&self, host: &Host) -> Option<&Arc<Registry>> {
+        self.packages.registries.iter().find(|registry| registry.answers_to(host))
+    }
+}
+
+impl Rule {
+    /// Whether judging a request needs more than its host and port.
+    pub fn needs_inspection(&self) -> bool {
+        self.methods.is_some() || self.paths.is_some()
+    }
+
+    /// Names the rule by what it allows, so that its budget survives a reordering of the file.
+    pub fn budget_name(&self) -> String {
+        let paths = self.paths.iter().flatten().map(PathPattern::as_str);
+        let narrowing: Vec<_> = self.methods.iter().flatten().map(String::as_str).chain(paths).collect();
+        format!("{} {:?} {}", self.host, self.ports, narrowing.join(" ")).trim_end().to_owned()
+    }
+}
+
+impl Registry {
+    pub fn hosts(&self) -> impl Iterator<Item = &Host> {
+        [&self.destination.host].into_iter().chain(&self.aliases)
+    }
+
+    pub fn answers_to(&self, host: &Host) -> bool {
+        self.hosts().any(|own| own == host)
+    }
+}
+
+impl Ecosystem {
+    pub(crate) const ALL: [Self; 5] = [Self::Cargo, Self::Pypi, Self::Npm, Self::Go, Self::Apt];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cargo => "cargo",
+            Self::Pypi => "pypi",
+            Self::Npm => "npm",
+            Self::Go => "go",
+            Self::Apt => "apt",
+        }
+    }
+}
+
+impl fmt::Display for Ecosystem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

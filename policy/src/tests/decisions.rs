@@ -1,0 +1,142 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const WILDCARD: &str = "[fetch]\ndeny = ['no.ok.test']\n[[fetch.allow]]\nhost = '*.ok.test'\n";
+
+fn name_verdict(policy: &Policy, name: &str) -> &'static str {
+    match policy.profiles[DEFAULT_PROFILE].decide_name(&Host::parse(name).unwrap()) {
+        Ok(NameDecision::Fetch(_)) => "fetch",
+        Ok(NameDecision::Packages(_)) => "packages",
+        Ok(NameDecision::Upload) => "upload",
+        Err(refusal) => refusal.reason.code(),
+    }
+}
+
+#[test]
+fn an_empty_policy_allows_nothing() {
+    let policy = policy("");
+    assert_eq!(get(&policy, "https://ok.test/"), "host-not-allowed");
+    assert_eq!(name_verdict(&policy, "ok.test"), "host-not-allowed");
+    assert_eq!(policy.profiles[DEFAULT_PROFILE].decide_upload().unwrap_err().reason, Reason::UploadsDisabled);
+}
+
+#[test]
+fn a_wildcard_covers_whole_labels_below_its_name() {
+    let policy = policy(WILDCARD);
+    for (host, expected) in [
+        ("a.ok.test", "allow"),
+        ("a.b.OK.test.", "allow"),
+        ("ok.test", "host-not-allowed"),
+        ("evilok.test", "host-not-allowed"),
+        ("a.ok.test.evil.test", "host-not-allowed"),
+        ("no.test\0.ok.test", "host-invalid"),
+        ("no.test%00.ok.test", "host-invalid"),
+        ("a.ok.test@no.test", "host-invalid"),
+        ("a..ok.test", "host-invalid"),
+        ("no.ok.test..", "host-invalid"),
+        ("a.ok.test:+443", "host-invalid"),
+        ("NO.ok.test", "host-denied"),
+        ("no.ok.test.", "host-denied"),
+        ("ｎｏ.ok.test", "host-denied"),
+        ("a.ok.test:9999", "port-not-allowed"),
+    ] {
+        assert_eq!(get(&policy, &format!("https://{host}/")), expected, "{host:?}");
+    }
+}
+
+#[test]
+fn methods_and_paths_narrow_a_rule() {
+    let policy =
+        policy("[[fetch.allow]]\nhost = 'ok.test'\nmethods = ['get']\npaths = ['/pub/**', '/v/*.json']");
+    for (method, path, expected) in [
+        ("GET", "/pub/a/b", "allow"),
+        ("HEAD", "/pub", "allow"),
+        ("GET", "/pub/@scope%2Fname", "allow"),
+        ("GET", "/v/a.json?x=1", "allow"),
+        ("POST", "/pub/a", "method-not-allowed"),
+        ("GET", "/public", "path-not-allowed"),
+        ("GET", "/v/a/b.json", "path-not-allowed"),
+        ("GET", "/v/a%2fb.json", "path-not-allowed"),
+        ("GET", "/pub/../x", "path-ambiguous"),
+        ("GET", "/pub/%2E%2e/x", "path-ambiguous"),
+        ("GET", "/pub/..%2fx", "path-ambiguous"),
+        ("GET", "/pub/..;/x", "path-ambiguous"),
+        ("GET", "/pub/..\\x", "path-ambiguous"),
+    ] {
+        assert_eq!(
+            verdict(&policy, DEFAULT_PROFILE, method, &format!("ok.test{path}")),
+            expected,
+            "{method} {path}"
+        );
+    }
+}
+
+#[test]
+fn a_profile_inherits_denies_and_registries_but_no_allow() {
+    let policy = policy(&format!(
+        "{WILDCARD}[[fetch.allow]]\nhost = 'top.test'\n[upload]\n[packages]\nlockfiles = ['Cargo.lock']\n\
+         [packages.registries.npm]\nurl = 'https://npm.ok.test'\n\
+         [[profiles.grading.fetch.allow]]\nhost = '*.ok.test'"
+    ));
+    for (host, expected) in [
+        ("top.test", "host-not-allowed"),
+        ("a.ok.test", "allow"),
+        ("no.ok.test", "host-denied"),
+        ("npm.ok.test", "registry-host"),
+    ] {
+        assert_eq!(verdict(&policy, "grading", "GET", host), expected, "{host}");
+    }
+    let grading = &policy.profiles["grading"];
+    assert!(grading.upload.is_none() && grading.packages.lockfiles.is_empty());
+    assert!(policy.profile("gradng").unwrap_err().contains("did you mean `grading`?"));
+}
+
+#[test]
+fn names_are_steered_to_their_broker() {
+    let policy = policy(
+        "[[fetch.allow]]\nhost = '*.local'\n[[fetch.allow]]\nhost = '*.internal'\n\
+         [[fetch.allow]]\nhost = 'db.svc.cluster.local'\n\
+         [packages.registries.pypi]\nurl = 'https://python.test/simple'\naliases = ['files.python.test']",
+    );
+    for (name, expected) in [
+        ("printer.local", "fetch"),
+        ("files.python.test", "packages"),
+        ("upload.outgate.internal", "upload"),
+        ("other.outgate.internal", "host-not-allowed"),
+        ("printer.local.svc.cluster.local", "search-suffix"),
+        ("db.svc.cluster.local", "fetch"),
+    ] {
+        assert_eq!(name_verdict(&policy, name), expected, "{name}");
+    }
+    assert_eq!(get(&policy, "http://upload.outgate.internal/"), "own-address");
+}
+
+#[test]
+fn keys_that_are_not_enforced_refuse_instead_of_being_ignored() {
+    let policy = policy(&format!(
+        "{WILDCARD}[[fetch.allow]]\nhost = 'held.ok.test'\napproval = true\n\
+         [packages]\npublished_before = 2026-03-01\n[packages.registries.npm]\nurl = 'https://npm.test'\n[profiles.other]"
+    ));
+    assert_eq!(get(&policy, "held.ok.test"), "not-supported");
+    for profile in policy.profiles.values() {
+        assert_eq!(
+            profile.decide_registry(&profile.packages.registries[0]).unwrap_err().reason,
+            Reason::NotSupported
+        );
+    }
+    assert_eq!(policy.warnings.len(), 2);
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn only_names_below_the_wildcard_are_allowed(text in "([a-cA-C0-9._@:%\\x00é-]|ok|test|no|\\.ok\\.test){1,6}") {
+        if get(&policy(WILDCARD), &format!("https://{text}/")) == "allow" {
+            let name = Target::parse(&text).unwrap().destination.host.to_string();
+            prop_assert!(name.ends_with(".ok.test") && name != "no.ok.test", "{name}");
+            prop_assert_eq!(Host::parse(&name).unwrap().to_string(), name);
+        }
+    }
+}
