@@ -1,0 +1,122 @@
+//! The signed record of how far each chain had got.
+//!
+//! Every checkpoint is kept. A broker that later rewrites its own chain then contradicts a
+//! signature that it can't replace.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::event::FORMAT_VERSION;
+use crate::writer::LineFile;
+use crate::{Evidence, Head, PublicKey, Role, SandboxId, SigningKey, timestamp};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Checkpoint {
+    v: u32,
+    seq: u64,
+    time: String,
+    sandbox: SandboxId,
+    /// Every writer had stopped, so each file ends at its head.
+    pub(crate) sealed: bool,
+    pub(crate) heads: BTreeMap<Role, Head>,
+}
+
+/// The signature covers the checkpoint's exact bytes, so no canonical form is needed.
+#[derive(Serialize, Deserialize)]
+struct Signed<'a> {
+    #[serde(borrow)]
+    checkpoint: &'a RawValue,
+    signature: &'a str,
+}
+
+impl Checkpoint {
+    pub(crate) fn read(
+        line: &[u8],
+        seq: u64,
+        sandbox: &SandboxId,
+        key: &PublicKey,
+    ) -> Result<Self, &'static str> {
+        const UNREADABLE: &str = "this line is not a signed checkpoint";
+        let signed: Signed<'_> = serde_json::from_slice(line).map_err(|_| UNREADABLE)?;
+        if !key.signed(signed.checkpoint.get().as_bytes(), signed.signature) {
+            return Err("the signature is wrong: the line was edited, or signed with another key");
+        }
+        let checkpoint: Self = serde_json::from_str(signed.checkpoint.get()).map_err(|_| UNREADABLE)?;
+        match checkpoint {
+            Self { v, .. } if v != FORMAT_VERSION => {
+                Err("this checkpoint has a newer format; upgrade Outgate")
+            }
+            _ if checkpoint.sandbox != *sandbox => Err("this checkpoint belongs to another sandbox"),
+            _ if checkpoint.seq != seq => Err("a checkpoint was removed, added or moved"),
+            _ => Ok(checkpoint),
+        }
+    }
+}
+
+pub struct HeadLog {
+    file: LineFile,
+    key: SigningKey,
+    last: Checkpoint,
+    has_news: bool,
+}
+
+impl HeadLog {
+    pub fn open(evidence: &Evidence, sandbox: &SandboxId, key: SigningKey) -> io::Result<Self> {
+        let (path, public) = (evidence.heads_file(sandbox), key.public());
+        let heads = Role::ALL.map(|role| (role, Head::default())).into();
+        let mut last = Checkpoint {
+            v: FORMAT_VERSION,
+            seq: 0,
+            time: String::new(),
+            sandbox: sandbox.clone(),
+            sealed: false,
+            heads,
+        };
+        let (file, _) = LineFile::open(&path, |line| {
+            let seq = last.seq + 1;
+            last = Checkpoint::read(line, seq, sandbox, &public).map_err(|what| {
+                io::Error::new(io::ErrorKind::InvalidData, format!("{}:{seq}: {what}", path.display()))
+            })?;
+            Ok(())
+        })?;
+        Ok(Self { file, key, last, has_news: true })
+    }
+
+    pub fn head(&self, role: Role) -> Head {
+        self.last.heads.get(&role).cloned().unwrap_or_default()
+    }
+
+    /// A head only ever moves forward.
+    pub fn advance(&mut self, role: Role, head: &Head) {
+        if head.seq > self.head(role).seq {
+            self.last.heads.insert(role, head.clone());
+            self.has_news = true;
+        }
+    }
+
+    /// Whether a head has moved since the last checkpoint.
+    pub fn has_news(&self) -> bool {
+        self.has_news
+    }
+
+    pub fn sign(&mut self, sealed: bool) -> io::Result<()> {
+        let next = Checkpoint {
+            v: FORMAT_VERSION,
+            seq: self.last.seq + 1,
+            time: timestamp(SystemTime::now()),
+            sandbox: self.last.sandbox.clone(),
+            sealed,
+            heads: self.last.heads.clone(),
+        };
+        let checkpoint = serde_json::value::to_raw_value(&next)?;
+        let signature = self.key.sign(checkpoint.get().as_bytes());
+        self.file
+            .append(&mut serde_json::to_vec(&Signed { checkpoint: &checkpoint, signature: &signature })?)?;
+        (self.last, self.has_news) = (next, false);
+        self.file.file.sync_data()
+    }
+}

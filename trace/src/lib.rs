@@ -1,0 +1,23 @@
+//! The evidence: one hash-chained file of events for each sandbox and role, and the signed heads
+//! that fix how far each chain had got.
+
+mod chain;
+mod escape;
+mod event;
+mod folder;
+mod heads;
+mod key;
+mod verify;
+mod writer;
+
+pub use chain::{Head, sha256_hex};
+pub use escape::{escape, escape_bytes, to_json};
+pub use event::{Entry, Event, Outcome, Role, SandboxId, timestamp};
+pub use folder::{Events, Evidence};
+pub use heads::HeadLog;
+pub use key::{PublicKey, SigningKey};
+pub use verify::{Expected, Problem, Status, Verification};
+pub use writer::{Stamp, Writer};
+
+#[cfg(test)]
+mod tests;
