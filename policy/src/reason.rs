@@ -76,7 +76,6 @@ reasons! {
     UploadsDisabled "uploads-disabled" Policy 403,
     WriteOnly "write-only" Policy 405,
     SandboxClosed "sandbox-closed" Policy 403,
-    SandboxExpired "sandbox-expired" Policy 403,
     BadRequest "bad-request" Sandbox 400,
     BadQuery "bad-query" Sandbox 400,
     HostInvalid "host-invalid" Sandbox 400,

@@ -1,0 +1,38 @@
+//! The kernel's side of Outgate: the namespaces around a sandbox, and the confinement of a broker.
+
+mod channel;
+mod confine;
+mod init;
+mod layer;
+mod mounts;
+mod network;
+mod paths;
+mod privileges;
+mod sandbox;
+mod seccomp;
+#[allow(unsafe_code)]
+mod sys;
+
+use std::fmt::Display;
+use std::io;
+
+pub use channel::Channel;
+pub use confine::{Confinement, Needs, confine};
+pub use init::init;
+pub use paths::host_sockets;
+pub use sandbox::{INIT_COMMAND, OWN_FOLDER, Plan, Report, Sandbox, Socket, Start};
+pub use sys::keep_descriptors_private;
+
+/// Says which step failed, since an errno alone helps nobody.
+trait Doing<T> {
+    fn doing(self, step: impl Display) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, step: impl Display) -> io::Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            io::Error::new(error.kind(), format!("could not {step}: {error}"))
+        })
+    }
+}
