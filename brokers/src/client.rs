@@ -1,0 +1,231 @@
+//! A sandbox's connection, at any layer: bare, inside TLS or inside a tunnel.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
+
+use crate::Sandbox;
+
+/// How long a closed connection keeps discarding input, in all and between reads.
+const LINGER: Duration = Duration::from_secs(10);
+const LINGER_QUIET: Duration = Duration::from_secs(1);
+
+const TLS_HANDSHAKE_RECORD: u8 = 0x16;
+
+trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+pub struct Client {
+    io: Box<dyn Io>,
+    /// Bytes that were looked at, and are to be read again.
+    unread: Bytes,
+    origin: Origin,
+}
+
+/// What every layer of one connection shares.
+#[derive(Clone)]
+pub struct Origin(Arc<Activity>);
+
+struct Activity {
+    local: SocketAddr,
+    opened: Instant,
+    last_active_ms: AtomicU64,
+    client_spoke_last: AtomicBool,
+}
+
+impl Client {
+    pub(crate) fn new(stream: TcpStream, slot: Option<OwnedSemaphorePermit>) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        let (local, opened) = (stream.local_addr()?, Instant::now());
+        let origin = Origin(Arc::new(Activity {
+            local,
+            opened,
+            last_active_ms: 0.into(),
+            client_spoke_last: false.into(),
+        }));
+        Ok(origin.over(Watched { stream: Some(stream), slot, has_ended: false, origin: origin.clone() }))
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.origin.clone()
+    }
+
+    /// The port on which the broker was reached.
+    pub fn port(&self) -> u16 {
+        self.origin.0.local.port()
+    }
+
+    pub fn put_back(&mut self, bytes: Vec<u8>) {
+        self.unread =
+            if self.unread.is_empty() { bytes.into() } else { [&bytes[..], &self.unread].concat().into() };
+    }
+
+    /// Waits for the first byte without consuming it. `None` if none comes, which is recorded if
+    /// the client just sat there.
+    pub async fn starts_tls(&mut self, sandbox: &Sandbox) -> Option<bool> {
+        let mut start = Vec::with_capacity(2048);
+        if timeout(sandbox.limits().header_timeout, self.read_buf(&mut start)).await.is_err() {
+            sandbox.refuse_connection(String::new(), sandbox.too_slow());
+        }
+        let is_tls = *start.first()? == TLS_HANDSHAKE_RECORD;
+        self.put_back(start);
+        Some(is_tls)
+    }
+}
+
+impl Origin {
+    /// The same connection, one layer further in.
+    pub fn over(&self, io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Client {
+        Client { io: Box::new(io), unread: Bytes::new(), origin: self.clone() }
+    }
+
+    /// Completes once no byte has moved either way for `limit`.
+    pub async fn idle_for(&self, limit: Duration) {
+        let deadline = || self.0.opened + Duration::from_millis(self.0.last_active_ms.load(Relaxed)) + limit;
+        while Instant::now() < deadline() {
+            tokio::time::sleep_until(deadline()).await;
+        }
+    }
+
+    /// Tells half a request from a connection that is merely kept alive.
+    pub(crate) fn client_spoke_last(&self) -> bool {
+        self.0.client_spoke_last.load(Relaxed)
+    }
+
+    fn touch(&self, by_client: bool) {
+        self.0.last_active_ms.store(self.0.opened.elapsed().as_millis() as u64, Relaxed);
+        self.0.client_spoke_last.store(by_client, Relaxed);
+    }
+}
+
+impl AsyncRead for Client {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            return Pin::new(&mut self.io).poll_read(cx, buffer);
+        }
+        let count = self.unread.len().min(buffer.remaining());
+        buffer.put_slice(&self.unread[..count]);
+        self.unread.advance(count);
+        if self.unread.is_empty() {
+            self.unread = Bytes::new();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Client {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(cx, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}
+
+/// The socket itself, which notes when bytes move and closes gently.
+struct Watched {
+    stream: Option<TcpStream>,
+    /// One of the sandbox's connections, held until the descriptor is really closed.
+    slot: Option<OwnedSemaphorePermit>,
+    has_ended: bool,
+    origin: Origin,
+}
+
+impl Watched {
+    fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+        self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+}
+
+impl AsyncRead for Watched {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let result = ready!(self.stream()?.poll_read(cx, buffer));
+        if buffer.filled().len() > before {
+            self.origin.touch(true);
+        } else {
+            self.has_ended = true;
+        }
+        Poll::Ready(result)
+    }
+}
+
+impl AsyncWrite for Watched {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let result = ready!(self.stream()?.poll_write_vectored(cx, parts));
+        self.origin.touch(false);
+        Poll::Ready(result)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream()?.poll_shutdown(cx)
+    }
+}
+
+/// Closing a socket with unread input resets it, and the reset can overtake a refusal. Many clients
+/// read nothing until they have sent their whole body, so the rest is discarded first.
+impl Drop for Watched {
+    fn drop(&mut self) {
+        let (Some(mut stream), Some(slot), false) = (self.stream.take(), self.slot.take(), self.has_ended)
+        else {
+            return;
+        };
+        tokio::spawn(timeout(LINGER, async move {
+            let _held = slot;
+            _ = stream.shutdown().await;
+            let mut discarded = vec![0; 32 << 10];
+            while let Ok(Ok(1..)) = timeout(LINGER_QUIET, stream.read(&mut discarded)).await {}
+        }));
+    }
+}

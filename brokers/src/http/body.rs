@@ -1,0 +1,136 @@
+//! Bodies that are metered as they stream. Neither holds more than the frame in hand.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
+use outgate_policy::{Reason, Refusal};
+use tokio::time::Sleep;
+
+use crate::Permit;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = http_body_util::combinators::UnsyncBoxBody<Bytes, BoxError>;
+
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    http_body_util::Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+/// A body from the sandbox. Each frame is paid for before it is passed on.
+pub struct Sent {
+    body: Incoming,
+    permit: Arc<Permit>,
+    patience: Duration,
+    /// Runs only while we are waiting for the client, not while the upstream holds us back.
+    stall: Option<Pin<Box<Sleep>>>,
+}
+
+impl Sent {
+    pub fn new(body: Incoming, permit: Arc<Permit>, patience: Duration) -> Self {
+        Self { body, permit, patience, stall: None }
+    }
+
+    fn cost(&self, frame: &Frame<Bytes>) -> usize {
+        // Where a client breaks its chunks carries information too, so their framing counts.
+        const CHUNK_FRAMING: usize = "ffff\r\n\r\n".len();
+        let framing = if self.permit.has_budget() && self.body.size_hint().exact().is_none() {
+            CHUNK_FRAMING
+        } else {
+            0
+        };
+        let trailers = frame
+            .trailers_ref()
+            .into_iter()
+            .flatten()
+            .map(|(name, value)| name.as_str().len() + value.len() + 4);
+        frame.data_ref().map_or(0, Bytes::len) + trailers.sum::<usize>() + framing
+    }
+}
+
+impl HttpBody for Sent {
+    type Data = Bytes;
+    type Error = Refusal;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
+        let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(cx) else {
+            let patience = self.patience;
+            ready!(
+                self.stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(cx)
+            );
+            let refusal = Refusal::new(
+                Reason::TooSlow,
+                format!("the body stalled for {patience:?}"),
+                "send it again, or raise limits.body_timeout",
+            );
+            return Poll::Ready(Some(Err(self.permit.fail(refusal.by("limits.body_timeout")))));
+        };
+        self.stall = None;
+        Poll::Ready(next.map(|frame| {
+            let frame = frame.map_err(|_| self.permit.fail(crate::permit::client_gone()))?;
+            self.permit.spend(self.cost(&frame) as u64).map(|()| frame)
+        }))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// A body for the sandbox. It keeps the permit, so the end is recorded when the last byte has gone.
+pub struct Delivered<B> {
+    body: B,
+    permit: Arc<Permit>,
+    reason: &'static str,
+}
+
+impl<B: HttpBody<Data = Bytes, Error = Refusal> + Send + Unpin + 'static> Delivered<B> {
+    /// `reason` is the end event's, if all of the body is delivered.
+    pub fn body(body: B, permit: Arc<Permit>, reason: &'static str) -> Body {
+        if body.is_end_stream() {
+            permit.succeed(reason);
+        }
+        Self { body, permit, reason }.map_err(BoxError::from).boxed_unsync()
+    }
+}
+
+impl<B: HttpBody<Data = Bytes, Error = Refusal> + Unpin> HttpBody for Delivered<B> {
+    type Data = Bytes;
+    type Error = Refusal;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
+        let next = ready!(Pin::new(&mut self.body).poll_frame(cx))
+            .map(|frame| frame.map_err(|refusal| self.permit.fail(refusal)));
+        if let Some(Ok(frame)) = &next {
+            self.permit.count_in(frame.data_ref().map_or(0, Bytes::len) as u64);
+        }
+        // hyper stops asking once it has a declared length's worth, or the trailers.
+        if next.as_ref().is_none_or(|frame| frame.as_ref().is_ok_and(Frame::is_trailers))
+            || self.body.is_end_stream()
+        {
+            self.permit.succeed(self.reason);
+        }
+        Poll::Ready(next)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,80 @@
+//! HTTP/1.1 as every broker serves it. hyper does all the framing.
+
+mod body;
+mod request;
+mod response;
+
+use std::convert::Infallible;
+
+use hyper::body::Incoming;
+use hyper::{Method, Request, Response};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use outgate_policy::{Reason, Refusal};
+
+pub use body::{Body, BoxError, Delivered, Sent, full};
+pub use request::{head_bytes, shown_target, target_of};
+pub use response::{json, raw_refusal, refusal, why};
+
+use crate::{Certificates, Client, Sandbox};
+
+/// The request line and the headers together.
+const MAX_HEAD_BYTES: usize = 64 << 10;
+pub(crate) const MAX_HEADERS: usize = 256;
+/// hyper answers a head past this by itself, with a bare 431. It is above our own limit, so that
+/// a client that is merely over that is told why.
+const MAX_BUFFER_BYTES: usize = 4 * MAX_HEAD_BYTES;
+
+/// Serves requests until the connection ends or is upgraded, and records what hyper itself refused.
+pub async fn serve<F>(sandbox: &Sandbox, client: Client, handle: impl Fn(Request<Incoming>) -> F)
+where
+    F: Future<Output = Response<Body>>,
+{
+    let origin = client.origin();
+    let service = hyper::service::service_fn(|request| {
+        let response = handle(request);
+        async move { Ok::<_, Infallible>(response.await) }
+    });
+    let served = hyper::server::conn::http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(sandbox.limits().header_timeout)
+        .max_buf_size(MAX_BUFFER_BYTES)
+        .max_headers(MAX_HEADERS)
+        .half_close(true)
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .auto_date_header(false)
+        .serve_connection(TokioIo::new(client), service)
+        .with_upgrades()
+        .await;
+    let refusal = match served {
+        Err(error) if error.is_parse_too_large() => request::too_large(),
+        Err(error) if error.is_parse() => {
+            Refusal::new(Reason::BadRequest, format!("the request is malformed: {error}"), "send HTTP/1.1")
+        }
+        Err(error) if error.is_timeout() && origin.client_spoke_last() => sandbox.too_slow(),
+        _ => return,
+    };
+    sandbox.refuse_connection(String::new(), refusal);
+}
+
+/// The entrance of a broker that answers for itself: plain HTTP, or TLS under its own certificate.
+/// `handle` is told which.
+pub async fn serve_plain_or_tls<F>(
+    sandbox: &Sandbox,
+    certificates: &Certificates,
+    mut client: Client,
+    handle: impl Fn(Request<Incoming>, outgate_policy::Scheme) -> F,
+) where
+    F: Future<Output = Response<Body>>,
+{
+    let Some(is_tls) = client.starts_tls(sandbox).await else { return };
+    if !is_tls {
+        serve(sandbox, client, |request| handle(request, outgate_policy::Scheme::Http)).await;
+    } else if let Some(client) = certificates.accept(sandbox, client, None).await {
+        serve(sandbox, client, |request| handle(request, outgate_policy::Scheme::Https)).await;
+    }
+}
+
+pub fn asks_why<B>(request: &Request<B>) -> bool {
+    request.method() == Method::GET && request.uri().path() == "/why"
+}

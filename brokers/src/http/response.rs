@@ -1,0 +1,96 @@
+//! Answers that a broker gives for itself.
+
+use hyper::ext::ReasonPhrase;
+use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS};
+use hyper::{Response, StatusCode};
+use outgate_policy::Refusal;
+use outgate_trace::{Entry, escape_bytes, to_json};
+use serde_json::{Value, json};
+
+use super::{Body, full};
+use crate::Sandbox;
+
+/// Each client shows a different part of a refusal, so it goes out in all of them: the reason
+/// phrase, a problem document with npm's `error`, and `npm-notice`.
+pub fn refusal(refusal: &Refusal) -> Response<Body> {
+    let status = StatusCode::from_u16(refusal.reason.status()).unwrap_or(StatusCode::FORBIDDEN);
+    let mut response = json(status, "application/problem+json", &problem(refusal));
+    for (name, value) in headers(refusal) {
+        response.headers_mut().extend(
+            HeaderValue::try_from(value).map(|value| (hyper::header::HeaderName::from_static(name), value)),
+        );
+    }
+    if status == StatusCode::TOO_MANY_REQUESTS {
+        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from(1));
+    }
+    if let Ok(phrase) = ReasonPhrase::try_from(one_line(refusal)) {
+        response.extensions_mut().insert(phrase);
+    }
+    response
+}
+
+/// For a connection that hyper is never given.
+pub fn raw_refusal(refusal: &Refusal) -> Vec<u8> {
+    let body = to_json(&problem(refusal)).unwrap_or_default();
+    let headers: String = headers(refusal).map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    let (status, phrase, length) = (refusal.reason.status(), one_line(refusal), body.len());
+    let framing =
+        format!("content-type: application/problem+json\r\ncontent-length: {length}\r\nconnection: close");
+    format!("HTTP/1.1 {status} {phrase}\r\n{headers}{framing}\r\n\r\n{body}").into_bytes()
+}
+
+fn problem(refusal: &Refusal) -> Value {
+    json!({
+        "title": format!("Outgate: {}", refusal.reason.code()),
+        "status": refusal.reason.status(),
+        "detail": format!("{}; {}", refusal.message, refusal.fix),
+        "error": format!("Outgate: {refusal}"),
+        "reason": refusal.reason.code(),
+        "rule": refusal.rule,
+        "fault": refusal.reason.fault().name(),
+    })
+}
+
+fn headers(refusal: &Refusal) -> impl Iterator<Item = (&'static str, String)> {
+    let always = [
+        ("outgate-reason", refusal.reason.code().to_owned()),
+        ("outgate-fault", refusal.reason.fault().name().to_owned()),
+        ("npm-notice", one_line(refusal)),
+    ];
+    always
+        .into_iter()
+        .chain(refusal.rule.as_ref().map(|rule| ("outgate-rule", escape_bytes(rule.as_bytes()))))
+}
+
+/// Printable ASCII, and short enough for any client's status line.
+fn one_line(refusal: &Refusal) -> String {
+    let mut line = escape_bytes(format!("Outgate: {refusal}").as_bytes());
+    line.truncate(900);
+    line
+}
+
+pub fn json(status: StatusCode, content_type: &'static str, value: &impl serde::Serialize) -> Response<Body> {
+    local(status, content_type, to_json(value).unwrap_or_default() + "\n")
+}
+
+/// `GET /why`: this sandbox's recent refusals at this broker, one JSON object a line.
+pub fn why(sandbox: &Sandbox) -> Response<Body> {
+    let row = |event: &outgate_trace::Event| {
+        let (message, fix) = (event.text("message"), event.text("fix"));
+        let row = json!({ "time": event.time, "target": event.target, "reason": event.reason, "rule": event.rule, "message": message, "fix": fix });
+        to_json(&row).unwrap_or_default() + "\n"
+    };
+    // It must still answer when the trace is full or control is lost: that is when it is asked.
+    _ = sandbox.ledger.lock().record(Entry::new("sandbox.why", "/why"));
+    let rows: String = sandbox.ledger.lock().books.refusals.iter().map(row).collect();
+    local(StatusCode::OK, "application/x-ndjson", rows)
+}
+
+fn local(status: StatusCode, content_type: &'static str, body: String) -> Response<Body> {
+    let mut response = Response::new(full(body));
+    *response.status_mut() = status;
+    let headers =
+        [(CONTENT_TYPE, content_type), (CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

@@ -1,0 +1,183 @@
+//! One sandbox's chain and its budgets, kept under one lock so that they never disagree.
+//!
+//! A budget is enforced to the byte in memory. The trace holds only a ceiling, `detail.leased`,
+//! which is raised before anything is sent past it and lowered to the true figure when the last
+//! stream ends. After a crash the ceiling counts as spent.
+
+use std::collections::{HashMap, VecDeque};
+
+use outgate_policy::{Reason, Refusal, Size};
+use outgate_trace::{Entry, Event, Outcome, Writer};
+
+/// How many refusals `GET /why` lists.
+const RECENT_REFUSALS: usize = 50;
+const MIN_LEASE: u64 = 64 << 10;
+const MAX_LEASE: u64 = 8 << 20;
+
+/// A limit on the bytes that a sandbox sends out in its life.
+#[derive(Debug, Clone)]
+pub struct Budget {
+    pub name: String,
+    pub limit: Size,
+    /// The policy key that sets the limit.
+    pub key: String,
+}
+
+impl Budget {
+    fn exhausted(&self) -> Refusal {
+        let message = format!("this would pass the sandbox's outbound budget of {}", self.limit);
+        Refusal::new(Reason::BudgetExhausted, message, "raise max_bytes_out; a budget never refills")
+            .by(&self.key)
+    }
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Account {
+    spent: u64,
+    leased: u64,
+    streams: u32,
+}
+
+/// What is rebuilt from the events.
+#[derive(Default)]
+pub(crate) struct Books {
+    accounts: HashMap<String, Account>,
+    pub(crate) refusals: VecDeque<Event>,
+}
+
+impl Books {
+    pub(crate) fn replay(&mut self, event: &Event) {
+        if let (Some(name), Some(leased)) = (event.text("budget"), event.number("leased")) {
+            self.accounts.insert(name.to_owned(), Account { spent: leased, leased, streams: 0 });
+        }
+        self.remember(event);
+    }
+
+    fn remember(&mut self, event: &Event) {
+        if event.outcome != Outcome::Allow {
+            if self.refusals.len() == RECENT_REFUSALS {
+                self.refusals.pop_front();
+            }
+            self.refusals.push_back(event.clone());
+        }
+    }
+}
+
+pub(crate) struct Ledger {
+    /// `None` once the sandbox is closed.
+    pub(crate) writer: Option<Writer>,
+    pub(crate) books: Books,
+    pub(crate) open_permits: usize,
+    max_bytes: Size,
+    has_noted_full: bool,
+}
+
+impl Ledger {
+    pub(crate) fn new(writer: Writer, books: Books, max_bytes: Size) -> Self {
+        Self { writer: Some(writer), books, open_permits: 0, max_bytes, has_noted_full: false }
+    }
+
+    /// Returns the event's request id.
+    pub(crate) fn record(&mut self, entry: Entry) -> Result<String, Refusal> {
+        if self.writer.as_ref().is_none_or(|writer| writer.bytes() < self.max_bytes.0) {
+            return self.record_past_cap(entry);
+        }
+        let message =
+            format!("this sandbox's trace has reached {}, so nothing more can be recorded", self.max_bytes);
+        let full = Refusal::new(Reason::TraceFull, message, "raise trace.max_bytes").by("trace.max_bytes");
+        if !self.has_noted_full {
+            self.has_noted_full = self.record_past_cap(refused(Entry::new("trace.full", ""), &full)).is_ok();
+        }
+        Err(full)
+    }
+
+    /// For the end of something that was let through. There are no more of those than connections.
+    pub(crate) fn record_past_cap(&mut self, entry: Entry) -> Result<String, Refusal> {
+        let event = self.writer.as_mut().ok_or_else(closed)?.append(entry).map_err(trace_failed)?;
+        self.books.remember(&event);
+        Ok(event.request)
+    }
+
+    pub(crate) fn check(&self, budget: &Budget, bytes: u64) -> Result<(), Refusal> {
+        let spent = self.books.accounts.get(&budget.name).map_or(0, |account| account.spent);
+        if spent.saturating_add(bytes) > budget.limit.0 { Err(budget.exhausted()) } else { Ok(()) }
+    }
+
+    /// Records `decision` with a lease that covers `bytes`, and opens a stream on the budget.
+    pub(crate) fn open_stream(
+        &mut self,
+        budget: &Budget,
+        bytes: u64,
+        decision: Entry,
+    ) -> Result<String, Refusal> {
+        self.check(budget, bytes)?;
+        let request = self.lease(budget, bytes, decision)?;
+        let account = self.account(budget);
+        (account.spent, account.streams) = (account.spent + bytes, account.streams + 1);
+        Ok(request)
+    }
+
+    pub(crate) fn spend(
+        &mut self,
+        budget: &Budget,
+        bytes: u64,
+        lease: impl FnOnce() -> Entry,
+    ) -> Result<(), Refusal> {
+        self.check(budget, bytes)?;
+        let account = *self.account(budget);
+        if account.spent + bytes > account.leased {
+            self.lease(budget, bytes, lease())?;
+        }
+        self.account(budget).spent += bytes;
+        Ok(())
+    }
+
+    /// Notes in `end` that the unused part of the lease is returned, if no other stream needs it.
+    pub(crate) fn close_stream(&mut self, budget: &Budget, end: &mut Entry) {
+        let account = self.account(budget);
+        account.streams = account.streams.saturating_sub(1);
+        if account.streams == 0 {
+            account.leased = account.spent;
+        }
+        end.set("leased", account.leased);
+        end.set("budget", budget.name.as_str());
+    }
+
+    fn lease(&mut self, budget: &Budget, bytes: u64, entry: Entry) -> Result<String, Refusal> {
+        let account = *self.account(budget);
+        let needed = account.spent + bytes;
+        let leased = if needed <= account.leased {
+            account.leased
+        } else {
+            (needed + (needed / 4).clamp(MIN_LEASE, MAX_LEASE)).min(budget.limit.0)
+        };
+        let request = self.record(entry.with("budget", budget.name.as_str()).with("leased", leased))?;
+        self.account(budget).leased = leased;
+        Ok(request)
+    }
+
+    fn account(&mut self, budget: &Budget) -> &mut Account {
+        self.books.accounts.entry(budget.name.clone()).or_default()
+    }
+}
+
+/// `entry`, marked with the refusal and its remedy.
+pub(crate) fn refused(entry: Entry, refusal: &Refusal) -> Entry {
+    let fault = refusal.reason.fault();
+    let is_denial = fault.is_denial() && !matches!(refusal.reason, Reason::ClientGone | Reason::TlsFailed);
+    let outcome = if is_denial { Outcome::Deny } else { Outcome::Error };
+    let rule = refusal.rule.clone().or(entry.rule);
+    Entry { outcome, reason: refusal.reason.code(), rule, ..entry }
+        .with("fault", fault.name())
+        .with("message", refusal.message.as_str())
+        .with("fix", refusal.fix.as_str())
+}
+
+pub(crate) fn closed() -> Refusal {
+    Refusal::new(Reason::SandboxClosed, "this sandbox has been closed", "start a new one")
+}
+
+pub(crate) fn trace_failed(error: std::io::Error) -> Refusal {
+    let message = format!("the trace could not be written: {error}");
+    Refusal::new(Reason::TraceFailed, message, "make room on the disk that holds Outgate's state folder")
+}

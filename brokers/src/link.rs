@@ -1,0 +1,62 @@
+//! Everything that `control` and a broker say to each other.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use outgate_fence::{Confinement, Socket};
+use outgate_policy::{Listen, OwnAddresses};
+use outgate_trace::{Head, SandboxId};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::Identity;
+
+#[derive(Serialize, Deserialize)]
+pub enum ToBroker {
+    /// Always first. Its descriptors are the sockets, unless the broker is to bind them itself.
+    Snapshot(Box<Snapshot>),
+    Renew(Identity),
+    /// Cut every stream, record their ends, answer with `Closed` and exit.
+    Close,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FromBroker {
+    Ready {
+        confinement: Confinement,
+        head: Head,
+    },
+    Failed(String),
+    /// The chain is on the disk up to here.
+    Flushed(Head),
+    Closed(Head),
+}
+
+/// All that a broker knows. It reads no policy, lockfile or system file itself.
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot {
+    pub state: PathBuf,
+    /// The store or the quarantine, for a broker that has one.
+    pub folder: Option<PathBuf>,
+    pub policy: String,
+    pub sockets: Vec<Socket>,
+    pub advertise: Listen<Vec<IpAddr>>,
+    pub outside: Outside,
+    pub identity: Option<Identity>,
+    /// Whoever reaches the sockets is this sandbox.
+    pub sandbox: SandboxId,
+    pub profile: String,
+    pub signed: Head,
+    /// Only the package broker gets them, and only it can read them.
+    pub pins: Option<Box<RawValue>>,
+}
+
+/// The host's view of the network, for the dialler.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Outside {
+    pub nameservers: Vec<SocketAddr>,
+    pub hosts: Vec<(String, IpAddr)>,
+    /// PEM: the host's roots and the policy's `ca_files`.
+    pub roots: String,
+    pub own: OwnAddresses,
+}

@@ -1,0 +1,120 @@
+//! Accepts a sandbox's connections and datagrams, within its limits.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use outgate_fence::Socket;
+use outgate_policy::{Reason, Refusal};
+use outgate_trace::Role;
+use parking_lot::RwLock;
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+
+use crate::{Client, Sandbox, Service};
+
+/// Out of descriptors, most likely. Connections wait in the backlog until some are closed.
+const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+/// How many connections over the limit may be closing gently at once.
+static TURNED_AWAY: std::sync::LazyLock<Arc<Semaphore>> =
+    std::sync::LazyLock::new(|| Arc::new(Semaphore::new(64)));
+
+/// The sandbox that the sockets belong to. It is replaced when `control` comes back.
+pub(crate) type Current<S> = Arc<RwLock<(Arc<Sandbox>, Arc<S>)>>;
+
+/// Returns the datagram sockets, for [`drain`].
+pub(crate) fn start<S: Service>(
+    sockets: Vec<(Socket, OwnedFd)>,
+    current: &Current<S>,
+) -> io::Result<Vec<std::net::UdpSocket>> {
+    let mut datagram_sockets = Vec::new();
+    for (kind, socket) in sockets {
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        match kind {
+            Socket::Tcp(_) => {
+                drop(tokio::spawn(accept(TcpListener::from_std(socket.into())?, current.clone())))
+            }
+            Socket::Udp(_) => {
+                datagram_sockets.push(socket.try_clone()?.into());
+                tokio::spawn(receive(UdpSocket::from_std(socket.into())?, current.clone()));
+            }
+        }
+    }
+    Ok(datagram_sockets)
+}
+
+async fn accept<S: Service>(listener: TcpListener, current: Current<S>) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let (sandbox, service) = current.read().clone();
+                tokio::spawn(serve(stream, sandbox, service));
+            }
+            Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+        }
+    }
+}
+
+async fn serve<S: Service>(stream: TcpStream, sandbox: Arc<Sandbox>, service: Arc<S>) -> io::Result<()> {
+    let limits = *sandbox.limits();
+    let Ok(slot) = sandbox.connections.clone().try_acquire_owned() else {
+        let message =
+            format!("the sandbox already has {} connections to this broker", limits.max_connections);
+        let refusal =
+            Refusal::new(Reason::TooManyConnections, message, "close some, or raise limits.max_connections");
+        let refusal = sandbox.refuse_connection(String::new(), refusal.by("limits.max_connections"));
+        let mut client = Client::new(stream, TURNED_AWAY.clone().try_acquire_owned().ok())?;
+        return if S::ROLE == Role::DnsResolver {
+            Ok(())
+        } else {
+            client.write_all(&crate::http::raw_refusal(&refusal)).await
+        };
+    };
+    let client = Client::new(stream, Some(slot))?;
+    let origin = client.origin();
+    // A connection that comes after a withdrawal is served, so that it can be told why it is refused.
+    let is_open = sandbox.withdrawal().is_none();
+    tokio::select! {
+        biased;
+        () = sandbox.cut.cancelled(), if is_open => {}
+        () = service.serve(client) => {}
+        () = origin.idle_for(limits.idle_timeout) => {
+            let message = format!("no byte moved either way for {:?}", limits.idle_timeout);
+            let refusal = Refusal::new(Reason::TooSlow, message, "reconnect, or raise limits.idle_timeout");
+            sandbox.refuse_connection(String::new(), refusal.by("limits.idle_timeout"));
+        }
+    }
+    Ok(())
+}
+
+const MAX_DATAGRAM: usize = u16::MAX as usize;
+
+/// One packet at a time, with no task of its own: a flood waits in the kernel's bounded queue.
+async fn receive<S: Service>(socket: UdpSocket, current: Current<S>) {
+    let mut packet = vec![0; MAX_DATAGRAM];
+    loop {
+        // Reading and recording are one step under the lock, so that `drain` can wait them out.
+        let handle = || {
+            let current = current.read();
+            let (length, peer) = socket.try_recv_from(&mut packet)?;
+            Ok(current.1.answer_datagram(&packet[..length]).map(|reply| (reply, peer)))
+        };
+        if let Ok(Some((reply, peer))) = socket.async_io(Interest::READABLE, handle).await {
+            _ = socket.send_to(&reply, peer).await;
+        }
+    }
+}
+
+/// Records the packets that a sandbox sent in its last moment, without waiting for an answer.
+pub(crate) fn drain<S: Service>(sockets: &[std::net::UdpSocket], current: &Current<S>) {
+    const MAX_QUEUED: usize = 10_000;
+    let (current, mut packet) = (current.write(), vec![0; MAX_DATAGRAM]);
+    for socket in sockets {
+        for _ in 0..MAX_QUEUED {
+            let Ok((length, _)) = socket.recv_from(&mut packet) else { break };
+            current.1.answer_datagram(&packet[..length]);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Proof that a decision is in the trace, and the meter for what follows from it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use outgate_policy::{Reason, Refusal};
+use outgate_trace::Entry;
+use parking_lot::Mutex;
+use serde_json::{Map, Value};
+
+use crate::ledger::refused;
+use crate::{Budget, Sandbox};
+
+/// What the dialler asks for before it sends a packet.
+pub struct Recorded(());
+
+impl Recorded {
+    /// For an operator's own command, which acts for no sandbox and so has no trace.
+    pub fn not_for_a_sandbox() -> Self {
+        Self(())
+    }
+}
+
+/// The end is recorded on drop, because hyper drops a handler mid-await when its client goes.
+pub struct Permit {
+    sandbox: Arc<Sandbox>,
+    recorded: Recorded,
+    budget: Option<Budget>,
+    /// The end event as far as it is known at the start.
+    end: Entry,
+    started: Instant,
+    bytes_out: AtomicU64,
+    bytes_in: AtomicU64,
+    progress: Mutex<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    detail: Map<String, Value>,
+    /// A reason code, or what went wrong.
+    result: Option<Result<&'static str, Refusal>>,
+    needs_result: bool,
+    is_recorded: bool,
+}
+
+impl Permit {
+    pub(crate) fn new(sandbox: Arc<Sandbox>, end: Entry, charge: Option<(Budget, u64)>) -> Self {
+        let (budget, charged) = charge.unzip();
+        Self {
+            sandbox,
+            recorded: Recorded(()),
+            budget,
+            end,
+            started: Instant::now(),
+            bytes_out: charged.unwrap_or(0).into(),
+            bytes_in: 0.into(),
+            progress: Mutex::default(),
+        }
+    }
+
+    /// For work that is void unless it finishes. A download that its client abandons was still allowed.
+    pub fn all_or_nothing(self) -> Self {
+        self.progress.lock().needs_result = true;
+        self
+    }
+
+    pub fn recorded(&self) -> &Recorded {
+        &self.recorded
+    }
+
+    pub(crate) fn has_budget(&self) -> bool {
+        self.budget.is_some()
+    }
+
+    /// Call this before the bytes are sent. A refusal also becomes the permit's result.
+    pub fn spend(&self, bytes: u64) -> Result<(), Refusal> {
+        if let Some(budget) = &self.budget {
+            let lease = || Entry { event: "budget.lease", ..self.end.clone() };
+            let spent = self.sandbox.ledger.lock().spend(budget, bytes, lease);
+            spent.map_err(|refusal| self.fail(refusal))?;
+        }
+        self.bytes_out.fetch_add(bytes, Relaxed);
+        Ok(())
+    }
+
+    pub fn count_in(&self, bytes: u64) {
+        self.bytes_in.fetch_add(bytes, Relaxed);
+    }
+
+    /// Adds to the end event's detail.
+    pub fn note(&self, key: &str, value: impl Into<Value>) {
+        self.progress.lock().detail.insert(key.to_owned(), value.into());
+    }
+
+    pub fn succeed(&self, reason: &'static str) {
+        self.progress.lock().result.get_or_insert(Ok(reason));
+    }
+
+    /// The first failure is the cause and later ones are its echoes, so that is the one returned.
+    pub fn fail(&self, refusal: Refusal) -> Refusal {
+        let mut progress = self.progress.lock();
+        if let Some(Err(first)) = &progress.result {
+            return first.clone();
+        }
+        progress.result = Some(Err(refusal.clone()));
+        refusal
+    }
+
+    /// Records the end now, for a caller that must not answer unless that worked.
+    pub fn finish(&self) -> Result<(), Refusal> {
+        let progress = std::mem::replace(
+            &mut *self.progress.lock(),
+            Progress { is_recorded: true, ..Progress::default() },
+        );
+        if progress.is_recorded {
+            return Ok(());
+        }
+        let (bytes_out, bytes_in) = (self.bytes_out.load(Relaxed), self.bytes_in.load(Relaxed));
+        let end = Entry { bytes_out, bytes_in, detail: progress.detail, ..self.end.clone() }
+            .with("duration_ms", self.started.elapsed().as_millis() as u64);
+        let mut end = match progress.result {
+            Some(Ok(reason)) => end.reason(reason),
+            Some(Err(refusal)) => refused(end, &refusal),
+            None => match self.sandbox.withdrawal().cloned().unwrap_or_else(client_gone) {
+                cause if progress.needs_result || cause.reason == Reason::ControlLost => refused(end, &cause),
+                cause => end.reason(cause.reason.code()),
+            },
+        };
+        let mut ledger = self.sandbox.ledger.lock();
+        if let Some(budget) = &self.budget {
+            ledger.close_stream(budget, &mut end);
+        }
+        ledger.open_permits -= 1;
+        ledger.record_past_cap(end).map(drop)
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        // If the end can't be written, the lease stays in the trace and so counts as spent.
+        _ = self.finish();
+    }
+}
+
+pub(crate) fn client_gone() -> Refusal {
+    Refusal::new(Reason::ClientGone, "the client stopped before the end of its request", "send it again")
+}

@@ -1,0 +1,206 @@
+//! A broker's life: take `control`'s snapshot, confine itself, serve, and report its chain's head.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use outgate_fence::{Channel, Confinement, Needs};
+use outgate_policy::{Listen, Policy, Reason, Refusal};
+use outgate_trace::{Event, Evidence, Role};
+use parking_lot::RwLock;
+use serde_json::value::RawValue;
+
+use crate::link::{FromBroker, Snapshot, ToBroker};
+use crate::listen::{self, Current};
+use crate::{Certificates, Client, Dialler, Sandbox};
+
+/// The most that a power loss can take from the trace.
+const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_THREADS: usize = 4;
+
+/// One broker's work for one sandbox.
+pub trait Service: Send + Sync + Sized + 'static {
+    const ROLE: Role;
+    /// Whether its job needs outgoing connections.
+    const DIALS: bool;
+    /// What it rebuilds from the trace after a restart.
+    type History: Default;
+
+    fn replay(_history: &mut Self::History, _event: &Event) {}
+
+    fn open(context: Context, history: Self::History) -> io::Result<Self>;
+
+    fn serve(self: Arc<Self>, client: Client) -> impl Future<Output = ()> + Send;
+
+    fn answer_datagram(&self, _packet: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+}
+
+/// What a service is given.
+pub struct Context {
+    pub sandbox: Arc<Sandbox>,
+    pub dialler: Dialler,
+    pub certificates: Arc<Certificates>,
+    pub advertise: Listen<Vec<IpAddr>>,
+    pub folder: Option<PathBuf>,
+    pub pins: Option<Box<RawValue>>,
+}
+
+/// How a broker and `control` find each other.
+pub enum ControlSource {
+    /// `control` started this broker, and the next `control` will start another.
+    Parent(Channel),
+    /// `control` connects here, and again when it comes back. The broker never connects to it, so
+    /// it needs no right to reach any Unix socket.
+    Socket(UnixListener),
+}
+
+pub fn run<S: Service>(source: ControlSource) -> io::Result<()> {
+    let (mut link, listener) = match source {
+        ControlSource::Parent(link) => (link, None),
+        ControlSource::Socket(listener) => (listener.accept()?.0.into(), Some(listener)),
+    };
+    let broker = Broker::<S>::start(&link).inspect_err(|error| report_failure(&link, error))?;
+    loop {
+        let was_closed = broker.attend(&link).is_ok();
+        if !was_closed {
+            let fix = "try again; if it lasts, restart `outgate serve control`";
+            broker.sandbox().withdraw(Refusal::new(Reason::ControlLost, "this broker has lost control", fix));
+        }
+        let Some(listener) = &listener else { break };
+        link = loop {
+            let link = listener.accept()?.0.into();
+            match broker.resume(&link) {
+                Ok(()) => break link,
+                Err(error) => report_failure(&link, &error),
+            }
+        };
+    }
+    broker.runtime.shutdown_background();
+    Ok(())
+}
+
+fn report_failure(link: &Channel, error: &io::Error) {
+    // If `control` has gone, there is nobody to tell.
+    _ = link.send(&FromBroker::Failed(error.to_string()), &[]);
+}
+
+struct Broker<S> {
+    runtime: tokio::runtime::Runtime,
+    current: Current<S>,
+    certificates: Arc<Certificates>,
+    confinement: Confinement,
+    datagram_sockets: Vec<std::net::UdpSocket>,
+    bound: Vec<outgate_fence::Socket>,
+}
+
+impl<S: Service> Broker<S> {
+    fn start(link: &Channel) -> io::Result<Self> {
+        let (snapshot, mut sockets) = receive_snapshot(link)?;
+        let bound = snapshot.sockets.clone();
+        if sockets.is_empty() {
+            sockets = bound.iter().map(|socket| socket.bind()).collect::<io::Result<_>>()?;
+        }
+        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+        let folders = [Evidence::new(&snapshot.state).folder(S::ROLE)]
+            .into_iter()
+            .chain(snapshot.folder.clone())
+            .collect();
+        let confinement = outgate_fence::confine(&Needs { folders, dials: S::DIALS })?;
+
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .max_blocking_threads(64)
+            .enable_all()
+            .build()?;
+        let certificates = Arc::default();
+        let current = Arc::new(RwLock::new(open::<S>(snapshot, &certificates)?));
+        let datagram_sockets = {
+            let _inside = runtime.enter();
+            listen::start(bound.iter().copied().zip(sockets).collect(), &current)?
+        };
+        Ok(Self { runtime, current, certificates, confinement, datagram_sockets, bound })
+    }
+
+    /// Starts over from the trace, under the snapshot of a `control` that has come back.
+    fn resume(&self, link: &Channel) -> io::Result<()> {
+        let (snapshot, _) = receive_snapshot(link)?;
+        if snapshot.sockets != self.bound {
+            return Err(io::Error::other("[listen] has changed; restart this broker"));
+        }
+        self.sandbox().close();
+        let reopened = open::<S>(snapshot, &self.certificates)?;
+        *self.current.write() = reopened;
+        Ok(())
+    }
+
+    fn sandbox(&self) -> Arc<Sandbox> {
+        self.current.read().0.clone()
+    }
+
+    /// Serves until `control` closes the sandbox. An error means that the link was lost.
+    fn attend(&self, link: &Channel) -> io::Result<()> {
+        let sandbox = self.sandbox();
+        let mut reported = sandbox.head().unwrap_or_default();
+        link.send(&FromBroker::Ready { confinement: self.confinement.clone(), head: reported.clone() }, &[])?;
+
+        let (orders, incoming) = mpsc::channel();
+        let reader = link.try_clone()?;
+        std::thread::Builder::new()
+            .spawn(move || while reader.receive().is_ok_and(|(order, _)| orders.send(order).is_ok()) {})?;
+        loop {
+            match incoming.recv_timeout(FLUSH_INTERVAL) {
+                Ok(ToBroker::Renew(identity)) => self.certificates.replace(Some(identity)),
+                Ok(ToBroker::Close) => {
+                    listen::drain(&self.datagram_sockets, &self.current);
+                    sandbox.withdraw(crate::ledger::closed());
+                    return link.send(&FromBroker::Closed(sandbox.close().unwrap_or(reported)), &[]);
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    if sandbox.head().is_some_and(|head| head != reported)
+                        && let Ok(head) = sandbox.flush()
+                    {
+                        link.send(&FromBroker::Flushed(head.clone()), &[])?;
+                        reported = head;
+                    }
+                }
+                Ok(ToBroker::Snapshot(_)) | Err(RecvTimeoutError::Disconnected) => {
+                    return Err(io::ErrorKind::BrokenPipe.into());
+                }
+            }
+        }
+    }
+}
+
+fn receive_snapshot(link: &Channel) -> io::Result<(Snapshot, Vec<OwnedFd>)> {
+    match link.receive()? {
+        (ToBroker::Snapshot(snapshot), sockets) => Ok((*snapshot, sockets)),
+        _ => Err(io::Error::other("control sent no snapshot")),
+    }
+}
+
+fn open<S: Service>(
+    snapshot: Snapshot,
+    certificates: &Arc<Certificates>,
+) -> io::Result<(Arc<Sandbox>, Arc<S>)> {
+    let policy = Arc::new(Policy::parse(&snapshot.policy).map_err(|error| io::Error::other(error.message))?);
+    let mut history = S::History::default();
+    let sandbox =
+        Arc::new(Sandbox::open(S::ROLE, &snapshot, &policy, |event| S::replay(&mut history, event))?);
+    certificates.replace(snapshot.identity);
+    let context = Context {
+        sandbox: sandbox.clone(),
+        dialler: Dialler::new(policy, snapshot.outside),
+        certificates: certificates.clone(),
+        advertise: snapshot.advertise,
+        folder: snapshot.folder,
+        pins: snapshot.pins,
+    };
+    Ok((sandbox, Arc::new(S::open(context, history)?)))
+}

@@ -1,0 +1,165 @@
+//! One sandbox as a broker holds it: its policy, its ledger and its limits.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use outgate_policy::{Limits, Policy, Profile, Reason, Refusal};
+use outgate_trace::{Entry, Event, Evidence, Head, Role, SandboxId, Stamp, Writer};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::ledger::{Books, Ledger, closed, refused, trace_failed};
+use crate::link::Snapshot;
+use crate::{Budget, Permit};
+
+/// How long cut streams get to record their ends.
+const CUT_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub profile: Arc<Profile>,
+    role: Role,
+    limits: Limits,
+    pub(crate) ledger: Mutex<Ledger>,
+    pub(crate) connections: Arc<Semaphore>,
+    pub(crate) cut: CancellationToken,
+    withdrawn: OnceLock<Refusal>,
+}
+
+impl Sandbox {
+    pub(crate) fn open(
+        role: Role,
+        snapshot: &Snapshot,
+        policy: &Policy,
+        mut replay: impl FnMut(&Event),
+    ) -> io::Result<Self> {
+        let profile = policy.profile(&snapshot.profile).map_err(io::Error::other)?.clone();
+        let stamp = Stamp {
+            role,
+            sandbox: snapshot.sandbox.clone(),
+            profile: profile.name.clone(),
+            policy: policy.digest.clone(),
+        };
+        let mut books = Books::default();
+        let writer = Writer::open(&Evidence::new(&snapshot.state), stamp, &snapshot.signed, |event| {
+            books.replay(event);
+            replay(event);
+        })?;
+        Ok(Self {
+            id: snapshot.sandbox.clone(),
+            profile,
+            role,
+            limits: policy.limits,
+            ledger: Mutex::new(Ledger::new(writer, books, policy.max_trace_bytes)),
+            connections: Arc::new(Semaphore::new(policy.limits.max_connections as usize)),
+            cut: CancellationToken::new(),
+            withdrawn: OnceLock::new(),
+        })
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// Records something that is answered locally and has no later end.
+    pub fn record(&self, entry: Entry) -> Result<(), Refusal> {
+        match self.withdrawn.get() {
+            Some(refusal) => Err(self.refuse(entry, refusal.clone())),
+            None => self.ledger.lock().record(entry).map(drop),
+        }
+    }
+
+    /// Records a refusal, and returns what to tell the sandbox: that one, or why it wasn't recorded.
+    pub fn refuse(&self, entry: Entry, refusal: Refusal) -> Refusal {
+        self.ledger.lock().record(refused(entry, &refusal)).err().unwrap_or(refusal)
+    }
+
+    /// For a refusal that comes before any request could be read.
+    pub fn refuse_connection(&self, target: String, refusal: Refusal) -> Refusal {
+        let event = match self.role {
+            Role::DnsResolver => "dns.connection",
+            Role::PkgBroker => "pkg.connection",
+            Role::UploadBroker => "upload.connection",
+            Role::FetchBroker | Role::Control => "fetch.connection",
+        };
+        self.refuse(Entry::new(event, target), refusal)
+    }
+
+    /// Records `decision`, having charged its first bytes to a budget. Only then does the permit
+    /// exist, and nothing is looked up or dialled without one. Dropping it records the `end` event.
+    pub fn permit(
+        self: &Arc<Self>,
+        decision: Entry,
+        end: &'static str,
+        charge: Option<(Budget, u64)>,
+    ) -> Result<Permit, Refusal> {
+        let mut ledger = self.ledger.lock();
+        let recorded = match (self.withdrawn.get(), &charge) {
+            (Some(refusal), _) => Err(refusal.clone()),
+            (None, Some((budget, bytes))) => ledger.open_stream(budget, *bytes, decision.clone()),
+            (None, None) => ledger.record(decision.clone()),
+        };
+        ledger.open_permits += usize::from(recorded.is_ok());
+        drop(ledger);
+        match recorded {
+            Ok(request) => {
+                let end =
+                    Entry { event: end, request: Some(request), detail: Default::default(), ..decision };
+                Ok(Permit::new(self.clone(), end, charge))
+            }
+            Err(refusal) => Err(self.refuse(decision, refusal)),
+        }
+    }
+
+    /// Lets a request whose size is declared be refused before any of it is sent.
+    pub fn check_budget(&self, budget: &Budget, bytes: u64) -> Result<(), Refusal> {
+        self.ledger.lock().check(budget, bytes)
+    }
+
+    pub fn too_slow(&self) -> Refusal {
+        let message =
+            format!("the client took over {:?} to send a request's head", self.limits.header_timeout);
+        Refusal::new(Reason::TooSlow, message, "send it at once, or raise limits.header_timeout")
+            .by("limits.header_timeout")
+    }
+
+    /// Puts the chain on the disk, and returns how far that reaches.
+    pub fn flush(&self) -> Result<Head, Refusal> {
+        let held = self.ledger.lock().writer.as_ref().map(|writer| (writer.file(), writer.head().clone()));
+        let (file, head) = held.ok_or_else(closed)?;
+        if head.seq > 0 {
+            file.sync_data().map_err(trace_failed)?;
+        }
+        Ok(head)
+    }
+
+    pub(crate) fn head(&self) -> Option<Head> {
+        self.ledger.lock().writer.as_ref().map(|writer| writer.head().clone())
+    }
+
+    pub(crate) fn withdrawal(&self) -> Option<&Refusal> {
+        self.withdrawn.get()
+    }
+
+    /// Cuts every open stream, and refuses whatever comes next with `refusal`.
+    pub(crate) fn withdraw(&self, refusal: Refusal) {
+        _ = self.withdrawn.set(refusal);
+        self.cut.cancel();
+        let deadline = Instant::now() + CUT_GRACE;
+        while self.ledger.lock().open_permits > 0 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Lets go of the chain, and returns its end.
+    pub(crate) fn close(&self) -> Option<Head> {
+        let writer = self.ledger.lock().writer.take()?;
+        // The lines are written either way, and their head should be signed.
+        if writer.head().seq > 0 {
+            _ = writer.file().sync_data();
+        }
+        Some(writer.head().clone())
+    }
+}

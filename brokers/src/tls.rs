@@ -1,0 +1,66 @@
+//! Ends a sandbox's TLS with the certificate that `control` gave this broker.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use outgate_policy::{Host, Reason, Refusal};
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+
+use crate::{Client, Identity, Sandbox};
+
+/// The sandbox chooses the names, so the cache is emptied when it reaches this size.
+const MAX_CACHED: usize = 1024;
+
+#[derive(Default)]
+pub struct Certificates(Mutex<Held>);
+
+#[derive(Default)]
+struct Held {
+    identity: Option<Identity>,
+    configs: HashMap<Option<Host>, Arc<ServerConfig>>,
+}
+
+impl Certificates {
+    pub(crate) fn replace(&self, identity: Option<Identity>) {
+        *self.0.lock() = Held { identity, configs: HashMap::new() };
+    }
+
+    /// With `mint_for`, the broker's identity signs a leaf for that host. Without, it is the leaf.
+    /// A failed handshake is recorded.
+    pub async fn accept(&self, sandbox: &Sandbox, client: Client, mint_for: Option<&Host>) -> Option<Client> {
+        let origin = client.origin();
+        let handshake =
+            async { tokio_rustls::TlsAcceptor::from(self.config(mint_for)?).accept(client).await };
+        let refusal = match tokio::time::timeout(sandbox.limits().header_timeout, handshake).await {
+            Ok(Ok(stream)) => return Some(origin.over(stream)),
+            Ok(Err(error)) => Refusal::new(
+                Reason::TlsFailed,
+                format!("the TLS handshake with the client failed: {error}"),
+                "have the client trust Outgate's CA; `outgate env` prints the variables",
+            ),
+            Err(_) => sandbox.too_slow(),
+        };
+        sandbox.refuse_connection(mint_for.map(Host::to_string).unwrap_or_default(), refusal);
+        None
+    }
+
+    fn config(&self, mint_for: Option<&Host>) -> io::Result<Arc<ServerConfig>> {
+        let (mut held, key) = (self.0.lock(), mint_for.cloned());
+        if let Some(config) = held.configs.get(&key) {
+            return Ok(config.clone());
+        }
+        let identity =
+            held.identity.as_ref().ok_or_else(|| io::Error::other("this broker has no certificate"))?;
+        let config = match mint_for {
+            Some(host) => identity.leaf([host])?.server_config()?,
+            None => identity.server_config()?,
+        };
+        if held.configs.len() >= MAX_CACHED {
+            held.configs.clear();
+        }
+        held.configs.insert(key, config.clone());
+        Ok(config)
+    }
+}
