@@ -69,10 +69,6 @@ impl Permit {
         &self.recorded
     }
 
-    pub(crate) fn has_budget(&self) -> bool {
-        self.budget.is_some()
-    }
-
     /// Call this before the bytes are sent. A refusal also becomes the permit's result.
     pub fn spend(&self, bytes: u64) -> Result<(), Refusal> {
         if let Some(budget) = &self.budget {

@@ -54,12 +54,9 @@ impl StagedFile {
         Ok(self.file)
     }
 
-    /// As `commit`, and proof against a power loss. It waits for the disk.
-    pub fn commit_durably(self, name: &str) -> io::Result<()> {
-        let folder = File::open(&self.folder)?;
-        self.file.sync_data()?;
-        self.commit(name)?;
-        folder.sync_all()
+    /// Waits until the contents are on the disk.
+    pub fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()
     }
 
     /// Writes a small file whole.

@@ -48,7 +48,11 @@ impl Question {
                 ("the question's class is not IN", Some(ResponseCode::Refused))
             }
             [query] => {
-                return Ok(Self { host: Host::from_labels(query.name.iter()), query: query.clone(), message });
+                return Ok(Self {
+                    host: Host::from_labels(query.name.iter()),
+                    query: query.clone(),
+                    message,
+                });
             }
             _ => ("the packet does not have exactly one question", format_error),
         };

@@ -1,4 +1,4 @@
-//! Bodies that are metered as they stream. Neither holds more than the frame in hand.
+//! Bodies that are metered as they stream. None holds more than the frame in hand.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
 use http_body_util::BodyExt;
 use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
 use outgate_policy::{Reason, Refusal};
@@ -20,34 +21,55 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
     http_body_util::Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
-/// A body from the sandbox. Each frame is paid for before it is passed on.
-pub struct Sent {
+/// A body from the sandbox that fails if the client stalls.
+struct Prompt {
     body: Incoming,
-    permit: Arc<Permit>,
     patience: Duration,
-    /// Runs only while we are waiting for the client, not while the upstream holds us back.
+    /// Runs only while we are waiting for the client, not while the next hop holds us back.
     stall: Option<Pin<Box<Sleep>>>,
+}
+
+impl Prompt {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
+        let patience = self.patience;
+        let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(cx) else {
+            ready!(
+                self.stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(cx)
+            );
+            let fix = "send it again, or raise limits.body_timeout";
+            let refusal = Refusal::new(Reason::TooSlow, format!("the body stalled for {patience:?}"), fix);
+            return Poll::Ready(Some(Err(refusal.by("limits.body_timeout"))));
+        };
+        self.stall = None;
+        Poll::Ready(next.map(|frame| frame.map_err(|_| crate::permit::client_gone())))
+    }
+}
+
+/// The bytes of a body from the sandbox, for a broker that keeps them.
+pub fn chunks(body: Incoming, patience: Duration) -> impl Stream<Item = Result<Bytes, Refusal>> {
+    let mut body = Prompt { body, patience, stall: None };
+    futures_util::stream::poll_fn(move |cx| body.poll(cx))
+        .map_ok(|frame| frame.into_data().unwrap_or_default())
+}
+
+/// A body on its way out of the sandbox. Each frame is paid for before it is passed on.
+pub struct Sent {
+    source: Prompt,
+    permit: Arc<Permit>,
 }
 
 impl Sent {
     pub fn new(body: Incoming, permit: Arc<Permit>, patience: Duration) -> Self {
-        Self { body, permit, patience, stall: None }
+        Self { source: Prompt { body, patience, stall: None }, permit }
     }
 
     fn cost(&self, frame: &Frame<Bytes>) -> usize {
         // Where a client breaks its chunks carries information too, so their framing counts.
         const CHUNK_FRAMING: usize = "ffff\r\n\r\n".len();
-        let framing = if self.permit.has_budget() && self.body.size_hint().exact().is_none() {
-            CHUNK_FRAMING
-        } else {
-            0
-        };
-        let trailers = frame
-            .trailers_ref()
-            .into_iter()
-            .flatten()
-            .map(|(name, value)| name.as_str().len() + value.len() + 4);
-        frame.data_ref().map_or(0, Bytes::len) + trailers.sum::<usize>() + framing
+        let framing = if self.size_hint().exact().is_none() { CHUNK_FRAMING } else { 0 };
+        frame.data_ref().map_or(0, Bytes::len)
+            + frame.trailers_ref().map_or(0, super::request::header_bytes)
+            + framing
     }
 }
 
@@ -59,31 +81,18 @@ impl HttpBody for Sent {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
-        let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(cx) else {
-            let patience = self.patience;
-            ready!(
-                self.stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(cx)
-            );
-            let refusal = Refusal::new(
-                Reason::TooSlow,
-                format!("the body stalled for {patience:?}"),
-                "send it again, or raise limits.body_timeout",
-            );
-            return Poll::Ready(Some(Err(self.permit.fail(refusal.by("limits.body_timeout")))));
-        };
-        self.stall = None;
-        Poll::Ready(next.map(|frame| {
-            let frame = frame.map_err(|_| self.permit.fail(crate::permit::client_gone()))?;
+        Poll::Ready(ready!(self.source.poll(cx)).map(|frame| {
+            let frame = frame.map_err(|refusal| self.permit.fail(refusal))?;
             self.permit.spend(self.cost(&frame) as u64).map(|()| frame)
         }))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.source.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.source.body.size_hint()
     }
 }
 

@@ -11,7 +11,7 @@ use hyper::{Method, Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use outgate_policy::{Reason, Refusal};
 
-pub use body::{Body, BoxError, Delivered, Sent, full};
+pub use body::{Body, BoxError, Delivered, Sent, chunks, full};
 pub use request::{head_bytes, shown_target, target_of};
 pub use response::{json, raw_refusal, refusal, why};
 

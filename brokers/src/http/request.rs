@@ -70,12 +70,11 @@ fn check_framing<B>(request: &Request<B>) -> Result<(), Refusal> {
 pub fn head_bytes<B>(request: &Request<B>) -> u64 {
     const REQUEST_LINE_AND_END: usize = "  HTTP/1.1\r\n\r\n".len();
     let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
-    let headers: usize = request
-        .headers()
-        .iter()
-        .map(|(name, value)| name.as_str().len() + value.len() + ": \r\n".len())
-        .sum();
-    (request.method().as_str().len() + target + REQUEST_LINE_AND_END + headers) as u64
+    (request.method().as_str().len() + target + REQUEST_LINE_AND_END + header_bytes(request.headers())) as u64
+}
+
+pub(super) fn header_bytes(headers: &hyper::HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + ": \r\n".len()).sum()
 }
 
 /// For the trace, when the target couldn't be read. User names and queries may be secrets.

@@ -1,0 +1,94 @@
+//! `multipart/form-data`, as `curl -F` and browsers send it. Each part is an artifact.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use hyper::body::Incoming;
+use hyper::header::CONTENT_TYPE;
+use hyper::{Method, Request};
+use outgate_brokers::http;
+use outgate_policy::{Reason, Refusal, UploadCaps};
+use serde::Serialize;
+
+use crate::UploadBroker;
+use crate::receive::Receipt;
+
+/// The parser keeps a preamble and part headers in memory without a limit of its own.
+const MAX_BUFFERED_BYTES: usize = 4 << 20;
+
+#[derive(Serialize)]
+pub(crate) struct Receipts {
+    pub(crate) files: Vec<Receipt>,
+}
+
+pub(crate) fn boundary(request: &Request<Incoming>) -> Option<String> {
+    let content_type = request.headers().get(CONTENT_TYPE).filter(|_| request.method() == Method::POST)?;
+    multer::parse_boundary(content_type.to_str().ok()?).ok()
+}
+
+impl UploadBroker {
+    /// Parts before a refused one stay stored.
+    pub(crate) async fn receive_form(
+        &self,
+        body: Incoming,
+        boundary: String,
+        path: &str,
+        caps: UploadCaps,
+    ) -> Result<Vec<Receipt>, Refusal> {
+        let buffered = AtomicUsize::new(0);
+        let bounded = http::chunks(body, self.sandbox.limits().body_timeout).then(|chunk| async {
+            // The parser reads for as long as input is ready, so hand it one chunk at a time.
+            tokio::task::yield_now().await;
+            let chunk: Bytes = chunk?;
+            match buffered.fetch_add(chunk.len(), Relaxed) > MAX_BUFFERED_BYTES {
+                true => Err(malformed("4 MiB went by without any file's content")),
+                false => Ok(chunk),
+            }
+        });
+        let mut form = multer::Multipart::new(bounded, boundary);
+
+        let mut receipts = Vec::new();
+        while let Some(part) = form.next_field().await.map_err(|error| self.refuse(path, refusal(error)))? {
+            let name = part_name(path, part.file_name().filter(|name| !name.is_empty()), part.name());
+            let chunks = part
+                .map_err(refusal)
+                .inspect_ok(|chunk| _ = buffered.fetch_sub(chunk.len().min(buffered.load(Relaxed)), Relaxed));
+            receipts.push(self.receive(&name, 0, caps, chunks).await?);
+            buffered.store(0, Relaxed);
+        }
+        if receipts.is_empty() { Err(self.refuse(path, malformed("it has no parts"))) } else { Ok(receipts) }
+    }
+}
+
+/// A path that ends in a slash is a prefix for each part's own name. Any other is the file's name.
+fn part_name(path: &str, file_name: Option<&str>, field_name: Option<&str>) -> String {
+    match file_name {
+        _ if path.is_empty() || path.ends_with('/') => {
+            format!("{path}{}", file_name.or(field_name).unwrap_or_default())
+        }
+        Some(_) => path.to_owned(),
+        None => format!("{path}.{}", field_name.unwrap_or_default()),
+    }
+}
+
+/// The parser wraps our own refusals, sometimes twice.
+fn refusal(error: multer::Error) -> Refusal {
+    let multer::Error::StreamReadFailed(cause) = error else {
+        return malformed("it is cut short, or its parts are malformed");
+    };
+    match cause.downcast::<Refusal>() {
+        Ok(ours) => *ours,
+        Err(other) => other
+            .downcast::<multer::Error>()
+            .map_or_else(|_| malformed("it broke off"), |inner| refusal(*inner)),
+    }
+}
+
+fn malformed(why: &str) -> Refusal {
+    Refusal::new(
+        Reason::BadRequest,
+        format!("the form can't be read: {why}"),
+        "send the file by itself, with PUT",
+    )
+}
