@@ -116,7 +116,7 @@ impl Profile {
         if self.name == DEFAULT_PROFILE { key.to_owned() } else { format!("profiles.{}.{key}", self.name) }
     }
 
-    pub(crate) fn check_not_denied(&self, host: &Host) -> Result<(), Refusal> {
+    pub fn check_not_denied(&self, host: &Host) -> Result<(), Refusal> {
         let Some(entry) = self.deny.matching(host).next() else { return Ok(()) };
         let fix = "remove it from the deny list, which beats every allow rule";
         Err(Refusal::new(Reason::HostDenied, format!("{host} is denied"), fix).by(entry))
