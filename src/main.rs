@@ -1,1 +1,91 @@
-fn main() {}
+//! The command line: arguments in, text or JSON out.
+
+mod artifacts;
+mod cli;
+mod client_settings;
+mod demo;
+mod env;
+mod init;
+mod opening;
+mod output;
+mod pkg;
+mod policy;
+mod run;
+mod sandbox;
+mod serve;
+mod settings;
+mod summary;
+mod trace;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use outgate_control::BadInput;
+
+use crate::cli::{Cli, Command};
+
+/// What a command that did its work has to say.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Answer {
+    Yes,
+    /// Denied, or failed verification.
+    No,
+    /// The exit code of the sandbox's command.
+    Exit(u8),
+}
+
+const BAD_INPUT: u8 = 2;
+const OWN_FAILURE: u8 = 3;
+/// Every other code of `run` is its command's.
+const NOT_STARTED: u8 = 125;
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage(&error).into(),
+    };
+    let is_run = matches!(cli.command, Command::Run(_));
+    ExitCode::from(match dispatch(cli) {
+        Ok(Answer::Yes) => 0,
+        Ok(Answer::No) => 1,
+        Ok(Answer::Exit(code)) => code,
+        Err(error) if error.is::<output::ReaderGone>() => 0,
+        Err(error) => {
+            output::error(&error);
+            match error.is::<BadInput>() {
+                _ if is_run => NOT_STARTED,
+                true => BAD_INPUT,
+                false => OWN_FAILURE,
+            }
+        }
+    })
+}
+
+fn dispatch(Cli { settings, command }: Cli) -> Result<Answer> {
+    match command {
+        Command::Demo => demo::run(&settings),
+        Command::Init(options) => init::run(&settings, &options),
+        Command::Run(options) => run::run(&settings, &options),
+        Command::Up(options) => serve::up(&settings, &options),
+        Command::Serve(options) => serve::role(&settings, &options),
+        Command::Env(options) => env::run(&settings, &options),
+        Command::Policy(command) => policy::run(&settings, &command),
+        Command::Pkg(command) => pkg::run(&settings, &command),
+        Command::Sandbox(command) => sandbox::run(&settings, &command),
+        Command::Artifacts(command) => artifacts::run(&settings, &command),
+        Command::Trace(command) => trace::run(&settings, &command),
+        Command::FenceInit => Ok(Answer::Exit(outgate_fence::init()?)),
+    }
+}
+
+fn usage(error: &clap::Error) -> u8 {
+    // With nowhere to print, the code is all that can be said.
+    _ = error.print();
+    let leniently = || Cli::command().ignore_errors(true).try_get_matches().ok();
+    match error.use_stderr() {
+        false => 0,
+        true if leniently().is_some_and(|matches| matches.subcommand_name() == Some("run")) => NOT_STARTED,
+        true => BAD_INPUT,
+    }
+}

@@ -147,7 +147,7 @@ impl<S: Service> Broker<S> {
     /// Serves until `control` closes the sandbox. An error means that the link was lost.
     fn attend(&self, link: &Channel) -> io::Result<()> {
         let sandbox = self.sandbox();
-        let mut reported = sandbox.head().unwrap_or_default();
+        let mut reported = sandbox.flush().unwrap_or_default();
         link.send(&FromBroker::Ready { confinement: self.confinement.clone(), head: reported.clone() }, &[])?;
 
         let (orders, incoming) = mpsc::channel();

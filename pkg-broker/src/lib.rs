@@ -14,7 +14,7 @@ mod supply;
 mod upstream;
 
 pub use hash::Hash;
-pub use lockfile::{DEFAULT_CARGO_INDEX, Listing, LockfileError, Package, Status};
+pub use lockfile::{DEFAULT_CARGO_INDEX, Listing, LockfileError, Package, Status, read_lockfile};
 pub use pins::Pins;
 pub use serve::PkgBroker;
 pub use stage::{Platforms, Staged, stage};

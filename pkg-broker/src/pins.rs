@@ -6,7 +6,7 @@ use std::sync::Arc;
 use outgate_policy::{Ecosystem, Host, Packages, Registry};
 use serde::{Deserialize, Serialize};
 
-use crate::{DEFAULT_CARGO_INDEX, Hash, Package, Status, protocol};
+use crate::{DEFAULT_CARGO_INDEX, Hash, Package, protocol};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Pin {
@@ -65,9 +65,7 @@ impl Pins {
     pub fn new(packages: &[Package], policy: &Packages) -> Self {
         let mut pins = Self::default();
         for package in packages {
-            let is_weakly_pinned = policy.weak_hashes && package.from_registry && !package.hashes.is_empty();
-            let Some(version) =
-                package.version.clone().filter(|_| package.status == Status::Pinned || is_weakly_pinned)
+            let Some(version) = package.version.clone().filter(|_| package.is_usable(policy.weak_hashes))
             else {
                 continue;
             };

@@ -135,6 +135,25 @@ pub struct Limits {
     pub idle_timeout: Duration,
 }
 
+impl<T> Listen<T> {
+    pub fn each(&self) -> [&T; 4] {
+        [&self.dns, &self.packages, &self.fetch, &self.upload]
+    }
+
+    pub fn each_mut(&mut self) -> [&mut T; 4] {
+        [&mut self.dns, &mut self.packages, &mut self.fetch, &mut self.upload]
+    }
+
+    pub fn map<U>(&self, mut change: impl FnMut(&T) -> U) -> Listen<U> {
+        Listen {
+            dns: change(&self.dns),
+            packages: change(&self.packages),
+            fetch: change(&self.fetch),
+            upload: change(&self.upload),
+        }
+    }
+}
+
 impl Policy {
     /// The error names the profiles that exist.
     pub fn profile(&self, name: &str) -> Result<&Arc<Profile>, String> {

@@ -1,6 +1,6 @@
 //! Walks a trace file, checking each link.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, Read, Seek, SeekFrom};
 
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +62,13 @@ impl<R: BufRead> Lines<R> {
                 Ok(None)
             }
         }
+    }
+}
+
+impl<R: Seek> Lines<R> {
+    /// Steps back over a torn line, which may be whole by the next read.
+    pub(crate) fn retry(&mut self) -> io::Result<()> {
+        self.reader.seek(SeekFrom::Start(self.whole_bytes)).map(drop)
     }
 }
 

@@ -50,13 +50,23 @@ impl Evidence {
                 Err(error) => return Err(error),
             }
         }
-        Ok(Events { sources })
+        Ok(Events { sources, ended: Vec::new() })
     }
 }
 
 /// A merge that holds one event for each file, however long the files are.
 pub struct Events {
     sources: Vec<Source>,
+    ended: Vec<Source>,
+}
+
+impl Events {
+    /// Goes on with whatever has been written since the files ended.
+    pub fn resume(&mut self) -> io::Result<()> {
+        self.ended.iter_mut().try_for_each(|source| source.lines.retry())?;
+        self.sources.append(&mut self.ended);
+        Ok(())
+    }
 }
 
 struct Source {
@@ -88,7 +98,7 @@ impl Iterator for Events {
         if let Err(error) = self.sources.iter_mut().try_for_each(Source::fill) {
             return Some(Err(error));
         }
-        self.sources.retain(|source| source.next.is_some());
+        self.ended.extend(self.sources.extract_if(.., |source| source.next.is_none()));
         let waiting = self.sources.iter_mut().map(|source| &mut source.next);
         let earliest =
             waiting.min_by(|a, b| a.as_ref().map(|e| &e.time).cmp(&b.as_ref().map(|e| &e.time)))?;

@@ -85,7 +85,10 @@ impl Evidence {
         for role in Role::ALL {
             let file = self.file(role, sandbox);
             let heads = signed.remove(&role).unwrap_or_default();
-            if let Err((line, problem)) = check_chain(&file, role, sandbox, &heads, sealed, &mut report) {
+            let never_started = !sealed && heads.keys().all(|seq| *seq == 0) && !file.exists();
+            if !never_started
+                && let Err((line, problem)) = check_chain(&file, role, sandbox, &heads, sealed, &mut report)
+            {
                 report.problems.push(Problem { file, line, problem });
             }
         }

@@ -67,6 +67,12 @@ impl Package {
         }
     }
 
+    /// Whether it becomes a pin, under a policy that does or doesn't accept weak hashes.
+    pub fn is_usable(&self, weak_hashes: bool) -> bool {
+        self.status == Status::Pinned
+            || (weak_hashes && self.from_registry && self.version.is_some() && !self.hashes.is_empty())
+    }
+
     fn elsewhere(self, status: Status, note: &'static str) -> Self {
         Self { status, note: Some(note), from_registry: false, ..self }
     }
@@ -153,15 +159,10 @@ impl Listing {
     fn load(&mut self, path: &Path) -> Result<Option<(PathBuf, String)>, LockfileError> {
         let unreadable = |error| at(path, (None, format!("it can't be read: {error}; check the path")));
         let real = path.canonicalize().map_err(unreadable)?;
-        let found = fs::metadata(&real).map_err(unreadable)?;
-        // A named pipe in its place would block for ever.
-        if !found.is_file() || found.len() > MAX_LOCKFILE.0 {
-            return Err(at(path, (None, format!("a lockfile is a regular file of up to {MAX_LOCKFILE}"))));
-        }
         if self.files.keys().any(|known| known.canonicalize().is_ok_and(|known| known == real)) {
             return Ok(None);
         }
-        let bytes = fs::read(&real).map_err(unreadable)?;
+        let bytes = read_lockfile(&real).map_err(unreadable)?;
         self.files.insert(std::path::absolute(path).map_err(unreadable)?, outgate_trace::sha256_hex(&bytes));
         let text = decode_text(&bytes);
         match text
@@ -200,6 +201,15 @@ impl Listing {
         });
         self.packages.iter_mut().for_each(Package::judge);
     }
+}
+
+/// A sandbox can put anything in a lockfile's place, and a named pipe would block for ever.
+pub fn read_lockfile(path: &Path) -> std::io::Result<Vec<u8>> {
+    let found = fs::metadata(path)?;
+    if !found.is_file() || found.len() > MAX_LOCKFILE.0 {
+        return Err(std::io::Error::other(format!("it is not a regular file of up to {MAX_LOCKFILE}")));
+    }
+    fs::read(path)
 }
 
 fn at(file: &Path, (line, message): Fault) -> LockfileError {

@@ -1,0 +1,133 @@
+//! The `run` or `up` process's hold on its `control`, which it restarts if it dies. It also keeps
+//! the listening sockets, so that a client waits through a restart instead of being turned away.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::Child;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use outgate_fence::Channel;
+use parking_lot::Mutex;
+
+use crate::launch::{Failure, FromControl, ToControl};
+use crate::{BadInput, Detail, Instance, Launch, Ready, log};
+
+const RESTART_PAUSE: Duration = Duration::from_millis(200);
+/// How often `control` may fail once the sandbox is closing, before its trace is left unsealed.
+const CLOSING_ATTEMPTS: u32 = 3;
+
+pub struct Launcher {
+    shared: Arc<Shared>,
+    keeper: JoinHandle<Result<()>>,
+}
+
+struct Shared {
+    launch: Launch,
+    instance: Instance,
+    sockets: Vec<OwnedFd>,
+    link: Mutex<Link>,
+}
+
+#[derive(Default)]
+struct Link {
+    channel: Option<Channel>,
+    closing: Option<Detail>,
+}
+
+impl Launcher {
+    /// `sockets` are those of `launch`, in the order of [`outgate_policy::Listen::each`]. Returns once
+    /// every broker is serving. `on_restart` is called each time that is so again.
+    pub fn start(
+        launch: Launch,
+        instance: Instance,
+        sockets: Vec<OwnedFd>,
+        on_restart: impl Fn(&Ready) + Send + 'static,
+    ) -> Result<(Self, Ready)> {
+        let shared = Arc::new(Shared { launch, instance, sockets, link: Mutex::default() });
+        let (channel, mut child) = shared.spawn()?;
+        let failure = match channel.receive() {
+            Ok((FromControl::Ready(ready), _)) => {
+                let kept = shared.clone();
+                let keeper = thread::Builder::new().spawn(move || kept.keep(channel, child, on_restart))?;
+                return Ok((Self { shared, keeper }, ready));
+            }
+            Ok((FromControl::Ended(Err(failure)), _)) => failure.into(),
+            _ => anyhow!("control died while it was starting"),
+        };
+        child.wait()?;
+        Err(failure)
+    }
+
+    /// Records that the command is running, and what the fence was given.
+    pub fn started(&self, detail: Detail) {
+        self.shared.link.lock().send(&ToControl::Started(detail));
+    }
+
+    /// Cuts every stream, records `detail` and seals the trace.
+    pub fn close(self, detail: Detail) -> Result<()> {
+        let mut link = self.shared.link.lock();
+        link.send(&ToControl::Close(detail.clone()));
+        link.closing = Some(detail);
+        drop(link);
+        self.keeper.join().map_err(|_| anyhow!("the thread that watches control panicked"))?
+    }
+}
+
+impl Link {
+    /// A `control` that can't be reached is about to be replaced.
+    fn send(&self, message: &ToControl) {
+        _ = self.channel.as_ref().map(|channel| channel.send(message, &[]));
+    }
+}
+
+impl Shared {
+    fn spawn(&self) -> Result<(Channel, Child)> {
+        let (channel, child) = Channel::spawn(&["serve", "control", "--supervised"])?;
+        let descriptors: Vec<_> =
+            self.sockets.iter().map(AsFd::as_fd).chain([self.instance.lock()]).collect();
+        // If it is dead already, the next receive says so.
+        _ = channel.send(&self.launch, &descriptors);
+        let mut link = self.link.lock();
+        link.channel = Some(channel.try_clone()?);
+        link.closing.iter().for_each(|detail| link.send(&ToControl::Close(detail.clone())));
+        Ok((channel, child))
+    }
+
+    fn keep(&self, mut channel: Channel, mut child: Child, on_restart: impl Fn(&Ready)) -> Result<()> {
+        let mut attempts = 0;
+        loop {
+            let ended = loop {
+                match channel.receive() {
+                    Ok((FromControl::Ready(ready), _)) => on_restart(&ready),
+                    Ok((FromControl::Ended(result), _)) => break Some(result),
+                    Err(_) => break None,
+                }
+            };
+            let status = child.wait()?;
+            attempts += u32::from(self.link.lock().closing.is_some());
+            match ended {
+                Some(Ok(())) => return Ok(()),
+                Some(Err(failure)) if attempts > 0 => return Err(failure.into()),
+                None if attempts > CLOSING_ATTEMPTS => return Err(anyhow!("control keeps dying ({status})")),
+                Some(Err(failure)) => {
+                    log(format_args!(
+                        "control failed, and the sandbox has no network until it is back: {}",
+                        failure.message
+                    ));
+                    thread::sleep(RESTART_PAUSE * 10);
+                }
+                None => log(format_args!("control died ({status}); restarting it")),
+            }
+            thread::sleep(RESTART_PAUSE);
+            (channel, child) = self.spawn()?;
+        }
+    }
+}
+
+impl From<Failure> for anyhow::Error {
+    fn from(failure: Failure) -> Self {
+        if failure.is_bad_input { BadInput(failure.message).into() } else { anyhow!(failure.message) }
+    }
+}

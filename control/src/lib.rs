@@ -1,0 +1,32 @@
+//! `control`: starts and restarts the four brokers, keeps the sandbox registry and the keys, and
+//! signs the heads. It is never on the request path.
+
+mod instance;
+mod keys;
+mod launch;
+mod launcher;
+mod outside;
+mod registry;
+mod slot;
+mod state;
+mod supervisor;
+
+pub use instance::Instance;
+pub use keys::lasting_authority;
+pub use launch::{Detail, Kind, Launch, Ready};
+pub use launcher::Launcher;
+pub use outside::{host_bundles, own_addresses, survey};
+pub use registry::{Record, Registry, Standing};
+pub use state::State;
+pub use supervisor::{run_alone, run_for_launcher};
+
+/// Marks an error as the operator's input, and not a failure of Outgate.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadInput(pub String);
+
+/// A message for the operator. It must not panic if standard error has gone, as `eprintln!` would.
+fn log(message: std::fmt::Arguments<'_>) {
+    use std::io::Write;
+    _ = writeln!(std::io::stderr(), "outgate: {}", outgate_trace::escape(&message.to_string()));
+}

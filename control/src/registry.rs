@@ -1,0 +1,229 @@
+//! The control database: which sandboxes exist, who owns them, and what operators did about them.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+use outgate_trace::{PublicKey, SandboxId, timestamp};
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use serde::Serialize;
+
+use crate::{BadInput, Instance, Kind, Launch, State};
+
+/// Applied in order. The database's `user_version` counts how many it has had.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE sandboxes (
+        id TEXT PRIMARY KEY,
+        kind TEXT NOT NULL,
+        profile TEXT NOT NULL,
+        labels TEXT NOT NULL,
+        opened TEXT NOT NULL,
+        public_key TEXT NOT NULL,
+        instance TEXT,
+        sealed INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX sandboxes_by_instance ON sandboxes (instance);
+    CREATE TABLE releases (
+        sandbox TEXT NOT NULL,
+        sha256 TEXT NOT NULL,
+        destination TEXT NOT NULL,
+        operator TEXT NOT NULL,
+        time TEXT NOT NULL
+    ) STRICT;
+    CREATE TABLE changed_files (
+        path TEXT PRIMARY KEY,
+        sandbox TEXT NOT NULL,
+        sha256 TEXT NOT NULL
+    ) STRICT;
+"];
+
+pub struct Registry {
+    state: State,
+    database: Connection,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Standing {
+    Open,
+    /// Its `run` has ended, and its trace is sealed.
+    Closed,
+    /// Its `up` has stopped, and its trace is sealed until the next one.
+    Paused,
+    /// Its owner died without sealing it.
+    Abandoned,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Record {
+    pub id: String,
+    pub status: Standing,
+    pub profile: String,
+    pub labels: BTreeMap<String, String>,
+    pub opened: String,
+    pub public_key: String,
+    #[serde(skip)]
+    kind: String,
+    #[serde(skip)]
+    instance: Option<String>,
+}
+
+impl Registry {
+    /// `None` if no sandbox has ever been opened in this state folder.
+    pub fn existing(state: &State) -> Result<Option<Self>> {
+        state.database().exists().then(|| Self::open(state)).transpose()
+    }
+
+    pub fn open(state: &State) -> Result<Self> {
+        let path = state.database();
+        let database = connect(state, &path).with_context(|| format!("could not open {}", path.display()))?;
+        Ok(Self { state: state.clone(), database })
+    }
+
+    /// Makes `launch`'s instance the sandbox's one owner. Returns whether the sandbox is new.
+    pub(crate) fn claim(&mut self, launch: &Launch, key: &PublicKey) -> Result<bool> {
+        let (id, key) = (launch.sandbox.as_str(), key.to_string());
+        let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let known = find(&change, &self.state, id)?;
+        let refusal = match &known {
+            // The database may have lost its last rows to a power cut, or been removed.
+            None if self.state.evidence().heads_file(&launch.sandbox).exists() => Some("has been used"),
+            None => None,
+            Some(known)
+                if known.public_key != key && known.kind == launch.kind.name() && launch.kind == Kind::Up =>
+            {
+                Some("was signed with another key")
+            }
+            Some(known) if known.instance.as_ref() == Some(&launch.instance) => None,
+            Some(known) if known.status == Standing::Open => Some("is in use"),
+            Some(known) => {
+                (launch.kind == Kind::Run || known.kind != launch.kind.name()).then_some("has been used")
+            }
+        };
+        if let Some(why) = refusal {
+            bail!(BadInput(format!(
+                "the sandbox ID {id} {why}; pick another, since each has its own trace and budgets"
+            )));
+        }
+        change.execute("UPDATE sandboxes SET instance = NULL WHERE instance = ?", [&launch.instance])?;
+        change.execute(
+            "INSERT INTO sandboxes VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, 0)
+             ON CONFLICT DO UPDATE SET profile = ?3, instance = ?7, sealed = 0",
+            params![
+                id,
+                launch.kind.name(),
+                launch.profile,
+                serde_json::to_string(&launch.labels)?,
+                now(),
+                key,
+                launch.instance
+            ],
+        )?;
+        change.commit()?;
+        Ok(known.is_none())
+    }
+
+    pub(crate) fn mark_sealed(&self, id: &SandboxId) -> Result<()> {
+        self.database.execute("UPDATE sandboxes SET sealed = 1 WHERE id = ?", [id.as_str()])?;
+        Ok(())
+    }
+
+    pub fn find(&self, id: &SandboxId) -> Result<Option<Record>> {
+        find(&self.database, &self.state, id.as_str())
+    }
+
+    /// The oldest first.
+    pub fn list(&self) -> Result<Vec<Record>> {
+        let mut query = self.database.prepare("SELECT * FROM sandboxes ORDER BY opened")?;
+        Ok(query.query_map([], |row| record(row, &self.state))?.collect::<Result<_, _>>()?)
+    }
+
+    pub fn record_release(
+        &self,
+        id: &SandboxId,
+        sha256: &str,
+        destination: &Path,
+        operator: &str,
+    ) -> Result<()> {
+        let values = params![id.as_str(), sha256, destination.to_string_lossy(), operator, now()];
+        self.database.execute("INSERT INTO releases VALUES (?, ?, ?, ?, ?)", values)?;
+        Ok(())
+    }
+
+    /// Notes the digest that a sandbox left a lockfile with.
+    pub fn record_change(&self, path: &Path, id: &SandboxId, sha256: &str) -> Result<()> {
+        self.database.execute(
+            "REPLACE INTO changed_files VALUES (?, ?, ?)",
+            params![path.to_string_lossy(), id.as_str(), sha256],
+        )?;
+        Ok(())
+    }
+
+    /// The sandbox that left `path` with this digest, if one did.
+    pub fn changed_by(&self, path: &Path, sha256: &str) -> Result<Option<String>> {
+        let query = "SELECT sandbox FROM changed_files WHERE path = ? AND sha256 = ?";
+        Ok(self
+            .database
+            .query_row(query, params![path.to_string_lossy(), sha256], |row| row.get(0))
+            .optional()?)
+    }
+}
+
+fn connect(state: &State, path: &Path) -> Result<Connection> {
+    // SQLite doesn't wait its turn when two processes switch a new database to WAL at once.
+    let _alone = state.lock()?;
+    if !path.exists() {
+        std::fs::OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
+    }
+    let mut database = Connection::open(path)?;
+    database.busy_timeout(Duration::from_secs(30))?;
+    let applied: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    let Some(pending) = MIGRATIONS.get(applied as usize..) else {
+        bail!(BadInput(format!(
+            "it has format {applied}, and this Outgate reads up to {}; upgrade Outgate",
+            MIGRATIONS.len()
+        )));
+    };
+    if !pending.is_empty() {
+        database.pragma_update(None, "journal_mode", "WAL")?;
+        let change = database.transaction()?;
+        pending.iter().try_for_each(|migration| change.execute_batch(migration))?;
+        change.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
+        change.commit()?;
+    }
+    database.pragma_update(None, "synchronous", "NORMAL")?;
+    Ok(database)
+}
+
+fn find(database: &Connection, state: &State, id: &str) -> Result<Option<Record>> {
+    Ok(database
+        .query_row("SELECT * FROM sandboxes WHERE id = ?", [id], |row| record(row, state))
+        .optional()?)
+}
+
+fn record(row: &rusqlite::Row<'_>, state: &State) -> rusqlite::Result<Record> {
+    let (kind, instance): (String, Option<String>) = (row.get("kind")?, row.get("instance")?);
+    let status = match row.get("sealed")? {
+        true if kind == Kind::Run.name() => Standing::Closed,
+        true => Standing::Paused,
+        false if instance.as_ref().is_some_and(|name| Instance::is_alive(state, name)) => Standing::Open,
+        false => Standing::Abandoned,
+    };
+    let labels = serde_json::from_str(&row.get::<_, String>("labels")?).unwrap_or_default();
+    Ok(Record {
+        id: row.get("id")?,
+        status,
+        profile: row.get("profile")?,
+        labels,
+        opened: row.get("opened")?,
+        public_key: row.get("public_key")?,
+        kind,
+        instance,
+    })
+}
+
+fn now() -> String {
+    timestamp(SystemTime::now())
+}

@@ -1,0 +1,103 @@
+//! The state folder: where everything lies, and the version of that layout.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use outgate_brokers::StagedFile;
+use outgate_trace::{Evidence, Role};
+use serde::{Deserialize, Serialize};
+
+use crate::BadInput;
+
+/// Of the folder's layout, of the store and of the quarantine. Each holds its own `FORMAT` file,
+/// since a store may be copied or mounted by itself.
+const FORMAT_VERSION: &str = "1";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct State {
+    root: PathBuf,
+}
+
+impl State {
+    /// For reading: nothing is created.
+    pub fn at(root: &Path) -> Result<Self> {
+        let state = Self { root: std::path::absolute(root)? };
+        for folder in [state.root.clone(), state.store(), state.quarantine()] {
+            match fs::read_to_string(folder.join("FORMAT")) {
+                Ok(found) if !matches!(found.trim(), FORMAT_VERSION | "") => bail!(BadInput(format!(
+                    "{} has format {:?}, and this Outgate reads {FORMAT_VERSION}; upgrade Outgate, or use another --state",
+                    folder.display(),
+                    found.trim()
+                ))),
+                _ => {}
+            }
+        }
+        Ok(state)
+    }
+
+    pub fn create(root: &Path) -> Result<Self> {
+        let state = Self::at(root)?;
+        state.make_folders().with_context(|| {
+            format!("the state folder {} can't be used; pick another with --state", root.display())
+        })?;
+        Ok(state)
+    }
+
+    fn make_folders(&self) -> io::Result<()> {
+        let (evidence, versioned) = (self.evidence(), [self.root.clone(), self.store(), self.quarantine()]);
+        let others = [self.keys(), self.instances(), evidence.heads_folder()]
+            .into_iter()
+            .chain(Role::ALL.map(|role| evidence.folder(role)));
+        versioned.iter().cloned().chain(others).try_for_each(|folder| private_folder(&folder))?;
+        let mut unmarked = versioned.iter().filter(|folder| !folder.join("FORMAT").exists());
+        unmarked.try_for_each(|folder| {
+            StagedFile::put(folder, "FORMAT", format!("{FORMAT_VERSION}\n").as_bytes())
+        })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn evidence(&self) -> Evidence {
+        Evidence::new(&self.root)
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.root.join("store")
+    }
+
+    pub fn quarantine(&self) -> PathBuf {
+        self.root.join("artifacts")
+    }
+
+    /// What `env` gives to clients. Nothing in it is secret.
+    pub fn client_files(&self) -> PathBuf {
+        self.root.join("client")
+    }
+
+    pub(crate) fn keys(&self) -> PathBuf {
+        self.root.join("keys")
+    }
+
+    pub(crate) fn instances(&self) -> PathBuf {
+        self.root.join("instances")
+    }
+
+    pub(crate) fn database(&self) -> PathBuf {
+        self.root.join("control.db")
+    }
+
+    /// Held briefly, around the few steps that concurrent runs must not interleave.
+    pub(crate) fn lock(&self) -> io::Result<File> {
+        let folder = File::open(&self.root)?;
+        folder.lock().map(|()| folder)
+    }
+}
+
+pub(crate) fn private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}

@@ -1,0 +1,339 @@
+//! The `control` process: one loop over what the brokers and the launcher report.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, anyhow, bail};
+use outgate_brokers::Identity;
+use outgate_brokers::link::{FromBroker, ToBroker};
+use outgate_fence::Channel;
+use outgate_policy::{Policy, Profile};
+use outgate_trace::{Entry, HeadLog, Outcome, Role, Stamp, Writer};
+
+use crate::launch::{Failure, FromControl, ToControl};
+use crate::slot::{Phase, Slot, for_role};
+use crate::{BadInput, Detail, Instance, Kind, Launch, Ready, Registry, keys, log};
+
+const SIGN_INTERVAL: Duration = Duration::from_secs(1);
+/// A quarter of a broker's certificate's life.
+const RENEW_INTERVAL: Duration = Duration::from_secs(12 * 3600);
+/// How long the brokers get to report their last heads.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) enum Notice {
+    Broker(Role, FromBroker),
+    Lost(Role),
+    Launcher(ToControl),
+}
+
+/// `control` as `run` and `up` start it. It starts the brokers itself.
+pub fn run_for_launcher(channel: Channel) -> Result<()> {
+    let (launch, mut sockets): (Launch, _) = channel.receive()?;
+    let _instance_lock = sockets.pop();
+    let (notices, inbox) = mpsc::sync_channel(64);
+    let (reader, orders) = (channel.try_clone()?, notices.clone());
+    std::thread::Builder::new().spawn(move || {
+        while reader.receive().is_ok_and(|(order, _)| orders.send(Notice::Launcher(order)).is_ok()) {}
+        _ = orders.send(Notice::Launcher(ToControl::Close(Detail::from_iter([(
+            "launcher".to_owned(),
+            "died".into(),
+        )]))));
+    })?;
+
+    // A launcher that has died hears nothing, and the trace is sealed all the same.
+    let on_ready = |ready| _ = channel.send(&FromControl::Ready(ready), &[]);
+    let result =
+        Control::open(&launch, Some(sockets), notices).and_then(|control| control.run(&inbox, on_ready));
+    if result.is_ok() {
+        _ = std::fs::remove_dir_all(Instance::folder(&launch.state, &launch.instance));
+    }
+    let failure = |error: anyhow::Error| Failure {
+        message: format!("{error:#}"),
+        is_bad_input: error.is::<BadInput>(),
+    };
+    _ = channel.send(&FromControl::Ended(result.map_err(failure)), &[]);
+    Ok(())
+}
+
+/// `control` for brokers that are started one by one. `until` returns when it is time to stop.
+pub fn run_alone(
+    launch: &Launch,
+    on_ready: impl Fn(Ready),
+    until: impl FnOnce() + Send + 'static,
+) -> Result<()> {
+    let (notices, inbox) = mpsc::sync_channel(64);
+    let stop = notices.clone();
+    std::thread::Builder::new().spawn(move || {
+        until();
+        _ = stop.send(Notice::Launcher(ToControl::Close(Detail::new())));
+    })?;
+    Control::open(launch, None, notices)?.run(&inbox, on_ready)
+}
+
+struct Control<'a> {
+    launch: &'a Launch,
+    profile: Arc<Profile>,
+    authority: Identity,
+    registry: Registry,
+    heads: HeadLog,
+    chain: Writer,
+    slots: Vec<Slot>,
+    notices: SyncSender<Notice>,
+    has_been_ready: bool,
+    /// The detail of the closing event, and when to give up on the brokers.
+    closing: Option<(Detail, Instant)>,
+}
+
+impl<'a> Control<'a> {
+    fn open(launch: &'a Launch, sockets: Option<Vec<OwnedFd>>, notices: SyncSender<Notice>) -> Result<Self> {
+        let policy = Policy::parse(&launch.policy).map_err(|error| anyhow!(error.message))?;
+        let profile = policy.profile(&launch.profile).map_err(BadInput)?.clone();
+        let key = keys::signing_key(&launch.state, launch.signing_key.as_deref())?;
+        let mut registry = Registry::open(&launch.state)?;
+        let is_new = registry.claim(launch, &key.public())?;
+
+        let evidence = launch.state.evidence();
+        let mut heads = HeadLog::open(&evidence, &launch.sandbox, key)?;
+        let stamp = Stamp {
+            role: Role::Control,
+            sandbox: launch.sandbox.clone(),
+            profile: profile.name.clone(),
+            policy: policy.digest,
+        };
+        let mut chain = Writer::open(&evidence, stamp, &heads.head(Role::Control), |_| {})?;
+        if !is_new {
+            // Lifts any seal before a line is added after it.
+            heads.sign(false)?;
+        }
+        let opening = Entry::new(if is_new { "sandbox.open" } else { "sandbox.resume" }, &launch.subject);
+        let opening = Entry { detail: launch.detail.clone(), ..opening }
+            .with("labels", serde_json::to_value(&launch.labels)?);
+        chain.append(opening).context("could not write the trace")?;
+
+        let mut sockets = sockets.map(Vec::into_iter);
+        let mut share =
+            |role| sockets.as_mut().map(|all| all.take(for_role(&launch.sockets, role).len()).collect());
+        let slots = Role::BROKERS.map(|role| Slot::new(role, share(role))).into();
+        Ok(Self {
+            launch,
+            profile,
+            authority: keys::authority(launch)?,
+            registry,
+            heads,
+            chain,
+            slots,
+            notices,
+            has_been_ready: false,
+            closing: None,
+        })
+    }
+
+    fn run(mut self, inbox: &Receiver<Notice>, on_ready: impl Fn(Ready)) -> Result<()> {
+        let (mut next_signing, mut last_renewal) = (Instant::now(), SystemTime::now());
+        while !self.slots.iter().all(|slot| slot.phase == Phase::Closed) {
+            self.fill_slots()?;
+            let now = Instant::now();
+            if self.closing.as_ref().is_some_and(|(_, deadline)| now > *deadline) {
+                return self.abandon(anyhow!(
+                    "a broker did not answer in {CLOSE_TIMEOUT:?}, so the trace is not sealed"
+                ));
+            }
+            if now >= next_signing {
+                next_signing = now + SIGN_INTERVAL;
+                // On a full disk the brokers refuse by themselves, and signing catches up later.
+                _ = self.sign_news();
+            }
+            // By the wall clock, which runs on while a laptop sleeps.
+            if last_renewal.elapsed().is_ok_and(|age| age > RENEW_INTERVAL) {
+                last_renewal = SystemTime::now();
+                self.renew()?;
+            }
+            let retries = self
+                .slots
+                .iter()
+                .filter_map(|slot| if let Phase::Absent { until } = slot.phase { Some(until) } else { None });
+            let wake = retries.fold(next_signing, Instant::min);
+            if let Ok(notice) = inbox.recv_timeout(wake.saturating_duration_since(now))
+                && let Err(error) = self.handle(notice, &on_ready)
+            {
+                return self.abandon(error);
+            }
+        }
+        self.seal()
+    }
+
+    /// All are started before any is briefed, so that they load side by side.
+    fn fill_slots(&mut self) -> Result<()> {
+        let mut connected = Vec::new();
+        for slot in self
+            .slots
+            .iter_mut()
+            .filter(|slot| matches!(slot.phase, Phase::Absent { until } if until <= Instant::now()))
+        {
+            match slot.connect(self.launch, self.notices.clone()) {
+                Ok(()) => connected.push(&*slot),
+                Err(error) if slot.is_supervised() && !self.has_been_ready => {
+                    bail!("could not start {}: {error}", slot.role)
+                }
+                Err(_) => drop(slot.vacate()),
+            }
+        }
+        for slot in connected {
+            slot.brief(
+                self.launch,
+                slot.identity(&self.authority, self.launch, &self.profile)?,
+                self.heads.head(slot.role),
+            );
+        }
+        Ok(())
+    }
+
+    fn renew(&self) -> Result<()> {
+        for slot in &self.slots {
+            slot.identity(&self.authority, self.launch, &self.profile)?
+                .into_iter()
+                .for_each(|identity| slot.send(&ToBroker::Renew(identity)));
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, notice: Notice, on_ready: &impl Fn(Ready)) -> Result<()> {
+        match notice {
+            Notice::Launcher(ToControl::Started(detail)) => {
+                self.note(Entry { detail, ..Entry::new("sandbox.start", &self.launch.subject) })
+            }
+            Notice::Launcher(ToControl::Close(detail)) if self.closing.is_none() => {
+                self.closing = Some((detail, Instant::now() + CLOSE_TIMEOUT));
+                self.slots
+                    .iter()
+                    .filter(|slot| slot.phase == Phase::Serving)
+                    .for_each(|slot| slot.send(&ToBroker::Close));
+            }
+            Notice::Launcher(ToControl::Close(_)) => {}
+            Notice::Broker(role, FromBroker::Ready { confinement, head }) => {
+                self.heads.advance(role, &head);
+                let is_closing = self.closing.is_some();
+                let slot = self.slot(role)?;
+                slot.serving();
+                if is_closing {
+                    slot.send(&ToBroker::Close);
+                }
+                let pid = slot.pid();
+                if confinement.landlock == 0 && role == Role::PkgBroker {
+                    log(format_args!(
+                        "this kernel has no Landlock, so the brokers are not kept to their own folders"
+                    ));
+                }
+                self.note(
+                    Entry::new("broker.start", role.name())
+                        .with("pid", pid)
+                        .with("confinement", serde_json::to_value(confinement)?),
+                );
+                if !is_closing && self.slots.iter().all(|slot| slot.phase == Phase::Serving) {
+                    self.has_been_ready = true;
+                    on_ready(self.ready());
+                }
+            }
+            Notice::Broker(role, FromBroker::Flushed(head)) => self.heads.advance(role, &head),
+            Notice::Broker(role, FromBroker::Closed(head)) if self.closing.is_some() => {
+                self.heads.advance(role, &head);
+                self.slot(role)?.phase = Phase::Closed;
+            }
+            Notice::Broker(role, FromBroker::Closed(_)) => {
+                bail!("{role} closed the sandbox without being asked to")
+            }
+            Notice::Broker(role, FromBroker::Failed(why))
+                if self.closing.is_some() || !self.has_been_ready =>
+            {
+                bail!("{role} could not start: {why}")
+            }
+            Notice::Broker(role, FromBroker::Failed(why)) => {
+                log(format_args!("{role} could not start: {why}"))
+            }
+            Notice::Lost(role) => self.lose(role)?,
+        }
+        Ok(())
+    }
+
+    fn lose(&mut self, role: Role) -> Result<()> {
+        let has_been_ready = self.has_been_ready;
+        let slot = self.slot(role)?;
+        let (phase, status) = (slot.phase, slot.vacate());
+        if phase == Phase::Starting && slot.is_supervised() && !has_been_ready {
+            bail!("{role} died while it was starting ({status})");
+        }
+        if phase == Phase::Serving {
+            log(format_args!(
+                "{role} stopped ({status}); {}",
+                if slot.is_supervised() { "restarting it" } else { "waiting for it" }
+            ));
+            let exit = Entry::new("broker.exit", role.name())
+                .reason("broker-died")
+                .with("status", status)
+                .with("fault", "broker");
+            self.note(Entry { outcome: Outcome::Error, ..exit });
+        }
+        Ok(())
+    }
+
+    fn slot(&mut self, role: Role) -> Result<&mut Slot> {
+        self.slots.iter_mut().find(|slot| slot.role == role).context("a message came from no broker")
+    }
+
+    fn ready(&self) -> Ready {
+        let brokers = self.slots.iter().filter_map(|slot| Some((slot.role, slot.pid()?)));
+        Ready {
+            authority: self.authority.certificate_pem().to_owned(),
+            pids: brokers.chain([(Role::Control, std::process::id())]).collect(),
+        }
+    }
+
+    /// These events let nothing out, so a full disk is no reason to stop supervising.
+    fn note(&mut self, entry: Entry) {
+        let event = entry.event;
+        if let Err(error) = self.chain.append(entry) {
+            log(format_args!("could not record {event}: {error}"));
+        }
+    }
+
+    fn flush_own_chain(&mut self) -> std::io::Result<()> {
+        if *self.chain.head() != self.heads.head(Role::Control) {
+            self.chain.file().sync_data()?;
+            self.heads.advance(Role::Control, self.chain.head());
+        }
+        Ok(())
+    }
+
+    fn sign_news(&mut self) -> std::io::Result<()> {
+        self.flush_own_chain()?;
+        if self.heads.has_news() { self.heads.sign(false) } else { Ok(()) }
+    }
+
+    fn seal(mut self) -> Result<()> {
+        let event = if self.launch.kind == Kind::Run { "sandbox.close" } else { "sandbox.pause" };
+        let detail = self.closing.take().map(|(detail, _)| detail).unwrap_or_default();
+        let closing = Entry { detail, ..Entry::new(event, &self.launch.subject) };
+        let sealed = self
+            .chain
+            .append(closing)
+            .and_then(|_| self.flush_own_chain())
+            .and_then(|()| self.heads.sign(true));
+        sealed.context("could not seal the trace")?;
+        self.registry.mark_sealed(&self.launch.sandbox)
+    }
+
+    /// Signs what there is, with no seal, since some chain's end is unknown.
+    fn abandon(mut self, error: anyhow::Error) -> Result<()> {
+        self.slots.clear();
+        let detail = self.closing.take().map(|(detail, _)| detail).unwrap_or_default();
+        let entry =
+            Entry { detail, outcome: Outcome::Error, ..Entry::new("sandbox.abort", &self.launch.subject) };
+        self.note(
+            entry.reason("broker-failed").with("fault", "broker").with("message", format!("{error:#}")),
+        );
+        _ = self.sign_news();
+        Err(error)
+    }
+}

@@ -1,0 +1,93 @@
+//! `demo`: real broker processes between a pretend sandbox and upstreams on loopback.
+
+mod stage;
+mod story;
+
+use anyhow::{Result, bail};
+use outgate_control::Detail;
+use outgate_trace::SandboxId;
+use serde::Serialize;
+
+use crate::cli::{PinChoice, ProfileChoice, SandboxOptions};
+use crate::opening::Opening;
+use crate::settings::Settings;
+use crate::{Answer, output, serve};
+
+/// One thing that the sandbox tries. Every part of the result is observed.
+#[derive(Serialize)]
+struct Scene {
+    topic: &'static str,
+    attempt: String,
+    outcome: &'static str,
+    result: String,
+    /// Whether that is what should have happened.
+    ok: bool,
+}
+
+pub(crate) fn run(settings: &Settings) -> Result<Answer> {
+    let folder = tempfile::tempdir()?;
+    let upstreams = stage::Upstreams::start()?;
+    let own = Settings {
+        policy: upstreams.write_project(folder.path())?,
+        state: settings.state.clone().or_else(|| Some(folder.path().join("state"))),
+        json: settings.json,
+    };
+    let (file, state) = (own.read_policy()?, own.create_state()?);
+    let id: SandboxId = format!("demo-{}", SandboxId::generate()?).parse().map_err(anyhow::Error::msg)?;
+    let choice = ProfileChoice { profile: outgate_policy::DEFAULT_PROFILE.to_owned() };
+    let options = SandboxOptions { pins: PinChoice { choice, lockfiles: Vec::new() }, labels: Vec::new() };
+    let serving = serve::start(&Opening::new(&file, id.clone(), &options)?, &state, |_, _| {})?;
+
+    let mut narrator = Narrator { as_json: settings.json, topic: "", surprises: 0 };
+    let pids: Vec<_> = serving.ready.pids.iter().map(|(role, pid)| format!("{role} {pid}")).collect();
+    narrator.say(&[
+        "Five processes now stand between a sandbox and some upstreams on loopback:",
+        &format!("  {}", pids.join(", ")),
+    ])?;
+    narrator.say(&[&format!(
+        "The policy allows docs.test, two pinned packages, and uploads of up to {}.",
+        stage::MAX_UPLOAD
+    )])?;
+
+    let scenes = story::sandbox_scenes(&upstreams, &serving.addresses);
+    serving.launcher.close(Detail::new())?;
+    for scene in scenes?.into_iter().chain(story::evidence_scenes(&own, &id, folder.path())?) {
+        narrator.tell(&scene)?;
+    }
+    if narrator.surprises > 0 {
+        bail!("{} did not go as it should", output::count(narrator.surprises, "step"));
+    }
+    if settings.state.is_some() {
+        narrator
+            .say(&["", &format!("Read the evidence: {}", settings.command(&format!("trace show {id}")))])?;
+    }
+    narrator.say(&["", "Next, in a project of your own: outgate init, then outgate run -- COMMAND"])?;
+    Ok(Answer::Yes)
+}
+
+struct Narrator {
+    as_json: bool,
+    topic: &'static str,
+    surprises: usize,
+}
+
+impl Narrator {
+    fn say(&self, lines: &[&str]) -> Result<()> {
+        lines.iter().filter(|_| !self.as_json).try_for_each(output::line)
+    }
+
+    fn tell(&mut self, scene: &Scene) -> Result<()> {
+        self.surprises += usize::from(!scene.ok);
+        if self.as_json {
+            return output::json(scene);
+        }
+        if std::mem::replace(&mut self.topic, scene.topic) != scene.topic {
+            self.say(&["", scene.topic])?;
+        }
+        let alarm = if scene.ok { "" } else { "UNEXPECTED: " };
+        self.say(&[
+            &format!("  {}", scene.attempt),
+            &format!("    {alarm}{}: {}", scene.outcome, scene.result),
+        ])
+    }
+}

@@ -1,0 +1,124 @@
+//! `init`: a commented policy for the project in this folder. It touches no network.
+
+mod registries;
+
+use std::fmt::Write as _;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use outgate_control::BadInput;
+use outgate_pkg_broker::{Listing, Status};
+use outgate_policy::Policy;
+use serde_json::json;
+
+use crate::Answer;
+use crate::cli::Init;
+use crate::output::{self, count};
+use crate::settings::{Settings, read_lockfiles};
+
+const LOCKFILES: [&str; 3] = ["Cargo.lock", "package-lock.json", "npm-shrinkwrap.json"];
+/// Tried all the same, so that the user hears why each is left out.
+const OTHER_LOCKFILES: [&str; 6] =
+    ["uv.lock", "poetry.lock", "pylock.toml", "pnpm-lock.yaml", "yarn.lock", "go.sum"];
+
+const HEAD: &str = r#"# Outgate's policy. Whatever it doesn't allow is refused.
+# Check it with `outgate policy check`, and try a URL with `outgate policy explain URL`.
+version = 1
+
+[fetch]
+deny = []                   # beats every allow rule
+max_bytes_out = "256MiB"    # all that a sandbox may send through the fetch broker in its life
+
+# One table for each host that the sandbox may reach. "*.docs.test" means every name below docs.test.
+# [[fetch.allow]]
+# host = "docs.test"
+# ports = [443]             # default: 80 and 443
+# methods = ["GET"]         # default: any
+
+# Without this table, uploads are refused.
+# [upload]
+# max_file = "100MiB"
+# max_total = "1GiB"
+# max_files = 1000
+
+# Only files whose hash is in one of these lockfiles are served.
+[packages]
+"#;
+
+pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
+    let (path, shown) = (&settings.policy, settings.policy.display());
+    if fs::symlink_metadata(path).is_ok() && !options.force {
+        bail!(BadInput(format!("{shown} already exists; edit it, or replace it with --force")));
+    }
+    let (lockfiles, listing) = usable_lockfiles()?;
+    let found = registries::find(&listing.packages);
+
+    // Paths in a policy are relative to its own folder.
+    let here = std::env::current_dir()?;
+    let is_here = std::path::absolute(path)?
+        .parent()
+        .is_some_and(|folder| folder.canonicalize().is_ok_and(|folder| folder == here));
+    let lockfiles: Vec<_> =
+        lockfiles.iter().map(|name| if is_here { name.clone() } else { here.join(name) }).collect();
+    let mut text = format!("{HEAD}lockfiles = {}\n", toml::Value::try_from(&lockfiles)?);
+    for registry in &found {
+        write!(text, "\n{registry}")?;
+    }
+    Policy::parse(&text).map_err(|error| {
+        anyhow!("the policy that was drawn up is not valid\n{}", error.render(&text, "draft"))
+    })?;
+    // A link in the policy's place is replaced, and not written through.
+    _ = fs::remove_file(path);
+    fs::write(path, &text).map_err(|error| BadInput(format!("{shown} can't be written: {error}")))?;
+
+    let with = |status| listing.packages.iter().filter(|package| package.status == status).count();
+    if settings.json {
+        output::json(
+            &json!({ "policy": path, "lockfiles": lockfiles, "pinned": with(Status::Pinned), "unpinned": with(Status::Unpinned), "registries": found }),
+        )?;
+        return Ok(Answer::Yes);
+    }
+    output::note(format_args!(
+        "wrote {shown}: {} from {}, no hosts and no uploads",
+        count(with(Status::Pinned), "pin"),
+        count(lockfiles.len(), "lockfile")
+    ));
+    found.iter().for_each(|registry| output::aside(format_args!("  {:6} {}", registry.name, registry.url)));
+    if with(Status::Unpinned) > 0 {
+        output::aside(format_args!(
+            "  {} without a pin will be refused; `outgate pkg list` says why",
+            count(with(Status::Unpinned), "package")
+        ));
+    }
+    output::aside("  next: outgate run -- COMMAND");
+    Ok(Answer::Yes)
+}
+
+/// A file that can't be read is named and left out, so that the policy works as written.
+fn usable_lockfiles() -> Result<(Vec<PathBuf>, Listing)> {
+    let names_in = |folder: &str| {
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+    };
+    let is_requirements =
+        |name: &str| name.contains("requirements") && (name.ends_with(".txt") || name.ends_with(".lock"));
+    let here = names_in(".").filter(|name| {
+        LOCKFILES.iter().chain(&OTHER_LOCKFILES).any(|known| known == name) || is_requirements(name)
+    });
+    let below = names_in("requirements")
+        .filter(|name| name.ends_with(".txt"))
+        .map(|name| Path::new("requirements").join(name));
+    let mut lockfiles: Vec<_> = here.map(PathBuf::from).chain(below).collect();
+    lockfiles.sort();
+    lockfiles.retain(|path| {
+        read_lockfiles(std::slice::from_ref(path), None)
+            .map_err(|error| output::note(format_args!("left out {error}")))
+            .is_ok()
+    });
+    let listing = read_lockfiles(&lockfiles, None)?;
+    Ok((lockfiles, listing))
+}

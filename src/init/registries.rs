@@ -1,0 +1,194 @@
+//! Finds the registries that a project uses, from its lockfiles and the host's own package tools.
+//! Outgate has no registry built in.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use outgate_pkg_broker::{DEFAULT_CARGO_INDEX, Package};
+use outgate_policy::{Ecosystem, Host};
+use serde::Serialize;
+use url::Url;
+
+use crate::output;
+
+#[derive(Serialize)]
+pub(super) struct Found {
+    pub(super) name: String,
+    ecosystem: Ecosystem,
+    pub(super) url: Url,
+    aliases: BTreeSet<String>,
+}
+
+/// What one of the host's tools says.
+#[derive(Default)]
+struct Tool {
+    /// The registries that it is set to use, the main one first.
+    configured: Vec<Url>,
+    /// Where it would go unconfigured. Lockfiles name these even behind a mirror.
+    defaults: Vec<Url>,
+}
+
+pub(super) fn find(packages: &[Package]) -> Vec<Found> {
+    let mut all = Vec::new();
+    for ecosystem in [Ecosystem::Cargo, Ecosystem::Pypi, Ecosystem::Npm] {
+        let used: Vec<_> = packages
+            .iter()
+            .filter(|package| package.ecosystem == ecosystem && package.from_registry)
+            .collect();
+        if used.is_empty() {
+            continue;
+        }
+        let tool = match ecosystem {
+            Ecosystem::Cargo => cargo(),
+            Ecosystem::Pypi => pip(),
+            _ => npm(),
+        };
+        let is_default = |url: &Url| tool.defaults.iter().any(|default| default.host() == url.host());
+        // cargo's git indexes are not served.
+        let sources = used
+            .iter()
+            .filter_map(|package| package.source.as_deref())
+            .filter(|source| !source.starts_with("registry+"));
+        let in_lockfiles: BTreeSet<_> = sources.filter_map(parse).filter(|url| !is_default(url)).collect();
+
+        let mut urls = Vec::new();
+        for url in tool.configured.iter().chain(&in_lockfiles) {
+            urls.extend(Some(url.clone()).filter(|url| !urls.contains(url)));
+        }
+        if urls.is_empty() {
+            output::note(format_args!(
+                "no {ecosystem} registry was found; install its client and use --force, or add [packages.registries.{ecosystem}]"
+            ));
+        }
+        for (position, url) in urls.into_iter().enumerate() {
+            let name =
+                if position == 0 { ecosystem.to_string() } else { format!("{ecosystem}-{}", position + 1) };
+            let downloads = (ecosystem == Ecosystem::Cargo).then(|| cargo_downloads(&url)).flatten();
+            let others = tool
+                .defaults
+                .iter()
+                .filter(|_| position == 0)
+                .chain(&downloads)
+                .filter(|other| other.host() != url.host());
+            let aliases = others
+                .filter_map(|other| Host::parse(other.host_str()?))
+                .map(|host| host.to_string())
+                .collect();
+            all.push(Found { name, ecosystem, url, aliases });
+        }
+    }
+    all
+}
+
+/// Without any password, which doesn't belong in a policy.
+fn parse(text: &str) -> Option<Url> {
+    let mut url = Url::parse(text.trim().trim_start_matches("sparse+"))
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"))?;
+    url.set_username("").and(url.set_password(None)).ok()?;
+    url.set_query(None);
+    url.set_fragment(None);
+    url.set_path(&format!("{}/", url.path().trim_end_matches('/')));
+    Host::parse(url.host_str()?).map(|_| url)
+}
+
+fn ask(command: &mut Command) -> String {
+    let output = command.stdin(Stdio::null()).stderr(Stdio::null()).output();
+    output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default()
+}
+
+fn pip() -> Tool {
+    // From the root, so that no file of the project can stand in for one of pip's modules.
+    let python = |arguments: &[&str]| ask(Command::new("python3").args(arguments).current_dir("/"));
+    let script = "from pip._internal.models.index import PyPI as index; print(index.simple_url, 'https://' + index.file_storage_domain)";
+    let defaults: Vec<_> = python(&["-c", script]).split_whitespace().filter_map(parse).collect();
+
+    let settings = python(&["-m", "pip", "config", "list"]);
+    let values = |key: &str| {
+        let sections = [":env:", "install", "global"].iter();
+        let value = sections
+            .filter_map(|section| {
+                settings.lines().find_map(|line| line.strip_prefix(&format!("{section}.{key}=")))
+            })
+            .next();
+        value
+            .unwrap_or_default()
+            .trim_matches('\'')
+            .replace("\\n", " ")
+            .split_whitespace()
+            .filter_map(parse)
+            .collect::<Vec<_>>()
+    };
+    let main = values("index-url").into_iter().chain(defaults.first().cloned()).next();
+    Tool { configured: main.into_iter().chain(values("extra-index-url")).collect(), defaults }
+}
+
+fn npm() -> Tool {
+    let query = || {
+        let mut command = Command::new("npm");
+        command.args(["config", "get", "registry", "--no-update-notifier", "--no-workspaces"]);
+        command
+    };
+    let mut bare = query();
+    bare.args(["--userconfig=/dev/null", "--globalconfig=/dev/null/none"]).current_dir("/");
+    bare.env_remove("npm_config_registry").env_remove("NPM_CONFIG_REGISTRY");
+    Tool {
+        configured: Vec::from_iter(parse(&ask(&mut query()))),
+        defaults: Vec::from_iter(parse(&ask(&mut bare))),
+    }
+}
+
+fn cargo_home() -> Option<PathBuf> {
+    std::env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cargo")))
+}
+
+/// Follows `replace-with` through the configuration files, the nearest first.
+fn cargo() -> Tool {
+    let here = std::env::current_dir().unwrap_or_default();
+    let folders = here.ancestors().map(|folder| folder.join(".cargo")).chain(cargo_home());
+    let read = |path: PathBuf| fs::read_to_string(path).ok()?.parse::<toml::Table>().ok();
+    let configs: Vec<_> = folders
+        .filter_map(|folder| read(folder.join("config.toml")).or_else(|| read(folder.join("config"))))
+        .collect();
+    let get = |table: &str, name: &str, key: &str| {
+        configs.iter().find_map(|config| config.get(table)?.get(name)?.get(key)?.as_str())
+    };
+
+    let source = std::iter::successors(Some("crates-io"), |name| get("source", name, "replace-with"))
+        .take(16)
+        .last()
+        .unwrap_or_default();
+    let mirror = get("source", source, "registry")
+        .or(get("registries", source, "index"))
+        .filter(|index| index.starts_with("sparse+"));
+    let default = parse(DEFAULT_CARGO_INDEX);
+    let defaults = default.iter().cloned().chain(default.as_ref().and_then(cargo_downloads)).collect();
+    Tool { configured: Vec::from_iter(mirror.and_then(parse).or(default)), defaults }
+}
+
+/// Where an index keeps its files, from the copy of its `config.json` that cargo has kept.
+fn cargo_downloads(index: &Url) -> Option<Url> {
+    let is_its = |name: &str| name.rsplit_once('-').is_some_and(|(host, _)| Some(host) == index.host_str());
+    let read = |folder: &Path| {
+        let config: serde_json::Value =
+            serde_json::from_slice(&fs::read(folder.join("config.json")).ok()?).ok()?;
+        parse(config.get("dl")?.as_str()?)
+    };
+    let kept = fs::read_dir(cargo_home()?.join("registry/index")).ok()?.flatten();
+    kept.filter(|entry| entry.file_name().to_str().is_some_and(is_its)).find_map(|entry| read(&entry.path()))
+}
+
+impl fmt::Display for Found {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "[packages.registries.{}]", self.name)?;
+        if self.name != self.ecosystem.name() {
+            writeln!(f, "ecosystem = \"{}\"", self.ecosystem)?;
+        }
+        writeln!(f, "url = {}", toml::Value::from(self.url.as_str()))?;
+        let aliases = toml::Value::from(Vec::from_iter(self.aliases.iter().cloned()));
+        writeln!(f, "aliases = {aliases}    # other names that its files and its clients use")
+    }
+}

@@ -1,0 +1,83 @@
+//! Everything that is printed goes through here, and is escaped on the way.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use outgate_trace::{escape, to_json};
+use serde::Serialize;
+
+/// Standard output was closed, as by `| head`. That is no failure.
+#[derive(Debug)]
+pub(crate) struct ReaderGone;
+
+impl Display for ReaderGone {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("standard output was closed")
+    }
+}
+
+impl std::error::Error for ReaderGone {}
+
+/// One line of data. A newline inside it is escaped too, so that it can't forge another.
+pub(crate) fn line(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{}", escape(text.to_string().trim_end_matches(' '))) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderGone.into()),
+        written => Ok(written?),
+    }
+}
+
+pub(crate) fn json(value: &impl Serialize) -> Result<()> {
+    line(to_json(value)?)
+}
+
+/// Columns as wide as their contents, within reason. The last runs free.
+pub(crate) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    const WIDEST: usize = 64;
+    let escaped = rows.into_iter().map(|row| row.map(|cell| escape(&cell).into_owned()));
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(escaped).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count().min(WIDEST)).max().unwrap_or(0)
+    });
+    rows.iter().try_for_each(|row| {
+        line(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>())
+    })
+}
+
+/// One line for the operator.
+pub(crate) fn note(text: impl Display) {
+    aside(format_args!("outgate: {text}"));
+}
+
+/// A line on standard error, as it is. If that is closed, there is nowhere left to say so.
+pub(crate) fn aside(text: impl Display) {
+    _ = writeln!(io::stderr(), "{}", escape(&text.to_string()));
+}
+
+/// Our own text of several lines, such as a policy's diagnostic.
+pub(crate) fn block(text: &str) {
+    text.lines().for_each(aside);
+}
+
+pub(crate) fn error(error: &anyhow::Error) {
+    let text = format!("{error:#}");
+    block(&if text.starts_with("error: ") { text } else { format!("outgate: {text}") });
+}
+
+/// "1 file", "2 files".
+pub(crate) fn count(number: impl TryInto<u64>, noun: &str) -> String {
+    match number.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        number => format!("{number} {noun}s"),
+    }
+}
+
+/// Safe to paste into a POSIX shell.
+pub(crate) fn quoted(word: &str) -> String {
+    let is_plain = !word.is_empty()
+        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:=,@+".contains(&byte));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
+}

@@ -1,0 +1,125 @@
+//! `policy check` and `explain`.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::Result;
+use outgate_control::BadInput;
+use outgate_pkg_broker::Pins;
+use outgate_policy::{Ask, Guard, OwnAddresses, Policy, Profile, Reason, Refusal, Rule, Target};
+use serde_json::json;
+
+use crate::Answer;
+use crate::cli::PolicyCommand;
+use crate::output::{self, count};
+use crate::settings::{PolicyFile, Settings};
+
+pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<Answer> {
+    let file = settings.read_policy()?;
+    match command {
+        PolicyCommand::Check => check(settings, &file),
+        PolicyCommand::Explain { url, method, address, choice } => {
+            explain(settings, &file, file.profile(choice)?, url, method, *address)
+        }
+    }
+}
+
+fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
+    // The policy can be sound on a machine that lacks the files that it names, so these only warn.
+    let mut warnings = Vec::from_iter(outgate_control::survey(&file.policy, file.folder(), Vec::new()).err());
+    let (mut lines, mut rows) = (Vec::new(), Vec::new());
+    for profile in file.policy.profiles.values() {
+        let listing = file.listing(profile, &[]).map_err(|error| warnings.push(error)).unwrap_or_default();
+        let (pins, registries) =
+            (Pins::new(&listing.packages, &profile.packages).count(), &profile.packages.registries);
+        let names: Vec<_> = registries.iter().map(|registry| registry.name.as_str()).collect();
+        let uploads = profile
+            .upload
+            .map_or("no uploads".to_owned(), |caps| format!("uploads of up to {} each", caps.max_file));
+        let from = if names.is_empty() { "no registry".to_owned() } else { names.join(", ") };
+        lines.push(format!(
+            "  {}: {}; {} from {from}; {uploads}",
+            profile.name,
+            count(profile.rules.len(), "fetch rule"),
+            count(pins, "pin")
+        ));
+        rows.push(json!({ "name": profile.name, "rules": profile.rules.len(), "pins": pins, "registries": names, "uploads": profile.upload.is_some() }));
+    }
+    warnings
+        .iter()
+        .for_each(|warning| output::aside(format_args!("warning: a sandbox would not start: {warning}")));
+    if settings.json {
+        let in_file = file
+            .policy
+            .warnings
+            .iter()
+            .map(|warning| format!("line {}: {}", warning.line(&file.text), warning.message));
+        let warnings: Vec<_> = in_file.chain(warnings.iter().map(ToString::to_string)).collect();
+        output::json(
+            &json!({ "ok": true, "digest": file.policy.digest, "profiles": rows, "warnings": warnings }),
+        )?;
+    } else {
+        output::line(format_args!("{} is valid", settings.policy.display()))?;
+        lines.iter().try_for_each(output::line)?;
+    }
+    Ok(Answer::Yes)
+}
+
+fn explain(
+    settings: &Settings,
+    file: &PolicyFile,
+    profile: &Profile,
+    url: &str,
+    method: &str,
+    address: Option<IpAddr>,
+) -> Result<Answer> {
+    let listeners: Vec<_> = file.policy.listen.each().into_iter().flatten().copied().collect();
+    let own = outgate_control::own_addresses(listeners)?;
+    let target = match Target::parse(url) {
+        Err(refusal) if refusal.reason == Reason::BadRequest => {
+            return Err(BadInput(format!("{}; {}", refusal.message, refusal.fix)).into());
+        }
+        parsed => parsed,
+    };
+    let shown = target.as_ref().map_or_else(|_| url.to_owned(), Target::to_string);
+    let method = method.to_ascii_uppercase();
+    let decision = target.and_then(|target| decide(&file.policy, profile, &own, &target, &method, address));
+
+    let (outcome, reason, rule, message, fix) = match &decision {
+        Ok(rule) => ("allow", "allowed", Some(&rule.id), None, None),
+        Err(refusal) => {
+            ("deny", refusal.reason.code(), refusal.rule.as_ref(), Some(&refusal.message), Some(&refusal.fix))
+        }
+    };
+    let printed = if settings.json {
+        output::json(
+            &json!({ "target": shown, "method": method, "profile": profile.name, "outcome": outcome, "reason": reason, "rule": rule, "message": message, "fix": fix }),
+        )
+    } else {
+        let why = message.map(|message| format!("{reason}: {message}"));
+        let facts = [("why ", why.as_ref()), ("rule", rule), ("fix ", fix)]
+            .into_iter()
+            .filter_map(|(label, text)| Some(format!("  {label}  {}", text?)));
+        [format!("{outcome} {method} {shown}")].into_iter().chain(facts).try_for_each(output::line)
+    };
+    if decision.is_ok() { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+}
+
+fn decide<'a>(
+    policy: &Policy,
+    profile: &'a Profile,
+    own: &OwnAddresses,
+    target: &Target,
+    method: &str,
+    address: Option<IpAddr>,
+) -> Result<&'a Arc<Rule>, Refusal> {
+    let ask = if method == "CONNECT" {
+        Ask::Tunnel
+    } else {
+        Ask::Request { method, path: &target.path, has_body: false }
+    };
+    let rule = profile.decide_fetch(&target.destination, ask)?;
+    let guard = Guard::for_rule(profile, rule, own);
+    guard.without_lookup(policy, &target.destination).transpose()?;
+    address.map(|ip| guard.vet(SocketAddr::new(ip, target.destination.port))).transpose().map(|_| rule)
+}

@@ -1,0 +1,195 @@
+//! Which files the command may write, read and not see, and which it is given in place of the host's.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use outgate_control::{BadInput, State};
+use outgate_fence::{OWN_FOLDER, Plan, Socket};
+use outgate_policy::Credential;
+
+use super::network::RESOLVER;
+use super::variables::TOOLCHAIN_FOLDERS;
+use crate::client_settings::BUNDLE_NAME;
+use crate::output;
+use crate::settings::{PolicyFile, default_state_folder};
+
+const SECRETS_IN_HOME: &str = ".ssh .gnupg .password-store .local/share/keyrings .local/share/kwalletd .pki/nssdb .Xauthority \
+    .aws .azure .boto .s3cfg .kube .oci .docker .vault-token .terraform.d .terraformrc .pulumi \
+    .netrc .git-credentials .pypirc .pgpass .my.cnf .cargo/credentials .cargo/credentials.toml .gem/credentials \
+    .m2/settings.xml .m2/settings-security.xml .gradle/gradle.properties .cache/huggingface/token .cache/huggingface/stored_tokens \
+    .mozilla .thunderbird .var/app snap .bash_history .zsh_history .python_history .psql_history .mysql_history";
+
+const SECRETS_IN_CONFIG: &str = "gcloud gh hub glab-cli git/credentials doctl hcloud rclone op sops containers/auth.json pypoetry/auth.toml \
+    google-chrome google-chrome-beta chromium BraveSoftware microsoft-edge vivaldi opera mozilla";
+
+/// What root could otherwise read.
+const SECRETS_IN_SYSTEM: &str = "/etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private /etc/pki/tls/private /etc/kubernetes \
+    /etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key /var/lib/kubelet /var/lib/docker /var/lib/cloud";
+
+/// Each variable names a file or folder of secrets that is not in its usual place.
+const SECRETS_BY_VARIABLE: [&str; 8] = [
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+    "AZURE_CONFIG_DIR",
+    "CLOUDSDK_CONFIG",
+    "DOCKER_CONFIG",
+    "GNUPGHOME",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "KUBECONFIG",
+];
+
+/// `None` if there is none that could be given a layer of its own.
+pub(super) fn home() -> Option<PathBuf> {
+    std::env::home_dir()?.canonicalize().ok().filter(|home| home.is_dir() && home != Path::new("/"))
+}
+
+pub(super) fn plan(
+    file: &PolicyFile,
+    state: &State,
+    extra: &[PathBuf],
+    sockets: Vec<Socket>,
+) -> Result<Plan> {
+    let folder = std::env::current_dir().context("the working folder can't be read")?;
+    if folder.to_str().is_none() {
+        bail!(BadInput(format!("the name of {} is not UTF-8; rename the folder", folder.display())));
+    }
+    let mut writable = vec![folder.clone()];
+    for path in extra {
+        writable.push(resolve_writable(path, &folder)?);
+    }
+    if home().is_some_and(|home| writable.contains(&home)) {
+        output::note(
+            "your whole home folder is writable, so the command's changes to it will last; run from a project folder instead",
+        );
+    }
+
+    let mut throwaway = Vec::from_iter(home());
+    for path in
+        TOOLCHAIN_FOLDERS.into_iter().filter_map(|name| fs::canonicalize(std::env::var_os(name)?).ok())
+    {
+        if path.is_dir()
+            && path.parent().is_some()
+            && !writable.iter().chain(&throwaway).any(|known| path.starts_with(known))
+        {
+            throwaway.push(path);
+        }
+    }
+
+    check_single_name(&file.path, &writable)?;
+    let named = file.policy.upstream.ca_files.iter().map(|path| file.folder().join(path));
+    let frozen = named.chain([file.path.clone()]).chain(binary()).collect();
+    Ok(Plan { folder, writable, throwaway, hidden: hidden(file, state)?, frozen, sockets })
+}
+
+/// An earlier sandbox could have put a link in the working folder, where `--write` expects a folder.
+fn resolve_writable(path: &Path, folder: &Path) -> Result<PathBuf> {
+    let shown = path.display();
+    let real = path
+        .canonicalize()
+        .map_err(|error| BadInput(format!("--write {shown}: {error}; create it first")))?;
+    let absolute = std::path::absolute(path)?;
+    let stays_inside = absolute.starts_with(folder)
+        && !absolute.components().any(|part| part == std::path::Component::ParentDir);
+    if stays_inside && !real.starts_with(folder) {
+        bail!(BadInput(format!(
+            "--write {shown} is a link to {}; if you mean that, name it directly",
+            real.display()
+        )));
+    }
+    Ok(real)
+}
+
+/// A mount protects one name of a file, and a hard link is another.
+fn check_single_name(policy: &Path, writable: &[PathBuf]) -> Result<()> {
+    let found = fs::metadata(policy)?;
+    let is_exposed =
+        writable.iter().any(|path| fs::metadata(path).is_ok_and(|other| other.dev() == found.dev()));
+    if found.nlink() > 1 && found.uid() == rustix::process::geteuid().as_raw() && is_exposed {
+        bail!(BadInput(format!(
+            "{} has other hard links, through which the command could change it; use a copy",
+            policy.display()
+        )));
+    }
+    Ok(())
+}
+
+/// The running file, and the name that it was started by, which may be a link to it.
+fn binary() -> impl Iterator<Item = PathBuf> {
+    let named =
+        std::env::args_os().next().map(PathBuf::from).and_then(|name| match name.components().count() {
+            1 => std::env::split_paths(&std::env::var_os("PATH")?)
+                .map(|folder| folder.join(&name))
+                .find(|path| path.is_file()),
+            _ => Some(name),
+        });
+    std::env::current_exe().into_iter().chain(named.and_then(|path| std::path::absolute(path).ok()))
+}
+
+fn hidden(file: &PolicyFile, state: &State) -> Result<Vec<PathBuf>> {
+    let from_variable = |name| {
+        std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute() && path.parent().is_some())
+    };
+    let below = |base: Option<PathBuf>, names: &'static str| {
+        base.into_iter().flat_map(move |base| names.split_whitespace().map(move |name| base.join(name)))
+    };
+    let credentials = file.policy.credentials.iter().filter_map(|credential| match credential {
+        Credential::File(path) => Some(path),
+        Credential::Variable(_) => None,
+    });
+
+    let mut hidden = outgate_fence::host_sockets().context("could not list the host's sockets")?;
+    hidden.extend([state.root().to_owned()].into_iter().chain(default_state_folder()));
+    hidden.extend(credentials.chain(&file.policy.signing_key).map(|path| file.folder().join(path)));
+    hidden.extend(below(home(), SECRETS_IN_HOME));
+    hidden.extend(below(home().map(|home| home.join(".config")), SECRETS_IN_CONFIG));
+    hidden.extend(below(from_variable("XDG_CONFIG_HOME"), SECRETS_IN_CONFIG));
+    hidden.extend(below(from_variable("CARGO_HOME"), "credentials credentials.toml"));
+    hidden.extend(SECRETS_IN_SYSTEM.split_whitespace().map(PathBuf::from));
+    // `KUBECONFIG=/dev/null` is a common way to say "none".
+    hidden.extend(
+        SECRETS_BY_VARIABLE
+            .into_iter()
+            .filter_map(from_variable)
+            .filter(|path| path.is_file() || path.is_dir()),
+    );
+    Ok(hidden)
+}
+
+/// The host's files that would send look-ups past the resolver, or not trust the brokers.
+pub(super) fn replacements(authority: &str, roots: &str) -> Vec<(Vec<PathBuf>, String)> {
+    let own = |name: &str| Path::new(OWN_FOLDER).join(name);
+    let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let mut files = vec![
+        (vec![own("ca.pem")], authority.to_owned()),
+        (
+            [own(BUNDLE_NAME)].into_iter().chain(outgate_control::host_bundles()).collect(),
+            format!("{authority}{roots}"),
+        ),
+        (vec!["/etc/resolv.conf".into()], format!("nameserver {RESOLVER}\nsearch .\noptions edns0\n")),
+        (vec!["/etc/hosts".into()], format!("127.0.0.1 localhost {host_name}\n::1 localhost\n")),
+    ];
+    files.extend(
+        without_lines("/etc/nsswitch.conf".into(), |line| line.starts_with("hosts:"))
+            .map(|(path, rest)| (path, rest + "hosts: files dns\n")),
+    );
+    // It names the user's mirror as well as their tokens, so it is filtered and not hidden.
+    let holds_secret = |line: &str| {
+        line.split('=')
+            .next()
+            .is_some_and(|key| ["_auth", "_password", "key"].iter().any(|mark| key.contains(mark)))
+    };
+    files.extend(
+        home().and_then(|home| without_lines(home.join(".npmrc").canonicalize().ok()?, holds_secret)),
+    );
+    files
+}
+
+/// `None` if the file is missing or has no such line.
+fn without_lines(path: PathBuf, is_unwanted: impl Fn(&str) -> bool) -> Option<(Vec<PathBuf>, String)> {
+    let text = outgate_policy::decode_text(&fs::read(&path).ok()?);
+    let kept =
+        text.lines().filter(|line| !is_unwanted(line.trim_start())).map(|line| format!("{line}\n")).collect();
+    text.lines().any(|line| is_unwanted(line.trim_start())).then_some((vec![path], kept))
+}

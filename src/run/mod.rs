@@ -1,0 +1,108 @@
+//! `run`: a command inside the fence, with the four brokers as its only network.
+
+mod files;
+mod lockfiles;
+mod network;
+mod variables;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use outgate_control::{Detail, Instance, Kind, Launcher};
+use outgate_fence::{Sandbox, Start};
+use outgate_trace::SandboxId;
+use serde_json::json;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::siginfo::Cause;
+
+use crate::cli::Run;
+use crate::opening::Opening;
+use crate::output::{self, quoted};
+use crate::settings::Settings;
+use crate::{Answer, NOT_STARTED};
+
+const KILLED: u8 = 128 + 9;
+
+pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
+    outgate_fence::keep_descriptors_private()?;
+    let (file, state) = (settings.read_policy()?, settings.create_state()?);
+    let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
+    let opening = Opening::new(&file, id.clone(), &options.sandbox)?;
+    lockfiles::warn_of_earlier_changes(&state, &opening.lockfiles)?;
+
+    let sockets = network::sockets(file.profile(&options.sandbox.pins.choice)?);
+    let plan = files::plan(
+        &file,
+        &state,
+        &options.writable,
+        sockets.each().into_iter().flatten().copied().collect(),
+    )?;
+    let variables = variables::for_command(&file.policy, &id, &plan.folder, &options.variables)?;
+    let instance = Instance::passing(&state)?;
+    let mut launch = opening.launch(Kind::Run, &state, &instance.name, sockets)?;
+    let words: Vec<_> = options.command.iter().map(|word| word.to_string_lossy()).collect();
+    launch.subject = words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
+    launch.detail.extend(detail(json!({ "command": words, "folder": plan.folder, "writable": plan.writable, "ttl_ms": options.ttl.map(|ttl| ttl.as_millis() as u64) })));
+    let roots = launch.outside.roots.clone();
+
+    let (sandbox, descriptors) = Sandbox::create(&plan)?;
+    // Only now, so that the command inherits whichever signals we were told to ignore.
+    let signals =
+        SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
+    let (launcher, ready) = Launcher::start(launch, instance, descriptors, |_| {})?;
+
+    let started = Instant::now();
+    let start = Start {
+        command: options.command.clone(),
+        variables,
+        files: files::replacements(&ready.authority, &roots),
+        ttl: options.ttl,
+    };
+    let ended = sandbox.start(&start).map_err(anyhow::Error::from).and_then(|report| {
+        for folder in &report.read_only {
+            output::note(format_args!(
+                "{} is read-only in the sandbox, since its file system takes no overlay",
+                folder.display()
+            ));
+        }
+        launcher.started(detail(json!({ "fence": report })));
+        wait(sandbox, signals)
+    });
+
+    let (code, elapsed) = (*ended.as_ref().unwrap_or(&NOT_STARTED), started.elapsed());
+    let timed_out = code == KILLED && options.ttl.is_some_and(|ttl| elapsed >= ttl);
+    let now = lockfiles::digests(&opening.lockfiles);
+    let closing = json!({ "exit_code": code, "duration_ms": elapsed.as_millis() as u64, "timed_out": timed_out, "lockfiles": now });
+    let ending = if timed_out { "was killed at its --ttl".to_owned() } else { format!("exited with {code}") };
+    let steps = [
+        launcher.close(detail(closing)),
+        if ended.is_ok() {
+            crate::summary::print(settings, &state, &id, &format!("{ending} after {elapsed:.1?}"))
+        } else {
+            Ok(())
+        },
+        lockfiles::record_changes(&state, &id, &opening.lockfiles, &now),
+    ];
+    // The command has run, so its exit code stands whatever else went wrong.
+    steps.iter().filter_map(|step| step.as_ref().err()).for_each(output::error);
+    ended.map(Answer::Exit)
+}
+
+fn wait(sandbox: Sandbox, mut signals: SignalsInfo<WithOrigin>) -> Result<u8> {
+    let sandbox = Arc::new(sandbox);
+    let target = sandbox.clone();
+    std::thread::Builder::new().spawn(move || {
+        // The terminal signals the command directly, except for a hang-up.
+        let needs_forwarding =
+            signals.forever().filter(|origin| origin.cause != Cause::Kernel || origin.signal == SIGHUP);
+        needs_forwarding.for_each(|origin| target.signal(origin.signal));
+    })?;
+    Ok(sandbox.wait()?)
+}
+
+fn detail(object: serde_json::Value) -> Detail {
+    object.as_object().cloned().unwrap_or_default()
+}

@@ -1,0 +1,92 @@
+//! The command's variables: a list of ordinary ones, Outgate's own, and those that were asked for.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use outgate_control::BadInput;
+use outgate_fence::OWN_FOLDER;
+use outgate_policy::{Credential, Policy, UPLOAD_NAME};
+use outgate_trace::SandboxId;
+
+use crate::client_settings::{self, BUNDLE_NAME};
+use crate::output;
+
+/// Names in full, never by prefix: `CARGO_*` would let a registry's token through.
+const ORDINARY: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER \
+    LANG LANGUAGE LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES LC_MONETARY LC_NUMERIC LC_TIME \
+    TERM TERMINFO TERMINFO_DIRS COLORTERM COLUMNS LINES NO_COLOR CLICOLOR CLICOLOR_FORCE FORCE_COLOR \
+    XDG_CONFIG_HOME XDG_DATA_HOME CC CXX LD_LIBRARY_PATH PKG_CONFIG_PATH RUSTUP_TOOLCHAIN RUSTFLAGS RUST_BACKTRACE \
+    PYTHONPATH PYTHONHOME PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYENV_VERSION VIRTUAL_ENV CONDA_PREFIX \
+    NODE_PATH GOROOT JAVA_HOME";
+
+/// Ordinary too, and each names a folder that a toolchain writes to, which may lie outside the home folder.
+pub(super) const TOOLCHAIN_FOLDERS: [&str; 12] = [
+    "CARGO_HOME",
+    "RUSTUP_HOME",
+    "PYENV_ROOT",
+    "PIP_CACHE_DIR",
+    "UV_CACHE_DIR",
+    "NVM_DIR",
+    "PNPM_HOME",
+    "npm_config_cache",
+    "GOPATH",
+    "GOMODCACHE",
+    "GOCACHE",
+    "XDG_CACHE_HOME",
+];
+
+pub(super) fn for_command(
+    policy: &Policy,
+    id: &SandboxId,
+    folder: &Path,
+    asked: &[OsString],
+) -> Result<Vec<(OsString, OsString)>> {
+    let is_credential = |name: &OsStr| {
+        policy
+            .credentials
+            .iter()
+            .any(|credential| matches!(credential, Credential::Variable(secret) if name == secret.as_str()))
+    };
+    let ordinary = ORDINARY
+        .split_whitespace()
+        .chain(TOOLCHAIN_FOLDERS)
+        .map(OsString::from)
+        .filter(|name| !is_credential(name));
+    let mut variables: BTreeMap<_, _> =
+        ordinary.filter_map(|name| std::env::var_os(&name).map(|value| (name, value))).collect();
+
+    let own =
+        client_settings::common(&format!("{OWN_FOLDER}/{BUNDLE_NAME}"), &format!("http://{UPLOAD_NAME}/"));
+    variables.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
+    variables.extend([("OUTGATE_SANDBOX".into(), id.as_str().into()), ("PWD".into(), folder.into())]);
+    if super::files::home().is_none() {
+        variables.insert("HOME".into(), "/tmp".into());
+    }
+
+    for argument in asked {
+        let mut parts = argument.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+        match (parts.next().filter(|name| !name.is_empty()), parts.next()) {
+            (None, _) => {
+                bail!(BadInput("--env needs a name: write --env NAME or --env NAME=VALUE".to_owned()))
+            }
+            (Some(name), Some(value)) => drop(variables.insert(name.into(), value.into())),
+            (Some(name), None) if is_credential(name) => {
+                bail!(BadInput(format!(
+                    "{} is a credential of the policy, which the sandbox must not hold; remove that --env",
+                    name.display()
+                )))
+            }
+            (Some(name), None) => match std::env::var_os(name) {
+                Some(value) => drop(variables.insert(name.into(), value)),
+                None => output::note(format_args!(
+                    "--env {}: it is not set, so the command doesn't get it",
+                    name.display()
+                )),
+            },
+        }
+    }
+    Ok(variables.into_iter().collect())
+}

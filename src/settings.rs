@@ -1,0 +1,150 @@
+//! The flags that every command takes, and the policy and state folder that they name.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use outgate_control::{BadInput, Record, Registry, State};
+use outgate_pkg_broker::{Listing, Pins, Status};
+use outgate_policy::{Policy, Profile, decode_text};
+use outgate_trace::SandboxId;
+
+use crate::cli::{PinChoice, ProfileChoice};
+use crate::output::{self, count, quoted};
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Options of every command")]
+pub(crate) struct Settings {
+    /// The policy file
+    #[arg(long, global = true, value_name = "FILE", default_value = "outgate.toml")]
+    pub(crate) policy: PathBuf,
+    /// The folder for traces, packages and artifacts [default: $XDG_STATE_HOME/outgate]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub(crate) state: Option<PathBuf>,
+    /// Print JSON; a list is one object a line
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+}
+
+/// A policy and where it came from.
+pub(crate) struct PolicyFile {
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) text: String,
+    /// Absolute, with its links unresolved.
+    pub(crate) path: PathBuf,
+}
+
+pub(crate) fn default_state_folder() -> Option<PathBuf> {
+    let from_variable =
+        std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    from_variable
+        .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
+        .map(|base| base.join("outgate"))
+}
+
+impl Settings {
+    /// Prints the policy's warnings.
+    pub(crate) fn read_policy(&self) -> Result<PolicyFile> {
+        let shown = self.policy.display().to_string();
+        let text = match std::fs::read(&self.policy) {
+            Ok(bytes) => decode_text(&bytes),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                bail!(BadInput(format!(
+                    "there is no policy at {shown}; write one with `outgate init`, or name one with --policy"
+                )))
+            }
+            Err(error) => bail!(BadInput(format!("the policy {shown} can't be read: {error}"))),
+        };
+        let policy = Policy::parse(&text).map_err(|error| BadInput(error.render(&text, &shown)))?;
+        policy.warnings.iter().for_each(|warning| output::block(&warning.render(&text, &shown)));
+        Ok(PolicyFile { policy: Arc::new(policy), text, path: std::path::absolute(&self.policy)? })
+    }
+
+    fn state_folder(&self) -> Result<PathBuf> {
+        let folder = self.state.clone().or_else(default_state_folder);
+        Ok(folder.ok_or_else(|| {
+            BadInput("there is no home folder to keep state in; name a folder with --state".to_owned())
+        })?)
+    }
+
+    pub(crate) fn read_state(&self) -> Result<State> {
+        State::at(&self.state_folder()?)
+    }
+
+    pub(crate) fn create_state(&self) -> Result<State> {
+        State::create(&self.state_folder()?)
+    }
+
+    /// The record is missing for evidence that was copied here without its database.
+    pub(crate) fn find_sandbox(&self, id: &SandboxId) -> Result<(State, Option<Record>)> {
+        let state = self.read_state()?;
+        let record = Registry::existing(&state)?.map(|registry| registry.find(id)).transpose()?.flatten();
+        let evidence = state.evidence();
+        if record.is_none() && !outgate_trace::Role::ALL.iter().any(|role| evidence.file(*role, id).exists())
+        {
+            let folder = state.root().display();
+            bail!(BadInput(format!(
+                "there is no sandbox {id} in {folder}; `outgate sandbox list` shows those there are"
+            )));
+        }
+        Ok((state, record))
+    }
+
+    /// A command for the user to paste, with the state folder that they are using.
+    pub(crate) fn command(&self, words: &str) -> String {
+        let state = self.state.as_ref().map(|state| format!(" --state {}", quoted(&state.to_string_lossy())));
+        format!("outgate {words}{}", state.unwrap_or_default())
+    }
+}
+
+impl PolicyFile {
+    /// What the policy's paths are relative to.
+    pub(crate) fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    pub(crate) fn profile(&self, choice: &ProfileChoice) -> Result<&Arc<Profile>> {
+        Ok(self.policy.profile(&choice.profile).map_err(BadInput)?)
+    }
+
+    pub(crate) fn listing(&self, profile: &Profile, extra: &[PathBuf]) -> Result<Listing> {
+        let named = profile.packages.lockfiles.iter().map(|path| self.folder().join(path));
+        read_lockfiles(&named.chain(extra.iter().cloned()).collect::<Vec<_>>(), Some(self.folder()))
+    }
+
+    /// Says what the lockfiles hold that will be refused.
+    pub(crate) fn pins(&self, choice: &PinChoice) -> Result<(Listing, Pins)> {
+        let profile = self.profile(&choice.choice)?;
+        let listing = self.listing(profile, &choice.lockfiles)?;
+        let pins = Pins::new(&listing.packages, &profile.packages);
+        let is_left_out = |package: &&outgate_pkg_broker::Package| {
+            package.status != Status::Local && !package.is_usable(profile.packages.weak_hashes)
+        };
+        let mut left_out = listing.packages.iter().filter(is_left_out);
+        if let Some(first) = left_out.next() {
+            let others = Some(left_out.count())
+                .filter(|others| *others > 0)
+                .map(|others| format!(" and {}", count(others, "other package")));
+            output::note(format_args!(
+                "not pinned, so refused: {}{}; `outgate pkg list` says why",
+                first.name,
+                others.unwrap_or_default()
+            ));
+        }
+        for ecosystem in pins.without_registry() {
+            output::note(format_args!(
+                "the lockfiles pin {ecosystem} packages, but the policy has no [packages.registries.{ecosystem}]"
+            ));
+        }
+        Ok((listing, pins))
+    }
+}
+
+pub(crate) fn read_lockfiles(paths: &[PathBuf], policy_folder: Option<&Path>) -> Result<Listing> {
+    let projects: Vec<_> =
+        std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned)).collect();
+    Ok(Listing::read(paths, &projects)
+        .map_err(|error| BadInput(outgate_trace::escape(&error.to_string()).into_owned()))?)
+}

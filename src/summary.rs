@@ -1,0 +1,144 @@
+//! What a sandbox did, in a few lines, and its refusals with their remedies.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Result;
+use outgate_control::State;
+use outgate_policy::{Reason, Size, Target};
+use outgate_trace::{Event, Outcome, Role, SandboxId};
+use outgate_upload_broker::Artifact;
+use serde::Serialize;
+
+use crate::output::{self, count};
+use crate::settings::Settings;
+
+/// How many hosts and refusals the end of a run names.
+const SHOWN: usize = 5;
+
+#[derive(Default, Serialize)]
+pub(crate) struct Summary {
+    hosts: BTreeSet<String>,
+    requests: u64,
+    bytes_out: u64,
+    packages: u64,
+    uploads: u64,
+    uploaded_bytes: u64,
+    /// In the order in which each first happened.
+    pub(crate) refusals: Vec<Refused>,
+}
+
+/// Every refusal of one target for one reason.
+#[derive(Serialize)]
+pub(crate) struct Refused {
+    pub(crate) time: String,
+    pub(crate) broker: Role,
+    pub(crate) target: String,
+    pub(crate) outcome: Outcome,
+    pub(crate) reason: String,
+    pub(crate) rule: Option<String>,
+    pub(crate) message: String,
+    pub(crate) fix: String,
+    pub(crate) count: u64,
+}
+
+impl Summary {
+    pub(crate) fn read(state: &State, id: &SandboxId) -> Result<Self> {
+        let (mut summary, mut positions) = (Self::default(), HashMap::new());
+        for event in state.evidence().events(id, &Role::ALL)? {
+            let event = event?;
+            summary.count(&event);
+            // Every look-up in a Kubernetes pod misses on the search suffixes first.
+            if event.outcome != Outcome::Allow && event.reason != Reason::SearchSuffix.code() {
+                let key = (event.broker, event.target.clone(), event.reason.clone());
+                let position = *positions.entry(key).or_insert(summary.refusals.len());
+                match summary.refusals.get_mut(position) {
+                    Some(known) => known.count += 1,
+                    None => summary.refusals.push(Refused::from(event)),
+                }
+            }
+        }
+        Ok(summary)
+    }
+
+    fn count(&mut self, event: &Event) {
+        if event.event == "fetch.end" {
+            self.bytes_out += event.bytes_out;
+            if event.text("address").is_some() {
+                self.requests += 1;
+                self.hosts
+                    .extend(Target::parse(&event.target).map(|target| target.destination.host.to_string()));
+            }
+        }
+        self.packages += u64::from(event.event == "pkg.end" && event.text("sha256").is_some());
+        if let Some(artifact) = Artifact::from_event(event) {
+            (self.uploads, self.uploaded_bytes) = (self.uploads + 1, self.uploaded_bytes + artifact.size);
+        }
+    }
+
+    fn allowed(&self) -> String {
+        let mut hosts: Vec<_> = self.hosts.iter().take(SHOWN).cloned().collect();
+        hosts.extend((self.hosts.len() > SHOWN).then(|| format!("and {} more", self.hosts.len() - SHOWN)));
+        let parts = [
+            (self.packages, count(self.packages, "package file")),
+            (
+                self.requests,
+                format!(
+                    "{} to {} ({} out)",
+                    count(self.requests, "request"),
+                    hosts.join(", "),
+                    Size(self.bytes_out)
+                ),
+            ),
+            (self.uploads, format!("{} ({})", count(self.uploads, "upload"), Size(self.uploaded_bytes))),
+        ];
+        let parts: Vec<_> =
+            parts.into_iter().filter(|(number, _)| *number > 0).map(|(_, text)| text).collect();
+        if parts.is_empty() { "nothing came in or went out".to_owned() } else { parts.join("; ") }
+    }
+}
+
+impl From<Event> for Refused {
+    fn from(event: Event) -> Self {
+        let text = |key| event.text(key).unwrap_or_default().to_owned();
+        let (message, fix) = (text("message"), text("fix"));
+        let Event { time, broker, target, outcome, reason, rule, .. } = event;
+        Self { time, broker, target, outcome, reason, rule, message, fix, count: 1 }
+    }
+}
+
+impl Refused {
+    /// A denial and a failure must never read alike.
+    pub(crate) fn verb(&self) -> &'static str {
+        if self.outcome == Outcome::Error { "failed" } else { "refused" }
+    }
+
+    pub(crate) fn subject(&self) -> &str {
+        if self.target.is_empty() { self.broker.name() } else { &self.target }
+    }
+}
+
+/// On standard error, since standard output is the command's.
+pub(crate) fn print(settings: &Settings, state: &State, id: &SandboxId, ending: &str) -> Result<()> {
+    let summary = Summary::read(state, id)?;
+    if settings.json {
+        output::aside(outgate_trace::to_json(
+            &serde_json::json!({ "sandbox": id, "ending": ending, "summary": summary }),
+        )?);
+        return Ok(());
+    }
+    output::note(format_args!("sandbox {id} {ending}"));
+    output::aside(format_args!("  allowed  {}", summary.allowed()));
+    for refused in summary.refusals.iter().take(SHOWN) {
+        let subject: String = refused.subject().chars().take(200).collect();
+        output::aside(format_args!("  {:8} {subject} ({})", refused.verb(), refused.reason));
+        if !refused.fix.is_empty() {
+            output::aside(format_args!("           {}", refused.fix));
+        }
+    }
+    if summary.refusals.len() > SHOWN {
+        output::aside(format_args!("           and {} more", summary.refusals.len() - SHOWN));
+    }
+    let view = if summary.refusals.is_empty() { "show" } else { "why" };
+    output::aside(format_args!("  details  {}", settings.command(&format!("trace {view} {id}"))));
+    Ok(())
+}

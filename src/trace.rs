@@ -1,0 +1,141 @@
+//! `trace show`, `why` and `verify`.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use outgate_control::{BadInput, Record, Standing, State};
+use outgate_policy::Size;
+use outgate_trace::{Event, Expected, PublicKey, Role, SandboxId, Status, Verification};
+use serde_json::json;
+
+use crate::Answer;
+use crate::cli::TraceCommand;
+use crate::output::{self, count};
+use crate::settings::Settings;
+use crate::summary::Summary;
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
+
+pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer> {
+    match command {
+        TraceCommand::Show { id, follow } => show(settings, id, *follow),
+        TraceCommand::Why { id } => why(settings, id),
+        TraceCommand::Verify { id, key } => report(settings, id, key.as_deref()),
+    }
+}
+
+fn show(settings: &Settings, id: &SandboxId, follow: bool) -> Result<Answer> {
+    let mut events = settings.find_sandbox(id)?.0.evidence().events(id, &Role::ALL)?;
+    loop {
+        // Asked first, so that the last round reads everything that was written before the end.
+        let goes_on =
+            follow && settings.find_sandbox(id)?.1.is_some_and(|record| record.status == Standing::Open);
+        for event in &mut events {
+            let event = event?;
+            if settings.json { output::json(&event) } else { output::line(describe(&event)) }?;
+        }
+        if !goes_on {
+            return Ok(Answer::Yes);
+        }
+        std::thread::sleep(FOLLOW_INTERVAL);
+        events.resume()?;
+    }
+}
+
+fn describe(event: &Event) -> String {
+    let mut facts = Vec::from_iter((event.reason != "allowed").then(|| event.reason.clone()));
+    facts.extend(["method", "type", "address"].iter().filter_map(|key| event.text(key)).map(str::to_owned));
+    facts.extend(
+        ["status", "exit_code", "pid"]
+            .iter()
+            .filter_map(|key| Some(format!("{key} {}", event.detail.get(*key)?))),
+    );
+    let bytes =
+        [(event.bytes_out, "out"), (event.bytes_in, "in")].into_iter().filter(|(bytes, _)| *bytes > 0);
+    facts.extend(bytes.map(|(bytes, way)| format!("{} {way}", Size(bytes))));
+    let facts = if facts.is_empty() { String::new() } else { format!("[{}]", facts.join(", ")) };
+    format!("{}  {:5}  {:17}  {}  {facts}", event.time, event.outcome, event.event, event.target)
+}
+
+fn why(settings: &Settings, id: &SandboxId) -> Result<Answer> {
+    let refusals = Summary::read(&settings.find_sandbox(id)?.0, id)?.refusals;
+    if refusals.is_empty() {
+        output::note(format_args!("nothing of sandbox {id} was refused"));
+    }
+    for refused in &refusals {
+        if settings.json {
+            output::json(refused)?;
+            continue;
+        }
+        output::line(format_args!(
+            "{} {}  ({}, {})",
+            refused.verb(),
+            refused.subject(),
+            refused.broker,
+            count(refused.count, "time")
+        ))?;
+        let reason = [refused.reason.as_str(), &refused.message].join(": ");
+        let facts = [
+            ("why ", reason.trim_end_matches(": ")),
+            ("rule", refused.rule.as_deref().unwrap_or_default()),
+            ("fix ", &refused.fix),
+        ];
+        facts
+            .iter()
+            .filter(|(_, text)| !text.is_empty())
+            .try_for_each(|(label, text)| output::line(format_args!("  {label}  {text}")))?;
+    }
+    Ok(Answer::Yes)
+}
+
+pub(crate) fn verify(
+    state: &State,
+    id: &SandboxId,
+    record: Option<&Record>,
+    key: Option<&str>,
+) -> Result<Verification> {
+    let expected = match record.map(|record| record.status) {
+        Some(Standing::Open) => Expected::Running,
+        Some(Standing::Abandoned) => Expected::Abandoned,
+        Some(Standing::Closed | Standing::Paused) | None => Expected::Sealed,
+    };
+    Ok(state.evidence().verify(id, &public_key(record, key)?, expected))
+}
+
+fn public_key(record: Option<&Record>, given: Option<&str>) -> Result<PublicKey> {
+    let Some(key) = given.or(record.map(|record| record.public_key.as_str())) else {
+        bail!(BadInput(
+            "the control database has no record of this sandbox; name its public key with --key".to_owned()
+        ));
+    };
+    let from_file =
+        || std::fs::read_to_string(key).map_err(|error| error.to_string())?.parse().map_err(str::to_owned);
+    Ok(key.parse().or_else(|_| from_file()).map_err(|why| BadInput(format!("the key {key}: {why}")))?)
+}
+
+fn report(settings: &Settings, id: &SandboxId, key: Option<&str>) -> Result<Answer> {
+    let (state, record) = settings.find_sandbox(id)?;
+    let Verification { status, events, unsigned, problems } = verify(&state, id, record.as_ref(), key)?;
+    let (is_sound, key) = (status != Status::Altered, public_key(record.as_ref(), key)?.to_string());
+    let printed = if settings.json {
+        output::json(
+            &json!({ "sandbox": id, "ok": is_sound, "status": status, "events": events, "unsigned": unsigned, "key": key, "problems": problems }),
+        )
+    } else {
+        let events = count(events, "event");
+        output::line(match status {
+            Status::Sealed => format!("{id}: verified and sealed: {events}, signed by {key}"),
+            Status::Open => format!("{id}: verified, and still open: {events}, {unsigned} not yet signed, the rest signed by {key}"),
+            Status::Torn => format!("{id}: verified up to a crash, and not sealed: {events}, {unsigned} never signed, the rest signed by {key}"),
+            Status::Altered => format!("{id}: FAILED: the trace was altered"),
+        })
+        .and_then(|()| {
+            problems.iter().try_for_each(|found| {
+                let line = if found.line == 0 { String::new() } else { format!(":{}", found.line) };
+                output::line(format_args!("  {}{line}: {}", found.file.display(), found.problem))
+            })
+        })
+    };
+    // A reader that stops early must not turn a failure into a success.
+    if is_sound { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+}
