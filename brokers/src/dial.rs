@@ -15,6 +15,7 @@ use hyper_util::rt::TokioIo;
 use outgate_policy::{
     Destination, Guard, Host, OwnAddresses, Policy, Reason, Refusal, Scheme, VettedAddress,
 };
+use rustix::io::Errno;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -122,7 +123,7 @@ impl Dialler {
         let race = async {
             let (mut waiting, mut attempts) =
                 (addresses.iter().map(|vetted| vetted.get()), FuturesUnordered::new());
-            let mut failure = String::new();
+            let mut failure = None;
             loop {
                 attempts.extend(
                     waiting.next().map(|address| async move { (TcpStream::connect(address).await, address) }),
@@ -131,23 +132,35 @@ impl Dialler {
                     Ok(Some((Ok(stream), address))) if stream.set_nodelay(true).is_ok() => {
                         return Ok((stream, address));
                     }
-                    Ok(Some((Err(error), address))) => failure = format!("{address}: {error}"),
+                    Ok(Some((Err(error), address))) => failure = Some((address, error)),
                     Ok(None) => return Err(failure),
                     _ => {}
                 }
             }
         };
         let fix = "the policy allows it, so check that the upstream is up";
-        match timeout(STEP_TIMEOUT, race).await {
-            Ok(connected) => connected.map_err(|why| {
-                Refusal::new(Reason::UpstreamUnreachable, format!("could not connect to {why}"), fix)
-            }),
-            Err(_) => Err(Refusal::new(
+        Err(match timeout(STEP_TIMEOUT, race).await {
+            Ok(Ok(connected)) => return Ok(connected),
+            Ok(Err(Some((_, error))))
+                if matches!(Errno::from_io_error(&error), Some(Errno::MFILE | Errno::NFILE)) =>
+            {
+                Refusal::new(
+                    Reason::Overloaded,
+                    "the broker has run out of descriptors",
+                    "try again, or raise its open-file limit",
+                )
+            }
+            Ok(Err(Some((address, error)))) => Refusal::new(
+                Reason::UpstreamUnreachable,
+                format!("could not connect to {address}: {error}"),
+                fix,
+            ),
+            _ => Refusal::new(
                 Reason::UpstreamTimeout,
                 format!("no connection was made in {STEP_TIMEOUT:?}"),
                 fix,
-            )),
-        }
+            ),
+        })
     }
 
     /// Resolves, connects and, for `https`, verifies the upstream's certificate.

@@ -92,8 +92,11 @@ struct Compiler<'a> {
     credential_names: Vec<&'a str>,
     warnings: Vec<Diagnostic>,
     /// The top-level profile and its denies, once compiled. They hold in every other profile.
-    top: Option<(Arc<Profile>, Vec<(HostPattern, String)>)>,
+    top: Option<(Arc<Profile>, Denies)>,
 }
+
+/// Each with its id.
+type Denies = Vec<(HostPattern, String)>;
 
 impl Compiler<'_> {
     fn profile(&mut self, name: &str, table: ProfileTable) -> Result<Arc<Profile>, Diagnostic> {

@@ -104,6 +104,7 @@ reasons! {
     UpstreamFailed "upstream-failed" Upstream 502,
     TraceFailed "trace-failed" Broker 503,
     StorageFailed "storage-failed" Broker 503,
+    Overloaded "overloaded" Broker 503,
     ControlLost "control-lost" Broker 503,
 }
 

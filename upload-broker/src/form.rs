@@ -37,15 +37,19 @@ impl UploadBroker {
         caps: UploadCaps,
     ) -> Result<Vec<Receipt>, Refusal> {
         let buffered = AtomicUsize::new(0);
-        let bounded = http::chunks(body, self.sandbox.limits().body_timeout).then(|chunk| async {
-            // The parser reads for as long as input is ready, so hand it one chunk at a time.
-            tokio::task::yield_now().await;
-            let chunk: Bytes = chunk?;
-            match buffered.fetch_add(chunk.len(), Relaxed) > MAX_BUFFERED_BYTES {
-                true => Err(malformed("4 MiB went by without any file's content")),
-                false => Ok(chunk),
-            }
-        });
+        // The parser takes a body whose end comes with its first chunk for one that was cut short.
+        let pause_before_the_end = futures_util::stream::iter([Ok(Bytes::new())]);
+        let bounded = http::chunks(body, self.sandbox.limits().body_timeout)
+            .chain(pause_before_the_end)
+            .then(|chunk| async {
+                // The parser reads for as long as input is ready, so hand it one chunk at a time.
+                tokio::task::yield_now().await;
+                let chunk: Bytes = chunk?;
+                match buffered.fetch_add(chunk.len(), Relaxed) > MAX_BUFFERED_BYTES {
+                    true => Err(malformed("4 MiB went by without any file's content")),
+                    false => Ok(chunk),
+                }
+            });
         let mut form = multer::Multipart::new(bounded, boundary);
 
         let mut receipts = Vec::new();

@@ -1,0 +1,129 @@
+//! The limits that every listener has, and what happens past them.
+
+use std::io::Read;
+
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::support::*;
+
+const HTTP_BROKERS: [(&str, &str); 3] =
+    [("fetch", "fetch-broker"), ("packages", "pkg-broker"), ("upload", "upload-broker")];
+
+#[test]
+fn an_oversized_or_malformed_head_is_refused_and_recorded() {
+    let world = World::new();
+    let up = world.up(&format!("{ALLOW_OK}[upload]"));
+    let with_header = |size| format!("PUT /a HTTP/1.1\r\nHost: ok.test\r\nX: {}\r\n\r\n", "x".repeat(size));
+    for (broker, role) in HTTP_BROKERS {
+        assert_ne!(up.raw(broker, with_header(60_000)).status, 431);
+        assert_eq!(up.raw(broker, with_header(70_000)).reason(), "headers-too-large");
+        assert_eq!(up.raw(broker, with_header(2_000_000)).status, 431);
+        assert_eq!(up.raw(broker, b"\x00\xff nonsense\r\n\r\n").status, 400);
+        world.event(role, "bad-request");
+        assert_eq!(
+            world.events(role).iter().filter(|event| event["reason"] == "headers-too-large").count(),
+            2
+        );
+    }
+    assert_eq!(world.origin.requests().len(), 1);
+}
+
+#[test]
+fn slow_and_idle_peers_are_dropped() {
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    let up = world.up(&format!(
+        "{}[upload]\n[limits]\nheader_timeout = '1s'\nbody_timeout = '1s'\nidle_timeout = '3s'",
+        Script::RULE
+    ));
+    let start = |broker, bytes: &[u8]| {
+        let mut connection = up.open(broker);
+        connection.send(bytes).unwrap();
+        connection
+    };
+    let beginnings = [&b""[..], b"GET / HTTP/1.1\r\nHo", &Peer::hello()[..50]];
+    let mut dropped: Vec<_> =
+        HTTP_BROKERS.iter().flat_map(|(broker, _)| beginnings.map(|bytes| start(broker, bytes))).collect();
+    dropped.extend([start("dns", b""), start("dns", b"\x00\x20half"), start("fetch", &Peer::hello())]);
+    let mut idle_origin = script.accept();
+    let mut stalled = start("upload", b"PUT /a HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\nhalf");
+    let mut unanswered = start("fetch", b"GET / HTTP/1.1\r\nHost: raw.test\r\n\r\n");
+
+    assert_eq!(stalled.read_response().unwrap().reason(), "too-slow");
+    assert_eq!(unanswered.read_response().unwrap().reason(), "upstream-timeout");
+    for mut connection in dropped {
+        connection.read_to_end(&mut Vec::new()).unwrap();
+    }
+    assert_eq!(idle_origin.rest().len(), Peer::hello().len());
+    for (role, count) in [("fetch-broker", 4), ("pkg-broker", 3), ("upload-broker", 4), ("dns-resolver", 1)] {
+        eventually(role, || {
+            (world.events(role).iter().filter(|event| event["reason"] == "too-slow").count() == count)
+                .then_some(())
+        });
+    }
+}
+
+#[test]
+fn connections_past_the_limit_are_turned_away_until_some_close() {
+    let world = World::new();
+    let up = world.up("[limits]\nmax_connections = 2");
+    for (broker, role) in HTTP_BROKERS {
+        let ask = |connection: &mut outgate_fixtures::Connection| {
+            connection.request("GET", "fetch.outgate.internal", "/why", b"").unwrap()
+        };
+        let mut held = [up.open(broker), up.open(broker)];
+        assert_eq!(held.each_mut().map(|connection| ask(connection).status), [200; 2]);
+        assert_eq!(ask(&mut up.open(broker)).reason(), "too-many-connections");
+        world.event(role, "too-many-connections");
+        drop(held);
+        eventually("service again", || (ask(&mut up.open(broker)).status == 200).then_some(()));
+    }
+}
+
+#[test]
+fn service_returns_by_itself_after_descriptors_run_out() {
+    let world = World::new();
+    let up = world.up(ALLOW_OK);
+    let pid = Pid::from_raw(up.pid("fetch-broker") as i32);
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(32), maximum: Some(32) }).unwrap();
+    let mut hoard: Vec<_> = (0..64).map(|_| up.open("fetch")).collect();
+    let starved = eventually("a dial with no descriptor", || {
+        Some(hoard[0].request("POST", "ok.test", "/", b"x").unwrap())
+            .filter(|response| response.status != 200)
+    });
+    assert_eq!((starved.status, starved.header("outgate-fault")), (503, Some("broker")));
+    drop(hoard);
+    eventually("service again", || (up.get("http://ok.test/").status == 200).then_some(()));
+}
+
+#[test]
+fn garbage_kills_no_broker() {
+    let world = World::new();
+    let up = world.up(&format!("{ALLOW_OK}[upload]\n{REGISTRIES}"));
+    let samples = [
+        b"CONNECT ok.test:443 HTTP/1.1\r\nHost: ok.test:443\r\n\r\n".to_vec(),
+        b"GET /cargo/a%ff/-/@x/1.0/download?q HTTP/1.1\r\nHost: ok.test\r\n\r\n".to_vec(),
+        b"POST /npm/@a/-/b-1.tgz HTTP/1.1\r\nHost: ok.test\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n".to_vec(),
+        Peer::hello(),
+    ];
+    let mut seed = 2u64;
+    let mut random = |below: usize| {
+        seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (seed >> 33) as usize % below
+    };
+    for round in 0..400 {
+        let mut bytes = samples[random(samples.len())].clone();
+        for _ in 0..3 {
+            let at = random(bytes.len().min(120));
+            bytes[at] = random(256) as u8;
+        }
+        let mut connection = up.open(["fetch", "packages", "upload", "dns"][round % 4]);
+        connection.send(&bytes).and_then(|()| connection.socket.shutdown(std::net::Shutdown::Write)).unwrap();
+        _ = connection.read_to_end(&mut Vec::new());
+    }
+    assert_eq!(up.get("http://ok.test/").text(), "hello");
+    up.stop();
+    assert!(world.events("control").iter().all(|event| event["event"] != "broker.exit"));
+    assert!(!world.read("up.log").contains("panicked"));
+    world.outgate("trace verify box").exits(0);
+}

@@ -1,0 +1,17 @@
+//! Tests of the binary, from outside. Every upstream is a server on loopback that the test starts.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
+
+mod commands;
+mod dns;
+mod evidence;
+mod fence;
+mod fetch_passes;
+mod fetch_refuses;
+mod limits;
+mod packages;
+mod processes;
+mod real_clients;
+mod run;
+mod support;
+mod uploads;

@@ -1,0 +1,227 @@
+//! `outgate run` as an ordinary user: what the command keeps, and how it ends.
+
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+fn world() -> World {
+    let world = World::new();
+    world.set_policy(&format!("{ALLOW_OK}[upload]"));
+    world
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn the_command_keeps_its_folder_streams_and_exit_code_and_they_are_recorded() {
+    let world = world();
+    let user = User::ordinary(&world);
+    let mut command = user.script("--id box --label task=7", "pwd; cat > from-stdin; echo aside >&2; exit 7");
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"input").unwrap();
+    Ran::from(child.wait_with_output().unwrap()).exits(7).says("aside").says(world.root().to_str().unwrap());
+    assert_eq!(world.read("from-stdin"), "input");
+
+    let ran = Ran::from(
+        user.script("--id two", "curl -s http://ok.test/; curl -s http://no.test/ || exit 7")
+            .output()
+            .unwrap(),
+    )
+    .exits(7);
+    assert_eq!(ran.out, "hello");
+    ran.says("allowed  1 request to ok.test")
+        .says("refused  no.test (host-not-allowed)")
+        .says("host = \"no.test\"")
+        .says("trace why two --state state");
+
+    let events = world.outgate("trace show two --json").rows();
+    let (open, close) = (&events[0]["detail"], &events[events.len() - 1]["detail"]);
+    assert_eq!(
+        (open["command"][0].as_str(), open["folder"].as_str()),
+        (Some("sh"), world.root().join("project").to_str())
+    );
+    assert!(close["exit_code"] == 7 && close["duration_ms"].is_u64(), "{close}");
+    assert_eq!(world.events("control")[0]["detail"]["labels"]["task"], "7");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_command_that_cannot_start_gives_125_and_an_id_is_used_once() {
+    let world = world();
+    let user = User::ordinary(&world);
+    let run = |words: &str| Ran::from(user.outgate(words).output().unwrap());
+    run("run --id box -- no-such-program").exits(125).says("check PATH");
+    run("run --id box -- touch ran").exits(125).says("has been used");
+    run("up --sandbox box").exits(2).says("has been used");
+    run("run --write absent -- touch ran").exits(125).says("create it first");
+    run("run --write / -- touch ran").exits(125).says("can't be writable");
+    assert!(!world.path("ran").exists());
+    user.script("", "kill -SEGV $$").output().map(Ran::from).unwrap().exits(139);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn where_namespaces_are_forbidden_the_command_is_not_run() {
+    let world = world();
+    let script = "echo 0 > /proc/sys/user/max_user_namespaces; exec \"$0\" --state state run -- touch ran";
+    let ran = Command::new("unshare")
+        .args(["-Ur", "sh", "-ec", script, OUTGATE])
+        .current_dir(world.path(""))
+        .output()
+        .unwrap();
+    Ran::from(ran).exits(125).says("sysctl user.max_user_namespaces");
+    assert!(!world.path("ran").exists());
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn signals_reach_the_command() {
+    let world = world();
+    let user = User::ordinary(&world);
+    for (signal, name) in
+        [(Signal::TERM, "TERM"), (Signal::INT, "INT"), (Signal::HUP, "HUP"), (Signal::USR1, "USR1")]
+    {
+        let mut run =
+            Process::start(user.script("", &format!("trap 'exit 42' {name}; echo ready; sleep 60 & wait")));
+        assert_eq!(run.line(), "ready");
+        assert_eq!(run.end_with(signal), Some(42), "{name}");
+    }
+}
+
+/// The daemon holds the output pipe, so the pipe's end proves that it is gone.
+#[test]
+#[ignore = "needs namespaces"]
+fn nothing_outlives_the_command_its_ttl_or_a_killed_launcher() {
+    const DAEMON: &str = "setsid sh -c 'trap \"\" TERM HUP; sleep 40; echo survived' & echo ready";
+    let world = world();
+    let user = User::ordinary(&world);
+    assert_eq!(user.run(DAEMON).exits(0).out, "ready\n");
+
+    let timed = Ran::from(user.script("--id timed --ttl 1s", &format!("{DAEMON}; wait")).output().unwrap());
+    assert_eq!(timed.exits(137).says("killed at its --ttl").out, "ready\n");
+
+    let mut run = Process::start(user.script("--id killed", &format!("{DAEMON}; wait")));
+    assert_eq!(run.line(), "ready");
+    run.end_with(Signal::KILL);
+    assert_eq!(run.line(), "");
+    eventually("the seal", || {
+        world.outgate("trace verify killed").out.contains("verified and sealed").then_some(())
+    });
+    eventually("no instance left", || world.stored("instances").is_empty().then_some(()));
+}
+
+const DRIVE_TERMINAL: &str = r#"
+import os, pty, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execv("bin/outgate", ["outgate", "--state", "state", "run", "--", "python3", "inside.py"])
+seen = b""
+for prompt, keys in [(b"name?", b"typed\n"), (b"waiting", b"\x03"), (b"details", b"")]:
+    while prompt not in seen:
+        seen += os.read(terminal, 4096)
+    os.write(terminal, keys)
+print(seen.decode())
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"#;
+
+const ON_TERMINAL: &str = r#"
+import ctypes, os, signal, termios, time
+print("terminal", os.ttyname(0), open("/dev/tty").isatty())
+for request in (termios.TIOCSTI, termios.TIOCSTI | 1 << 32):
+    print("injected", ctypes.CDLL(None).ioctl(0, ctypes.c_ulong(request), b"x"))
+print("read", input("name?"))
+interrupts = []
+signal.signal(signal.SIGINT, lambda *_: interrupts.append(1))
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+try:
+    os.kill(0, signal.SIGTERM)
+except PermissionError:
+    pass
+print("waiting", flush=True)
+while not interrupts:
+    time.sleep(0.01)
+time.sleep(0.3)
+print("interrupts", len(interrupts))
+"#;
+
+#[test]
+#[ignore = "needs namespaces and python3"]
+fn the_terminal_works_but_cannot_be_typed_into() {
+    let world = world();
+    world.write("inside.py", ON_TERMINAL);
+    let user = User::ordinary(&world);
+    let ran = Ran::from(user.command("python3").args(["-c", DRIVE_TERMINAL]).output().unwrap()).exits(0);
+    assert_eq!(ran.out.matches("injected -1").count(), 2, "{}", ran.out);
+    ran.says("terminal /dev/console True").says("read typed").says("interrupts 1");
+}
+
+#[test]
+#[ignore = "needs namespaces and curl"]
+fn many_runs_share_a_new_state_folder() {
+    let world = world();
+    let user = User::ordinary(&world);
+    let script = "echo $OUTGATE_SANDBOX | curl -sSf -T - http://upload.outgate.internal/$OUTGATE_SANDBOX; curl -sSf https://ok.test/";
+    let commands: Vec<_> = (0..12).map(|number| user.script(&format!("--id run{number}"), script)).collect();
+    let runs: Vec<_> = commands
+        .into_iter()
+        .map(|mut command| command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+        .collect();
+    for (number, run) in runs.into_iter().enumerate() {
+        Ran::from(run.wait_with_output().unwrap()).exits(0).says("hello");
+        world.outgate(&format!("trace verify run{number} --key state/keys/trace.pub")).exits(0);
+        let names: Vec<_> = world
+            .outgate(&format!("artifacts list run{number} --json"))
+            .rows()
+            .iter()
+            .map(|row| row["name"].clone())
+            .collect();
+        assert_eq!(names, [format!("run{number}")]);
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces and curl"]
+fn the_sandbox_keeps_its_network_and_its_trust_when_control_is_replaced() {
+    let world = world();
+    let user = User::ordinary(&world);
+    let script = "echo ready; until [ -e go ]; do sleep 0.05; done; echo x | curl -sSf -T - https://upload.outgate.internal/after";
+    let mut run = Process::start(user.script("--id box", script));
+    assert_eq!(run.line(), "ready");
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", run.child.id())).unwrap();
+    let control = children
+        .split_whitespace()
+        .find(|pid| world.read(&format!("/proc/{pid}/comm")) == "control\n")
+        .unwrap();
+    kill(control.parse().unwrap(), Signal::KILL);
+    eventually("a new control", || {
+        world.events("control").into_iter().find(|event| event["event"] == "sandbox.resume")
+    });
+    world.write("go", "");
+    assert!(run.line().contains("sha256") && run.child.wait().unwrap().success());
+    world.outgate("trace verify box").exits(0).says("verified and sealed");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_lockfile_that_the_sandbox_changed_is_pointed_out_now_and_next_time() {
+    let world = World::new();
+    world.write("requirements.txt", "");
+    world.set_policy(&format!("[packages]\nlockfiles = ['requirements.txt']\n{REGISTRIES}"));
+    let user = User::ordinary(&world);
+    let pin_and_fetch = format!(
+        "echo 'evil==1 --hash=sha256:{}' > requirements.txt; curl -s https://python.test/simple/evil/",
+        "a".repeat(64)
+    );
+    user.run(&pin_and_fetch)
+        .says("package-not-pinned")
+        .says("requirements.txt was changed while the sandbox ran");
+    assert_eq!(world.registry.origin.connections(), 0);
+    Ran::from(user.script("", "true").output().unwrap())
+        .says("requirements.txt was changed inside sandbox box");
+    world.write("requirements.txt", "");
+    assert!(!Ran::from(user.script("", "true").output().unwrap()).err.contains("changed"));
+}

@@ -1,0 +1,72 @@
+//! An origin whose every byte the test controls.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
+
+use super::{World, eventually};
+
+pub(crate) struct Script(TcpListener);
+
+/// Makes `raw.test`, on ports 80 and 443, lead to a socket that the test answers itself.
+pub(crate) fn scripted(world: &mut World) -> Script {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    world.routes +=
+        &format!("'raw.test:80' = '{0}'\n'raw.test:443' = '{0}'\n", listener.local_addr().unwrap());
+    Script(listener)
+}
+
+impl Script {
+    pub(crate) const RULE: &str = "[[fetch.allow]]\nhost = 'raw.test'\n";
+
+    pub(crate) fn accept(&self) -> Peer {
+        let (stream, _) = eventually("a connection at the origin", || self.0.accept().ok());
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        Peer(stream)
+    }
+}
+
+pub(crate) struct Peer(pub(crate) TcpStream);
+
+impl Peer {
+    pub(crate) fn head(&mut self) -> String {
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") {
+            head.extend(self.take(1));
+        }
+        String::from_utf8(head).unwrap()
+    }
+
+    pub(crate) fn take(&mut self, count: usize) -> Vec<u8> {
+        let mut bytes = vec![0; count];
+        self.0.read_exact(&mut bytes).unwrap();
+        bytes
+    }
+
+    /// All that comes until the broker closes.
+    pub(crate) fn rest(&mut self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let ended = self.0.read_to_end(&mut bytes);
+        assert!(
+            !ended.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock),
+            "the broker never closed"
+        );
+        bytes
+    }
+
+    pub(crate) fn send(&mut self, bytes: impl AsRef<[u8]>) {
+        self.0.write_all(bytes.as_ref()).unwrap();
+    }
+
+    /// A real ClientHello for `raw.test`, of over 2 KB.
+    pub(crate) fn hello() -> Vec<u8> {
+        let padding = (0..4).map(|letter| vec![b'a' + letter; 250]).collect();
+        let mut hello = Vec::new();
+        outgate_fixtures::Connection::tls_client("raw.test", "", padding)
+            .unwrap()
+            .write_tls(&mut hello)
+            .unwrap();
+        hello
+    }
+}

@@ -1,0 +1,125 @@
+//! A running `outgate up`, and requests to its brokers.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use outgate_fixtures::{Connection, Response};
+use rustix::process::{Pid, Signal};
+use serde_json::Value;
+
+pub(crate) fn kill(pid: u32, signal: Signal) {
+    rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// Killed when dropped, so that a failed test leaves nothing running. Its messages go to `up.log`.
+pub(crate) struct Process {
+    pub(crate) child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Process {
+    pub(crate) fn start(mut command: Command) -> Self {
+        let log = std::fs::File::options()
+            .append(true)
+            .create(true)
+            .open(command.get_current_dir().unwrap().join("up.log"))
+            .unwrap();
+        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        Self { output: BufReader::new(child.stdout.take().unwrap()), child }
+    }
+
+    /// Empty once every process that holds the pipe has ended.
+    pub(crate) fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.output.read_line(&mut line).unwrap();
+        line.trim_end().to_owned()
+    }
+
+    pub(crate) fn end_with(&mut self, signal: Signal) -> Option<i32> {
+        kill(self.child.id(), signal);
+        self.child.wait().unwrap().code()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+pub(crate) struct Up {
+    pub(crate) process: Process,
+    pub(crate) ready: Value,
+}
+
+impl Up {
+    pub(crate) fn start(command: Command) -> Self {
+        let mut up = Self { process: Process::start(command), ready: Value::Null };
+        up.await_ready();
+        up
+    }
+
+    fn await_ready(&mut self) {
+        self.ready = serde_json::from_str(&self.process.line()).expect("up never got ready");
+    }
+
+    pub(crate) fn pid(&self, role: &str) -> u32 {
+        self.ready["pids"][role].as_u64().unwrap() as u32
+    }
+
+    /// Returns once the role has been replaced.
+    pub(crate) fn crash(&mut self, role: &str) {
+        kill(self.pid(role), Signal::KILL);
+        self.await_ready();
+    }
+
+    pub(crate) fn stop(mut self) {
+        assert_eq!(self.process.end_with(Signal::TERM), Some(0));
+    }
+
+    /// `broker` is a key of `[listen]`.
+    pub(crate) fn address(&self, broker: &str) -> SocketAddr {
+        self.ready["listen"][broker][0].as_str().unwrap().parse().unwrap()
+    }
+
+    pub(crate) fn open(&self, broker: &str) -> Connection {
+        Connection::open(self.address(broker)).unwrap()
+    }
+
+    pub(crate) fn raw(&self, broker: &str, bytes: impl AsRef<[u8]>) -> Response {
+        let mut connection = self.open(broker);
+        connection.send(bytes).unwrap();
+        connection.read_response().unwrap()
+    }
+
+    /// A proxy request.
+    pub(crate) fn fetch(&self, method: &str, url: &str, body: &[u8]) -> Response {
+        self.open("fetch").request(method, url.split('/').nth(2).unwrap(), url, body).unwrap()
+    }
+
+    pub(crate) fn get(&self, url: &str) -> Response {
+        self.fetch("GET", url, b"")
+    }
+
+    pub(crate) fn connect(&self, authority: &str) -> (Response, Connection) {
+        let mut connection = self.open("fetch");
+        (connection.request("CONNECT", authority, authority, b"").unwrap(), connection)
+    }
+
+    #[track_caller]
+    pub(crate) fn tunnel(&self, authority: &str) -> Connection {
+        let (response, connection) = self.connect(authority);
+        assert_eq!(response.status, 200, "{response:?}");
+        connection
+    }
+
+    pub(crate) fn package(&self, path: &str) -> Response {
+        self.open("packages").request("GET", "packages.outgate.internal", path, b"").unwrap()
+    }
+
+    pub(crate) fn put(&self, path: &str, body: &[u8]) -> Response {
+        self.open("upload").request("PUT", "upload.outgate.internal", path, body).unwrap()
+    }
+}
