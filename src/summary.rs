@@ -14,6 +14,8 @@ use crate::settings::Settings;
 
 /// How many hosts and refusals the end of a run names.
 const SHOWN: usize = 5;
+/// The sandbox chooses the targets, so it must not decide how much memory their list takes.
+const MAX_LISTED: usize = 10_000;
 
 #[derive(Default, Serialize)]
 pub(crate) struct Summary {
@@ -25,6 +27,8 @@ pub(crate) struct Summary {
     uploaded_bytes: u64,
     /// In the order in which each first happened.
     pub(crate) refusals: Vec<Refused>,
+    /// Refusals of further targets, once the list is full.
+    pub(crate) unlisted: u64,
 }
 
 /// Every refusal of one target for one reason.
@@ -50,10 +54,13 @@ impl Summary {
             // Every look-up in a Kubernetes pod misses on the search suffixes first.
             if event.outcome != Outcome::Allow && event.reason != Reason::SearchSuffix.code() {
                 let key = (event.broker, event.target.clone(), event.reason.clone());
-                let position = *positions.entry(key).or_insert(summary.refusals.len());
-                match summary.refusals.get_mut(position) {
+                match positions.get(&key).and_then(|position: &usize| summary.refusals.get_mut(*position)) {
                     Some(known) => known.count += 1,
-                    None => summary.refusals.push(Refused::from(event)),
+                    None if positions.len() == MAX_LISTED => summary.unlisted += 1,
+                    None => {
+                        positions.insert(key, summary.refusals.len());
+                        summary.refusals.push(Refused::from(event));
+                    }
                 }
             }
         }
@@ -136,7 +143,10 @@ pub(crate) fn print(settings: &Settings, state: &State, id: &SandboxId, ending: 
         }
     }
     if summary.refusals.len() > SHOWN {
-        output::aside(format_args!("           and {} more", summary.refusals.len() - SHOWN));
+        output::aside(format_args!(
+            "           and {} more",
+            (summary.refusals.len() - SHOWN) as u64 + summary.unlisted
+        ));
     }
     let view = if summary.refusals.is_empty() { "show" } else { "why" };
     output::aside(format_args!("  details  {}", settings.command(&format!("trace {view} {id}"))));

@@ -58,7 +58,13 @@ fn describe(event: &Event) -> String {
 }
 
 fn why(settings: &Settings, id: &SandboxId) -> Result<Answer> {
-    let refusals = Summary::read(&settings.find_sandbox(id)?.0, id)?.refusals;
+    let Summary { refusals, unlisted, .. } = Summary::read(&settings.find_sandbox(id)?.0, id)?;
+    if unlisted > 0 {
+        output::note(format_args!(
+            "{} of further targets are left out; `trace show` has them all",
+            count(unlisted, "refusal")
+        ));
+    }
     if refusals.is_empty() {
         output::note(format_args!("nothing of sandbox {id} was refused"));
     }

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -22,16 +22,20 @@ const MAX_REDIRECTS: usize = 5;
 const BACK_OFF: [Duration; 2] = [Duration::from_millis(200), Duration::from_millis(800)];
 /// For the answer to begin, and between its pieces. A caching mirror may first fetch the file itself.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// A firewall may forget an older connection without telling either end.
+const MAX_IDLE: Duration = Duration::from_secs(30);
 const MAX_DOCUMENT: Size = Size::mib(256);
 
 pub(crate) struct Upstream {
     dialler: Dialler,
     profile: Arc<Profile>,
-    idle: Mutex<Vec<(Place, HttpConnection)>>,
+    idle: Mutex<Vec<(Place, HttpConnection, Instant)>>,
     turns: Semaphore,
 }
 
 type Place = (Scheme, Destination);
+/// An answer, and the connection that its body is on.
+type Exchange = Result<(Response<Incoming>, (Place, HttpConnection)), Refusal>;
 
 /// A 200 answer whose body is still to be read.
 pub(crate) struct Answer<'a> {
@@ -120,7 +124,7 @@ impl Upstream {
         registry: &Registry,
         url: &Url,
         accept: Option<&str>,
-    ) -> Result<(Response<Incoming>, (Place, HttpConnection)), Refusal> {
+    ) -> Exchange {
         let mut pauses = BACK_OFF.into_iter();
         loop {
             let result = self.send(recorded, registry, url, accept).await;
@@ -145,7 +149,7 @@ impl Upstream {
         registry: &Registry,
         url: &Url,
         accept: Option<&str>,
-    ) -> Result<(Response<Incoming>, (Place, HttpConnection)), Refusal> {
+    ) -> Exchange {
         let place = self.place(registry, url)?;
         let request = Request::get(&url[url::Position::BeforePath..url::Position::AfterQuery])
             .header(HOST, place.1.authority(place.0))
@@ -185,7 +189,8 @@ impl Upstream {
         loop {
             let mut connection = {
                 let mut idle = self.idle.lock();
-                let position = idle.iter().rposition(|(known, _)| known == place)?;
+                idle.retain(|(_, _, since)| since.elapsed() < MAX_IDLE);
+                let position = idle.iter().rposition(|(known, ..)| known == place)?;
                 idle.remove(position).1
             };
             if connection.sender.ready().await.is_ok() {
@@ -210,7 +215,9 @@ impl Answer<'_> {
                 if idle.len() == MAX_AT_ONCE {
                     idle.remove(0);
                 }
-                idle.extend(self.connection.take());
+                idle.extend(
+                    self.connection.take().map(|(place, connection)| (place, connection, Instant::now())),
+                );
                 Ok(None)
             }
         }

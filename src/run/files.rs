@@ -15,7 +15,7 @@ use crate::client_settings::BUNDLE_NAME;
 use crate::output;
 use crate::settings::{PolicyFile, default_state_folder};
 
-const SECRETS_IN_HOME: &str = ".ssh .gnupg .password-store .local/share/keyrings .local/share/kwalletd .pki/nssdb .Xauthority \
+const SECRETS_IN_HOME: &str = ".ssh .gnupg .password-store .local/state/outgate .local/share/keyrings .local/share/kwalletd .pki/nssdb .Xauthority \
     .aws .azure .boto .s3cfg .kube .oci .docker .vault-token .terraform.d .terraformrc .pulumi \
     .netrc .git-credentials .pypirc .pgpass .my.cnf .cargo/credentials .cargo/credentials.toml .gem/credentials \
     .m2/settings.xml .m2/settings-security.xml .gradle/gradle.properties .cache/huggingface/token .cache/huggingface/stored_tokens \
@@ -43,6 +43,14 @@ const SECRETS_BY_VARIABLE: [&str; 8] = [
 /// `None` if there is none that could be given a layer of its own.
 pub(super) fn home() -> Option<PathBuf> {
     std::env::home_dir()?.canonicalize().ok().filter(|home| home.is_dir() && home != Path::new("/"))
+}
+
+/// A harness often points `HOME` elsewhere, and the user's secrets are then still here.
+fn account_home() -> Option<PathBuf> {
+    let (accounts, uid) =
+        (fs::read_to_string("/etc/passwd").ok()?, rustix::process::geteuid().as_raw().to_string());
+    let own = accounts.lines().find(|account| account.split(':').nth(2) == Some(&uid))?;
+    own.split(':').nth(5).map(PathBuf::from).filter(|home| home.is_absolute())
 }
 
 pub(super) fn plan(
@@ -142,8 +150,10 @@ fn hidden(file: &PolicyFile, state: &State) -> Result<Vec<PathBuf>> {
     let mut hidden = outgate_fence::host_sockets().context("could not list the host's sockets")?;
     hidden.extend([state.root().to_owned()].into_iter().chain(default_state_folder()));
     hidden.extend(credentials.chain(&file.policy.signing_key).map(|path| file.folder().join(path)));
-    hidden.extend(below(home(), SECRETS_IN_HOME));
-    hidden.extend(below(home().map(|home| home.join(".config")), SECRETS_IN_CONFIG));
+    for home in home().into_iter().chain(account_home().filter(|other| Some(other) != home().as_ref())) {
+        hidden.extend(below(Some(home.join(".config")), SECRETS_IN_CONFIG));
+        hidden.extend(below(Some(home), SECRETS_IN_HOME));
+    }
     hidden.extend(below(from_variable("XDG_CONFIG_HOME"), SECRETS_IN_CONFIG));
     hidden.extend(below(from_variable("CARGO_HOME"), "credentials credentials.toml"));
     hidden.extend(SECRETS_IN_SYSTEM.split_whitespace().map(PathBuf::from));

@@ -179,3 +179,17 @@ fn an_upstream_connection_is_kept_and_its_loss_goes_unnoticed() {
     let _second = answer(script.accept(), "/2");
     assert_eq!([(); 2].map(|()| client.read_response().unwrap().status), [200, 200]);
 }
+
+#[test]
+#[ignore = "waits for 35 seconds"]
+fn the_default_limits_let_an_origin_think_for_35_seconds() {
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    let up = world.up(Script::RULE);
+    let mut client = up.open("fetch");
+    client.send("GET / HTTP/1.1\r\nHost: raw.test\r\n\r\n").unwrap();
+    let mut origin = script.accept();
+    std::thread::sleep(Duration::from_secs(35));
+    origin.send("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nlate");
+    assert_eq!(client.read_response().unwrap().text(), "late");
+}

@@ -272,3 +272,55 @@ fn real_tools_work_at_the_mirror_door_with_the_settings_from_env() {
     assert_eq!(LOCKFILES.map(|name| world.read(name)), before);
     assert_eq!(world.outgate("trace why box").out, "");
 }
+
+#[test]
+#[ignore = "needs namespaces and python3"]
+fn every_certificate_of_ours_passes_pythons_strict_mode() {
+    let world = World::new();
+    world.set_policy(&format!("{ALLOW_OK}methods = ['GET']\n{REGISTRIES}"));
+    world.write(
+        "strict.py",
+        "import socket, ssl
+context = ssl.create_default_context(cafile='/run/outgate/ca.pem')
+context.verify_flags |= ssl.VERIFY_X509_STRICT
+for host in ['ok.test', 'python.test', 'upload.outgate.internal']:
+    print(context.wrap_socket(socket.create_connection((host, 443)), server_hostname=host).version())",
+    );
+    assert_eq!(User::ordinary(&world).run("python3 strict.py").exits(0).out, "TLSv1.3\n".repeat(3));
+}
+
+const HTTP2_ORIGIN: &str = r"
+const fs = require('fs');
+const server = require('http2').createSecureServer(
+  { key: fs.readFileSync('key.pem'), cert: fs.readFileSync('ca.pem'), allowHTTP1: true },
+  (request, response) => request.resume().on('end', () => { response.addTrailers(request.trailers); response.end('body'); }));
+server.on('upgrade', (_, socket) => socket.end('HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\nframe'));
+server.listen(0, '127.0.0.1', () => console.log(server.address().port));
+";
+
+const HTTP2_CLIENT: &str = r"
+const session = require('http2').connect('https://h2.test');
+const stream = session.request({ ':method': 'POST' }, { waitForTrailers: true });
+stream.on('wantTrailers', () => stream.sendTrailers({ status: 'echoed' }));
+stream.on('trailers', trailers => console.log(session.alpnProtocol, trailers.status)).on('end', () => session.close()).resume().end('x');
+require('https').get('https://h2.test', { headers: { connection: 'upgrade', upgrade: 'websocket' } })
+  .on('upgrade', (_, socket, first) => { console.log('behind the 101:', String(first)); socket.destroy(); });
+";
+
+#[test]
+#[ignore = "needs namespaces, node and openssl"]
+fn http2_trailers_and_websocket_frames_pass_through_a_tunnel() {
+    let mut world = World::new();
+    let subject = "-subj /CN=h2.test -addext subjectAltName=DNS:h2.test";
+    shell(
+        &world.path(""),
+        &format!("openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out ca.pem {subject}"),
+    );
+    let mut node = Command::new("node");
+    node.args(["-e", HTTP2_ORIGIN]).current_dir(world.path(""));
+    let mut origin = Process::start(node);
+    world.routes = format!("'h2.test:443' = '127.0.0.1:{}'\n", origin.line());
+    world.set_policy("[[fetch.allow]]\nhost = 'h2.test'");
+    world.write("client.js", HTTP2_CLIENT);
+    User::ordinary(&world).run("node client.js").exits(0).says("h2 echoed").says("behind the 101: frame");
+}
