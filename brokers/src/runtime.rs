@@ -148,12 +148,12 @@ impl<S: Service> Broker<S> {
     fn attend(&self, link: &Channel) -> io::Result<()> {
         let sandbox = self.sandbox();
         let mut reported = sandbox.flush().unwrap_or_default();
-        link.send(&FromBroker::Ready { confinement: self.confinement.clone(), head: reported.clone() }, &[])?;
-
         let (orders, incoming) = mpsc::channel();
         let reader = link.try_clone()?;
         std::thread::Builder::new()
             .spawn(move || while reader.receive().is_ok_and(|(order, _)| orders.send(order).is_ok()) {})?;
+        link.send(&FromBroker::Ready { confinement: self.confinement.clone(), head: reported.clone() }, &[])?;
+
         loop {
             match incoming.recv_timeout(FLUSH_INTERVAL) {
                 Ok(ToBroker::Renew(identity)) => self.certificates.replace(Some(identity)),

@@ -193,3 +193,27 @@ fn the_default_limits_let_an_origin_think_for_35_seconds() {
     origin.send("HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nlate");
     assert_eq!(client.read_response().unwrap().text(), "late");
 }
+
+#[test]
+fn an_origins_own_400_is_not_taken_for_ours() {
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    let up = world.up(Script::RULE);
+    for (next, reason) in [
+        ("GET / HTTP/1.1\r\nHost: raw.test\r\nConnection: close\r\n\r\n", ""),
+        ("nonsense\r\n\r\n", "bad-request"),
+    ] {
+        let mut client = up.open("fetch");
+        client.send("GET / HTTP/1.1\r\nHost: raw.test\r\n\r\n").unwrap();
+        let mut origin = script.accept();
+        origin.head();
+        origin.send("HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n");
+        assert_eq!(client.read_response().unwrap().reason(), "");
+        client.send(next).unwrap();
+        if reason.is_empty() {
+            origin.head();
+            origin.send("HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n");
+        }
+        assert_eq!(client.read_response().unwrap().reason(), reason);
+    }
+}

@@ -50,7 +50,7 @@ fn no_spelling_gets_past_a_wildcard_or_a_deny() {
         assert_eq!(by_each_entrance(&up, host, 80), [reason; 3], "{host}");
         world.event(FETCH, reason);
     }
-    assert_eq!(up.get("http://no.test\0.ok.test/").status, 400);
+    assert_eq!(up.get("http://no.test\0.ok.test/").reason(), "bad-request");
     world.event(FETCH, "bad-request");
     assert_eq!((world.canary.connections(), world.nameserver.asked().len()), (0, 0));
     assert_eq!(up.get("http://A.ok.test./").text(), "hello");

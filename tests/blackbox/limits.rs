@@ -17,13 +17,10 @@ fn an_oversized_or_malformed_head_is_refused_and_recorded() {
     for (broker, role) in HTTP_BROKERS {
         assert_ne!(up.raw(broker, with_header(60_000)).status, 431);
         assert_eq!(up.raw(broker, with_header(70_000)).reason(), "headers-too-large");
-        assert_eq!(up.raw(broker, with_header(2_000_000)).status, 431);
-        assert_eq!(up.raw(broker, b"\x00\xff nonsense\r\n\r\n").status, 400);
+        assert_eq!(up.raw(broker, with_header(2_000_000)).reason(), "headers-too-large");
+        assert_eq!(up.raw(broker, b"\x00\xff nonsense\r\n\r\n").reason(), "bad-request");
         world.event(role, "bad-request");
-        assert_eq!(
-            world.events(role).iter().filter(|event| event["reason"] == "headers-too-large").count(),
-            2
-        );
+        world.await_count(role, "headers-too-large", 2);
     }
     assert_eq!(world.origin.requests().len(), 1);
 }
@@ -56,10 +53,7 @@ fn slow_and_idle_peers_are_dropped() {
     }
     assert_eq!(idle_origin.rest().len(), Peer::hello().len());
     for (role, count) in [("fetch-broker", 4), ("pkg-broker", 3), ("upload-broker", 4), ("dns-resolver", 1)] {
-        eventually(role, || {
-            (world.events(role).iter().filter(|event| event["reason"] == "too-slow").count() == count)
-                .then_some(())
-        });
+        world.await_count(role, "too-slow", count);
     }
 }
 

@@ -225,3 +225,22 @@ fn a_lockfile_that_the_sandbox_changed_is_pointed_out_now_and_next_time() {
     world.write("requirements.txt", "");
     assert!(!Ran::from(user.script("", "true").output().unwrap()).err.contains("changed"));
 }
+
+#[test]
+#[ignore = "needs namespaces, python3 and strace"]
+fn without_landlock_it_warns_and_still_guards_the_process_group() {
+    let world = world();
+    world.write(
+        "inside.py",
+        ON_TERMINAL.replace("os.kill(0, signal.SIGTERM)", "os.kill(0, 0); print('signalled')"),
+    );
+    let hide_landlock = "-f -qq -o /dev/null -e signal=none -e trace=landlock_create_ruleset -e inject=landlock_create_ruleset:error=ENOSYS";
+    let user = User::ordinary(&world);
+    let ran = user
+        .command("strace")
+        .args(hide_landlock.split(' '))
+        .args(["python3", "-c", DRIVE_TERMINAL])
+        .output()
+        .unwrap();
+    assert!(!Ran::from(ran).exits(0).says("has no Landlock").says("interrupts 1").out.contains("signalled"));
+}

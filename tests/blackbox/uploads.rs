@@ -123,9 +123,7 @@ fn parallel_uploads_never_pass_the_total() {
     let world = World::new();
     let up = world.up("[upload]\nmax_file = 1000\nmax_total = 5500");
     let mut uploads: Vec<_> = (0..20).map(|number| begin_chunked(&up, &format!("/{number}"), 1000)).collect();
-    let refusals =
-        || world.events(UPLOAD).iter().filter(|event| event["reason"] == "total-too-large").count();
-    eventually("refusals while all are still open", || (refusals() == 15).then_some(()));
+    world.await_count(UPLOAD, "total-too-large", 15);
     let finish = |upload: &mut Connection| {
         upload
             .send("0\r\n\r\n")

@@ -1,15 +1,18 @@
 //! HTTP/1.1 as every broker serves it. hyper does all the framing.
 
 mod body;
+mod own_answer;
 mod request;
 mod response;
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use outgate_policy::{Reason, Refusal};
+use outgate_policy::Scheme;
 
 pub use body::{Body, BoxError, Delivered, Sent, chunks, full};
 pub use request::{head_bytes, shown_target, target_of};
@@ -20,8 +23,7 @@ use crate::{Certificates, Client, Sandbox};
 /// The request line and the headers together.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 pub(crate) const MAX_HEADERS: usize = 256;
-/// hyper answers a head past this by itself, with a bare 431. It is above our own limit, so that
-/// a client that is merely over that is told why.
+/// The most that hyper reads ahead, and so the largest piece in which a body moves.
 const MAX_BUFFER_BYTES: usize = 4 * MAX_HEAD_BYTES;
 
 /// Serves requests until the connection ends or is upgraded, and records what hyper itself refused.
@@ -29,8 +31,10 @@ pub async fn serve<F>(sandbox: &Sandbox, client: Client, handle: impl Fn(Request
 where
     F: Future<Output = Response<Body>>,
 {
-    let origin = client.origin();
+    let (origin, is_handled) = (client.origin(), Arc::new(AtomicBool::new(false)));
+    let client = own_answer::Explained::new(client, is_handled.clone());
     let service = hyper::service::service_fn(|request| {
+        is_handled.store(true, Relaxed);
         let response = handle(request);
         async move { Ok::<_, Infallible>(response.await) }
     });
@@ -48,9 +52,7 @@ where
         .await;
     let refusal = match served {
         Err(error) if error.is_parse_too_large() => request::too_large(),
-        Err(error) if error.is_parse() => {
-            Refusal::new(Reason::BadRequest, format!("the request is malformed: {error}"), "send HTTP/1.1")
-        }
+        Err(error) if error.is_parse() => request::bad(&format!("the request is malformed: {error}")),
         Err(error) if error.is_timeout() && origin.client_spoke_last() => sandbox.too_slow(),
         _ => return,
     };
@@ -63,15 +65,15 @@ pub async fn serve_plain_or_tls<F>(
     sandbox: &Sandbox,
     certificates: &Certificates,
     mut client: Client,
-    handle: impl Fn(Request<Incoming>, outgate_policy::Scheme) -> F,
+    handle: impl Fn(Request<Incoming>, Scheme) -> F,
 ) where
     F: Future<Output = Response<Body>>,
 {
     let Some(is_tls) = client.starts_tls(sandbox).await else { return };
     if !is_tls {
-        serve(sandbox, client, |request| handle(request, outgate_policy::Scheme::Http)).await;
+        serve(sandbox, client, |request| handle(request, Scheme::Http)).await;
     } else if let Some(client) = certificates.accept(sandbox, client, None).await {
-        serve(sandbox, client, |request| handle(request, outgate_policy::Scheme::Https)).await;
+        serve(sandbox, client, |request| handle(request, Scheme::Https)).await;
     }
 }
 

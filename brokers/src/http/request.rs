@@ -91,6 +91,6 @@ pub(super) fn too_large() -> Refusal {
     Refusal::new(Reason::HeadersTooLarge, message, "send a shorter URL or fewer headers")
 }
 
-fn bad(message: &str) -> Refusal {
+pub(super) fn bad(message: &str) -> Refusal {
     Refusal::new(Reason::BadRequest, message, "send a well-formed HTTP/1.1 request")
 }

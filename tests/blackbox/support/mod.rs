@@ -130,6 +130,12 @@ impl World {
         eventually(reason, || self.events(role).into_iter().find(|event| event["reason"] == reason))
     }
 
+    #[track_caller]
+    pub(crate) fn await_count(&self, role: &str, reason: &str, count: usize) {
+        let seen = || self.events(role).iter().filter(|event| event["reason"] == reason).count();
+        eventually(reason, || (seen() == count).then_some(()));
+    }
+
     /// The root that the brokers' own certificates lead to.
     pub(crate) fn broker_authority(&self) -> String {
         let kept: Value = serde_json::from_str(&self.read("state/keys/authority.json")).unwrap();
