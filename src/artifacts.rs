@@ -22,7 +22,7 @@ const SHORTEST_DIGEST: usize = 12;
 
 pub(crate) fn run(settings: &Settings, command: &ArtifactsCommand) -> Result<Answer> {
     match command {
-        ArtifactsCommand::List { id } => list(settings, id),
+        ArtifactsCommand::List { id } => crate::trace::if_sound(settings, id, || list(settings, id)),
         ArtifactsCommand::Release { id, chosen, to } => release(settings, id, chosen, to),
     }
 }
@@ -68,6 +68,10 @@ fn release(settings: &Settings, id: &SandboxId, chosen: &[String], folder: &Path
         )));
     }
     artifacts.retain(|artifact| chosen.is_empty() || chosen.iter().any(|word| is(artifact, word)));
+    // The last upload of a name is the one that gets it.
+    artifacts.reverse();
+    let mut distinct = std::collections::HashSet::new();
+    artifacts.retain(|artifact| distinct.insert((artifact.name.clone(), artifact.sha256.clone())));
     if artifacts.is_empty() {
         output::note(format_args!("{id} uploaded nothing"));
     }

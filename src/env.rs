@@ -126,7 +126,8 @@ fn add_mirrors(setup: &mut Setup, profile: &Profile, broker: &str, folder: &Path
     if let Some(mirror) = mirror(Ecosystem::Npm) {
         // Without the second, npm follows the addresses in its lockfile past the mirror.
         setup.variables.extend([
-            ("npm_config_registry", mirror),
+            ("npm_config_registry", mirror.clone()),
+            ("pnpm_config_registry", mirror),
             ("npm_config_replace_registry_host", "always".to_owned()),
         ]);
     }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use outgate_brokers::Dialler;
+use outgate_brokers::{Dialler, Service};
 use outgate_fence::Needs;
-use outgate_pkg_broker::{Package, Platforms, Staged, Status};
+use outgate_pkg_broker::{Package, PkgBroker, Platforms, Staged, Status};
 use outgate_policy::{DEFAULT_PROFILE, Size};
 use serde_json::json;
 
@@ -71,7 +71,11 @@ fn stage(settings: &Settings, choice: &PinChoice, platforms: Platforms) -> Resul
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")?);
     let threads = std::thread::available_parallelism()?.get();
     // From here on this process reads a registry's bytes, so it is confined as the broker is.
-    outgate_fence::confine(&Needs { folders: vec![state.store()], dials: true })?;
+    outgate_fence::confine(&Needs {
+        folders: vec![state.store()],
+        dials: true,
+        max_memory: PkgBroker::MAX_MEMORY,
+    })?;
 
     let (mut total, mut denied, mut failed) = (Staged::default(), 0, 0);
     let report = |staged: Staged| {

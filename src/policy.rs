@@ -6,13 +6,15 @@ use std::sync::Arc;
 use anyhow::Result;
 use outgate_control::BadInput;
 use outgate_pkg_broker::Pins;
-use outgate_policy::{Ask, Guard, OwnAddresses, Policy, Profile, Reason, Refusal, Rule, Target};
+use outgate_policy::{
+    Ask, Guard, NameDecision, OwnAddresses, Policy, Profile, Reason, Refusal, Rule, Target,
+};
 use serde_json::json;
 
 use crate::Answer;
 use crate::cli::PolicyCommand;
 use crate::output::{self, count};
-use crate::settings::{PolicyFile, Settings};
+use crate::settings::{PolicyFile, Settings, missing_registries};
 
 pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<Answer> {
     let file = settings.read_policy()?;
@@ -26,12 +28,17 @@ pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<Answer
 
 fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
     // The policy can be sound on a machine that lacks the files that it names, so these only warn.
-    let mut warnings = Vec::from_iter(outgate_control::survey(&file.policy, file.folder(), Vec::new()).err());
+    let would_stop = |error: anyhow::Error| format!("a sandbox would not start: {error}");
+    let mut warnings = Vec::from_iter(
+        outgate_control::survey(&file.policy, file.folder(), Vec::new()).err().map(would_stop),
+    );
     let (mut lines, mut rows) = (Vec::new(), Vec::new());
     for profile in file.policy.profiles.values() {
-        let listing = file.listing(profile, &[]).map_err(|error| warnings.push(error)).unwrap_or_default();
-        let (pins, registries) =
-            (Pins::new(&listing.packages, &profile.packages).count(), &profile.packages.registries);
+        let listing =
+            file.listing(profile, &[]).map_err(|error| warnings.push(would_stop(error))).unwrap_or_default();
+        let pins = Pins::new(&listing.packages, &profile.packages);
+        warnings.extend(missing_registries(&pins));
+        let (pins, registries) = (pins.count(), &profile.packages.registries);
         let names: Vec<_> = registries.iter().map(|registry| registry.name.as_str()).collect();
         let uploads = profile
             .upload
@@ -45,21 +52,21 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
         ));
         rows.push(json!({ "name": profile.name, "rules": profile.rules.len(), "pins": pins, "registries": names, "uploads": profile.upload.is_some() }));
     }
-    warnings
-        .iter()
-        .for_each(|warning| output::aside(format_args!("warning: a sandbox would not start: {warning}")));
+    warnings.iter().for_each(|warning| output::aside(format_args!("warning: {warning}")));
     if settings.json {
         let in_file = file
             .policy
             .warnings
             .iter()
             .map(|warning| format!("line {}: {}", warning.line(&file.text), warning.message));
-        let warnings: Vec<_> = in_file.chain(warnings.iter().map(ToString::to_string)).collect();
+        let warnings: Vec<_> = in_file.chain(warnings).collect();
         output::json(
             &json!({ "ok": true, "digest": file.policy.digest, "profiles": rows, "warnings": warnings }),
         )?;
     } else {
-        output::line(format_args!("{} is valid", settings.policy.display()))?;
+        let warned = warnings.len() + file.policy.warnings.len();
+        let caveat = if warned == 0 { String::new() } else { format!(", with {}", count(warned, "warning")) };
+        output::line(format_args!("{} is valid{caveat}", settings.policy.display()))?;
         lines.iter().try_for_each(output::line)?;
     }
     Ok(Answer::Yes)
@@ -83,6 +90,15 @@ fn explain(
     };
     let shown = target.as_ref().map_or_else(|_| url.to_owned(), Target::to_string);
     let method = method.to_ascii_uppercase();
+    match target.as_ref().map(|target| profile.decide_name(&target.destination.host)) {
+        Ok(Ok(NameDecision::Packages(_))) => output::note(
+            "this is the fetch broker's answer; the package broker serves that name, for pinned packages",
+        ),
+        Ok(Ok(NameDecision::Upload)) => output::note(
+            "this is the fetch broker's answer; the upload broker serves that name, under [upload]",
+        ),
+        _ => {}
+    }
     let decision = target.and_then(|target| decide(&file.policy, profile, &own, &target, &method, address));
 
     let (outcome, reason, rule, message, fix) = match &decision {

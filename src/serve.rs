@@ -43,7 +43,7 @@ pub(crate) fn up(settings: &Settings, options: &Up) -> Result<Answer> {
 
     signals.forever().next();
     serving.launcher.close(Detail::new())?;
-    crate::summary::print(settings, &state, &options.id, "stopped")?;
+    crate::summary::print(settings, &state, &options.id, "stopped", Detail::new())?;
     Ok(Answer::Yes)
 }
 

@@ -133,13 +133,15 @@ impl PolicyFile {
                 others.unwrap_or_default()
             ));
         }
-        for ecosystem in pins.without_registry() {
-            output::note(format_args!(
-                "the lockfiles pin {ecosystem} packages, but the policy has no [packages.registries.{ecosystem}]"
-            ));
-        }
+        missing_registries(&pins).for_each(output::note);
         Ok((listing, pins))
     }
+}
+
+pub(crate) fn missing_registries(pins: &Pins) -> impl Iterator<Item = String> {
+    pins.without_registry().into_iter().map(|ecosystem| {
+        format!("the lockfiles pin {ecosystem} packages, but no registry supplies them; add [packages.registries.{ecosystem}], not an allow rule")
+    })
 }
 
 pub(crate) fn read_lockfiles(paths: &[PathBuf], policy_folder: Option<&Path>) -> Result<Listing> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
-use outgate_control::State;
+use outgate_control::{Detail, State};
 use outgate_policy::{Reason, Size, Target};
 use outgate_trace::{Event, Outcome, Role, SandboxId};
 use outgate_upload_broker::Artifact;
@@ -22,9 +22,12 @@ pub(crate) struct Summary {
     hosts: BTreeSet<String>,
     requests: u64,
     bytes_out: u64,
-    packages: u64,
+    packages: BTreeSet<String>,
     uploads: u64,
     uploaded_bytes: u64,
+    /// Allowed names that were looked up, and never connected to on a port that has a listener.
+    #[serde(skip)]
+    unreached: BTreeSet<String>,
     /// In the order in which each first happened.
     pub(crate) refusals: Vec<Refused>,
     /// Refusals of further targets, once the list is full.
@@ -48,11 +51,14 @@ pub(crate) struct Refused {
 impl Summary {
     pub(crate) fn read(state: &State, id: &SandboxId) -> Result<Self> {
         let (mut summary, mut positions) = (Self::default(), HashMap::new());
+        let mut has_search_list = true;
         for event in state.evidence().events(id, &Role::ALL)? {
             let event = event?;
             summary.count(&event);
-            // Every look-up in a Kubernetes pod misses on the search suffixes first.
-            if event.outcome != Outcome::Allow && event.reason != Reason::SearchSuffix.code() {
+            // Every look-up in a Kubernetes pod misses on the search suffixes first. `run` sets none.
+            has_search_list &= !(event.broker == Role::Control && event.detail.contains_key("command"));
+            let is_search_miss = has_search_list && event.reason == Reason::SearchSuffix.code();
+            if event.outcome != Outcome::Allow && !is_search_miss {
                 let key = (event.broker, event.target.clone(), event.reason.clone());
                 match positions.get(&key).and_then(|position: &usize| summary.refusals.get_mut(*position)) {
                     Some(known) => known.count += 1,
@@ -76,7 +82,15 @@ impl Summary {
                     .extend(Target::parse(&event.target).map(|target| target.destination.host.to_string()));
             }
         }
-        self.packages += u64::from(event.event == "pkg.end" && event.text("sha256").is_some());
+        if event.event == "pkg.end" && event.text("sha256").is_some() {
+            self.packages.insert(event.target.clone());
+        }
+        let is_for_fetch = event.rule.as_ref().is_some_and(|rule| rule.contains("fetch.allow["));
+        if event.reason == "steered" && is_for_fetch && self.unreached.len() < MAX_LISTED {
+            self.unreached.insert(event.target.clone());
+        } else if let (Role::FetchBroker, Ok(target)) = (event.broker, Target::parse(&event.target)) {
+            self.unreached.remove(&target.destination.host.to_string());
+        }
         if let Some(artifact) = Artifact::from_event(event) {
             (self.uploads, self.uploaded_bytes) = (self.uploads + 1, self.uploaded_bytes + artifact.size);
         }
@@ -86,7 +100,7 @@ impl Summary {
         let mut hosts: Vec<_> = self.hosts.iter().take(SHOWN).cloned().collect();
         hosts.extend((self.hosts.len() > SHOWN).then(|| format!("and {} more", self.hosts.len() - SHOWN)));
         let parts = [
-            (self.packages, count(self.packages, "package file")),
+            (self.packages.len() as u64, count(self.packages.len(), "package file")),
             (
                 self.requests,
                 format!(
@@ -125,12 +139,24 @@ impl Refused {
 }
 
 /// On standard error, since standard output is the command's.
-pub(crate) fn print(settings: &Settings, state: &State, id: &SandboxId, ending: &str) -> Result<()> {
+pub(crate) fn print(
+    settings: &Settings,
+    state: &State,
+    id: &SandboxId,
+    ending: &str,
+    facts: Detail,
+) -> Result<()> {
     let summary = Summary::read(state, id)?;
     if settings.json {
-        output::aside(outgate_trace::to_json(
-            &serde_json::json!({ "sandbox": id, "ending": ending, "summary": summary }),
-        )?);
+        #[derive(Serialize)]
+        struct Report<'a> {
+            sandbox: &'a SandboxId,
+            #[serde(flatten)]
+            facts: Detail,
+            #[serde(flatten)]
+            summary: Summary,
+        }
+        output::aside(outgate_trace::to_json(&Report { sandbox: id, facts, summary })?);
         return Ok(());
     }
     output::note(format_args!("sandbox {id} {ending}"));
@@ -147,6 +173,14 @@ pub(crate) fn print(settings: &Settings, state: &State, id: &SandboxId, ending: 
             "           and {} more",
             (summary.refusals.len() - SHOWN) as u64 + summary.unlisted
         ));
+    }
+    if let Some(host) =
+        summary.unreached.first().filter(|_| facts.get("exit_code").is_some_and(|code| code != 0))
+    {
+        output::aside(format_args!(
+            "  unused   {host} was looked up, but no connection to it reached the fetch broker"
+        ));
+        output::aside("           if it was wanted on another port, add that to its rule's ports");
     }
     let view = if summary.refusals.is_empty() { "show" } else { "why" };
     output::aside(format_args!("  details  {}", settings.command(&format!("trace {view} {id}"))));

@@ -18,10 +18,28 @@ const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer> {
     match command {
-        TraceCommand::Show { id, follow } => show(settings, id, *follow),
-        TraceCommand::Why { id } => why(settings, id),
+        TraceCommand::Show { id, follow } => if_sound(settings, id, || show(settings, id, *follow)),
+        TraceCommand::Why { id } => if_sound(settings, id, || why(settings, id)),
         TraceCommand::Verify { id, key } => report(settings, id, key.as_deref()),
     }
+}
+
+/// What `print` reads from an altered trace is still shown, but never as if it were true.
+pub(crate) fn if_sound(
+    settings: &Settings,
+    id: &SandboxId,
+    print: impl FnOnce() -> Result<Answer>,
+) -> Result<Answer> {
+    let (state, record) = settings.find_sandbox(id)?;
+    if record.is_none() || verify(&state, id, record.as_ref(), None)?.status != Status::Altered {
+        return print();
+    }
+    print().err().iter().filter(|error| !error.is::<output::ReaderGone>()).for_each(output::error);
+    output::note(format_args!(
+        "warning: this trace was altered; see `{}`",
+        settings.command(&format!("trace verify {id}"))
+    ));
+    Ok(Answer::No)
 }
 
 fn show(settings: &Settings, id: &SandboxId, follow: bool) -> Result<Answer> {

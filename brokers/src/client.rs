@@ -41,6 +41,8 @@ struct Activity {
     opened: Instant,
     last_active_ms: AtomicU64,
     client_spoke_last: AtomicBool,
+    /// Held by whoever is working for the client, during which its silence is no fault of its own.
+    busy: Arc<()>,
 }
 
 impl Client {
@@ -52,6 +54,7 @@ impl Client {
             opened,
             last_active_ms: 0.into(),
             client_spoke_last: false.into(),
+            busy: Arc::default(),
         }));
         Ok(origin.over(Watched { stream: Some(stream), slot, has_ended: false, origin: origin.clone() }))
     }
@@ -94,7 +97,16 @@ impl Origin {
         let deadline = || self.0.opened + Duration::from_millis(self.0.last_active_ms.load(Relaxed)) + limit;
         while Instant::now() < deadline() {
             tokio::time::sleep_until(deadline()).await;
+            if Arc::strong_count(&self.0.busy) > 1 {
+                self.touch(false);
+            }
         }
+    }
+
+    /// Keeps the connection from counting as idle while `work`, which has limits of its own, goes on.
+    pub async fn busy_with<T>(&self, work: impl Future<Output = T>) -> T {
+        let _busy = self.0.busy.clone();
+        work.await
     }
 
     /// Tells half a request from a connection that is merely kept alive.

@@ -174,7 +174,11 @@ pub(crate) fn refused(entry: Entry, refusal: &Refusal) -> Entry {
 }
 
 pub(crate) fn closed() -> Refusal {
-    Refusal::new(Reason::SandboxClosed, "this sandbox has been closed", "start a new one")
+    Refusal::new(
+        Reason::SandboxClosed,
+        "this sandbox has been closed or paused",
+        "start it again, or start a new one",
+    )
 }
 
 pub(crate) fn trace_failed(error: std::io::Error) -> Refusal {

@@ -80,11 +80,8 @@ async fn serve<S: Service>(stream: TcpStream, sandbox: Arc<Sandbox>, service: Ar
         biased;
         () = sandbox.cut.cancelled(), if is_open => {}
         () = service.serve(client) => {}
-        () = origin.idle_for(limits.idle_timeout) => {
-            let message = format!("no byte moved either way for {:?}", limits.idle_timeout);
-            let refusal = Refusal::new(Reason::TooSlow, message, "reconnect, or raise limits.idle_timeout");
-            sandbox.refuse_connection(String::new(), refusal.by("limits.idle_timeout"));
-        }
+        // A moment late, so that a service that knows what was being waited for speaks first.
+        () = origin.idle_for(limits.idle_timeout + Duration::from_secs(1)) => drop(sandbox.refuse_connection(String::new(), sandbox.idle())),
     }
     Ok(())
 }

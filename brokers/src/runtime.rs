@@ -28,6 +28,7 @@ pub trait Service: Send + Sync + Sized + 'static {
     const ROLE: Role;
     /// Whether its job needs outgoing connections.
     const DIALS: bool;
+    const MAX_MEMORY: Option<u64> = None;
     /// What it rebuilds from the trace after a restart.
     type History: Default;
 
@@ -112,7 +113,8 @@ impl<S: Service> Broker<S> {
             .into_iter()
             .chain(snapshot.folder.clone())
             .collect();
-        let confinement = outgate_fence::confine(&Needs { folders, dials: S::DIALS })?;
+        let confinement =
+            outgate_fence::confine(&Needs { folders, dials: S::DIALS, max_memory: S::MAX_MEMORY })?;
 
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads)

@@ -125,6 +125,12 @@ impl Sandbox {
             .by("limits.header_timeout")
     }
 
+    pub fn idle(&self) -> Refusal {
+        let message = format!("no byte moved either way for {:?}", self.limits.idle_timeout);
+        Refusal::new(Reason::TooSlow, message, "reconnect, or raise limits.idle_timeout")
+            .by("limits.idle_timeout")
+    }
+
     /// Puts the chain on the disk, and returns how far that reaches.
     pub fn flush(&self) -> Result<Head, Refusal> {
         let held = self.ledger.lock().writer.as_ref().map(|writer| (writer.file(), writer.head().clone()));

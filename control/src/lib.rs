@@ -16,7 +16,7 @@ pub use keys::lasting_authority;
 pub use launch::{Detail, Kind, Launch, Ready};
 pub use launcher::Launcher;
 pub use outside::{host_bundles, own_addresses, survey};
-pub use registry::{Record, Registry, Standing};
+pub use registry::{Record, Registry, Standing, Watch};
 pub use state::State;
 pub use supervisor::{run_alone, run_for_launcher};
 

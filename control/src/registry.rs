@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
@@ -32,10 +32,12 @@ const MIGRATIONS: [&str; 1] = ["
         operator TEXT NOT NULL,
         time TEXT NOT NULL
     ) STRICT;
-    CREATE TABLE changed_files (
-        path TEXT PRIMARY KEY,
+    CREATE TABLE watched_files (
         sandbox TEXT NOT NULL,
-        sha256 TEXT NOT NULL
+        path TEXT NOT NULL,
+        before TEXT NOT NULL,
+        after TEXT,
+        PRIMARY KEY (sandbox, path)
     ) STRICT;
 "];
 
@@ -68,6 +70,15 @@ pub struct Record {
     kind: String,
     #[serde(skip)]
     instance: Option<String>,
+}
+
+/// A policy or lockfile that a sandbox could write, with its digests.
+pub struct Watch {
+    pub sandbox: String,
+    pub path: PathBuf,
+    pub before: String,
+    /// `None` until the sandbox's end has been seen.
+    pub after: Option<String>,
 }
 
 impl Registry {
@@ -152,22 +163,42 @@ impl Registry {
         Ok(())
     }
 
-    /// Notes the digest that a sandbox left a lockfile with.
-    pub fn record_change(&self, path: &Path, id: &SandboxId, sha256: &str) -> Result<()> {
-        self.database.execute(
-            "REPLACE INTO changed_files VALUES (?, ?, ?)",
-            params![path.to_string_lossy(), id.as_str(), sha256],
-        )?;
+    /// Before the sandbox starts, so that the record is there however it ends.
+    pub fn watch(&self, id: &SandboxId, path: &Path, sha256: &str) -> Result<()> {
+        let values = params![id.as_str(), path.to_string_lossy(), sha256];
+        self.database.execute("INSERT OR IGNORE INTO watched_files VALUES (?, ?, ?, NULL)", values)?;
         Ok(())
     }
 
-    /// The sandbox that left `path` with this digest, if one did.
-    pub fn changed_by(&self, path: &Path, sha256: &str) -> Result<Option<String>> {
-        let query = "SELECT sandbox FROM changed_files WHERE path = ? AND sha256 = ?";
+    /// Notes the digest that a sandbox left a file with, or forgets a file that it didn't change.
+    pub fn settle(&self, id: &str, path: &Path, changed_to: Option<&str>) -> Result<()> {
+        let path = path.to_string_lossy();
+        match changed_to {
+            Some(after) => self.database.execute(
+                "UPDATE watched_files SET after = ? WHERE sandbox = ? AND path = ?",
+                [after, id, &path],
+            ),
+            None => {
+                self.database.execute("DELETE FROM watched_files WHERE sandbox = ? AND path = ?", [id, &path])
+            }
+        }?;
+        Ok(())
+    }
+
+    pub fn watches(&self) -> Result<Vec<Watch>> {
+        let watch = |row: &rusqlite::Row<'_>| {
+            Ok(Watch {
+                sandbox: row.get(0)?,
+                path: row.get::<_, String>(1)?.into(),
+                before: row.get(2)?,
+                after: row.get(3)?,
+            })
+        };
         Ok(self
             .database
-            .query_row(query, params![path.to_string_lossy(), sha256], |row| row.get(0))
-            .optional()?)
+            .prepare("SELECT * FROM watched_files")?
+            .query_map([], watch)?
+            .collect::<Result<_, _>>()?)
     }
 }
 

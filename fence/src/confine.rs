@@ -1,13 +1,12 @@
 //! Landlock rules, and the confinement that a broker puts on itself before its first request.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
 use landlock::{
     ABI, Access, AccessFs, AccessNet, PathBeneath, PathFd, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope,
 };
-use rustix::fs::{FileType, OFlags};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::{Doing, privileges, seccomp, sys};
@@ -21,6 +20,8 @@ pub struct Needs {
     /// It may read and write these, and see no other file.
     pub folders: Vec<PathBuf>,
     pub dials: bool,
+    /// Past this many bytes it dies, and not the host.
+    pub max_memory: Option<u64>,
 }
 
 /// What the kernel gave.
@@ -35,10 +36,14 @@ pub struct Confinement {
 
 /// Threads that already exist stay free, so call this before starting any.
 pub fn confine(needs: &Needs) -> io::Result<Confinement> {
-    let mut open_files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    open_files.current = open_files.maximum;
+    let open_files = getrlimit(Resource::Nofile);
     // The limit as it stands will do if this fails: it only decides how many connections fit.
-    _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, open_files);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+    if let Some(bytes) = needs.max_memory {
+        let bytes = getrlimit(Resource::Data).current.map_or(bytes, |lower| lower.min(bytes));
+        setrlimit(Resource::Data, Rlimit { current: Some(bytes), maximum: Some(bytes) })
+            .doing("limit memory")?;
+    }
 
     privileges::drop_all()?;
     restrict_broker(needs).map_err(io::Error::other).doing("apply Landlock")?;
@@ -77,9 +82,9 @@ fn restrict_broker(needs: &Needs) -> Applied {
     Ok(())
 }
 
-/// Closes what read-only mounts leave open: the host's sockets and named pipes, signals to our
-/// process group, and reopening a standard stream for writing through `/proc/self/fd`.
-pub(crate) fn restrict_sandbox(writable: &[PathBuf], streams: [BorrowedFd<'_>; 3]) -> Applied {
+/// Closes what read-only mounts leave open: the host's sockets and named pipes, and signals to our
+/// process group.
+pub(crate) fn restrict_sandbox(writable: &[PathBuf]) -> Applied {
     // Version 1 would forbid every rename between folders.
     if landlock_version() < 2 {
         return Ok(());
@@ -94,16 +99,6 @@ pub(crate) fn restrict_sandbox(writable: &[PathBuf], streams: [BorrowedFd<'_>; 3
     for path in writable {
         rules = rules
             .add_rule(PathBeneath::new(PathFd::new(path)?, if path.is_dir() { writes } else { to_a_file }))?;
-    }
-    for stream in streams {
-        let kind = FileType::from_raw_mode(rustix::fs::fstat(stream)?.st_mode);
-        let is_writable = rustix::fs::fcntl_getfl(stream)?.intersects(OFlags::WRONLY | OFlags::RDWR);
-        // Pipes and memory files have no path, so Landlock neither takes nor needs a rule for them.
-        let has_path =
-            rustix::fs::fcntl_get_seals(stream).is_err() || rustix::fs::fstat(stream)?.st_nlink > 0;
-        if is_writable && has_path && matches!(kind, FileType::RegularFile | FileType::CharacterDevice) {
-            rules = rules.add_rule(PathBeneath::new(stream, to_a_file))?;
-        }
     }
     rules.restrict_self()?;
     Ok(())
@@ -124,7 +119,7 @@ mod tests {
     #[test]
     fn a_broker_can_start_no_program() {
         assert!(Command::new("/bin/sh").args(["-c", ":"]).status().unwrap().success());
-        let error = confined(Needs { folders: vec![], dials: true }, |_| {
+        let error = confined(Needs { max_memory: None, folders: vec![], dials: true }, |_| {
             Command::new("/bin/sh").status().unwrap_err()
         });
         assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
@@ -137,7 +132,8 @@ mod tests {
         let address = listener.local_addr().unwrap();
         for dials in [true, false] {
             assert_eq!(
-                confined(Needs { folders: vec![], dials }, |_| TcpStream::connect(address).is_ok()),
+                confined(Needs { max_memory: None, folders: vec![], dials }, |_| TcpStream::connect(address)
+                    .is_ok()),
                 dials
             );
         }
@@ -146,7 +142,7 @@ mod tests {
     #[test]
     fn a_broker_reaches_other_folders_only_if_it_reports_no_landlock() {
         let (own, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        confined(Needs { folders: vec![own.path().into()], dials: false }, |given| {
+        confined(Needs { max_memory: None, folders: vec![own.path().into()], dials: false }, |given| {
             std::fs::write(own.path().join("file"), "x").unwrap();
             assert_eq!(std::fs::write(other.path().join("file"), "x").is_ok(), given.landlock == 0);
         });

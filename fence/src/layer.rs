@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::{MountFlags, mount};
 
 use crate::mounts::{READ_ONLY, attach, bind, clone_tree, tmpfs};
@@ -16,6 +17,8 @@ const MAX_COPY_BYTES: u64 = 1 << 20;
 pub(crate) struct Layers<'a> {
     pub(crate) scratch: &'a Path,
     pub(crate) table: &'a MountTable,
+    /// Secrets that don't exist yet, and must not show through if the host makes them.
+    pub(crate) absent: &'a [PathBuf],
     pub(crate) count: usize,
     /// Folders that took no overlay.
     pub(crate) read_only: Vec<PathBuf>,
@@ -27,14 +30,22 @@ impl Layers<'_> {
         if self.table.has_mounts_below(target) {
             return self.cover_each_entry(source, target);
         }
-        if self.overlay(source, target).is_err() {
+        if self.overlay(source, target, MountFlags::empty()).is_err() {
             self.read_only.push(target.to_owned());
             attach(&clone_tree(&source.join("."), READ_ONLY)?, target)?;
         }
         Ok(())
     }
 
-    fn overlay(&mut self, source: &Path, target: &Path) -> io::Result<()> {
+    /// A mount on a host's file goes when the host replaces that file, as it does a rotated secret or
+    /// `resolv.conf`. A mount on an overlay of it stays. Where this can't be had, the guard steps in.
+    pub(crate) fn hold_still(&mut self, folder: &Path) {
+        if !self.table.has_mounts_below(folder) {
+            _ = self.overlay(folder, folder, MountFlags::RDONLY);
+        }
+    }
+
+    fn overlay(&mut self, source: &Path, target: &Path, flags: MountFlags) -> io::Result<()> {
         self.count += 1;
         let (upper, work) = (
             self.scratch.join(format!("upper{}", self.count)),
@@ -43,6 +54,9 @@ impl Layers<'_> {
         fs::create_dir(&upper)?;
         fs::create_dir(&work)?;
         fs::set_permissions(&upper, fs::metadata(source)?.permissions())?;
+        for inside in self.absent.iter().filter_map(|path| path.strip_prefix(target).ok()) {
+            white_out(source, &upper, inside)?;
+        }
         // Naming the folder by descriptor spares us from escaping commas and colons in its path.
         let lower = File::open(source)?;
         let (lower_path, upper, work) =
@@ -51,7 +65,13 @@ impl Layers<'_> {
             "lowerdir={},upperdir={upper},workdir={work},userxattr",
             lower_path.display()
         ))?;
-        Ok(mount("overlay", target, "overlay", MountFlags::NOSUID | MountFlags::NODEV, options.as_c_str())?)
+        Ok(mount(
+            "overlay",
+            target,
+            "overlay",
+            flags | MountFlags::NOSUID | MountFlags::NODEV,
+            options.as_c_str(),
+        )?)
     }
 
     /// The kernel refuses an unprivileged overlay of a folder with mounts below it.
@@ -74,5 +94,18 @@ impl Layers<'_> {
             }
         }
         Ok(())
+    }
+}
+
+/// An overlay reads a character device numbered zero as "there is no such file".
+fn white_out(source: &Path, upper: &Path, inside: &Path) -> io::Result<()> {
+    for folder in inside.ancestors().skip(1).collect::<Vec<_>>().into_iter().rev() {
+        if fs::create_dir(upper.join(folder)).is_ok() {
+            fs::set_permissions(upper.join(folder), fs::metadata(source.join(folder))?.permissions())?;
+        }
+    }
+    match rustix::fs::mknodat(CWD, upper.join(inside), FileType::CharacterDevice, Mode::empty(), 0) {
+        Err(rustix::io::Errno::EXIST) => Ok(()),
+        made => Ok(made?),
     }
 }

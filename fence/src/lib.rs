@@ -2,6 +2,7 @@
 
 mod channel;
 mod confine;
+mod guard;
 mod init;
 mod layer;
 mod mounts;
@@ -10,8 +11,11 @@ mod paths;
 mod privileges;
 mod sandbox;
 mod seccomp;
+mod streams;
+mod supervise;
 #[allow(unsafe_code)]
 mod sys;
+mod terminal;
 
 use std::fmt::Display;
 use std::io;
@@ -19,8 +23,8 @@ use std::io;
 pub use channel::Channel;
 pub use confine::{Confinement, Needs, confine};
 pub use init::init;
-pub use paths::host_sockets;
-pub use sandbox::{INIT_COMMAND, OWN_FOLDER, Plan, Report, Sandbox, Socket, Start};
+pub use paths::{host_sockets, links_on_the_way};
+pub use sandbox::{Ended, INIT_COMMAND, OWN_FOLDER, Plan, Report, Sandbox, Socket, Start};
 pub use sys::keep_descriptors_private;
 
 /// Says which step failed, since an errno alone helps nobody.

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::stdio;
 
 use crate::layer::Layers;
 use crate::paths::{MountTable, Route};
@@ -18,6 +19,8 @@ const WRITABLE: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 pub(crate) const READ_ONLY: u64 = WRITABLE | libc::MOUNT_ATTR_RDONLY;
 /// A device still takes writes on a read-only mount, but root can't change its mode on the host.
 const DEVICE: u64 = libc::MOUNT_ATTR_RDONLY;
+
+pub(crate) const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 
 /// Holds the layers and covers while they are mounted, and is detached before the command starts.
 const SCRATCH: &str = "/run/.scratch";
@@ -31,8 +34,12 @@ enum Place {
 }
 
 pub(crate) struct View {
-    writable: Vec<PathBuf>,
-    read_only: Vec<PathBuf>,
+    /// Where writes are allowed.
+    pub(crate) writable: Vec<PathBuf>,
+    /// The layers that took no overlay.
+    pub(crate) read_only: Vec<PathBuf>,
+    /// The paths that would be exposed without their mounts.
+    pub(crate) guarded: Vec<PathBuf>,
 }
 
 impl View {
@@ -42,13 +49,26 @@ impl View {
         let table = MountTable::read()?;
         let (hidden, frozen) = (routes(&plan.hidden, &table), routes(&plan.frozen, &table));
         check_writable(plan, &hidden)?;
+        let in_real_folder =
+            |path: &PathBuf| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+        let absent: Vec<_> = plan
+            .hidden
+            .iter()
+            .filter(|path| fs::symlink_metadata(path).is_err())
+            .filter_map(in_real_folder)
+            .collect();
+        let sockets = routes(&plan.host_sockets, &table);
 
         // Take hold of what is to show through, before it is made read-only or covered.
         let private =
             ["/tmp", "/var/tmp", "/var/run"].into_iter().filter_map(|path| fs::canonicalize(path).ok());
         let mut places: Vec<_> =
             private.filter(|path| path != Path::new("/run")).map(|path| (path, Place::Private)).collect();
+        let private = places.len();
         for path in &plan.throwaway {
+            if path == Path::new("/run") || places[..private].iter().any(|(private, _)| private == path) {
+                continue;
+            }
             places.push((
                 path.clone(),
                 Place::Throwaway(File::open(path).doing(format_args!("open {}", path.display()))?),
@@ -69,19 +89,33 @@ impl View {
         fs::create_dir(SCRATCH)?;
         tmpfs(Path::new(SCRATCH), 0o700)?;
 
-        let mut layers =
-            Layers { scratch: Path::new(SCRATCH), table: &table, count: 0, read_only: Vec::new() };
+        let mut layers = Layers {
+            scratch: Path::new(SCRATCH),
+            table: &table,
+            absent: &absent,
+            count: 0,
+            read_only: Vec::new(),
+        };
+        let is_plain = |folder: &&Path| !places.iter().any(|(place, _)| folder.starts_with(place));
+        let secret_files =
+            hidden.iter().filter(|route| route.end.is_file()).filter_map(|route| route.end.parent());
+        let folders: BTreeSet<_> = secret_files.chain([Path::new("/etc")]).filter(is_plain).collect();
+        folders.into_iter().for_each(|folder| layers.hold_still(folder));
         let mut writable: Vec<PathBuf> = ["/run", "/dev", "/proc"].map(Into::into).into();
         for (path, place) in places {
             mount_place(&path, place, &mut layers).doing(format_args!("set up {}", path.display()))?;
             writable.push(path);
         }
-        protect(&plan.writable, &hidden, &frozen)?;
-        Ok(Self { writable, read_only: layers.read_only })
+        let guarded = protect(&plan.writable, &hidden, &frozen)?;
+        // A host socket can go away at any moment.
+        sockets.iter().try_for_each(|route| {
+            hide(&route.end).or_else(|error| if route.end.exists() { Err(error) } else { Ok(()) })
+        })?;
+        Ok(Self { writable, read_only: layers.read_only, guarded })
     }
 
-    /// Adds Outgate's own files. Returns where writes are allowed, and which layers are read-only.
-    pub(crate) fn finish(self, files: &[(Vec<PathBuf>, String)]) -> io::Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    /// Adds Outgate's own files.
+    pub(crate) fn finish(&self, files: &[(Vec<PathBuf>, String)]) -> io::Result<()> {
         for (number, (paths, contents)) in files.iter().enumerate() {
             let source = Path::new(SCRATCH).join(format!("file{number}"));
             fs::write(&source, contents)?;
@@ -96,8 +130,7 @@ impl View {
             }
         }
         mount::unmount(SCRATCH, UnmountFlags::DETACH)?;
-        fs::remove_dir(SCRATCH)?;
-        Ok((self.writable, self.read_only))
+        fs::remove_dir(SCRATCH)
     }
 }
 
@@ -140,30 +173,27 @@ fn mount_place(path: &Path, place: Place, layers: &mut Layers<'_>) -> io::Result
 }
 
 /// A mount point can be neither renamed nor removed, so each step of a route that the sandbox could
-/// otherwise replace is mounted on itself.
-fn protect(writable: &[PathBuf], hidden: &[Route], frozen: &[Route]) -> io::Result<()> {
+/// otherwise replace is mounted on itself. Returns the paths that depend on their mounts.
+fn protect(writable: &[PathBuf], hidden: &[Route], frozen: &[Route]) -> io::Result<Vec<PathBuf>> {
     let is_exposed = |step: &&PathBuf| writable.iter().any(|root| step.starts_with(root) && *step != root);
     let is_visible = |path: &&PathBuf| fs::symlink_metadata(path).is_ok();
     let steps: BTreeSet<_> =
         hidden.iter().chain(frozen).flat_map(|route| &route.steps).filter(is_exposed).collect();
-    for step in steps.into_iter().filter(is_visible) {
+    for step in steps.iter().copied().filter(is_visible) {
         bind(step, step, 0)?;
     }
     for path in frozen.iter().map(|route| &route.end).filter(is_visible) {
         bind(path, path, READ_ONLY)?;
     }
-    let (empty_folder, empty_file) =
-        (Path::new(SCRATCH).join("empty-folder"), Path::new(SCRATCH).join("empty-file"));
-    fs::create_dir(&empty_folder)?;
-    File::create(&empty_file)?;
-    for path in hidden.iter().map(|route| &route.end).filter(is_visible) {
-        match bind(if path.is_dir() { &empty_folder } else { &empty_file }, path, READ_ONLY) {
-            // A host socket can go away at any moment.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            result => result?,
-        }
-    }
-    Ok(())
+    let secrets = || hidden.iter().map(|route| &route.end);
+    secrets().filter(is_visible).try_for_each(|path| hide(path))?;
+    Ok(steps.into_iter().chain(secrets()).cloned().collect())
+}
+
+fn hide(path: &Path) -> io::Result<()> {
+    let empty = Path::new(SCRATCH).join(if path.is_dir() { "empty-folder" } else { "empty-file" });
+    make_mount_point(&empty, path.is_dir())?;
+    bind(&empty, path, READ_ONLY)
 }
 
 fn mount_proc() -> io::Result<()> {
@@ -191,12 +221,13 @@ fn mount_sys() -> io::Result<()> {
 }
 
 fn hold_devices() -> Vec<(&'static str, OwnedFd)> {
-    let names = ["null", "zero", "full", "random", "urandom", "tty"];
-    let mut sources: Vec<_> = names.into_iter().map(|name| (name, Path::new("/dev").join(name))).collect();
+    let mut sources = Vec::from(DEVICES.map(|name| (name, Path::new("/dev").join(name))));
     // Our terminal is not in the sandbox's /dev/pts, and programs that ask for its name look here next.
-    if io::stdin().is_terminal() {
-        sources.extend(fs::read_link(by_descriptor(&io::stdin())).map(|terminal| ("console", terminal)));
-    }
+    let terminal =
+        [stdio::stdin(), stdio::stdout(), stdio::stderr()].into_iter().find(IsTerminal::is_terminal);
+    sources.extend(
+        terminal.and_then(|stream| fs::read_link(by_descriptor(&stream)).ok()).map(|path| ("console", path)),
+    );
     sources.into_iter().filter_map(|(name, source)| Some((name, clone_tree(&source, DEVICE).ok()?))).collect()
 }
 

@@ -22,6 +22,11 @@ pub fn host_sockets() -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// The symbolic links that the kernel follows for an absolute `path`, each by its real location.
+pub fn links_on_the_way(path: &Path) -> Vec<PathBuf> {
+    Route::to(path).into_iter().flat_map(|route| route.steps).filter(|step| step.is_symlink()).collect()
+}
+
 /// Every folder and link that the kernel visits on its way to a file. Replacing any one of them
 /// would make the same path name another file.
 pub(crate) struct Route {

@@ -1,18 +1,19 @@
 //! A fenced command, as its launcher sees it.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io;
+use std::fs;
+use std::io::{self, IsTerminal};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
-use rustix::process::{Pid, WaitOptions, WaitStatus, getpgrp, waitpid};
-use rustix::termios::{tcgetpgrp, tcsetpgrp};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, waitpid};
 use serde::{Deserialize, Serialize};
 
+use crate::terminal::Terminal;
 use crate::{Channel, sys};
 
 /// The argument with which the launcher starts itself inside the namespaces, to run [`crate::init`].
@@ -31,6 +32,8 @@ pub struct Plan {
     pub throwaway: Vec<PathBuf>,
     /// These look empty, and can't be moved or replaced.
     pub hidden: Vec<PathBuf>,
+    /// The host's sockets. They are hidden too, but may come and go.
+    pub host_sockets: Vec<PathBuf>,
     /// These can be read, but not changed, moved or replaced.
     pub frozen: Vec<PathBuf>,
     /// Bound inside, and handed to the launcher in this order.
@@ -64,11 +67,44 @@ pub struct Report {
 /// Each step of the first process is answered with its result or with a message for the user.
 pub(crate) type Step<T> = Result<T, String>;
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Caller {
+    pub(crate) user: u32,
+    pub(crate) group: u32,
+    /// The sandbox is to be a process group of its own, in the terminal's foreground.
+    pub(crate) lends_terminal: bool,
+}
+
+/// To the first process, while the command runs.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    Signal(i32),
+    IsStopped,
+    Resume { in_foreground: bool },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum News {
+    Stopped { for_the_terminal: bool },
+    StillStopped,
+    Exposed(PathBuf),
+}
+
+#[derive(Debug)]
+pub struct Ended {
+    /// The command's exit code, or 128 plus its signal.
+    pub code: u8,
+    /// The protected file that the host replaced, if that is why the sandbox was killed.
+    pub exposed: Option<PathBuf>,
+    pub had_terminal: bool,
+}
+
 pub struct Sandbox {
     channel: Channel,
+    sending: Mutex<()>,
     init: Pid,
-    /// Our terminal, if we were in its foreground.
-    terminal: Option<File>,
+    terminal: Option<Terminal>,
+    lends_terminal: bool,
 }
 
 impl Sandbox {
@@ -79,39 +115,63 @@ impl Sandbox {
         let init =
             sys::spawn_in_namespaces(INIT_COMMAND, theirs.as_fd()).map_err(|error| forbidden(&error))?;
         drop(theirs);
-        let terminal = File::open("/dev/tty").ok().filter(|tty| tcgetpgrp(tty) == Ok(getpgrp()));
-        let sandbox = Self { channel: ours.into(), init, terminal };
+        let terminal = Terminal::open();
+        let lends_terminal = terminal.as_ref().is_some_and(Terminal::can_be_lent);
+        let sandbox = Self { channel: ours.into(), sending: Mutex::new(()), init, terminal, lends_terminal };
         let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        sandbox.channel.send(&(plan, user, group), &[])?;
+        sandbox.channel.send(&(plan, Caller { user, group, lends_terminal }), &[])?;
         let ((), sockets) = sandbox.step()?;
         Ok((sandbox, sockets))
     }
 
     /// Returns once the command is running.
     pub fn start(&self, start: &Start) -> io::Result<Report> {
-        // If the first process has already failed, its message says more than a broken pipe would.
-        _ = self.channel.send(start, &[]);
-        self.step().map(|(report, _)| report)
+        if let Some(terminal) =
+            self.terminal.as_ref().filter(|terminal| self.lends_terminal && terminal.is_ours())
+        {
+            // Only a first process that has already failed has no group, and its message says why.
+            _ = terminal.lend(self.init);
+        }
+        self.send(start);
+        self.step().map(|(report, _)| report).inspect_err(|_| drop(self.wait()))
     }
 
     pub fn signal(&self, signal: i32) {
-        // The command may have just ended, and then there is nobody to tell.
-        _ = self.channel.send(&signal, &[]);
+        self.send(&Order::Signal(signal));
     }
 
-    /// Returns the command's exit code, or 128 plus its signal, once every process inside is gone.
-    pub fn wait(&self) -> io::Result<u8> {
-        let waited = rustix::io::retry_on_intr(|| waitpid(Some(self.init), WaitOptions::empty()))?;
-        // A shell inside takes the terminal for its jobs, and can't name our group to give it back.
-        if let Some(terminal) = &self.terminal
-            && tcgetpgrp(terminal).is_ok_and(|group| rustix::process::test_kill_process_group(group).is_err())
-        {
-            sys::ignore_terminal_stop();
-            _ = tcsetpgrp(terminal, getpgrp());
+    /// Returns once every process inside is gone.
+    pub fn wait(&self) -> io::Result<Ended> {
+        // Only at a keyboard does a stop of the command stop us too, so that the shell gets its turn.
+        let keyboard = self.terminal.as_ref().filter(|_| io::stdin().is_terminal());
+        let mut exposed = None;
+        while let Ok(news) = self.channel.receive_small() {
+            match (news, keyboard) {
+                (News::Exposed(path), _) => exposed = Some(path),
+                (News::Stopped { for_the_terminal: true }, Some(terminal)) if terminal.is_ours() => {
+                    self.send(&Order::Resume { in_foreground: true });
+                }
+                // Ctrl-Z may have stopped us both, and then this is old news.
+                (News::Stopped { .. }, Some(_)) => self.send(&Order::IsStopped),
+                (News::StillStopped, Some(terminal)) => {
+                    rustix::process::kill_process(rustix::process::getpid(), Signal::TSTP)?;
+                    self.send(&Order::Resume { in_foreground: terminal.is_ours() });
+                }
+                (_, None) => {}
+            }
         }
-        waited
+        let waited = rustix::io::retry_on_intr(|| waitpid(Some(self.init), WaitOptions::empty()))?;
+        let code = waited
             .map(|(_, status)| exit_code(status))
-            .ok_or_else(|| io::Error::other("the sandbox gave no status"))
+            .ok_or_else(|| io::Error::other("the sandbox gave no status"))?;
+        self.terminal.iter().for_each(|terminal| terminal.take_back(code > 128));
+        Ok(Ended { code, exposed, had_terminal: self.terminal.is_some() })
+    }
+
+    /// If the first process has gone, the next receive says so.
+    fn send(&self, message: &impl Serialize) {
+        let _alone = self.sending.lock();
+        _ = self.channel.send(message, &[]);
     }
 
     fn step<T: serde::de::DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {

@@ -141,3 +141,11 @@ pub(crate) fn ignore_terminal_stop() {
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
 }
+
+/// Kills every process of the sandbox but its first. Anywhere else, it does nothing.
+pub(crate) fn kill_all_others() {
+    if std::process::id() == 1 {
+        // SAFETY: sending a signal touches no memory.
+        unsafe { libc::kill(-1, libc::SIGKILL) };
+    }
+}

@@ -71,7 +71,7 @@ impl FetchBroker {
     fn budget(&self, rule: &Rule) -> Budget {
         let profile = &self.sandbox.profile;
         match rule.max_bytes_out {
-            Some(limit) => Budget { name: rule.budget_name(), limit, key: rule.id.clone() },
+            Some(limit) => Budget { name: rule.budget_name.clone(), limit, key: rule.id.clone() },
             None => Budget {
                 name: "shared".to_owned(),
                 limit: profile.max_bytes_out,

@@ -1,13 +1,16 @@
 //! Sends one allowed request to its origin, and streams the answer back.
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use http_body_util::BodyExt;
-use hyper::body::{Body as _, Incoming};
+use hyper::body::{Body as _, Bytes, Frame, Incoming, SizeHint};
 use hyper::http::request::Parts;
 use hyper::{Request, Response};
 use outgate_brokers::http::{self, Body, BoxError, Delivered, Sent};
-use outgate_brokers::{HttpConnection, upstream_failed};
+use outgate_brokers::{HttpConnection, Origin, upstream_failed};
 use outgate_policy::{Ask, Destination, Reason, Refusal, Rule, Scheme, Target};
 use outgate_trace::Entry;
 
@@ -40,14 +43,10 @@ impl Connection<'_> {
         let admitted = self.broker.admit(entry, &target.destination, ask, cost)?;
         let permit = &admitted.permit;
 
-        // Just ahead of the connection's own idle limit, so that a silent origin gets the blame.
-        let patience = self.broker.sandbox.limits().idle_timeout.mul_f64(0.9);
+        let mut silence = Box::pin(silence(self.origin.clone(), self.broker.sandbox.limits().idle_timeout));
         let response = tokio::select! {
             response = self.exchange(request, &target, &admitted, cost) => response,
-            () = self.origin.idle_for(patience) => {
-                let fix = "try again, or raise limits.idle_timeout";
-                Err(Refusal::new(Reason::UpstreamTimeout, format!("the origin sent no answer in {patience:?}"), fix))
-            }
+            refusal = &mut silence => Err(refusal),
         };
         let (mut head, body) = response.map_err(|refusal| permit.fail(refusal))?.into_parts();
         permit.note("status", head.status.as_u16());
@@ -57,7 +56,7 @@ impl Connection<'_> {
         }
         Ok(Response::from_parts(
             head,
-            Delivered::body(body.map_err(|error| upstream_failed(&error)), permit.clone(), "complete"),
+            Delivered::body(FromOrigin { body, silence }, permit.clone(), "complete"),
         ))
     }
 
@@ -111,5 +110,40 @@ impl Connection<'_> {
         let response = response.map_err(|error| upstream_failed(&error))?;
         *self.kept.lock() = Some(kept);
         Ok(response)
+    }
+}
+
+async fn silence(connection: Origin, patience: Duration) -> Refusal {
+    connection.idle_for(patience).await;
+    let fix = "try again, or raise limits.idle_timeout";
+    Refusal::new(Reason::UpstreamTimeout, format!("the origin sent nothing for {patience:?}"), fix)
+}
+
+/// A response's body. It is polled only while the client keeps up, so silence here is the origin's.
+struct FromOrigin<F> {
+    body: Incoming,
+    silence: Pin<Box<F>>,
+}
+
+impl<F: Future<Output = Refusal>> hyper::body::Body for FromOrigin<F> {
+    type Data = Bytes;
+    type Error = Refusal;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
+        match Pin::new(&mut self.body).poll_frame(cx).map_err(|error| upstream_failed(&error)) {
+            Poll::Pending => self.silence.as_mut().poll(cx).map(|refusal| Some(Err(refusal))),
+            ready => ready,
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }

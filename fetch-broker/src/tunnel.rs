@@ -109,7 +109,11 @@ impl FetchBroker {
         match self.dialler.connect(permit.recorded(), &tunnel.addresses).await {
             Ok((origin, address)) => {
                 permit.note("address", address.to_string());
-                relay::relay(client, origin, &permit).await;
+                let activity = client.origin();
+                tokio::select! {
+                    () = relay::relay(client, origin, &permit) => {}
+                    () = activity.idle_for(self.sandbox.limits().idle_timeout) => drop(permit.fail(self.sandbox.idle())),
+                }
             }
             Err(refusal) => {
                 let refusal = permit.fail(refusal);

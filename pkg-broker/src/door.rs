@@ -21,10 +21,15 @@ pub(crate) fn readings<'a>(profile: &'a Profile, target: &Target) -> Vec<Reading
     let path = percent_decode_str(&target.path).decode_utf8_lossy();
     let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
     let read = |registry: &'a Registry, is_mirror: bool| {
-        let skipped = usize::from(is_mirror);
-        let (route, prefix) = protocol::route(registry.ecosystem, &segments[skipped..]);
-        let kept = if is_mirror { 1 } else { prefix };
-        let prefix: String = segments[..kept].iter().map(|segment| format!("{}/", encode(segment))).collect();
+        let own_path =
+            Some(registry.url.path()).filter(|own| target.path.starts_with(own)).unwrap_or_default();
+        let skipped =
+            if is_mirror { 1 } else { own_path.split('/').filter(|segment| !segment.is_empty()).count() };
+        let (route, prefix) =
+            protocol::route(registry.ecosystem, segments.get(skipped..).unwrap_or_default());
+        let kept = if is_mirror { 1 } else { skipped + prefix };
+        let prefix: String =
+            segments.iter().take(kept).map(|segment| format!("{}/", encode(segment))).collect();
         Reading {
             registry,
             route,

@@ -20,19 +20,12 @@ pub(crate) struct Pin {
 
 impl Pin {
     /// A Python release has many files, and one hash for each. Elsewhere there is one file, which
-    /// must match in every algorithm that a lockfile gave.
+    /// must match every hash that a lockfile gave.
     pub(crate) fn accepts(&self, computed: &[Hash]) -> bool {
         let mut pinned = self.hashes.iter();
         match self.ecosystem {
             Ecosystem::Pypi => pinned.any(|hash| computed.contains(hash)),
-            _ => {
-                pinned.len() > 0
-                    && pinned.all(|hash| {
-                        computed
-                            .iter()
-                            .any(|own| own.algorithm == hash.algorithm && self.hashes.contains(own))
-                    })
-            }
+            _ => pinned.len() > 0 && pinned.all(|hash| computed.contains(hash)),
         }
     }
 

@@ -31,6 +31,8 @@ pub struct PkgBroker {
 impl Service for PkgBroker {
     const ROLE: Role = Role::PkgBroker;
     const DIALS: bool = true;
+    /// It parses whole listings, and a hostile registry can make a small one cost gigabytes.
+    const MAX_MEMORY: Option<u64> = Some(4 << 30);
     type History = ();
 
     fn open(context: Context, (): ()) -> io::Result<Self> {
@@ -45,7 +47,7 @@ impl Service for PkgBroker {
     async fn serve(self: Arc<Self>, client: Client) {
         let (origin, tunnel) = (client.origin(), Mutex::new(None));
         http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
-            self.handle(request, scheme, Some(&tunnel))
+            origin.busy_with(self.handle(request, scheme, Some(&tunnel)))
         })
         .await;
         if let Some(upgrade) = tunnel.into_inner()
@@ -53,7 +55,7 @@ impl Service for PkgBroker {
         {
             let client = origin.over(TokioIo::new(stream));
             http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
-                self.handle(request, scheme, None)
+                origin.busy_with(self.handle(request, scheme, None))
             })
             .await;
         }

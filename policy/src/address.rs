@@ -97,13 +97,19 @@ impl<'a> Guard<'a> {
                 format!("{ip} is not a public address"),
                 format!("if the host belongs there, add addresses = [\"{}\"] to its rule", IpNet::from(ip)),
             )),
-            Class::Forbidden => Err(Refusal::new(
-                Reason::AddressForbidden,
-                format!("{ip} is a link-local, metadata, multicast or unspecified address"),
-                "no rule can open it",
-            )),
+            Class::Forbidden => Err(forbidden(ip)),
         }
     }
+}
+
+/// The range that a rule for `host` needs, if that is a non-public address.
+pub(crate) fn range_needed(host: &Host) -> Option<IpNet> {
+    meanings(host.address()?).find(|ip| classify(*ip) == Class::NonPublic).map(IpNet::from)
+}
+
+pub(crate) fn forbidden(ip: IpAddr) -> Refusal {
+    let message = format!("{ip} is a link-local, metadata, multicast or unspecified address");
+    Refusal::new(Reason::AddressForbidden, message, "no rule can open it")
 }
 
 /// Whether nothing in `range` can ever be dialled.

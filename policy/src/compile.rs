@@ -109,10 +109,24 @@ impl Compiler<'_> {
             let id = format!("{prefix}fetch.deny[{position}] {pattern}");
             denies.push((pattern, id));
         }
+        let deny = HostIndex::new(denies.clone());
         let packages = self.packages(&prefix, table.packages, top.map(|top| &top.packages))?;
-        let mut rules = Vec::new();
+        let (mut rules, mut budgets) = (Vec::new(), HashMap::new());
         for (position, rule) in table.fetch.allow.into_iter().enumerate() {
-            rules.push(Arc::new(self.rule(format!("{prefix}fetch.allow[{position}]"), rule, &packages)?));
+            let span = rule.host.span();
+            let mut rule = self.rule(format!("{prefix}fetch.allow[{position}]"), rule, &packages)?;
+            if rule.max_bytes_out.is_some() {
+                let rank: &mut u32 = budgets.entry(rule.host.clone()).or_default();
+                *rank += 1;
+                rule.budget_name = format!("{} #{rank}", rule.host);
+            }
+            if let HostPattern::Exact(host) = &rule.host {
+                self.warnings.extend(
+                    pointless(host, &rule, &deny)
+                        .map(|(message, fix)| Diagnostic::warning(span, message, fix)),
+                );
+            }
+            rules.push(Arc::new(rule));
         }
         if let Some(mode) = table.dns.mode.filter(|mode| *mode.get_ref() == file::DnsMode::Resolve) {
             self.unsupported(mode.span(), "mode = \"resolve\"", "the resolver steers, and asks nobody");
@@ -126,7 +140,7 @@ impl Compiler<'_> {
         let profile = Arc::new(Profile {
             name: name.to_owned(),
             allow: HostIndex::new(rules.iter().map(|rule| (rule.host.clone(), rule.clone()))),
-            deny: HostIndex::new(denies.clone()),
+            deny,
             rules,
             max_bytes_out: size(
                 table.fetch.max_bytes_out,
@@ -186,6 +200,7 @@ impl Compiler<'_> {
             methods: non_empty(table.methods, |method| method.0)?,
             paths: non_empty(table.paths, |path| path)?,
             max_bytes_out: table.max_bytes_out.map(|size| size.0),
+            budget_name: String::new(),
             max_rate: table.max_rate.map(|rate| rate.0),
             addresses: table.addresses.into_iter().map(|range| range.0.0).collect(),
             unsupported,
@@ -245,6 +260,18 @@ impl Compiler<'_> {
         self.warnings.push(Diagnostic::warning(span, message, "remove it if that is not what you want"));
         key
     }
+}
+
+/// Why a rule for `host` can allow nothing, and what to do about that.
+fn pointless(host: &Host, rule: &Rule, deny: &HostIndex<String>) -> Option<(String, String)> {
+    if let Some(entry) = deny.matching(host).next() {
+        return Some((
+            format!("this rule has no effect: {entry} beats it"),
+            "remove one of the two".to_owned(),
+        ));
+    }
+    let range = crate::address::range_needed(host).filter(|_| rule.addresses.is_empty())?;
+    Some((format!("{host} is not a public address"), format!("to reach it, add addresses = [\"{range}\"]")))
 }
 
 fn size(value: Option<Text<Size>>, default: Size) -> Size {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::address;
 use crate::host::{FETCH_NAME, PACKAGES_NAME, UPLOAD_NAME};
 use crate::path::is_ambiguous;
 use crate::{
@@ -87,7 +88,7 @@ impl Profile {
             _ if is_search_miss => Err(Refusal::new(
                 Reason::SearchSuffix,
                 format!("{host} ends in a search suffix"),
-                "nothing: the client asks for the real name next",
+                "if it is the real name and no search miss, give it a rule of its own",
             )),
             _ => Err(self.not_allowed(host, 443)),
         }
@@ -131,8 +132,14 @@ impl Profile {
     }
 
     fn not_allowed(&self, host: &Host, port: u16) -> Refusal {
+        if let Some(ip) = host.address().filter(|ip| address::is_forbidden((*ip).into())) {
+            return address::forbidden(ip);
+        }
+        let range = address::range_needed(host)
+            .map(|range| format!(" and addresses = [\"{range}\"]"))
+            .unwrap_or_default();
         let ports = if matches!(port, 80 | 443) { String::new() } else { format!(" and ports = [{port}]") };
-        let fix = format!("add [[{}]] with host = \"{host}\"{ports}", self.key("fetch.allow"));
+        let fix = format!("add [[{}]] with host = \"{host}\"{ports}{range}", self.key("fetch.allow"));
         Refusal::new(Reason::HostNotAllowed, format!("no rule allows {host}"), fix)
     }
 }

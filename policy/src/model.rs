@@ -57,6 +57,8 @@ pub struct Rule {
     pub ports: Vec<u16>,
     /// A budget apart from the profile's shared one.
     pub max_bytes_out: Option<Size>,
+    /// Its host, and its rank among that host's budgets, so that no edit of the rule refills it.
+    pub budget_name: String,
     pub max_rate: Option<Rate>,
     pub(crate) methods: Option<Vec<String>>,
     pub(crate) paths: Option<Vec<PathPattern>>,
@@ -186,13 +188,6 @@ impl Rule {
     /// Whether judging a request needs more than its host and port.
     pub fn needs_inspection(&self) -> bool {
         self.methods.is_some() || self.paths.is_some()
-    }
-
-    /// Names the rule by what it allows, so that its budget survives a reordering of the file.
-    pub fn budget_name(&self) -> String {
-        let paths = self.paths.iter().flatten().map(PathPattern::as_str);
-        let narrowing: Vec<_> = self.methods.iter().flatten().map(String::as_str).chain(paths).collect();
-        format!("{} {:?} {}", self.host, self.ports, narrowing.join(" ")).trim_end().to_owned()
     }
 }
 

@@ -22,10 +22,6 @@ impl FromStr for PathPattern {
 }
 
 impl PathPattern {
-    pub(crate) fn as_str(&self) -> &str {
-        &self.0
-    }
-
     pub(crate) fn matches(&self, path: &str) -> bool {
         let (pattern, path): (Vec<_>, Vec<_>) = (self.0.split('/').collect(), path.split('/').collect());
         glob(

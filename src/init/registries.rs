@@ -54,6 +54,11 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
             .filter(|source| !source.starts_with("registry+"));
         let in_lockfiles: BTreeSet<_> = sources.filter_map(parse).filter(|url| !is_default(url)).collect();
 
+        let names_another = |package: &&Package| {
+            package.source.as_deref().and_then(parse).is_some_and(|url| in_lockfiles.contains(&url))
+        };
+        let tool = if used.iter().all(names_another) { Tool::default() } else { tool };
+
         let mut urls = Vec::new();
         for url in tool.configured.iter().chain(&in_lockfiles) {
             urls.extend(Some(url.clone()).filter(|url| !urls.contains(url)));
@@ -67,6 +72,11 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
             let name =
                 if position == 0 { ecosystem.to_string() } else { format!("{ecosystem}-{}", position + 1) };
             let downloads = (ecosystem == Ecosystem::Cargo).then(|| cargo_downloads(&url)).flatten();
+            if ecosystem == Ecosystem::Cargo && downloads.is_none() {
+                output::note(format_args!(
+                    "cargo has never used {url} here, so the host of its files may be missing; run `cargo fetch`, then `outgate init --force`"
+                ));
+            }
             let others = tool
                 .defaults
                 .iter()

@@ -65,8 +65,10 @@ pub(super) fn plan(
     }
     let mut writable = vec![folder.clone()];
     for path in extra {
-        writable.push(resolve_writable(path, &folder)?);
+        let missing = |error| BadInput(format!("--write {}: {error}; create it first", path.display()));
+        writable.push(path.canonicalize().map_err(missing)?);
     }
+    extra.iter().try_for_each(|path| check_not_planted(path, &writable))?;
     if home().is_some_and(|home| writable.contains(&home)) {
         output::note(
             "your whole home folder is writable, so the command's changes to it will last; run from a project folder instead",
@@ -88,25 +90,20 @@ pub(super) fn plan(
     check_single_name(&file.path, &writable)?;
     let named = file.policy.upstream.ca_files.iter().map(|path| file.folder().join(path));
     let frozen = named.chain([file.path.clone()]).chain(binary()).collect();
-    Ok(Plan { folder, writable, throwaway, hidden: hidden(file, state)?, frozen, sockets })
+    let host_sockets = outgate_fence::host_sockets().context("could not list the host's sockets")?;
+    Ok(Plan { folder, writable, throwaway, hidden: hidden(file, state), host_sockets, frozen, sockets })
 }
 
-/// An earlier sandbox could have put a link in the working folder, where `--write` expects a folder.
-fn resolve_writable(path: &Path, folder: &Path) -> Result<PathBuf> {
-    let shown = path.display();
-    let real = path
-        .canonicalize()
-        .map_err(|error| BadInput(format!("--write {shown}: {error}; create it first")))?;
-    let absolute = std::path::absolute(path)?;
-    let stays_inside = absolute.starts_with(folder)
-        && !absolute.components().any(|part| part == std::path::Component::ParentDir);
-    if stays_inside && !real.starts_with(folder) {
-        bail!(BadInput(format!(
-            "--write {shown} is a link to {}; if you mean that, name it directly",
-            real.display()
-        )));
+/// An earlier sandbox could have put a link in a writable folder, where `--write` expects a folder.
+fn check_not_planted(path: &Path, writable: &[PathBuf]) -> Result<()> {
+    let real = path.canonicalize()?;
+    let leads_out =
+        |link: &PathBuf| writable.iter().any(|root| link.starts_with(root) && !real.starts_with(root));
+    if outgate_fence::links_on_the_way(&std::path::absolute(path)?).iter().any(leads_out) {
+        let (path, real) = (path.display(), real.display());
+        bail!(BadInput(format!("--write {path} is a link to {real}; if you mean that, name it directly")));
     }
-    Ok(real)
+    Ok(())
 }
 
 /// A mount protects one name of a file, and a hard link is another.
@@ -135,7 +132,7 @@ fn binary() -> impl Iterator<Item = PathBuf> {
     std::env::current_exe().into_iter().chain(named.and_then(|path| std::path::absolute(path).ok()))
 }
 
-fn hidden(file: &PolicyFile, state: &State) -> Result<Vec<PathBuf>> {
+fn hidden(file: &PolicyFile, state: &State) -> Vec<PathBuf> {
     let from_variable = |name| {
         std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute() && path.parent().is_some())
     };
@@ -147,8 +144,7 @@ fn hidden(file: &PolicyFile, state: &State) -> Result<Vec<PathBuf>> {
         Credential::Variable(_) => None,
     });
 
-    let mut hidden = outgate_fence::host_sockets().context("could not list the host's sockets")?;
-    hidden.extend([state.root().to_owned()].into_iter().chain(default_state_folder()));
+    let mut hidden = Vec::from_iter([state.root().to_owned()].into_iter().chain(default_state_folder()));
     hidden.extend(credentials.chain(&file.policy.signing_key).map(|path| file.folder().join(path)));
     for home in home().into_iter().chain(account_home().filter(|other| Some(other) != home().as_ref())) {
         hidden.extend(below(Some(home.join(".config")), SECRETS_IN_CONFIG));
@@ -164,7 +160,7 @@ fn hidden(file: &PolicyFile, state: &State) -> Result<Vec<PathBuf>> {
             .filter_map(from_variable)
             .filter(|path| path.is_file() || path.is_dir()),
     );
-    Ok(hidden)
+    hidden
 }
 
 /// The host's files that would send look-ups past the resolver, or not trust the brokers.

@@ -1,16 +1,17 @@
 //! `run`: a command inside the fence, with the four brokers as its only network.
 
 mod files;
-mod lockfiles;
 mod network;
 mod variables;
+mod watched;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use outgate_control::{Detail, Instance, Kind, Launcher};
-use outgate_fence::{Sandbox, Start};
+use outgate_fence::{Ended, Sandbox, Start};
 use outgate_trace::SandboxId;
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
@@ -18,12 +19,14 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
+use self::watched::Watched;
 use crate::cli::Run;
 use crate::opening::Opening;
 use crate::output::{self, quoted};
 use crate::settings::Settings;
 use crate::{Answer, NOT_STARTED};
 
+const INTERRUPTED: u8 = 128 + 2;
 const KILLED: u8 = 128 + 9;
 
 pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
@@ -31,7 +34,6 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
     let opening = Opening::new(&file, id.clone(), &options.sandbox)?;
-    lockfiles::warn_of_earlier_changes(&state, &opening.lockfiles)?;
 
     let sockets = network::sockets(file.profile(&options.sandbox.pins.choice)?);
     let plan = files::plan(
@@ -54,6 +56,10 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
         SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
     let (launcher, ready) = Launcher::start(launch, instance, descriptors, |_| {})?;
 
+    let watched = match Watched::begin(&state, &id, &file, &opening.lockfiles, &plan.writable) {
+        Ok(watched) => watched,
+        Err(error) => return launcher.close(detail(json!({ "exit_code": NOT_STARTED }))).and(Err(error)),
+    };
     let started = Instant::now();
     let start = Start {
         command: options.command.clone(),
@@ -72,26 +78,40 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
         wait(sandbox, signals)
     });
 
-    let (code, elapsed) = (*ended.as_ref().unwrap_or(&NOT_STARTED), started.elapsed());
+    let (elapsed, end) = (started.elapsed(), ended.as_ref().ok());
+    let (code, exposed) = (end.map_or(NOT_STARTED, |end| end.code), end.and_then(|end| end.exposed.as_ref()));
     let timed_out = code == KILLED && options.ttl.is_some_and(|ttl| elapsed >= ttl);
-    let now = lockfiles::digests(&opening.lockfiles);
-    let closing = json!({ "exit_code": code, "duration_ms": elapsed.as_millis() as u64, "timed_out": timed_out, "lockfiles": now });
-    let ending = if timed_out { "was killed at its --ttl".to_owned() } else { format!("exited with {code}") };
+    let facts = detail(
+        json!({ "exit_code": code, "duration_ms": elapsed.as_millis() as u64, "timed_out": timed_out, "exposed": exposed }),
+    );
+    let ending = match exposed {
+        Some(path) => format!(
+            "was killed, because the host replaced or removed {} and so lifted its protection,",
+            path.display()
+        ),
+        None if timed_out => "was killed at its --ttl".to_owned(),
+        None => format!("exited with {code}"),
+    };
+    let lockfiles: BTreeMap<_, _> =
+        opening.lockfiles.keys().map(|path| (path, watched::digest(path))).collect();
     let steps = [
-        launcher.close(detail(closing)),
-        if ended.is_ok() {
-            crate::summary::print(settings, &state, &id, &format!("{ending} after {elapsed:.1?}"))
-        } else {
-            Ok(())
-        },
-        lockfiles::record_changes(&state, &id, &opening.lockfiles, &now),
+        launcher
+            .close(facts.clone().into_iter().chain([("lockfiles".to_owned(), json!(lockfiles))]).collect()),
+        end.map_or(Ok(()), |_| {
+            crate::summary::print(settings, &state, &id, &format!("{ending} after {elapsed:.1?}"), facts)
+        }),
+        watched.end(exposed.is_none().then_some(&file.path)),
     ];
     // The command has run, so its exit code stands whatever else went wrong.
     steps.iter().filter_map(|step| step.as_ref().err()).for_each(output::error);
-    ended.map(Answer::Exit)
+    if ended?.had_terminal && code == INTERRUPTED {
+        // A shell breaks out of a loop only if its child dies of Ctrl-C, not if it exits with 130.
+        signal_hook::low_level::emulate_default_handler(SIGINT)?;
+    }
+    Ok(Answer::Exit(code))
 }
 
-fn wait(sandbox: Sandbox, mut signals: SignalsInfo<WithOrigin>) -> Result<u8> {
+fn wait(sandbox: Sandbox, mut signals: SignalsInfo<WithOrigin>) -> Result<Ended> {
     let sandbox = Arc::new(sandbox);
     let target = sandbox.clone();
     std::thread::Builder::new().spawn(move || {

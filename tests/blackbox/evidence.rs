@@ -75,6 +75,7 @@ fn verify_fails_and_says_where() {
         world.write(CHAIN, altered);
         world.outgate("trace verify box").exits(1).says(&format!("fetch-broker/{place}"));
     }
+    world.outgate("trace show box").exits(1).says("this trace was altered");
     world.outgate("up --sandbox box").exits(2).says("was altered");
     fs::remove_file(world.path(CHAIN)).unwrap();
     world.outgate("trace verify box").exits(1).says("the file is gone");
@@ -224,4 +225,16 @@ fn on_a_full_disk_nothing_leaves_and_service_returns_with_room() {
     Ran::from(Command::new("nsenter").args(verify).arg(world.path("state")).output().unwrap())
         .exits(0)
         .says("still open");
+}
+
+#[test]
+fn editing_a_rule_does_not_refill_its_budget() {
+    let world = World::new();
+    let post = |keys: &str| {
+        let up = world.up(&format!("{ALLOW_OK}max_bytes_out = '10kB'\n{keys}"));
+        let status = up.fetch("POST", "http://ok.test/", &[0; 9000]).status;
+        up.stop();
+        status
+    };
+    assert_eq!([post(""), post("ports = [443, 80]\nmethods = ['POST']")], [200, 403]);
 }

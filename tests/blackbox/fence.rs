@@ -3,7 +3,7 @@
 
 use std::fs;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::process::Command;
 
@@ -107,7 +107,7 @@ fn root_has_no_capabilities_and_no_hold_on_the_kernel() {
         "test -s /etc/shadow",
     ];
     assert_all_fail(&root, &attempts);
-    // Asked with `test`, so that a hole would be found without being used.
+    // None of these changes anything, so a hole would be found without being used.
     assert_only_the_fence_stops(
         &root,
         &[
@@ -115,6 +115,7 @@ fn root_has_no_capabilities_and_no_hold_on_the_kernel() {
             "test -w /etc/passwd",
             "test -w /sys/kernel",
             "test -e /dev/kmsg",
+            "test -c /dev/stdin && chmod 666 /dev/stdin",
         ],
     );
 }
@@ -148,12 +149,13 @@ fn only_the_working_folder_and_write_paths_reach_the_host() {
     let script = format!(
         "cat ~/.profile; echo changed > ~/.profile; rm -r ~/.cache; mkdir ~/.cache; cat ~/.profile; ls /run
         echo kept > here; mkdir a; mv here a; echo kept > {elsewhere}/out/there; touch /tmp/x /var/tmp/x /run/x /dev/shm/x ../beside
-        ! (echo changed > /proc/self/fd/0) 2>/dev/null"
+        chmod 777 /proc/self/fd/0; head -c 4"
     );
     let stdin = fs::File::open(format!("{elsewhere}/file")).unwrap();
     let ran =
         Ran::from(user.script(&format!("--write {elsewhere}/out"), &script).stdin(stdin).output().unwrap());
-    assert_eq!(ran.exits(0).out, "hostchanged\noutgate\n");
+    assert_eq!(ran.exits(0).out, "hostchanged\noutgate\nhost");
+    assert_eq!(fs::metadata(format!("{elsewhere}/file")).unwrap().mode() & 0o777, 0o644);
     let paths = [
         "a/here",
         &format!("{elsewhere}/out/there"),
@@ -165,7 +167,13 @@ fn only_the_working_folder_and_write_paths_reach_the_host() {
     assert!(!world.root().join("beside").exists());
 
     symlink(&home, world.path("planted")).unwrap();
-    Ran::from(user.script("--write planted", "true").output().unwrap()).exits(125).says("is a link to");
+    symlink(world.path(""), world.root().join("alias")).unwrap();
+    for path in ["planted", "../alias/planted", "bin/../planted"] {
+        Ran::from(user.script(&format!("--write {path}"), "true").output().unwrap())
+            .exits(125)
+            .says("is a link to");
+    }
+    Ran::from(user.script("", "cat ../in-tmp").env("XDG_CACHE_HOME", "/tmp").output().unwrap()).exits(1);
 }
 
 #[test]
@@ -329,4 +337,69 @@ fn a_host_socket_made_after_the_start_is_out_of_reach_too() {
         .unwrap();
     world.write("go", "");
     assert_eq!(run.line(), "refused");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn output_to_a_file_arrives_whole_and_gives_no_hold_on_the_file() {
+    let world = World::new();
+    world.set_policy("");
+    let user = User::ordinary(&world);
+    let log = user.elsewhere.path().join("log");
+    fs::write(&log, "earlier\n").unwrap();
+    let file = || fs::File::options().append(true).open(&log).unwrap();
+    let script = "chmod 4777 /dev/stdout; echo one; echo two > /dev/stderr; seq 100000";
+    assert!(
+        user.script("", script)
+            .stdin(std::process::Stdio::null())
+            .stdout(file())
+            .stderr(file())
+            .status()
+            .unwrap()
+            .success()
+    );
+    let text = fs::read_to_string(&log).unwrap();
+    assert!(text.starts_with("earlier\none\ntwo\n1\n") && text.contains("\n100000\noutgate: sandbox"));
+    assert_eq!(fs::metadata(&log).unwrap().mode() & 0o7111, 0);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_secret_that_the_host_rotates_or_adds_stays_hidden() {
+    let world = World::new();
+    let user = User::ordinary(&world);
+    let token = user.elsewhere.path().join("token").display().to_string();
+    world.set_policy(&format!("[credentials.a]\nfrom_file = '{token}'"));
+    [&token, "../home/.netrc"].into_iter().for_each(|file| world.write(file, "old"));
+    let script = format!(
+        "echo ready; until [ -e go ]; do sleep 0.05; done; sleep 0.5; echo saw $(cat {token} ~/.netrc ~/.aws/credentials)"
+    );
+    let mut run = Process::start(user.script("", &script));
+    assert_eq!(run.line(), "ready");
+    for file in [&token, "../home/.netrc", "../home/.aws/credentials"] {
+        world.write(&format!("{file}.new"), "hunter2");
+        fs::rename(world.path(&format!("{file}.new")), world.path(file)).unwrap();
+    }
+    world.write("go", "");
+    assert_eq!(run.line(), "saw");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn the_sandbox_is_killed_if_the_host_replaces_the_policy_in_its_folder() {
+    for keeps_a_backup in [false, true] {
+        let world = World::new();
+        world.set_policy("");
+        let user = User::ordinary(&world);
+        let mut run = Process::start(user.script("", "echo ready; sleep 30; echo survived"));
+        assert_eq!(run.line(), "ready");
+        world.write("new.toml", "version = 1");
+        if keeps_a_backup {
+            fs::rename(world.path("outgate.toml"), world.path("outgate.toml~")).unwrap();
+        }
+        fs::rename(world.path("new.toml"), world.path("outgate.toml")).unwrap();
+        assert_eq!((run.line().as_str(), run.child.wait().unwrap().code()), ("", Some(137)));
+        assert!(world.read("up.log").contains("the host replaced or removed"));
+        user.run("true").says("outgate.toml was changed while sandbox");
+    }
 }

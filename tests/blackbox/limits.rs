@@ -121,3 +121,36 @@ fn garbage_kills_no_broker() {
     assert!(!world.read("up.log").contains("panicked"));
     world.outgate("trace verify box").exits(0);
 }
+
+#[test]
+fn an_upstream_that_stalls_or_is_slow_is_not_blamed_on_the_sandbox() {
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    world.write("r.txt", format!("slow==1 --hash=sha256:{}", outgate_trace::sha256_hex(b"12345")));
+    let registry = "[packages]\nlockfiles = ['r.txt']\nregistries.pypi = { url = 'https://python.test/simple/', aliases = ['slow.test'] }";
+    world
+        .registry
+        .origin
+        .serve("/simple/slow/", outgate_fixtures::Reply::ok("<a href='http://slow.test/slow-1.zip'>"));
+    world.routes += &world.routes.replace("raw.test", "slow.test");
+    let up = world.up(&format!("{}{registry}\n[limits]\nidle_timeout = '1s'", Script::RULE));
+
+    let mut stalled = up.open("fetch");
+    stalled.send("GET / HTTP/1.1\r\nHost: raw.test\r\n\r\n").unwrap();
+    let mut origin = script.accept();
+    origin.head();
+    origin.send("HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n1");
+
+    let mut patient = up.open("packages");
+    patient.send("GET /pypi/files/slow-1.zip HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
+    let mut registry = script.accept();
+    registry.head();
+    for piece in ["HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\n1", "2", "3", "4", "5"] {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        registry.send(piece);
+    }
+    assert_eq!(patient.read_response().unwrap().text(), "12345");
+    assert!(stalled.read_response().is_err());
+    assert_eq!(world.event("fetch-broker", "upstream-timeout")["outcome"], "error");
+    assert!(!world.outgate("trace why box").out.contains("refused"));
+}

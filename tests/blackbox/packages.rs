@@ -339,3 +339,12 @@ fn editing_the_lockfile_or_the_policy_changes_nothing_even_after_a_restart() {
     assert_eq!(up.package(&FILES[1].0.replace("1.0.0", "2.0.0")).reason(), "package-not-pinned");
     assert_eq!(up.get("http://ok.test/").reason(), "host-not-allowed");
 }
+
+#[test]
+fn a_registrys_own_path_is_no_part_of_a_route() {
+    let world = stocked();
+    let path = format!("/groups/7/-/packages/npm{}", FILES[2].1);
+    world.registry.origin.serve(&path, Reply::ok(FILES[2].2));
+    let up = world.up(&tables("").replace("https://npm.test/", "https://npm.test/groups/7/-/packages/npm/"));
+    assert_eq!(up.open("packages").request("GET", "npm.test", &path, b"").unwrap().text(), FILES[2].2);
+}

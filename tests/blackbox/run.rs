@@ -114,11 +114,12 @@ fn nothing_outlives_the_command_its_ttl_or_a_killed_launcher() {
     eventually("no instance left", || world.stored("instances").is_empty().then_some(()));
 }
 
+/// From a script, which shares its process group with the sandbox and must outlive its signals.
 const DRIVE_TERMINAL: &str = r#"
 import os, pty, sys
 pid, terminal = pty.fork()
 if pid == 0:
-    os.execv("bin/outgate", ["outgate", "--state", "state", "run", "--", "python3", "inside.py"])
+    os.execvp("sh", ["sh", "-c", "trap : INT; bin/outgate --state state run -- python3 inside.py; exit $?"])
 seen = b""
 for prompt, keys in [(b"name?", b"typed\n"), (b"waiting", b"\x03"), (b"details", b"")]:
     while prompt not in seen:
@@ -221,7 +222,7 @@ fn a_lockfile_that_the_sandbox_changed_is_pointed_out_now_and_next_time() {
         .says("requirements.txt was changed while the sandbox ran");
     assert_eq!(world.registry.origin.connections(), 0);
     Ran::from(user.script("", "true").output().unwrap())
-        .says("requirements.txt was changed inside sandbox box");
+        .says("requirements.txt was changed while sandbox box could write it");
     world.write("requirements.txt", "");
     assert!(!Ran::from(user.script("", "true").output().unwrap()).err.contains("changed"));
 }
@@ -243,4 +244,73 @@ fn without_landlock_it_warns_and_still_guards_the_process_group() {
         .output()
         .unwrap();
     assert!(!Ran::from(ran).exits(0).says("has no Landlock").says("interrupts 1").out.contains("signalled"));
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn another_profiles_lockfile_changed_by_a_killed_run_is_pointed_out_under_any_name() {
+    let world = World::new();
+    world.write("sub/grading.txt", "");
+    world.set_policy("[profiles.grading.packages]\nlockfiles = ['sub/grading.txt']");
+    let user = User::ordinary(&world);
+    let mut run =
+        Process::start(user.script("--id box", "echo '# mine' > sub/grading.txt; echo ready; sleep 60"));
+    assert_eq!(run.line(), "ready");
+    run.end_with(Signal::KILL);
+    let mut next = user.command(world.path("bin/outgate"));
+    next.args("--state ../state --policy ../outgate.toml run --profile grading -- true".split(' '))
+        .current_dir(world.path("sub"));
+    Ran::from(next.output().unwrap())
+        .exits(0)
+        .says("grading.txt was changed while sandbox box could write it");
+}
+
+#[test]
+#[ignore = "needs namespaces and curl"]
+fn the_summary_names_a_port_with_no_listener_and_has_fields_for_scripts() {
+    let world = world();
+    let user = User::ordinary(&world);
+    user.run("curl -s https://ok.test:8443/").exits(7).says("ok.test was looked up, but no connection");
+    let ran = Ran::from(user.script("--json", "curl -s http://db.cluster.local/").output().unwrap());
+    let summary: serde_json::Value = serde_json::from_str(&ran.err).unwrap();
+    assert!(summary["exit_code"] == 6 && summary["refusals"][0]["target"] == "db.cluster.local", "{summary}");
+}
+
+/// Types at an interactive bash, waiting each time for what the last keys should bring.
+const DRIVE_SHELL: &str = r##"
+import os, pty, signal
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execvpe("bash", ["bash", "--norc"], {**os.environ, "PS1": "outer> ", "RUN": "bin/outgate --state state run"})
+def step(keys, *expected):
+    signal.alarm(30)
+    os.write(terminal, keys.encode())
+    seen = ""
+    for text in expected:
+        while text not in seen:
+            new = os.read(terminal, 4096).decode()
+            print(new, end="", flush=True)
+            seen += new
+        seen = seen[seen.index(text) + len(text):]
+step("", "outer> ")
+step("$RUN -- dash; echo code $?\n", "dash;", "$ " if os.getuid() else "# ")
+step("exit 7\n", "code 7", "outer> ")
+for stop, keys in [("kill -TSTP 0", ""), (":", "\x1a")]:
+    step(f"$RUN -- sh -c 'echo waiting$((1)); {stop}; read word; echo got $word'\n", "waiting1")
+    step(keys, "Stopped", "outer> ")
+    step("fg\n", "read word")
+    step("typed\n", "got typed", "outer> ")
+step("for i in 1 2; do $RUN -- sh -c 'echo round$0; exec sleep 20' $i; echo went on $i; done\n", "round1")
+step("\x03", "details", "outer> ")
+step("$RUN --ttl 1s -- sh -c 'stty -echo; sleep 20' | cat; stty -a | tr ' ' '\\n' | grep -x -- '-\\?echo' | sed s/^/is:/\n", "is:echo", "outer> ")
+"##;
+
+#[test]
+#[ignore = "needs namespaces, python3, bash and dash"]
+fn job_control_works_as_for_any_other_command() {
+    let world = world();
+    let ran =
+        Ran::from(User::ordinary(&world).command("python3").args(["-c", DRIVE_SHELL]).output().unwrap())
+            .exits(0);
+    assert!(!ran.out.contains("went on 1") && !ran.out.contains("Cannot set tty"), "{}", ran.out);
 }

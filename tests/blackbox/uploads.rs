@@ -220,7 +220,8 @@ fn release_replaces_nothing_and_checks_everything() {
     world.write("out/victim", "untouched");
     std::os::unix::fs::symlink("victim", world.path("out/link")).unwrap();
     let paths = world.outgate("artifacts release box --to out").exits(0).out;
-    assert_eq!(paths.lines().map(|path| world.read(path)).collect::<Vec<_>>(), ["first", "second", "third"]);
+    assert_eq!(paths.lines().map(|path| world.read(path)).collect::<Vec<_>>(), ["third", "second", "first"]);
+    assert_eq!(world.read("out/report"), "second");
     assert_eq!(world.read("out/victim"), "untouched");
 
     let second = sha256_hex(b"second");

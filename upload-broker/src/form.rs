@@ -54,7 +54,9 @@ impl UploadBroker {
 
         let mut receipts = Vec::new();
         while let Some(part) = form.next_field().await.map_err(|error| self.refuse(path, refusal(error)))? {
-            let name = part_name(path, part.file_name().filter(|name| !name.is_empty()), part.name());
+            let is_taken = receipts.iter().any(|receipt: &Receipt| receipt.name == path);
+            let name =
+                part_name(path, part.file_name().filter(|name| !name.is_empty()), part.name(), is_taken);
             let chunks = part
                 .map_err(refusal)
                 .inspect_ok(|chunk| _ = buffered.fetch_sub(chunk.len().min(buffered.load(Relaxed)), Relaxed));
@@ -65,14 +67,13 @@ impl UploadBroker {
     }
 }
 
-/// A path that ends in a slash is a prefix for each part's own name. Any other is the file's name.
-fn part_name(path: &str, file_name: Option<&str>, field_name: Option<&str>) -> String {
+/// A path that ends in a slash is a prefix for each part's own name. Any other names the first file.
+fn part_name(path: &str, file_name: Option<&str>, field_name: Option<&str>, is_taken: bool) -> String {
+    let own = file_name.or(field_name).unwrap_or_default();
     match file_name {
-        _ if path.is_empty() || path.ends_with('/') => {
-            format!("{path}{}", file_name.or(field_name).unwrap_or_default())
-        }
-        Some(_) => path.to_owned(),
-        None => format!("{path}.{}", field_name.unwrap_or_default()),
+        _ if path.is_empty() || path.ends_with('/') => format!("{path}{own}"),
+        Some(_) if !is_taken => path.to_owned(),
+        _ => format!("{path}.{own}"),
     }
 }
 

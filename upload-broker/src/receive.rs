@@ -20,7 +20,7 @@ const MAX_NAME_BYTES: usize = 1024;
 /// The same whether or not the bytes were here before.
 #[derive(Serialize)]
 pub(crate) struct Receipt {
-    name: String,
+    pub(crate) name: String,
     size: u64,
     sha256: String,
 }

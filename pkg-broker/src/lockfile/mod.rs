@@ -7,7 +7,7 @@ mod requirements;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -69,8 +69,7 @@ impl Package {
 
     /// Whether it becomes a pin, under a policy that does or doesn't accept weak hashes.
     pub fn is_usable(&self, weak_hashes: bool) -> bool {
-        self.status == Status::Pinned
-            || (weak_hashes && self.from_registry && self.version.is_some() && !self.hashes.is_empty())
+        self.status == Status::Pinned || (weak_hashes && self.note == Some(ONLY_WEAK))
     }
 
     fn elsewhere(self, status: Status, note: &'static str) -> Self {
@@ -91,9 +90,12 @@ impl Package {
                 _ if self.version.is_none() || self.hashes.is_empty() => {
                     Some("no hash; delete the lockfile and have its tool write it again")
                 }
-                _ if self.hashes.iter().all(Hash::is_weak) => {
-                    Some("only SHA-1; write the lockfile again, or set packages.weak_hashes = true")
+                _ if self.ecosystem != Ecosystem::Pypi
+                    && self.hashes.windows(2).any(|pair| pair[0].algorithm == pair[1].algorithm) =>
+                {
+                    Some("its entries give different hashes for one file; find out which is right")
                 }
+                _ if self.hashes.iter().all(Hash::is_weak) => Some(ONLY_WEAK),
                 _ => None,
             };
             self.status = if self.note.is_none() { Status::Pinned } else { Status::Unpinned };
@@ -101,6 +103,7 @@ impl Package {
     }
 }
 
+const ONLY_WEAK: &str = "only SHA-1; write the lockfile again, or set packages.weak_hashes = true";
 const IN_PROJECT: &str = "part of the project";
 const FROM_GIT: &str = "from git, which has no file hash; allow its host under [[fetch.allow]], or vendor it";
 const FROM_URL: &str = "from a URL outside any registry; allow its host under [[fetch.allow]], or vendor it";
@@ -122,6 +125,8 @@ pub struct Listing {
     pub packages: Vec<Package>,
     /// Every file that was read, includes too, with its SHA-256.
     pub files: BTreeMap<PathBuf, String>,
+    /// Their real paths, and whether each was read as constraints.
+    seen: BTreeSet<(PathBuf, bool)>,
 }
 
 impl Listing {
@@ -137,7 +142,7 @@ impl Listing {
     }
 
     fn read_one(&mut self, path: &Path, projects: &[PathBuf]) -> Result<(), LockfileError> {
-        let Some((real, text)) = self.load(path)? else { return Ok(()) };
+        let Some((real, text)) = self.load(path, false)? else { return Ok(()) };
         let packages = match format_of(path, &text).map_err(|message| at(path, (None, message)))? {
             Ecosystem::Cargo => cargo::parse(&text),
             Ecosystem::Npm => npm::parse(&text),
@@ -156,10 +161,14 @@ impl Listing {
     }
 
     /// `None` for a file that has been read already, which also ends a cycle of includes.
-    fn load(&mut self, path: &Path) -> Result<Option<(PathBuf, String)>, LockfileError> {
+    fn load(
+        &mut self,
+        path: &Path,
+        as_constraints: bool,
+    ) -> Result<Option<(PathBuf, String)>, LockfileError> {
         let unreadable = |error| at(path, (None, format!("it can't be read: {error}; check the path")));
         let real = path.canonicalize().map_err(unreadable)?;
-        if self.files.keys().any(|known| known.canonicalize().is_ok_and(|known| known == real)) {
+        if !self.seen.insert((real.clone(), as_constraints)) {
             return Ok(None);
         }
         let bytes = read_lockfile(&real).map_err(unreadable)?;

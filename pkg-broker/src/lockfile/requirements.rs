@@ -47,7 +47,8 @@ pub(super) fn read(
                 },
                 Line::Include { path: included, is_constraints: by_constraint } => {
                     let included = locate(&path, &included, project).map_err(located)?;
-                    let text = listing.load(&included)?.map(|(_, text)| text);
+                    let text =
+                        listing.load(&included, is_constraints || by_constraint)?.map(|(_, text)| text);
                     pending.extend(text.map(|text| (included, text, is_constraints || by_constraint)));
                 }
                 Line::Index(url) => index = Some(super::without_secrets(&url)),

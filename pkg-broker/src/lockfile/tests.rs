@@ -143,6 +143,23 @@ fn npm_version_1_merges_one_tarballs_hashes_and_distrusts_sha1_alone() {
 }
 
 #[test]
+fn two_hashes_of_one_kind_for_one_file_pin_nothing() {
+    let entry = |digit| {
+        format!(
+            "[[package]]\nname = 'a'\nversion = '1.0.0'\nsource = 'sparse+https://c.test/'\nchecksum = '{}'\n",
+            hex(digit)
+        )
+    };
+    assert_eq!(rows("Cargo.lock", &(entry('a') + &entry('b'))), ["a 1.0.0 Unpinned 2"]);
+}
+
+#[test]
+fn a_file_counts_as_requirements_even_if_it_is_also_constraints() {
+    let names = |top: &[u8]| list(&[("a.txt", top), ("b.txt", b"b==1")]).unwrap().len();
+    assert_eq!([names(b"-c b.txt"), names(b"-c b.txt\n-r b.txt")], [0, 1]);
+}
+
+#[test]
 fn bad_files_are_named_with_their_line_and_a_fix() {
     for (name, text, expected) in [
         ("Cargo.lock", "version = 4\n<<<<<<< HEAD\n", "Cargo.lock:2: this is a merge conflict marker"),

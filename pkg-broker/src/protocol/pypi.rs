@@ -71,8 +71,12 @@ pub(super) fn route(segments: &[&str]) -> (Route, usize) {
 }
 
 pub(super) fn files(listing: &Document) -> Option<Vec<(String, ListedFile)>> {
-    let entries = match serde_json::from_slice::<Map<String, Value>>(&listing.bytes) {
-        Ok(mut project) => serde_json::from_value(project.remove("files")?).ok()?,
+    #[derive(serde::Deserialize)]
+    struct Project {
+        files: Vec<Map<String, Value>>,
+    }
+    let entries = match serde_json::from_slice::<Project>(&listing.bytes) {
+        Ok(project) => project.files,
         Err(_) => entries_in_html(&String::from_utf8_lossy(&listing.bytes))?,
     };
     let file = |mut entry: Map<String, Value>| {

@@ -46,6 +46,19 @@ fn a_wildcard_covers_whole_labels_below_its_name() {
 }
 
 #[test]
+fn advice_is_never_a_rule_that_could_not_work() {
+    let policy = policy(&format!(
+        "{WILDCARD}[[fetch.allow]]\nhost = 'no.ok.test'\n[[fetch.allow]]\nhost = '10.0.0.1'"
+    ));
+    let warnings: Vec<_> = policy.warnings.iter().map(|warning| warning.fix.as_str()).collect();
+    assert_eq!(warnings, ["remove one of the two", "to reach it, add addresses = [\"10.0.0.1/32\"]"]);
+    assert_eq!(get(&policy, "http://169.254.169.254/"), "address-forbidden");
+    let refusal =
+        policy.profiles[DEFAULT_PROFILE].decide_name(&Host::parse("10.0.0.2").unwrap()).unwrap_err();
+    assert!(refusal.fix.ends_with("addresses = [\"10.0.0.2/32\"]"), "{refusal}");
+}
+
+#[test]
 fn methods_and_paths_narrow_a_rule() {
     let policy =
         policy("[[fetch.allow]]\nhost = 'ok.test'\nmethods = ['get']\npaths = ['/pub/**', '/v/*.json']");
