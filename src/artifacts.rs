@@ -96,9 +96,12 @@ fn release(settings: &Settings, id: &SandboxId, chosen: &[String], folder: &Path
         registry.record_release(id, &artifact.sha256, &std::path::absolute(&path)?, &operator)?;
         // The rest are still released if nobody is reading.
         _ = match settings.json {
-            true => output::json(
-                &json!({ "name": artifact.name, "size": artifact.size, "sha256": artifact.sha256, "path": path }),
-            ),
+            true => output::json(&json!({
+                "name": artifact.name,
+                "size": artifact.size,
+                "sha256": artifact.sha256,
+                "path": path,
+            })),
             false => output::line(path.display()),
         };
     }

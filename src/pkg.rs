@@ -91,7 +91,15 @@ fn stage(settings: &Settings, choice: &PinChoice, platforms: Platforms) -> Resul
         if settings.json {
             let (reason, message) =
                 staged.refusal.as_ref().map(|refusal| (refusal.reason.code(), &refusal.message)).unzip();
-            let row = json!({ "package": staged.package, "ok": reason.is_none(), "fetched": staged.fetched, "stored": staged.already_stored, "bytes": staged.bytes, "reason": reason, "message": message });
+            let row = json!({
+                "package": staged.package,
+                "ok": reason.is_none(),
+                "fetched": staged.fetched,
+                "stored": staged.already_stored,
+                "bytes": staged.bytes,
+                "reason": reason,
+                "message": message,
+            });
             // The rest are still staged if nobody is reading.
             _ = bar.suspend(|| output::json(&row));
         }

@@ -50,7 +50,13 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
             count(profile.rules.len(), "fetch rule"),
             count(pins, "pin")
         ));
-        rows.push(json!({ "name": profile.name, "rules": profile.rules.len(), "pins": pins, "registries": names, "uploads": profile.upload.is_some() }));
+        rows.push(json!({
+            "name": profile.name,
+            "rules": profile.rules.len(),
+            "pins": pins,
+            "registries": names,
+            "uploads": profile.upload.is_some(),
+        }));
     }
     warnings.iter().for_each(|warning| output::aside(format_args!("warning: {warning}")));
     if settings.json {
@@ -108,9 +114,16 @@ fn explain(
         }
     };
     let printed = if settings.json {
-        output::json(
-            &json!({ "target": shown, "method": method, "profile": profile.name, "outcome": outcome, "reason": reason, "rule": rule, "message": message, "fix": fix }),
-        )
+        output::json(&json!({
+            "target": shown,
+            "method": method,
+            "profile": profile.name,
+            "outcome": outcome,
+            "reason": reason,
+            "rule": rule,
+            "message": message,
+            "fix": fix,
+        }))
     } else {
         let why = message.map(|message| format!("{reason}: {message}"));
         let facts = [("why ", why.as_ref()), ("rule", rule), ("fix ", fix)]

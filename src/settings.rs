@@ -140,7 +140,10 @@ impl PolicyFile {
 
 pub(crate) fn missing_registries(pins: &Pins) -> impl Iterator<Item = String> {
     pins.without_registry().into_iter().map(|ecosystem| {
-        format!("the lockfiles pin {ecosystem} packages, but no registry supplies them; add [packages.registries.{ecosystem}], not an allow rule")
+        format!(
+            "the lockfiles pin {ecosystem} packages, but no registry supplies them; \
+             add [packages.registries.{ecosystem}], not an allow rule"
+        )
     })
 }
 

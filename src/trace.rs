@@ -142,15 +142,25 @@ fn report(settings: &Settings, id: &SandboxId, key: Option<&str>) -> Result<Answ
     let Verification { status, events, unsigned, problems } = verify(&state, id, record.as_ref(), key)?;
     let (is_sound, key) = (status != Status::Altered, public_key(record.as_ref(), key)?.to_string());
     let printed = if settings.json {
-        output::json(
-            &json!({ "sandbox": id, "ok": is_sound, "status": status, "events": events, "unsigned": unsigned, "key": key, "problems": problems }),
-        )
+        output::json(&json!({
+            "sandbox": id,
+            "ok": is_sound,
+            "status": status,
+            "events": events,
+            "unsigned": unsigned,
+            "key": key,
+            "problems": problems,
+        }))
     } else {
-        let events = count(events, "event");
+        let (events, signer) = (count(events, "event"), format!("signed by {key}"));
         output::line(match status {
-            Status::Sealed => format!("{id}: verified and sealed: {events}, signed by {key}"),
-            Status::Open => format!("{id}: verified, and still open: {events}, {unsigned} not yet signed, the rest signed by {key}"),
-            Status::Torn => format!("{id}: verified up to a crash, and not sealed: {events}, {unsigned} never signed, the rest signed by {key}"),
+            Status::Sealed => format!("{id}: verified and sealed: {events}, {signer}"),
+            Status::Open => format!(
+                "{id}: verified, and still open: {events}, {unsigned} not yet signed, the rest {signer}"
+            ),
+            Status::Torn => format!(
+                "{id}: verified to a crash, not sealed: {events}, {unsigned} never signed, the rest {signer}"
+            ),
             Status::Altered => format!("{id}: FAILED: the trace was altered"),
         })
         .and_then(|()| {

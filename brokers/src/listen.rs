@@ -81,7 +81,9 @@ async fn serve<S: Service>(stream: TcpStream, sandbox: Arc<Sandbox>, service: Ar
         () = sandbox.cut.cancelled(), if is_open => {}
         () = service.serve(client) => {}
         // A moment late, so that a service that knows what was being waited for speaks first.
-        () = origin.idle_for(limits.idle_timeout + Duration::from_secs(1)) => drop(sandbox.refuse_connection(String::new(), sandbox.idle())),
+        () = origin.idle_for(limits.idle_timeout + Duration::from_secs(1)) => {
+            sandbox.refuse_connection(String::new(), sandbox.idle());
+        }
     }
     Ok(())
 }

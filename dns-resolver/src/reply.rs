@@ -124,7 +124,10 @@ mod tests {
         })]
 
         #[test]
-        fn a_damaged_query_gets_a_small_valid_reply_or_none(damage: [(prop::sample::Index, u8); 3], cut: Option<prop::sample::Index>) {
+        fn a_damaged_query_gets_a_small_valid_reply_or_none(
+            damage: [(prop::sample::Index, u8); 3],
+            cut: Option<prop::sample::Index>,
+        ) {
             let mut packet = longest_query();
             for (at, byte) in damage {
                 *at.get_mut(&mut packet) = byte;

@@ -74,7 +74,9 @@ fn restrict_broker(needs: &Needs) -> Applied {
         .handle_access(network)?
         .scope(Scope::from_all(NEWEST))?
         .create()?;
-    let plain_files = landlock::make_bitflags!(AccessFs::{ReadFile | ReadDir | WriteFile | Truncate | MakeReg | MakeDir | RemoveFile});
+    let plain_files = landlock::make_bitflags!(AccessFs::{
+        ReadFile | ReadDir | WriteFile | Truncate | MakeReg | MakeDir | RemoveFile
+    });
     for folder in &needs.folders {
         rules = rules.add_rule(PathBeneath::new(PathFd::new(folder)?, plain_files))?;
     }

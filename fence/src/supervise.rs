@@ -1,7 +1,7 @@
 //! Process 1 while the command runs: it passes on signals, reports stops, and reaps.
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 use std::{fs, process, thread};
 
@@ -38,11 +38,11 @@ pub(crate) fn supervise(
             sys::kill_all_others();
         })?;
     }
-    let (reply, lost) = (tell.clone(), Arc::new(Mutex::new(None)));
-    let found = lost.clone();
+    // Told only at the end, since a stopped launcher must not be able to delay the kill.
+    let exposed = Arc::new(OnceLock::new());
+    let (reply, found) = (tell.clone(), exposed.clone());
     thread::Builder::new().spawn(move || {
-        let path = guard.wait().unwrap_or_else(|_| "the mount table".into());
-        _ = found.lock().map(|mut found| found.replace(path));
+        found.get_or_init(|| guard.wait().unwrap_or_else(|_| "the mount table".into()));
         sys::kill_all_others();
     })?;
     thread::Builder::new().spawn(move || {
@@ -66,7 +66,9 @@ pub(crate) fn supervise(
     };
     sys::kill_all_others();
     relays.finish();
-    lost.lock().ok().and_then(|mut lost| lost.take()).into_iter().for_each(|path| tell(News::Exposed(path)));
+    if let Some(path) = exposed.get() {
+        tell(News::Exposed(path.clone()));
+    }
     Ok(code)
 }
 

@@ -74,9 +74,13 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
 
     let with = |status| listing.packages.iter().filter(|package| package.status == status).count();
     if settings.json {
-        output::json(
-            &json!({ "policy": path, "lockfiles": lockfiles, "pinned": with(Status::Pinned), "unpinned": with(Status::Unpinned), "registries": found }),
-        )?;
+        output::json(&json!({
+            "policy": path,
+            "lockfiles": lockfiles,
+            "pinned": with(Status::Pinned),
+            "unpinned": with(Status::Unpinned),
+            "registries": found,
+        }))?;
         return Ok(Answer::Yes);
     }
     output::note(format_args!(

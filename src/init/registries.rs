@@ -65,7 +65,8 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
         }
         if urls.is_empty() {
             output::note(format_args!(
-                "no {ecosystem} registry was found; install its client and use --force, or add [packages.registries.{ecosystem}]"
+                "no {ecosystem} registry was found; install its client and use --force, \
+                 or add [packages.registries.{ecosystem}]"
             ));
         }
         for (position, url) in urls.into_iter().enumerate() {
@@ -74,7 +75,8 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
             let downloads = (ecosystem == Ecosystem::Cargo).then(|| cargo_downloads(&url)).flatten();
             if ecosystem == Ecosystem::Cargo && downloads.is_none() {
                 output::note(format_args!(
-                    "cargo has never used {url} here, so the host of its files may be missing; run `cargo fetch`, then `outgate init --force`"
+                    "cargo has never used {url} here, so the host of its files may be missing; \
+                     run `cargo fetch`, then `outgate init --force`"
                 ));
             }
             let others = tool
@@ -113,7 +115,8 @@ fn ask(command: &mut Command) -> String {
 fn pip() -> Tool {
     // From the root, so that no file of the project can stand in for one of pip's modules.
     let python = |arguments: &[&str]| ask(Command::new("python3").args(arguments).current_dir("/"));
-    let script = "from pip._internal.models.index import PyPI as index; print(index.simple_url, 'https://' + index.file_storage_domain)";
+    let script = "from pip._internal.models.index import PyPI as index; \
+                  print(index.simple_url, 'https://' + index.file_storage_domain)";
     let defaults: Vec<_> = python(&["-c", script]).split_whitespace().filter_map(parse).collect();
 
     let settings = python(&["-m", "pip", "config", "list"]);

@@ -2,6 +2,7 @@
 
 mod files;
 mod network;
+mod secrets;
 mod variables;
 mod watched;
 
@@ -47,7 +48,12 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let mut launch = opening.launch(Kind::Run, &state, &instance.name, sockets)?;
     let words: Vec<_> = options.command.iter().map(|word| word.to_string_lossy()).collect();
     launch.subject = words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
-    launch.detail.extend(detail(json!({ "command": words, "folder": plan.folder, "writable": plan.writable, "ttl_ms": options.ttl.map(|ttl| ttl.as_millis() as u64) })));
+    launch.detail.extend(detail(json!({
+        "command": words,
+        "folder": plan.folder,
+        "writable": plan.writable,
+        "ttl_ms": options.ttl.map(|ttl| ttl.as_millis() as u64),
+    })));
     let roots = launch.outside.roots.clone();
 
     let (sandbox, descriptors) = Sandbox::create(&plan)?;
@@ -81,9 +87,12 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let (elapsed, end) = (started.elapsed(), ended.as_ref().ok());
     let (code, exposed) = (end.map_or(NOT_STARTED, |end| end.code), end.and_then(|end| end.exposed.as_ref()));
     let timed_out = code == KILLED && options.ttl.is_some_and(|ttl| elapsed >= ttl);
-    let facts = detail(
-        json!({ "exit_code": code, "duration_ms": elapsed.as_millis() as u64, "timed_out": timed_out, "exposed": exposed }),
-    );
+    let facts = detail(json!({
+        "exit_code": code,
+        "duration_ms": elapsed.as_millis() as u64,
+        "timed_out": timed_out,
+        "exposed": exposed,
+    }));
     let ending = match exposed {
         Some(path) => format!(
             "was killed, because the host replaced or removed {} and so lifted its protection,",

@@ -128,7 +128,15 @@ fn pkg_list_needs_no_policy() {
     let world = World::new();
     world.write("r.txt", format!("a==1 --hash=sha256:{}\nb\n./here", "A".repeat(64)));
     let rows = world.outgate("pkg list r.txt --json").exits(0).rows();
-    let pinned = json!({ "ecosystem": "pypi", "name": "a", "version": "1", "source": null, "hashes": [format!("sha256:{}", "a".repeat(64))], "status": "pinned", "note": null });
+    let pinned = json!({
+        "ecosystem": "pypi",
+        "name": "a",
+        "version": "1",
+        "source": null,
+        "hashes": [format!("sha256:{}", "a".repeat(64))],
+        "status": "pinned",
+        "note": null,
+    });
     assert_eq!(
         (&rows[0]["status"], &rows[1], &rows[2]["status"]),
         (&json!("local"), &pinned, &json!("unpinned"))

@@ -22,7 +22,12 @@ fn stocked() -> World {
     let mut world = World::new();
     for version in ["2.0.0", "1.0.0"] {
         let registry = &mut world.registry;
-        let entry = json!({ "name": "tidy", "vers": version, "deps": [{ "name": "dep" }], "features": { "std": [] } });
+        let entry = json!({
+            "name": "tidy",
+            "vers": version,
+            "deps": [{ "name": "dep" }],
+            "features": { "std": [] },
+        });
         let checksum = registry.add_crate(entry, format!("crate {version}").as_bytes());
         let wheel = registry.add_python_file(
             "tidy",
@@ -30,13 +35,22 @@ fn stocked() -> World {
             format!("wheel {version}").as_bytes(),
         );
         registry.add_python_file("tidy", &format!("tidy-{version}.tar.gz"), b"source");
-        let manifest = json!({ "name": "@scope/tidy", "version": version, "bin": { "tidy": "cli.js" }, "dependencies": { "dep": "^1" } });
+        let manifest = json!({
+            "name": "@scope/tidy",
+            "version": version,
+            "bin": { "tidy": "cli.js" },
+            "dependencies": { "dep": "^1" },
+        });
         let integrity = registry.add_npm(manifest, format!("tarball {version}").as_bytes());
 
         world.write("Cargo.lock", format!("[[package]]\nname = 'tidy'\nversion = '{version}'\nsource = 'sparse+https://cargo.test/index/'\nchecksum = '{checksum}'"));
         world.write("requirements.txt", format!("Tidy==1.0 --hash=sha256:{wheel}"));
         // The lockfile's address leads to the canary, and must be ignored.
-        let locked = json!({ "version": version, "integrity": integrity, "resolved": "https://no.test/@scope/tidy/-/tidy-1.0.0.tgz" });
+        let locked = json!({
+            "version": version,
+            "integrity": integrity,
+            "resolved": "https://no.test/@scope/tidy/-/tidy-1.0.0.tgz",
+        });
         world.write(
             "package-lock.json",
             json!({ "lockfileVersion": 3, "packages": { "node_modules/@scope/tidy": locked } }).to_string(),
@@ -122,7 +136,13 @@ fn listings_are_true_and_hold_only_the_pinned_version() {
 #[test]
 fn a_json_index_and_a_redirect_within_the_registry_are_read() {
     let world = stocked();
-    let file = json!({ "filename": WHEEL, "url": "/moved", "hashes": { "sha256": sha256_hex(b"wheel 1.0.0") }, "size": 11, "yanked": "\"><b>" });
+    let file = json!({
+        "filename": WHEEL,
+        "url": "/moved",
+        "hashes": { "sha256": sha256_hex(b"wheel 1.0.0") },
+        "size": 11,
+        "yanked": "\"><b>",
+    });
     world.registry.origin.serve("/simple/tidy/", Reply::ok(json!({ "files": [file] }).to_string()));
     world.registry.origin.serve(
         "/moved",
@@ -347,4 +367,28 @@ fn a_registrys_own_path_is_no_part_of_a_route() {
     world.registry.origin.serve(&path, Reply::ok(FILES[2].2));
     let up = world.up(&tables("").replace("https://npm.test/", "https://npm.test/groups/7/-/packages/npm/"));
     assert_eq!(up.open("packages").request("GET", "npm.test", &path, b"").unwrap().text(), FILES[2].2);
+}
+
+#[test]
+fn a_compressed_listing_leads_to_a_tarball_that_is_not_at_the_usual_path() {
+    use std::io::Write;
+    let world = stocked();
+    let packument =
+        json!({ "versions": { "1.0.0": { "dist": { "tarball": "https://npm.test/download/7" } } } });
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packed.write_all(packument.to_string().as_bytes()).unwrap();
+    let registry = &world.registry.origin;
+    registry.serve("/@scope%2ftidy", Reply::ok(packed.finish().unwrap()).with("content-encoding", "gzip"));
+    registry.serve(FILES[2].1, Reply::status(404));
+    registry.serve("/download/7", Reply::ok(FILES[2].2));
+    assert_eq!(world.up(&tables("")).package(FILES[2].0).text(), FILES[2].2);
+}
+
+#[test]
+fn a_failing_registry_is_tried_three_times_and_is_no_denial() {
+    let world = stocked();
+    world.registry.origin.serve(FILES[0].1, Reply::status(503));
+    let up = world.up(&tables(""));
+    assert_eq!((up.package(FILES[0].0).status, fetches_of(&world, FILES[0].1)), (502, 3));
+    assert_eq!(world.event(PKG, "upstream-failed")["outcome"], "error");
 }

@@ -77,7 +77,14 @@ pub fn json(status: StatusCode, content_type: &'static str, value: &impl serde::
 pub fn why(sandbox: &Sandbox) -> Response<Body> {
     let row = |event: &outgate_trace::Event| {
         let (message, fix) = (event.text("message"), event.text("fix"));
-        let row = json!({ "time": event.time, "target": event.target, "reason": event.reason, "rule": event.rule, "message": message, "fix": fix });
+        let row = json!({
+            "time": event.time,
+            "target": event.target,
+            "reason": event.reason,
+            "rule": event.rule,
+            "message": message,
+            "fix": fix,
+        });
         to_json(&row).unwrap_or_default() + "\n"
     };
     // It must still answer when the trace is full or control is lost: that is when it is asked.
