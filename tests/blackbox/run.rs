@@ -282,10 +282,11 @@ import os, pty, signal
 pid, terminal = pty.fork()
 if pid == 0:
     os.execvpe("bash", ["bash", "--norc"], {**os.environ, "PS1": "outer> ", "RUN": "bin/outgate --state state run"})
+seen = ""
 def step(keys, *expected):
+    global seen
     signal.alarm(30)
     os.write(terminal, keys.encode())
-    seen = ""
     for text in expected:
         while text not in seen:
             new = os.read(terminal, 4096).decode()
