@@ -141,6 +141,7 @@ fn a_crash_keeps_what_was_acknowledged_and_nothing_else() {
     assert_eq!(up.put("/kept", &[1; 60]).status, 201);
     let _half = begin_chunked(&up, "/half", 30);
     eventually("the second upload", || (world.events(UPLOAD).len() == 3).then_some(()));
+    world.write(&format!("state/artifacts/files/box/{}", sha256_hex(b"unrecorded")), "unrecorded");
     up.crash(UPLOAD);
     assert_eq!(world.stored("artifacts/files"), [sha256_hex(&[1; 60])]);
     assert_eq!([up.put("/over", &[2; 41]).status, up.put("/fits", &[2; 40]).status], [413, 201]);

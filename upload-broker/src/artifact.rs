@@ -1,6 +1,9 @@
 //! An artifact is an `upload.end` event and the file that it names. There is no other index, so the
 //! list can't differ from the evidence.
 
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use outgate_trace::{Event, Outcome, SandboxId};
@@ -36,5 +39,16 @@ impl Artifact {
     /// Where a sandbox's files lie, each named by its SHA-256.
     pub fn folder(quarantine: &Path, sandbox: &SandboxId) -> PathBuf {
         quarantine.join("files").join(sandbox.as_str())
+    }
+}
+
+/// A crash between storing a file and recording it leaves one that was never acknowledged.
+pub(crate) fn remove_unlisted(folder: &Path, artifacts: &[Artifact]) {
+    let listed: HashSet<_> = artifacts.iter().map(|artifact| OsStr::new(&artifact.sha256)).collect();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if !listed.contains(entry.file_name().as_os_str()) {
+            // One that stays only takes up room, since no command lists it.
+            _ = fs::remove_file(entry.path());
+        }
     }
 }

@@ -18,7 +18,7 @@ use outgate_policy::{Reason, Refusal, Scheme, UploadCaps};
 use outgate_trace::{Entry, Event, Role};
 
 pub use crate::artifact::Artifact;
-use crate::quota::{Quota, Usage};
+use crate::quota::Quota;
 
 pub struct UploadBroker {
     sandbox: Arc<Sandbox>,
@@ -32,22 +32,21 @@ pub struct UploadBroker {
 impl Service for UploadBroker {
     const ROLE: Role = Role::UploadBroker;
     const DIALS: bool = false;
-    type History = Usage;
+    type History = Vec<Artifact>;
 
-    fn replay(usage: &mut Usage, event: &Event) {
-        if let Some(artifact) = Artifact::from_event(event) {
-            usage.add(artifact.size);
-        }
+    fn replay(artifacts: &mut Vec<Artifact>, event: &Event) {
+        artifacts.extend(Artifact::from_event(event));
     }
 
-    fn open(context: Context, usage: Usage) -> io::Result<Self> {
+    fn open(context: Context, artifacts: Vec<Artifact>) -> io::Result<Self> {
         let Context { sandbox, certificates, folder, .. } = context;
         let folder = Artifact::folder(
             &folder.ok_or_else(|| io::Error::other("control named no quarantine"))?,
             &sandbox.id,
         );
+        artifact::remove_unlisted(&folder, &artifacts);
         Ok(Self {
-            quota: Quota::new(usage, sandbox.profile.clone()),
+            quota: Quota::new(&artifacts, sandbox.profile.clone()),
             sandbox,
             certificates,
             folder,

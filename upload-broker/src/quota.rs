@@ -5,17 +5,12 @@ use std::sync::Arc;
 use outgate_policy::{Profile, Reason, Refusal, UploadCaps};
 use parking_lot::Mutex;
 
+use crate::Artifact;
+
 /// Stored uploads, and what those in progress have reserved.
-#[derive(Debug, Default)]
-pub struct Usage {
+struct Usage {
     bytes: u64,
     files: u64,
-}
-
-impl Usage {
-    pub(crate) fn add(&mut self, size: u64) {
-        (self.bytes, self.files) = (self.bytes.saturating_add(size), self.files + 1);
-    }
 }
 
 pub(crate) struct Quota {
@@ -31,7 +26,9 @@ pub(crate) struct Reservation<'a> {
 }
 
 impl Quota {
-    pub(crate) fn new(usage: Usage, profile: Arc<Profile>) -> Self {
+    pub(crate) fn new(stored: &[Artifact], profile: Arc<Profile>) -> Self {
+        let usage =
+            Usage { bytes: stored.iter().map(|artifact| artifact.size).sum(), files: stored.len() as u64 };
         Self { usage: Mutex::new(usage), profile }
     }
 
@@ -44,7 +41,7 @@ impl Quota {
                 format!("the sandbox may upload {} files in all", caps.max_files),
             ));
         }
-        usage.add(0);
+        usage.files += 1;
         drop(usage);
         let mut reservation = Reservation { quota: self, caps, bytes: 0 };
         reservation.grow_to(declared).map(|()| reservation)
