@@ -22,7 +22,9 @@ const SHORTEST_DIGEST: usize = 12;
 
 pub(crate) fn run(settings: &Settings, command: &ArtifactsCommand) -> Result<Answer> {
     match command {
-        ArtifactsCommand::List { id } => crate::trace::if_sound(settings, id, || list(settings, id)),
+        ArtifactsCommand::List { id } => {
+            crate::trace::if_sound(settings, id, |state| list(settings, state, id))
+        }
         ArtifactsCommand::Release { id, chosen, to } => release(settings, id, chosen, to),
     }
 }
@@ -34,8 +36,8 @@ fn artifacts(state: &State, id: &SandboxId) -> Result<Vec<Artifact>> {
         .collect::<Result<_, _>>()?)
 }
 
-fn list(settings: &Settings, id: &SandboxId) -> Result<Answer> {
-    let artifacts = artifacts(&settings.find_sandbox(id)?.0, id)?;
+fn list(settings: &Settings, state: &State, id: &SandboxId) -> Result<Answer> {
+    let artifacts = artifacts(state, id)?;
     if settings.json {
         artifacts.iter().try_for_each(output::json)?;
     } else {

@@ -51,7 +51,7 @@ pub(crate) fn run(settings: &Settings, options: &Env) -> Result<Answer> {
 fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
     let (policy, profile) = (&file.policy, file.profile(&options.choice)?);
-    if policy.listen.each().into_iter().flatten().any(|address| address.port() == 0) {
+    if policy.listen.all().any(|address| address.port() == 0) {
         bail!(BadInput("clients need fixed ports; replace each port 0 in [listen]".to_owned()));
     }
     let addresses = opening::advertised(&policy.advertise, &policy.listen);
@@ -124,7 +124,7 @@ fn add_mirrors(setup: &mut Setup, profile: &Profile, broker: &str, folder: &Path
         setup.variables.extend([("PIP_INDEX_URL", mirror + "simple/"), ("PIP_TRUSTED_HOST", host)]);
     }
     if let Some(mirror) = mirror(Ecosystem::Npm) {
-        // Without the second, npm follows the addresses in its lockfile past the mirror.
+        // Without the last, npm follows the addresses in its lockfile past the mirror.
         setup.variables.extend([
             ("npm_config_registry", mirror.clone()),
             ("pnpm_config_registry", mirror),

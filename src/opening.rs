@@ -59,11 +59,7 @@ impl<'a> Opening<'a> {
             subject: self.id.to_string(),
             detail: Detail::from_iter(detail.map(|(key, value)| (key.to_owned(), value))),
             advertise: advertised(&stated, &listening),
-            outside: outgate_control::survey(
-                policy,
-                file.folder(),
-                listening.each().into_iter().flatten().copied().collect(),
-            )?,
+            outside: outgate_control::survey(policy, file.folder(), listening.all().collect())?,
             sockets,
         })
     }

@@ -47,6 +47,13 @@ pub(crate) fn table<const N: usize>(
     })
 }
 
+/// The lines under a decision. An empty one is left out.
+pub(crate) fn explanation(why: &str, rule: &str, fix: &str) -> Result<()> {
+    let mut stated =
+        [("why ", why), ("rule", rule), ("fix ", fix)].into_iter().filter(|(_, text)| !text.is_empty());
+    stated.try_for_each(|(label, text)| line(format_args!("  {label}  {text}")))
+}
+
 /// One line for the operator.
 pub(crate) fn note(text: impl Display) {
     aside(format_args!("outgate: {text}"));

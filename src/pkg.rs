@@ -52,12 +52,11 @@ fn list(settings: &Settings, files: &[PathBuf]) -> Result<Answer> {
         ]
     };
     output::table(["ECOSYSTEM", "NAME", "VERSION", "STATUS", ""], listing.packages.iter().map(row))?;
-    let with = |status| listing.packages.iter().filter(|package| package.status == status).count();
     output::note(format_args!(
         "{} pinned, {} unpinned, {} local",
-        with(Status::Pinned),
-        with(Status::Unpinned),
-        with(Status::Local)
+        listing.count(Status::Pinned),
+        listing.count(Status::Unpinned),
+        listing.count(Status::Local)
     ));
     Ok(Answer::Yes)
 }

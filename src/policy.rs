@@ -86,7 +86,7 @@ fn explain(
     method: &str,
     address: Option<IpAddr>,
 ) -> Result<Answer> {
-    let listeners: Vec<_> = file.policy.listen.each().into_iter().flatten().copied().collect();
+    let listeners: Vec<_> = file.policy.listen.all().collect();
     let own = outgate_control::own_addresses(listeners)?;
     let target = match Target::parse(url) {
         Err(refusal) if refusal.reason == Reason::BadRequest => {
@@ -125,11 +125,10 @@ fn explain(
             "fix": fix,
         }))
     } else {
-        let why = message.map(|message| format!("{reason}: {message}"));
-        let facts = [("why ", why.as_ref()), ("rule", rule), ("fix ", fix)]
-            .into_iter()
-            .filter_map(|(label, text)| Some(format!("  {label}  {}", text?)));
-        [format!("{outcome} {method} {shown}")].into_iter().chain(facts).try_for_each(output::line)
+        let why = message.map(|message| format!("{reason}: {message}")).unwrap_or_default();
+        output::line(format_args!("{outcome} {method} {shown}")).and_then(|()| {
+            output::explanation(&why, rule.map_or("", String::as_str), fix.map_or("", String::as_str))
+        })
     };
     if decision.is_ok() { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
 }

@@ -106,7 +106,7 @@ fn bind(sockets: &mut [Socket]) -> std::io::Result<Vec<OwnedFd>> {
 
 /// Going on would sign whatever was added to the trace while it lay sealed.
 fn check_resumable(state: &State, id: &SandboxId) -> Result<()> {
-    let record = Registry::existing(state)?.map(|registry| registry.find(id)).transpose()?.flatten();
+    let record = Registry::look_up(state, id)?;
     if let Some(record) = record.filter(|record| record.status == Standing::Paused)
         && crate::trace::verify(state, id, Some(&record), None)?.status == Status::Altered
     {
@@ -170,7 +170,7 @@ fn control_alone(settings: &Settings, options: &Serve) -> Result<()> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
     let sockets = listen_sockets(&file.policy);
     let addresses = tcp_addresses(&sockets);
-    if addresses.each().into_iter().flatten().any(|address| address.port() == 0) {
+    if addresses.all().any(|address| address.port() == 0) {
         bail!(BadInput(
             "brokers that are started one by one need fixed ports; replace each port 0 in [listen]"
                 .to_owned()

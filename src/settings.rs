@@ -80,7 +80,7 @@ impl Settings {
     /// The record is missing for evidence that was copied here without its database.
     pub(crate) fn find_sandbox(&self, id: &SandboxId) -> Result<(State, Option<Record>)> {
         let state = self.read_state()?;
-        let record = Registry::existing(&state)?.map(|registry| registry.find(id)).transpose()?.flatten();
+        let record = Registry::look_up(&state, id)?;
         let evidence = state.evidence();
         if record.is_none() && !outgate_trace::Role::ALL.iter().any(|role| evidence.file(*role, id).exists())
         {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Record, Standing, State};
+use outgate_control::{BadInput, Record, Registry, Standing, State};
 use outgate_policy::Size;
 use outgate_trace::{Event, Expected, PublicKey, Role, SandboxId, Status, Verification};
 use serde_json::json;
@@ -18,8 +18,10 @@ const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer> {
     match command {
-        TraceCommand::Show { id, follow } => if_sound(settings, id, || show(settings, id, *follow)),
-        TraceCommand::Why { id } => if_sound(settings, id, || why(settings, id)),
+        TraceCommand::Show { id, follow } => {
+            if_sound(settings, id, |state| show(settings, state, id, *follow))
+        }
+        TraceCommand::Why { id } => if_sound(settings, id, |state| why(settings, state, id)),
         TraceCommand::Verify { id, key } => report(settings, id, key.as_deref()),
     }
 }
@@ -28,13 +30,13 @@ pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer>
 pub(crate) fn if_sound(
     settings: &Settings,
     id: &SandboxId,
-    print: impl FnOnce() -> Result<Answer>,
+    print: impl FnOnce(&State) -> Result<Answer>,
 ) -> Result<Answer> {
     let (state, record) = settings.find_sandbox(id)?;
     if record.is_none() || verify(&state, id, record.as_ref(), None)?.status != Status::Altered {
-        return print();
+        return print(&state);
     }
-    print().err().iter().filter(|error| !error.is::<output::ReaderGone>()).for_each(output::error);
+    print(&state).err().iter().filter(|error| !error.is::<output::ReaderGone>()).for_each(output::error);
     output::note(format_args!(
         "warning: this trace was altered; see `{}`",
         settings.command(&format!("trace verify {id}"))
@@ -42,12 +44,12 @@ pub(crate) fn if_sound(
     Ok(Answer::No)
 }
 
-fn show(settings: &Settings, id: &SandboxId, follow: bool) -> Result<Answer> {
-    let mut events = settings.find_sandbox(id)?.0.evidence().events(id, &Role::ALL)?;
+fn show(settings: &Settings, state: &State, id: &SandboxId, follow: bool) -> Result<Answer> {
+    let mut events = state.evidence().events(id, &Role::ALL)?;
     loop {
         // Asked first, so that the last round reads everything that was written before the end.
         let goes_on =
-            follow && settings.find_sandbox(id)?.1.is_some_and(|record| record.status == Standing::Open);
+            follow && Registry::look_up(state, id)?.is_some_and(|record| record.status == Standing::Open);
         for event in &mut events {
             let event = event?;
             if settings.json { output::json(&event) } else { output::line(describe(&event)) }?;
@@ -75,8 +77,8 @@ fn describe(event: &Event) -> String {
     format!("{}  {:5}  {:17}  {}  {facts}", event.time, event.outcome, event.event, event.target)
 }
 
-fn why(settings: &Settings, id: &SandboxId) -> Result<Answer> {
-    let Summary { refusals, unlisted, .. } = Summary::read(&settings.find_sandbox(id)?.0, id)?;
+fn why(settings: &Settings, state: &State, id: &SandboxId) -> Result<Answer> {
+    let Summary { refusals, unlisted, .. } = Summary::read(state, id)?;
     if unlisted > 0 {
         output::note(format_args!(
             "{} of further targets are left out; `trace show` has them all",
@@ -99,15 +101,11 @@ fn why(settings: &Settings, id: &SandboxId) -> Result<Answer> {
             count(refused.count, "time")
         ))?;
         let reason = [refused.reason.as_str(), &refused.message].join(": ");
-        let facts = [
-            ("why ", reason.trim_end_matches(": ")),
-            ("rule", refused.rule.as_deref().unwrap_or_default()),
-            ("fix ", &refused.fix),
-        ];
-        facts
-            .iter()
-            .filter(|(_, text)| !text.is_empty())
-            .try_for_each(|(label, text)| output::line(format_args!("  {label}  {text}")))?;
+        output::explanation(
+            reason.trim_end_matches(": "),
+            refused.rule.as_deref().unwrap_or_default(),
+            &refused.fix,
+        )?;
     }
     Ok(Answer::Yes)
 }

@@ -87,6 +87,11 @@ impl Registry {
         state.database().exists().then(|| Self::open(state)).transpose()
     }
 
+    /// Creates no database if there is none.
+    pub fn look_up(state: &State, id: &SandboxId) -> Result<Option<Record>> {
+        Self::existing(state)?.map_or(Ok(None), |registry| registry.find(id))
+    }
+
     pub fn open(state: &State) -> Result<Self> {
         let path = state.database();
         let database = connect(state, &path).with_context(|| format!("could not open {}", path.display()))?;

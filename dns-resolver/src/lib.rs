@@ -58,10 +58,7 @@ impl DnsResolver {
         let length = timeout(patience, client.read_u16()).await.ok()?.ok()?;
         let mut packet = Vec::new();
         if timeout(patience, client.take(length.into()).read_to_end(&mut packet)).await.is_err() {
-            self.sandbox.refuse_connection(
-                escape_bytes(&packet[..packet.len().min(MAX_RECORDED_BYTES)]),
-                self.sandbox.too_slow(),
-            );
+            self.sandbox.refuse_connection(evidence(&packet), self.sandbox.too_slow());
             return None;
         }
         Some(packet)
@@ -79,8 +76,7 @@ impl DnsResolver {
                 }
             }
             Err(Malformed { name, refusal, code }) => {
-                let evidence = escape_bytes(&packet[..packet.len().min(MAX_RECORDED_BYTES)]);
-                self.sandbox.refuse(entry(name).with("packet", evidence), refusal);
+                self.sandbox.refuse(entry(name).with("packet", evidence(packet)), refusal);
                 reply::reject(packet, code?)
             }
         }
@@ -105,4 +101,8 @@ impl DnsResolver {
             .with("addresses", addresses.iter().map(IpAddr::to_string).collect::<Vec<_>>());
         self.sandbox.record(Entry { rule: rule.map(str::to_owned), ..entry }).map(|()| addresses)
     }
+}
+
+fn evidence(packet: &[u8]) -> String {
+    escape_bytes(&packet[..packet.len().min(MAX_RECORDED_BYTES)])
 }

@@ -20,9 +20,10 @@ pub(crate) struct Reading<'a> {
 pub(crate) fn readings<'a>(profile: &'a Profile, target: &Target) -> Vec<Reading<'a>> {
     let path = percent_decode_str(&target.path).decode_utf8_lossy();
     let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
+    let shared_path =
+        |registry: &'a Registry| Some(registry.url.path()).filter(|own| target.path.starts_with(own));
     let read = |registry: &'a Registry, is_mirror: bool| {
-        let own_path =
-            Some(registry.url.path()).filter(|own| target.path.starts_with(own)).unwrap_or_default();
+        let own_path = shared_path(registry).unwrap_or_default();
         let skipped =
             if is_mirror { 1 } else { own_path.split('/').filter(|segment| !segment.is_empty()).count() };
         let (route, prefix) =
@@ -55,10 +56,7 @@ pub(crate) fn readings<'a>(profile: &'a Profile, target: &Target) -> Vec<Reading
             .map(|registry| read(registry, true))
             .collect();
     }
-    let shared_prefix = |registry: &Registry| {
-        target.path.starts_with(registry.url.path()).then_some(registry.url.path().len())
-    };
-    at_host.sort_by_key(|registry| Reverse(shared_prefix(registry)));
+    at_host.sort_by_key(|registry| Reverse(shared_path(registry).map(str::len)));
     at_host.into_iter().map(|registry| read(registry, false)).collect()
 }
 

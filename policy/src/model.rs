@@ -156,6 +156,13 @@ impl<T> Listen<T> {
     }
 }
 
+impl<T: Copy> Listen<Vec<T>> {
+    /// In the order of [`Listen::each`].
+    pub fn all(&self) -> impl Iterator<Item = T> {
+        self.each().into_iter().flatten().copied()
+    }
+}
+
 impl Policy {
     /// The error names the profiles that exist.
     pub fn profile(&self, name: &str) -> Result<&Arc<Profile>, String> {

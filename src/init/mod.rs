@@ -72,27 +72,26 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
     _ = fs::remove_file(path);
     fs::write(path, &text).map_err(|error| BadInput(format!("{shown} can't be written: {error}")))?;
 
-    let with = |status| listing.packages.iter().filter(|package| package.status == status).count();
     if settings.json {
         output::json(&json!({
             "policy": path,
             "lockfiles": lockfiles,
-            "pinned": with(Status::Pinned),
-            "unpinned": with(Status::Unpinned),
+            "pinned": listing.count(Status::Pinned),
+            "unpinned": listing.count(Status::Unpinned),
             "registries": found,
         }))?;
         return Ok(Answer::Yes);
     }
     output::note(format_args!(
         "wrote {shown}: {} from {}, no hosts and no uploads",
-        count(with(Status::Pinned), "pin"),
+        count(listing.count(Status::Pinned), "pin"),
         count(lockfiles.len(), "lockfile")
     ));
     found.iter().for_each(|registry| output::aside(format_args!("  {:6} {}", registry.name, registry.url)));
-    if with(Status::Unpinned) > 0 {
+    if listing.count(Status::Unpinned) > 0 {
         output::aside(format_args!(
             "  {} without a pin will be refused; `outgate pkg list` says why",
-            count(with(Status::Unpinned), "package")
+            count(listing.count(Status::Unpinned), "package")
         ));
     }
     output::aside("  next: outgate run -- COMMAND");

@@ -37,12 +37,7 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let opening = Opening::new(&file, id.clone(), &options.sandbox)?;
 
     let sockets = network::sockets(file.profile(&options.sandbox.pins.choice)?);
-    let plan = files::plan(
-        &file,
-        &state,
-        &options.writable,
-        sockets.each().into_iter().flatten().copied().collect(),
-    )?;
+    let plan = files::plan(&file, &state, &options.writable, sockets.all().collect())?;
     let variables = variables::for_command(&file.policy, &id, &plan.folder, &options.variables)?;
     let instance = Instance::passing(&state)?;
     let mut launch = opening.launch(Kind::Run, &state, &instance.name, sockets)?;

@@ -141,6 +141,10 @@ impl Listing {
         Ok(listing)
     }
 
+    pub fn count(&self, status: Status) -> usize {
+        self.packages.iter().filter(|package| package.status == status).count()
+    }
+
     fn read_one(&mut self, path: &Path, projects: &[PathBuf]) -> Result<(), LockfileError> {
         let Some((real, text)) = self.load(path, false)? else { return Ok(()) };
         let packages = match format_of(path, &text).map_err(|message| at(path, (None, message)))? {

@@ -88,10 +88,7 @@ fn locate(including: &Path, included: &str, project: &Path) -> Result<PathBuf, S
 fn logical_lines(text: &str) -> Vec<(usize, String)> {
     let (mut lines, mut continues) = (Vec::<(usize, String)>::new(), false);
     for (index, line) in text.lines().enumerate() {
-        let starts_comment = |at: &usize| line[..*at].chars().next_back().is_none_or(char::is_whitespace);
-        let line = line
-            [..line.match_indices('#').map(|(at, _)| at).find(starts_comment).unwrap_or(line.len())]
-            .trim_end();
+        let line = split_at_word(line, '#').0.trim_end();
         let content = line.strip_suffix('\\').unwrap_or(line);
         match lines.last_mut() {
             Some((_, joined)) if continues => joined.push_str(content),
@@ -102,11 +99,14 @@ fn logical_lines(text: &str) -> Vec<(usize, String)> {
     lines
 }
 
+/// Splits before the first word that starts with `mark`. Inside a word, it is an ordinary character.
+fn split_at_word(line: &str, mark: char) -> (&str, &str) {
+    let starts_word = |at: &usize| line[..*at].chars().next_back().is_none_or(char::is_whitespace);
+    line.split_at(line.match_indices(mark).map(|(at, _)| at).find(starts_word).unwrap_or(line.len()))
+}
+
 fn parse_line(line: &str) -> Result<Line, String> {
-    let line = line.trim();
-    let starts_option = |at: &usize| line[..*at].chars().next_back().is_none_or(char::is_whitespace);
-    let (requirement, options) =
-        line.split_at(line.match_indices('-').map(|(at, _)| at).find(starts_option).unwrap_or(line.len()));
+    let (requirement, options) = split_at_word(line.trim(), '-');
 
     let (mut words, mut hashes, mut meaning) =
         (words(options).into_iter().peekable(), Vec::new(), Line::Nothing);
