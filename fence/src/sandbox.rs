@@ -88,6 +88,7 @@ pub(crate) enum News {
     Stopped { for_the_terminal: bool },
     StillStopped,
     Exposed(PathBuf),
+    OutputLost(String),
 }
 
 #[derive(Debug)]
@@ -96,6 +97,8 @@ pub struct Ended {
     pub code: u8,
     /// The protected file that the host replaced, if that is why the sandbox was killed.
     pub exposed: Option<PathBuf>,
+    /// Why a file that was given as a standard stream didn't take all of the output.
+    pub output_lost: Option<String>,
     pub had_terminal: bool,
 }
 
@@ -144,10 +147,11 @@ impl Sandbox {
     pub fn wait(&self) -> io::Result<Ended> {
         // Only at a keyboard does a stop of the command stop us too, so that the shell gets its turn.
         let keyboard = self.terminal.as_ref().filter(|_| io::stdin().is_terminal());
-        let mut exposed = None;
+        let (mut exposed, mut output_lost) = (None, None);
         while let Ok(news) = self.channel.receive_small() {
             match (news, keyboard) {
                 (News::Exposed(path), _) => exposed = Some(path),
+                (News::OutputLost(cause), _) => output_lost = Some(cause),
                 (News::Stopped { for_the_terminal: true }, Some(terminal)) if terminal.is_ours() => {
                     self.send(&Order::Resume { in_foreground: true });
                 }
@@ -165,7 +169,7 @@ impl Sandbox {
             .map(|(_, status)| exit_code(status))
             .ok_or_else(|| io::Error::other("the sandbox gave no status"))?;
         self.terminal.iter().for_each(|terminal| terminal.take_back(code > 128));
-        Ok(Ended { code, exposed, had_terminal: self.terminal.is_some() })
+        Ok(Ended { code, exposed, output_lost, had_terminal: self.terminal.is_some() })
     }
 
     /// If the first process has gone, the next receive says so.

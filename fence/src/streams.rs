@@ -3,7 +3,7 @@
 //! change that file's mode, or open it again for more than it was given.
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, PipeReader, Read, Seek, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -12,6 +12,8 @@ use std::thread::{self, JoinHandle};
 use rustix::fs::{FileType, Mode, OFlags, fstat};
 use rustix::net::{AddressFamily, sockopt::socket_domain};
 use rustix::stdio;
+
+const BLOCK_BYTES: usize = 64 << 10;
 
 pub(crate) fn check() -> io::Result<()> {
     for stream in [stdio::stdin(), stdio::stdout(), stdio::stderr()] {
@@ -34,7 +36,7 @@ fn kind(stream: BorrowedFd<'_>) -> io::Result<FileType> {
 
 /// The threads that copy the command's output to files. They end when its last process has.
 #[derive(Default)]
-pub(crate) struct Relays(Vec<JoinHandle<io::Result<u64>>>);
+pub(crate) struct Relays(Vec<JoinHandle<io::Result<()>>>);
 
 impl Relays {
     /// The command's streams: pipes in place of files, and devices from the sandbox's own /dev.
@@ -53,14 +55,28 @@ impl Relays {
         if kind(stream)? != FileType::RegularFile {
             return as_it_is(stream);
         }
-        let (mut file, (mut reader, writer)) = (File::from(stream.try_clone_to_owned()?), io::pipe()?);
-        self.0.push(thread::Builder::new().spawn(move || io::copy(&mut reader, &mut file))?);
+        let (file, (reader, writer)) = (File::from(stream.try_clone_to_owned()?), io::pipe()?);
+        self.0.push(thread::Builder::new().spawn(move || relay(reader, file))?);
         Ok(writer.into())
     }
 
-    pub(crate) fn finish(self) {
-        // A file that took no more has already broken the command's pipe.
-        self.0.into_iter().for_each(|relay| drop(relay.join()));
+    /// Waits for every relay, and returns the first error.
+    pub(crate) fn finish(self) -> Option<io::Error> {
+        self.0.into_iter().fold(None, |first, relay| first.or(relay.join().ok().and_then(Result::err)))
+    }
+}
+
+/// Not `io::copy`: its splice(2) takes the file's position before it waits for output, and then
+/// overwrites what others have added to the file.
+fn relay(mut reader: PipeReader, mut file: File) -> io::Result<()> {
+    let mut block = vec![0; BLOCK_BYTES];
+    loop {
+        match reader.read(&mut block) {
+            Ok(0) => return Ok(()),
+            Ok(length) => file.write_all(&block[..length])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
     }
 }
 
@@ -70,7 +86,7 @@ fn input() -> io::Result<OwnedFd> {
     }
     let (mut file, (reader, mut writer)) = (File::from(stdio::stdin().try_clone_to_owned()?), io::pipe()?);
     // By position, so that a loop that reads its own lines from the same file loses none.
-    let (mut position, mut block) = (file.stream_position()?, vec![0; 64 << 10]);
+    let (mut position, mut block) = (file.stream_position()?, vec![0; BLOCK_BYTES]);
     thread::Builder::new().spawn(move || {
         while let Ok(length @ 1..) = file.read_at(&mut block, position) {
             writer.write_all(&block[..length])?;

@@ -13,6 +13,7 @@ use crate::streams::Relays;
 use crate::{Channel, sys};
 
 const KILLED: i32 = 128 + libc::SIGKILL;
+const BROKEN_PIPE: u8 = 128 + libc::SIGPIPE as u8;
 
 pub(crate) struct Running {
     pub(crate) command: Pid,
@@ -53,7 +54,7 @@ pub(crate) fn supervise(
     })?;
 
     // Orphans come to process 1, which has to reap them.
-    let code = loop {
+    let mut code = loop {
         match rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::UNTRACED))? {
             Some((pid, status)) if pid == command => match status.stopping_signal() {
                 Some(signal) => {
@@ -65,7 +66,13 @@ pub(crate) fn supervise(
         }
     };
     sys::kill_all_others();
-    relays.finish();
+    if let Some(error) = relays.finish() {
+        tell(News::OutputLost(error.to_string()));
+        // The command's last writes fitted in the pipe, so it never saw the pipe break.
+        if code == 0 {
+            code = BROKEN_PIPE;
+        }
+    }
     if let Some(path) = exposed.get() {
         tell(News::Exposed(path.clone()));
     }

@@ -81,6 +81,11 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
 
     let (elapsed, end) = (started.elapsed(), ended.as_ref().ok());
     let (code, exposed) = (end.map_or(NOT_STARTED, |end| end.code), end.and_then(|end| end.exposed.as_ref()));
+    if let Some(cause) = end.and_then(|end| end.output_lost.as_ref()) {
+        output::note(format_args!(
+            "some of the command's output was lost: {cause}; redirect it to a writable file with room"
+        ));
+    }
     let timed_out = code == KILLED && options.ttl.is_some_and(|ttl| elapsed >= ttl);
     let facts = detail(json!({
         "exit_code": code,

@@ -50,6 +50,37 @@ fn the_command_keeps_its_folder_streams_and_exit_code_and_they_are_recorded() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn output_that_its_file_would_not_take_is_not_a_success() {
+    let world = world();
+    world.write("log", "");
+    let user = User::ordinary(&world);
+    let into_read_only_file = |script| {
+        let log = fs::File::open(world.path("log")).unwrap();
+        Ran::from(user.script("", script).stdout(log).output().unwrap())
+    };
+    into_read_only_file("echo result").exits(141).says("output was lost").says("Bad file descriptor");
+    into_read_only_file("echo result; exit 7").exits(7).says("output was lost");
+    into_read_only_file("true").exits(0);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn output_follows_what_others_wrote_to_the_same_file() {
+    let world = world();
+    let mut log = fs::File::create(world.path("log")).unwrap();
+    let user = User::ordinary(&world);
+    let mut command = user.script("", "touch started; cat");
+    command.stdin(Stdio::piped()).stdout(log.try_clone().unwrap()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    eventually("the command to start", || world.path("started").exists().then_some(()));
+    log.write_all(b"from the host\n").unwrap();
+    child.stdin.take().unwrap().write_all(b"inside\n").unwrap();
+    Ran::from(child.wait_with_output().unwrap()).exits(0);
+    assert_eq!(world.read("log"), "from the host\ninside\n");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn a_command_that_cannot_start_gives_125_and_an_id_is_used_once() {
     let world = world();
     let user = User::ordinary(&world);
