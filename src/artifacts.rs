@@ -81,8 +81,7 @@ fn release(settings: &Settings, id: &SandboxId, chosen: &[String], folder: &Path
         .map_err(|error| BadInput(format!("{} can't be used as a folder: {error}", folder.display())))?;
 
     let (registry, source) = (Registry::open(&state)?, Artifact::folder(&state.quarantine(), id));
-    let operator =
-        format!("{} (uid {})", std::env::var("USER").unwrap_or_default(), rustix::process::getuid().as_raw());
+    let operator = crate::settings::operator();
     let mut answer = Answer::Yes;
     for artifact in &artifacts {
         let copied = copy(&source.join(&artifact.sha256), artifact, folder)

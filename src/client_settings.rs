@@ -1,7 +1,11 @@
 //! The variables that `run` sets and `env` prints, whichever way the brokers are reached.
 
-/// Each client has its own way to be told whom to trust.
-const TRUST: [&str; 13] = [
+use outgate_pkg_broker::Pins;
+use outgate_policy::{Ecosystem, FILES_MIRROR, Profile, Registry, SecretSource};
+
+/// Each client has its own way to be told whom to trust. yarn 1 takes npm's, and must: yarn berry
+/// stops at any `YARN_` variable that it doesn't know.
+const TRUST: [&str; 12] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
@@ -10,7 +14,6 @@ const TRUST: [&str; 13] = [
     "GIT_SSL_CAINFO",
     "npm_config_cafile",
     "NODE_EXTRA_CA_CERTS",
-    "YARN_CAFILE",
     "AWS_CA_BUNDLE",
     "DENO_CERT",
     "NIX_SSL_CERT_FILE",
@@ -19,18 +22,82 @@ const TRUST: [&str; 13] = [
 
 /// No byte of a package is served until all of it has matched, which for a large one takes longer
 /// than these clients wait by default.
-const PATIENCE: [(&str, &str); 3] =
-    [("PIP_DEFAULT_TIMEOUT", "600"), ("CARGO_HTTP_TIMEOUT", "600"), ("UV_HTTP_TIMEOUT", "600")];
+const PATIENCE: [&str; 4] =
+    ["PIP_DEFAULT_TIMEOUT", "CARGO_HTTP_TIMEOUT", "UV_HTTP_TIMEOUT", "POETRY_REQUESTS_TIMEOUT"];
+const PATIENCE_SECONDS: &str = "600";
 
+/// A look for a newer client would spend one of the sandbox's names.
+const NO_UPDATE_CHECKS: [(&str, &str); 2] =
+    [("PIP_DISABLE_PIP_VERSION_CHECK", "1"), ("npm_config_update_notifier", "false")];
+
+/// Stands in a credential's variable, which a project's own settings may refer to.
+const PLACEHOLDER: &str = "outgate-placeholder";
+
+pub(crate) const APT_CONFIG_NAME: &str = "apt.conf";
 pub(crate) const BUNDLE_NAME: &str = "ca-bundle.pem";
 
 /// `bundle` is the path of the trusted roots as the client sees it.
 pub(crate) fn common(bundle: &str, upload_url: &str) -> Vec<(&'static str, String)> {
-    let fixed = PATIENCE.into_iter().chain([("OUTGATE_UPLOAD_URL", upload_url)]);
+    let fixed = PATIENCE
+        .into_iter()
+        .map(|name| (name, PATIENCE_SECONDS))
+        .chain(NO_UPDATE_CHECKS)
+        .chain([("OUTGATE_UPLOAD_URL", upload_url)]);
     TRUST
         .into_iter()
         .map(|name| (name, bundle))
         .chain(fixed)
         .map(|(name, value)| (name, value.to_owned()))
         .collect()
+}
+
+fn registries(profile: &Profile, ecosystem: Ecosystem) -> Vec<&Registry> {
+    let mut found: Vec<_> = profile.packages.registries.iter().map(|registry| &**registry).collect();
+    found.retain(|registry| registry.ecosystem == ecosystem);
+    found
+}
+
+/// `broker` is the package broker's URL, with no final slash.
+pub(crate) fn for_packages<'a>(profile: &'a Profile, broker: &str) -> Vec<(&'a str, String)> {
+    let mut variables = Vec::new();
+    let mut proxies = registries(profile, Ecosystem::Go);
+    if !proxies.is_empty() {
+        // A private module's name then needn't go to a public proxy first.
+        proxies.sort_by_key(|registry| registry.credential.is_none());
+        let proxies: Vec<_> = proxies.iter().map(|registry| format!("{broker}/{}", registry.name)).collect();
+        // go still checks go.sum. The broker does the checking of new modules.
+        variables.extend([
+            ("GOPROXY", proxies.join(",")),
+            ("GONOPROXY", "none".to_owned()),
+            ("GOSUMDB", "off".to_owned()),
+        ]);
+    }
+    if !profile.packages.files.is_empty() {
+        variables.push(("OUTGATE_FILES_URL", format!("{broker}/{FILES_MIRROR}/")));
+    }
+    for credential in crate::brief::credentials(profile) {
+        if let SecretSource::Variable(name) = &credential.source
+            && !variables.iter().any(|(known, _)| known == name)
+        {
+            variables.push((name, PLACEHOLDER.to_owned()));
+        }
+    }
+    variables
+}
+
+/// For `APT_CONFIG`, if the profile has an archive. `proxy` is the package broker's URL, where the
+/// archives' names can't be steered to it.
+pub(crate) fn apt(profile: &Profile, pins: &Pins, proxy: Option<&str>) -> Option<String> {
+    let (archives, mut lines) = (registries(profile, Ecosystem::Apt), Vec::new());
+    for scheme in ["http", "https"] {
+        lines.push(format!("Acquire::{scheme}::Timeout \"{PATIENCE_SECONDS}\";\n"));
+        let hosts = archives.iter().flat_map(|archive| archive.hosts());
+        lines
+            .extend(hosts.map(|host| {
+                format!("Acquire::{scheme}::Proxy::{host} \"{}\";\n", proxy.unwrap_or("DIRECT"))
+            }));
+    }
+    // A frozen archive outlives the date that it was signed for.
+    lines.extend(pins.freeze_apt().then(|| "Acquire::Check-Valid-Until \"false\";\n".to_owned()));
+    (!archives.is_empty()).then(|| lines.concat())
 }

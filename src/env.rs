@@ -10,11 +10,12 @@ use anyhow::{Result, bail};
 use outgate_brokers::StagedFile;
 use outgate_control::BadInput;
 use outgate_fence::OWN_FOLDER;
+use outgate_pkg_broker::Pins;
 use outgate_policy::{Ecosystem, Host, Listen, Profile};
 use serde_json::json;
 
 use crate::cli::{Env, EnvFormat};
-use crate::client_settings::{self, BUNDLE_NAME};
+use crate::client_settings::{self, APT_CONFIG_NAME, BUNDLE_NAME};
 use crate::output::{self, quoted};
 use crate::settings::Settings;
 use crate::{Answer, opening};
@@ -24,7 +25,7 @@ const CARGO_CONFIG_NAME: &str = "cargo-config.toml";
 const CARGO_CONFIG_IN_CONTAINER: &str = "/.cargo/config.toml";
 
 struct Setup {
-    variables: Vec<(&'static str, String)>,
+    variables: Vec<(String, String)>,
     /// On the host, and where a container mounts it.
     files: Vec<(PathBuf, String)>,
     /// Only a resolver on port 53 can be named to a client.
@@ -70,38 +71,59 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
         &(outgate_control::lasting_authority(&state)?.certificate_pem().to_owned() + &roots),
     )?;
     let in_container = format!("{OWN_FOLDER}/{BUNDLE_NAME}");
-    let seen_as = if options.format == EnvFormat::Shell {
-        bundle.to_string_lossy().into_owned()
-    } else {
-        in_container.clone()
-    };
+    let seen_as = seen_as_by(options.format, &bundle, &in_container);
 
-    let (proxy, direct) = (url(&addresses.fetch, &policy.listen.fetch), no_proxy(profile, &addresses));
-    let mut variables = Vec::from(
-        ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"].map(|name| (name, proxy.clone())),
-    );
-    variables.extend([("NO_PROXY", direct.clone()), ("no_proxy", direct)]);
-    variables
-        .extend(client_settings::common(&seen_as, &(url(&addresses.upload, &policy.listen.upload) + "/")));
     let nameserver = addresses
         .dns
         .first()
         .copied()
         .filter(|_| policy.listen.dns.iter().any(|address| address.port() == 53));
-    let mut setup = Setup { variables, files: vec![(bundle, in_container)], nameserver };
-
     // Where registries' names can be steered, clients need no mirror, and their lockfiles stay as they are.
-    if nameserver.is_none() || !policy.listen.packages.iter().any(|address| address.port() == 443) {
-        add_mirrors(&mut setup, profile, &url(&addresses.packages, &policy.listen.packages), &folder)?;
+    let is_steered =
+        nameserver.is_some() && policy.listen.packages.iter().any(|address| address.port() == 443);
+    let (proxy, broker) =
+        (url(&addresses.fetch, &policy.listen.fetch), url(&addresses.packages, &policy.listen.packages));
+    let mut files = vec![(bundle, in_container)];
+
+    let mut variables = Vec::from(
+        ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"].map(|name| (name, proxy.clone())),
+    );
+    variables.extend(["NO_PROXY", "no_proxy"].map(|name| (name, no_proxy(profile, &addresses))));
+    variables
+        .extend(client_settings::common(&seen_as, &(url(&addresses.upload, &policy.listen.upload) + "/")));
+    variables.extend(client_settings::for_packages(profile, &broker));
+    if !is_steered {
+        variables.extend(mirrors(profile, &broker));
+        if let Some(mirror) = mirror(profile, &broker, Ecosystem::Cargo) {
+            let config = format!(
+                "[source.crates-io]\nreplace-with = \"outgate\"\n\n[source.outgate]\nregistry = \"sparse+{mirror}\"\n"
+            );
+            files.push((publish(&folder, CARGO_CONFIG_NAME, &config)?, CARGO_CONFIG_IN_CONTAINER.to_owned()));
+        }
     }
-    Ok(setup)
+    // The lockfiles may be on another machine than this command.
+    let pins = Pins::new(&file.listing(profile, &[]).unwrap_or_default(), &profile.packages);
+    if let Some(config) = client_settings::apt(profile, &pins, Some(&broker)) {
+        let (path, mount) =
+            (publish(&folder, APT_CONFIG_NAME, &config)?, format!("{OWN_FOLDER}/{APT_CONFIG_NAME}"));
+        variables.push(("APT_CONFIG", seen_as_by(options.format, &path, &mount)));
+        files.push((path, mount));
+    }
+    let variables = variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+    Ok(Setup { variables, files, nameserver })
 }
 
+fn seen_as_by(format: EnvFormat, on_host: &Path, in_container: &str) -> String {
+    if format == EnvFormat::Shell { on_host.to_string_lossy().into_owned() } else { in_container.to_owned() }
+}
+
+/// apt's archives are left out, since apt has the package broker as their proxy.
 fn no_proxy(profile: &Profile, addresses: &Listen<Vec<IpAddr>>) -> String {
     let registries = profile
         .packages
         .registries
         .iter()
+        .filter(|registry| registry.ecosystem != Ecosystem::Apt)
         .flat_map(|registry| registry.hosts())
         .filter_map(Host::name)
         .map(str::to_owned);
@@ -111,35 +133,33 @@ fn no_proxy(profile: &Profile, addresses: &Listen<Vec<IpAddr>>) -> String {
     Vec::from_iter(names).join(",")
 }
 
-fn add_mirrors(setup: &mut Setup, profile: &Profile, broker: &str, folder: &Path) -> Result<()> {
-    let mirror = |ecosystem: Ecosystem| {
-        let candidates =
-            profile.packages.registries.iter().filter(|registry| registry.ecosystem == ecosystem);
-        candidates
-            .min_by_key(|registry| registry.name != ecosystem.name())
-            .map(|registry| format!("{broker}/{}/", registry.name))
-    };
-    if let Some(mirror) = mirror(Ecosystem::Pypi) {
-        let host = broker.trim_start_matches("http://").to_owned();
-        setup.variables.extend([("PIP_INDEX_URL", mirror + "simple/"), ("PIP_TRUSTED_HOST", host)]);
+fn mirror(profile: &Profile, broker: &str, ecosystem: Ecosystem) -> Option<String> {
+    let candidates = profile.packages.registries.iter().filter(|registry| registry.ecosystem == ecosystem);
+    candidates
+        .min_by_key(|registry| registry.name != ecosystem.name())
+        .map(|registry| format!("{broker}/{}/", registry.name))
+}
+
+fn mirrors(profile: &Profile, broker: &str) -> Vec<(&'static str, String)> {
+    let (authority, mut variables) = (broker.trim_start_matches("http://"), Vec::new());
+    if let Some(mirror) = mirror(profile, broker, Ecosystem::Pypi) {
+        variables.extend([("PIP_INDEX_URL", mirror + "simple/"), ("PIP_TRUSTED_HOST", authority.to_owned())]);
     }
-    if let Some(mirror) = mirror(Ecosystem::Npm) {
-        // Without the last, npm follows the addresses in its lockfile past the mirror.
-        setup.variables.extend([
-            ("npm_config_registry", mirror.clone()),
-            ("pnpm_config_registry", mirror),
+    if let Some(mirror) = mirror(profile, broker, Ecosystem::Npm) {
+        variables.extend(
+            ["npm_config_registry", "pnpm_config_registry", "YARN_NPM_REGISTRY_SERVER"]
+                .map(|name| (name, mirror.clone())),
+        );
+        variables.extend([
+            // Without this, npm follows the addresses in its lockfile past the mirror.
             ("npm_config_replace_registry_host", "always".to_owned()),
+            (
+                "YARN_UNSAFE_HTTP_WHITELIST",
+                authority.rsplit_once(':').map_or(authority, |(host, _)| host).to_owned(),
+            ),
         ]);
     }
-    if let Some(mirror) = mirror(Ecosystem::Cargo) {
-        let config = format!(
-            "[source.crates-io]\nreplace-with = \"outgate\"\n\n[source.outgate]\nregistry = \"sparse+{mirror}\"\n"
-        );
-        setup
-            .files
-            .push((publish(folder, CARGO_CONFIG_NAME, &config)?, CARGO_CONFIG_IN_CONTAINER.to_owned()));
-    }
-    Ok(())
+    variables
 }
 
 /// Readable by all, since a container's user need not be ours.

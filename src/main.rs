@@ -1,10 +1,12 @@
 //! The command line: arguments in, text or JSON out.
 
 mod artifacts;
+mod brief;
 mod cli;
 mod client_settings;
 mod demo;
 mod env;
+mod gate;
 mod init;
 mod opening;
 mod output;

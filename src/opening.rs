@@ -2,32 +2,50 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use outgate_control::{Detail, Kind, Launch, State};
 use outgate_fence::Socket;
-use outgate_pkg_broker::Pins;
+use outgate_pkg_broker::Brief;
 use outgate_policy::{Listen, Policy};
-use outgate_trace::SandboxId;
+use outgate_trace::{SandboxId, sha256_hex};
 use serde_json::json;
 
 use crate::cli::SandboxOptions;
-use crate::settings::PolicyFile;
+use crate::settings::{PolicyFile, Settings};
+use crate::{brief, gate};
 
 pub(crate) struct Opening<'a> {
     pub(crate) file: &'a PolicyFile,
     pub(crate) id: SandboxId,
     options: &'a SandboxOptions,
-    pins: Pins,
-    /// The lockfiles that the pins came from, each with its SHA-256.
-    pub(crate) lockfiles: BTreeMap<PathBuf, String>,
+    pub(crate) brief: Brief,
+    /// Those that the pins came from.
+    pub(crate) lockfiles: gate::Files,
 }
 
 impl<'a> Opening<'a> {
-    pub(crate) fn new(file: &'a PolicyFile, id: SandboxId, options: &'a SandboxOptions) -> Result<Self> {
-        let (listing, pins) = file.pins(&options.pins)?;
-        Ok(Self { file, id, options, pins, lockfiles: listing.files })
+    pub(crate) fn new(
+        settings: &Settings,
+        file: &'a PolicyFile,
+        state: &State,
+        id: SandboxId,
+        options: &'a SandboxOptions,
+    ) -> Result<Self> {
+        let (profile, (listing, pins)) = (file.profile(&options.pins.choice)?, file.pins(&options.pins)?);
+        gate::check(settings, state, file, &listing.files)?;
+        let brief = brief::gather(file, state, profile, pins, profile.packages.records_unpinned)?;
+        Ok(Self { file, id, options, brief, lockfiles: listing.files })
+    }
+
+    /// Gives the detail of the closing event, when that time comes.
+    pub(crate) fn closing_digests(&self) -> impl FnOnce() -> Detail + Send + use<> {
+        let (policy, lockfiles) = (self.file.path.clone(), Vec::from_iter(self.lockfiles.keys().cloned()));
+        move || {
+            let lockfiles: BTreeMap<_, _> = lockfiles.iter().map(|path| (path, gate::digest(path))).collect();
+            let fields = [("lockfiles", json!(lockfiles)), ("policy_sha256", json!(gate::digest(&policy)))];
+            fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+        }
     }
 
     pub(crate) fn launch(
@@ -41,10 +59,15 @@ impl<'a> Opening<'a> {
         let listening =
             sockets.map(|sockets| sockets.iter().map(|socket| socket.address()).collect::<Vec<_>>());
         let stated = if kind == Kind::Up { policy.advertise.clone() } else { Listen::default() };
+        let digests: BTreeMap<_, _> =
+            self.lockfiles.iter().map(|(path, bytes)| (path, sha256_hex(bytes))).collect();
+        let is_offline = self.options.offline || file.profile(&self.options.pins.choice)?.packages.offline;
         let detail = [
             ("policy_file", json!(file.path)),
-            ("lockfiles", json!(self.lockfiles)),
-            ("pins", json!(self.pins.count())),
+            ("lockfiles", json!(digests)),
+            ("policy_sha256", json!(sha256_hex(&file.bytes))),
+            ("pins", json!(self.brief.pins.count())),
+            ("offline", json!(is_offline)),
         ];
         Ok(Launch {
             kind,
@@ -52,7 +75,8 @@ impl<'a> Opening<'a> {
             instance: instance.to_owned(),
             policy: file.text.clone(),
             signing_key: policy.signing_key.as_ref().map(|path| file.folder().join(path)),
-            pins: serde_json::value::to_raw_value(&self.pins)?,
+            brief: serde_json::value::to_raw_value(&self.brief)?,
+            is_offline,
             sandbox: self.id.clone(),
             profile: self.options.pins.choice.profile.clone(),
             labels: self.options.labels.iter().cloned().collect(),

@@ -11,10 +11,10 @@ use outgate_policy::{
 };
 use serde_json::json;
 
-use crate::Answer;
 use crate::cli::PolicyCommand;
 use crate::output::{self, count};
 use crate::settings::{PolicyFile, Settings, missing_registries};
+use crate::{Answer, brief};
 
 pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<Answer> {
     let file = settings.read_policy()?;
@@ -36,8 +36,14 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
     for profile in file.policy.profiles.values() {
         let listing =
             file.listing(profile, &[]).map_err(|error| warnings.push(would_stop(error))).unwrap_or_default();
-        let pins = Pins::new(&listing.packages, &profile.packages);
+        let pins = Pins::new(&listing, &profile.packages);
         warnings.extend(missing_registries(&pins));
+        let others = [brief::secrets(file, profile).err(), brief::trusted_root(file, profile).err()];
+        warnings.extend(others.into_iter().flatten().map(would_stop));
+        let missing = profile.packages.advisories.iter().filter(|path| !file.folder().join(path).exists());
+        warnings.extend(
+            missing.map(|path| would_stop(anyhow::anyhow!("there are no advisories at {}", path.display()))),
+        );
         let (pins, registries) = (pins.count(), &profile.packages.registries);
         let names: Vec<_> = registries.iter().map(|registry| registry.name.as_str()).collect();
         let uploads = profile
@@ -58,6 +64,8 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
             "uploads": profile.upload.is_some(),
         }));
     }
+    let mut seen = std::collections::HashSet::new();
+    warnings.retain(|warning| seen.insert(warning.clone()));
     warnings.iter().for_each(|warning| output::aside(format_args!("warning: {warning}")));
     if settings.json {
         let in_file = file

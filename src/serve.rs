@@ -14,6 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::cli::{Serve, Up};
+use crate::gate::Watched;
 use crate::opening::{Opening, listen_sockets};
 use crate::settings::Settings;
 use crate::{Answer, output};
@@ -31,7 +32,7 @@ pub(crate) struct Serving {
 pub(crate) fn up(settings: &Settings, options: &Up) -> Result<Answer> {
     let mut signals = Signals::new(STOP_SIGNALS)?;
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
-    let opening = Opening::new(&file, options.id.clone(), &options.sandbox)?;
+    let opening = Opening::new(settings, &file, &state, options.id.clone(), &options.sandbox)?;
     let (as_json, id) = (settings.json, options.id.clone());
     let again = move |ready: &Ready, addresses: &_| {
         if as_json {
@@ -39,10 +40,12 @@ pub(crate) fn up(settings: &Settings, options: &Up) -> Result<Answer> {
         }
     };
     let serving = start(&opening, &state, again)?;
+    let watched = Watched::begin(&state, &opening, None)?;
     announce(settings.json, &options.id, &serving.ready, &serving.addresses);
 
     signals.forever().next();
-    serving.launcher.close(Detail::new())?;
+    serving.launcher.close(opening.closing_digests()())?;
+    watched.end(None)?;
     crate::summary::print(settings, &state, &options.id, "stopped", Detail::new())?;
     Ok(Answer::Yes)
 }
@@ -178,16 +181,15 @@ fn control_alone(settings: &Settings, options: &Serve) -> Result<()> {
     }
     let instance = Instance::named(&state, options.instance.as_str())?;
     check_resumable(&state, id)?;
-    let launch = Opening::new(&file, id.clone(), &options.sandbox)?.launch(
-        Kind::Up,
-        &state,
-        &instance.name,
-        sockets,
-    )?;
+    let opening = Opening::new(settings, &file, &state, id.clone(), &options.sandbox)?;
+    let launch = opening.launch(Kind::Up, &state, &instance.name, sockets)?;
+    let (watched, digests) = (Watched::begin(&state, &opening, None)?, opening.closing_digests());
     output::note("control is waiting for the four brokers; start each with `outgate serve ROLE`");
-    outgate_control::run_alone(
-        &launch,
-        |ready| announce(settings.json, id, &ready, &addresses),
-        move || _ = signals.forever().next(),
-    )
+    let until = move || {
+        signals.forever().next();
+        digests()
+    };
+    let served =
+        outgate_control::run_alone(&launch, |ready| announce(settings.json, id, &ready, &addresses), until);
+    served.and(watched.end(None))
 }

@@ -7,18 +7,22 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use clap::Args;
 use outgate_control::{BadInput, Record, Registry, State};
-use outgate_pkg_broker::{Listing, Pins, Status};
+use outgate_pkg_broker::{Listing, LockfileError, Pins, Status};
 use outgate_policy::{Policy, Profile, decode_text};
 use outgate_trace::SandboxId;
 
 use crate::cli::{PinChoice, ProfileChoice};
 use crate::output::{self, count, quoted};
 
+pub(crate) const DEFAULT_POLICY: &str = "outgate.toml";
+/// Where `pkg pin` writes, beside the policy.
+pub(crate) const PINS_FILE: &str = "outgate-pins.toml";
+
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Options of every command")]
 pub(crate) struct Settings {
     /// The policy file
-    #[arg(long, global = true, value_name = "FILE", default_value = "outgate.toml")]
+    #[arg(long, global = true, value_name = "FILE", default_value = DEFAULT_POLICY)]
     pub(crate) policy: PathBuf,
     /// The folder for traces, packages and artifacts [default: $XDG_STATE_HOME/outgate]
     #[arg(long, global = true, value_name = "DIR")]
@@ -32,6 +36,8 @@ pub(crate) struct Settings {
 pub(crate) struct PolicyFile {
     pub(crate) policy: Arc<Policy>,
     pub(crate) text: String,
+    /// As they were read, whatever their encoding.
+    pub(crate) bytes: Vec<u8>,
     /// Absolute, with its links unresolved.
     pub(crate) path: PathBuf,
 }
@@ -44,12 +50,17 @@ pub(crate) fn default_state_folder() -> Option<PathBuf> {
         .map(|base| base.join("outgate"))
 }
 
+/// Who is recorded as having made a decision.
+pub(crate) fn operator() -> String {
+    format!("{} (uid {})", std::env::var("USER").unwrap_or_default(), rustix::process::getuid().as_raw())
+}
+
 impl Settings {
     /// Prints the policy's warnings.
     pub(crate) fn read_policy(&self) -> Result<PolicyFile> {
         let shown = self.policy.display().to_string();
-        let text = match std::fs::read(&self.policy) {
-            Ok(bytes) => decode_text(&bytes),
+        let bytes = match std::fs::read(&self.policy) {
+            Ok(bytes) => bytes,
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 bail!(BadInput(format!(
                     "there is no policy at {shown}; write one with `outgate init`, or name one with --policy"
@@ -57,9 +68,10 @@ impl Settings {
             }
             Err(error) => bail!(BadInput(format!("the policy {shown} can't be read: {error}"))),
         };
+        let text = decode_text(&bytes);
         let policy = Policy::parse(&text).map_err(|error| BadInput(error.render(&text, &shown)))?;
         policy.warnings.iter().for_each(|warning| output::block(&warning.render(&text, &shown)));
-        Ok(PolicyFile { policy: Arc::new(policy), text, path: std::path::absolute(&self.policy)? })
+        Ok(PolicyFile { policy: Arc::new(policy), text, bytes, path: std::path::absolute(&self.policy)? })
     }
 
     fn state_folder(&self) -> Result<PathBuf> {
@@ -118,9 +130,12 @@ impl PolicyFile {
     pub(crate) fn pins(&self, choice: &PinChoice) -> Result<(Listing, Pins)> {
         let profile = self.profile(&choice.choice)?;
         let listing = self.listing(profile, &choice.lockfiles)?;
-        let pins = Pins::new(&listing.packages, &profile.packages);
+        let pins = Pins::new(&listing, &profile.packages);
         let is_left_out = |package: &&outgate_pkg_broker::Package| {
-            package.status != Status::Local && !package.is_usable(profile.packages.weak_hashes)
+            let is_recorded = profile.packages.records_unpinned && package.can_be_pinned();
+            package.status != Status::Local
+                && !package.is_usable(profile.packages.weak_hashes)
+                && !is_recorded
         };
         let mut left_out = listing.packages.iter().filter(is_left_out);
         if let Some(first) = left_out.next() {
@@ -150,6 +165,9 @@ pub(crate) fn missing_registries(pins: &Pins) -> impl Iterator<Item = String> {
 pub(crate) fn read_lockfiles(paths: &[PathBuf], policy_folder: Option<&Path>) -> Result<Listing> {
     let projects: Vec<_> =
         std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned)).collect();
-    Ok(Listing::read(paths, &projects)
-        .map_err(|error| BadInput(outgate_trace::escape(&error.to_string()).into_owned()))?)
+    Ok(Listing::read(paths, &projects).map_err(bad_lockfile)?)
+}
+
+pub(crate) fn bad_lockfile(error: LockfileError) -> BadInput {
+    BadInput(outgate_trace::escape(&error.to_string()).into_owned())
 }

@@ -82,7 +82,7 @@ impl Summary {
                     .extend(Target::parse(&event.target).map(|target| target.destination.host.to_string()));
             }
         }
-        if event.event == "pkg.end" && event.text("sha256").is_some() {
+        if outgate_pkg_broker::delivers_a_package(event) {
             self.packages.insert(event.target.clone());
         }
         let is_for_fetch = event.rule.as_ref().is_some_and(|rule| rule.contains("fetch.allow["));

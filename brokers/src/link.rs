@@ -47,8 +47,10 @@ pub struct Snapshot {
     pub sandbox: SandboxId,
     pub profile: String,
     pub signed: Head,
-    /// Only the package broker gets them, and only it can read them.
-    pub pins: Option<Box<RawValue>>,
+    /// Pins and the registries' credentials. Only the package broker gets it, and only it can read it.
+    pub brief: Option<Box<RawValue>>,
+    /// Whether this broker must make no connection at all.
+    pub is_offline: bool,
 }
 
 /// The host's view of the network, for the dialler.

@@ -50,7 +50,8 @@ pub struct Context {
     pub certificates: Arc<Certificates>,
     pub advertise: Listen<Vec<IpAddr>>,
     pub folder: Option<PathBuf>,
-    pub pins: Option<Box<RawValue>>,
+    pub brief: Option<Box<RawValue>>,
+    pub is_offline: bool,
 }
 
 /// How a broker and `control` find each other.
@@ -99,6 +100,8 @@ struct Broker<S> {
     confinement: Confinement,
     datagram_sockets: Vec<std::net::UdpSocket>,
     bound: Vec<outgate_fence::Socket>,
+    /// Its confinement was made for this, and can't be changed.
+    is_offline: bool,
 }
 
 impl<S: Service> Broker<S> {
@@ -113,8 +116,12 @@ impl<S: Service> Broker<S> {
             .into_iter()
             .chain(snapshot.folder.clone())
             .collect();
-        let confinement =
-            outgate_fence::confine(&Needs { folders, dials: S::DIALS, max_memory: S::MAX_MEMORY })?;
+        let is_offline = snapshot.is_offline;
+        let confinement = outgate_fence::confine(&Needs {
+            folders,
+            dials: S::DIALS && !is_offline,
+            max_memory: S::MAX_MEMORY,
+        })?;
 
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads)
@@ -127,7 +134,7 @@ impl<S: Service> Broker<S> {
             let _inside = runtime.enter();
             listen::start(bound.iter().copied().zip(sockets).collect(), &current)?
         };
-        Ok(Self { runtime, current, certificates, confinement, datagram_sockets, bound })
+        Ok(Self { runtime, current, certificates, confinement, datagram_sockets, bound, is_offline })
     }
 
     /// Starts over from the trace, under the snapshot of a `control` that has come back.
@@ -135,6 +142,9 @@ impl<S: Service> Broker<S> {
         let (snapshot, _) = receive_snapshot(link)?;
         if snapshot.sockets != self.bound {
             return Err(io::Error::other("[listen] has changed; restart this broker"));
+        }
+        if snapshot.is_offline != self.is_offline {
+            return Err(io::Error::other("the offline setting has changed; restart this broker"));
         }
         self.sandbox().close();
         let reopened = open::<S>(snapshot, &self.certificates)?;
@@ -202,7 +212,8 @@ fn open<S: Service>(
         certificates: certificates.clone(),
         advertise: snapshot.advertise,
         folder: snapshot.folder,
-        pins: snapshot.pins,
+        brief: snapshot.brief,
+        is_offline: snapshot.is_offline,
     };
     Ok((sandbox, Arc::new(S::open(context, history)?)))
 }

@@ -40,6 +40,11 @@ impl StagedFile {
         self.file.write_all(bytes)
     }
 
+    /// For reading back what has been written.
+    pub fn as_file(&self) -> &File {
+        &self.file
+    }
+
     /// Gives the file its name in one step, in place of any other.
     pub fn commit(self, name: &str) -> io::Result<File> {
         let (target, source) = (self.folder.join(name), format!("/proc/self/fd/{}", self.file.as_raw_fd()));

@@ -42,7 +42,9 @@ pub struct Launch {
     pub instance: String,
     pub policy: String,
     pub signing_key: Option<PathBuf>,
-    pub pins: Box<RawValue>,
+    /// For the package broker.
+    pub brief: Box<RawValue>,
+    pub is_offline: bool,
     pub sandbox: SandboxId,
     pub profile: String,
     pub labels: BTreeMap<String, String>,

@@ -10,15 +10,17 @@ mod registry;
 mod slot;
 mod state;
 mod supervisor;
+mod watches;
 
 pub use instance::Instance;
 pub use keys::lasting_authority;
 pub use launch::{Detail, Kind, Launch, Ready};
 pub use launcher::Launcher;
 pub use outside::{host_bundles, own_addresses, survey};
-pub use registry::{Record, Registry, Standing, Watch};
+pub use registry::{Record, Registry, Standing};
 pub use state::State;
 pub use supervisor::{run_alone, run_for_launcher};
+pub use watches::Watch;
 
 /// Marks an error as the operator's input, and not a failure of Outgate.
 #[derive(Debug, thiserror::Error)]

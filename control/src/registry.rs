@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +13,8 @@ use serde::Serialize;
 use crate::{BadInput, Instance, Kind, Launch, State};
 
 /// Applied in order. The database's `user_version` counts how many it has had.
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY,
         kind TEXT NOT NULL,
@@ -39,11 +40,28 @@ const MIGRATIONS: [&str; 1] = ["
         after TEXT,
         PRIMARY KEY (sandbox, path)
     ) STRICT;
-"];
+",
+    "
+    ALTER TABLE watched_files ADD COLUMN reverted INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE file_versions (
+        sha256 TEXT PRIMARY KEY,
+        stored TEXT NOT NULL,
+        contents BLOB NOT NULL
+    ) STRICT;
+    CREATE TABLE acceptances (
+        sandbox TEXT NOT NULL,
+        path TEXT NOT NULL,
+        before TEXT NOT NULL,
+        after TEXT NOT NULL,
+        operator TEXT NOT NULL,
+        time TEXT NOT NULL
+    ) STRICT;
+",
+];
 
 pub struct Registry {
     state: State,
-    database: Connection,
+    pub(crate) database: Connection,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -70,15 +88,6 @@ pub struct Record {
     kind: String,
     #[serde(skip)]
     instance: Option<String>,
-}
-
-/// A policy or lockfile that a sandbox could write, with its digests.
-pub struct Watch {
-    pub sandbox: String,
-    pub path: PathBuf,
-    pub before: String,
-    /// `None` until the sandbox's end has been seen.
-    pub after: Option<String>,
 }
 
 impl Registry {
@@ -166,44 +175,6 @@ impl Registry {
         let values = params![id.as_str(), sha256, destination.to_string_lossy(), operator, now()];
         self.database.execute("INSERT INTO releases VALUES (?, ?, ?, ?, ?)", values)?;
         Ok(())
-    }
-
-    /// Before the sandbox starts, so that the record is there however it ends.
-    pub fn watch(&self, id: &SandboxId, path: &Path, sha256: &str) -> Result<()> {
-        let values = params![id.as_str(), path.to_string_lossy(), sha256];
-        self.database.execute("INSERT OR IGNORE INTO watched_files VALUES (?, ?, ?, NULL)", values)?;
-        Ok(())
-    }
-
-    /// Notes the digest that a sandbox left a file with, or forgets a file that it didn't change.
-    pub fn settle(&self, id: &str, path: &Path, changed_to: Option<&str>) -> Result<()> {
-        let path = path.to_string_lossy();
-        match changed_to {
-            Some(after) => self.database.execute(
-                "UPDATE watched_files SET after = ? WHERE sandbox = ? AND path = ?",
-                [after, id, &path],
-            ),
-            None => {
-                self.database.execute("DELETE FROM watched_files WHERE sandbox = ? AND path = ?", [id, &path])
-            }
-        }?;
-        Ok(())
-    }
-
-    pub fn watches(&self) -> Result<Vec<Watch>> {
-        let watch = |row: &rusqlite::Row<'_>| {
-            Ok(Watch {
-                sandbox: row.get(0)?,
-                path: row.get::<_, String>(1)?.into(),
-                before: row.get(2)?,
-                after: row.get(3)?,
-            })
-        };
-        Ok(self
-            .database
-            .prepare("SELECT * FROM watched_files")?
-            .query_map([], watch)?
-            .collect::<Result<_, _>>()?)
     }
 }
 

@@ -112,7 +112,8 @@ impl Slot {
             sandbox: launch.sandbox.clone(),
             profile: launch.profile.clone(),
             signed,
-            pins: (self.role == Role::PkgBroker).then(|| launch.pins.clone()),
+            brief: (self.role == Role::PkgBroker).then(|| launch.brief.clone()),
+            is_offline: self.role == Role::PkgBroker && launch.is_offline,
         };
         self.send_with(&ToBroker::Snapshot(Box::new(snapshot)), self.sockets.as_deref().unwrap_or_default());
     }

@@ -79,6 +79,11 @@ impl State {
         self.root.join("client")
     }
 
+    /// What can be made again from the operator's own files.
+    pub fn cache(&self) -> PathBuf {
+        self.root.join("cache")
+    }
+
     pub(crate) fn keys(&self) -> PathBuf {
         self.root.join("keys")
     }

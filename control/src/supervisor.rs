@@ -57,18 +57,16 @@ pub fn run_for_launcher(channel: Channel) -> Result<()> {
     Ok(())
 }
 
-/// `control` for brokers that are started one by one. `until` returns when it is time to stop.
+/// `control` for brokers that are started one by one. `until` returns when it is time to stop, with
+/// the detail of the closing event.
 pub fn run_alone(
     launch: &Launch,
     on_ready: impl Fn(Ready),
-    until: impl FnOnce() + Send + 'static,
+    until: impl FnOnce() -> Detail + Send + 'static,
 ) -> Result<()> {
     let (notices, inbox) = mpsc::sync_channel(64);
     let stop = notices.clone();
-    std::thread::Builder::new().spawn(move || {
-        until();
-        _ = stop.send(Notice::Launcher(ToControl::Close(Detail::new())));
-    })?;
+    std::thread::Builder::new().spawn(move || _ = stop.send(Notice::Launcher(ToControl::Close(until()))))?;
     Control::open(launch, None, notices)?.run(&inbox, on_ready)
 }
 

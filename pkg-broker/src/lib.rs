@@ -1,20 +1,41 @@
 //! The package broker: pins from lockfiles, a store that holds only verified files, and two doors
-//! to it. It never forwards a request. What goes upstream is built from a pin and the policy alone.
+//! to it. It never forwards a request. What goes upstream is built from a pin and the policy, or
+//! where a profile records unpinned packages, from a checked and counted name.
 
-mod door;
-mod file_body;
+mod admit;
+mod advisory;
+mod archive;
+mod brief;
 mod hash;
 mod lockfile;
+mod naming;
+mod offer;
+mod pinning;
 mod pins;
 mod protocol;
+mod provenance;
 mod serve;
 mod stage;
 mod store;
 mod supply;
 mod upstream;
+mod used;
 
+pub use admit::Depot;
+pub use advisory::Advisories;
+pub use brief::{Brief, Secrets};
 pub use hash::Hash;
-pub use lockfile::{DEFAULT_CARGO_INDEX, Listing, LockfileError, Package, Status, read_lockfile};
+pub use lockfile::{DEFAULT_CARGO_INDEX, Listing, LockfileError, Package, PinsFile, Status, read_lockfile};
+pub use pinning::{Pinner, Pinning, Project, PythonTarget};
 pub use pins::Pins;
+pub use provenance::{Attested, Signed, Signer, TrustedRoot};
 pub use serve::PkgBroker;
 pub use stage::{Platforms, Staged, stage};
+pub use store::{Purge, Purged, purge};
+pub use used::{Used, delivers_a_package};
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(2);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

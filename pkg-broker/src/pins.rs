@@ -1,12 +1,16 @@
 //! What a sandbox may have: pinned versions, each under the registries that may supply it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use outgate_policy::{Ecosystem, Host, Packages, Registry};
 use serde::{Deserialize, Serialize};
 
-use crate::{DEFAULT_CARGO_INDEX, Hash, Package, protocol};
+use crate::hash::{Algorithm, Expected};
+use crate::naming::{FileId, has_many_files, package_url, same_version};
+use crate::protocol::{ListedFile, go};
+use crate::{DEFAULT_CARGO_INDEX, Hash, Listing, Package};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Pin {
@@ -14,75 +18,103 @@ pub(crate) struct Pin {
     pub(crate) name: String,
     pub(crate) version: String,
     pub(crate) hashes: Vec<Hash>,
+    /// For apt, its places in the archive.
+    pub(crate) paths: Vec<String>,
     /// By name, the likeliest first.
     pub(crate) registries: Vec<String>,
 }
 
 impl Pin {
-    /// A Python release has many files, and one hash for each. Elsewhere there is one file, which
-    /// must match every hash that a lockfile gave.
-    pub(crate) fn accepts(&self, computed: &[Hash]) -> bool {
-        let mut pinned = self.hashes.iter();
-        match self.ecosystem {
-            Ecosystem::Pypi => pinned.any(|hash| computed.contains(hash)),
-            _ => pinned.len() > 0 && pinned.all(|hash| computed.contains(hash)),
+    /// `None` if the pin has no hash for that file, as go.sum often has only that of a `go.mod`.
+    pub(crate) fn expected(&self, file: &str) -> Option<Expected> {
+        let is_for_file = |hash: &&Hash| (hash.algorithm == Algorithm::GoMod) == (file == go::MOD_FILE);
+        let hashes: Vec<_> = self.hashes.iter().filter(is_for_file).cloned().collect();
+        match () {
+            _ if hashes.is_empty() => None,
+            _ if has_many_files(self.ecosystem) => Some(Expected::AnyOf(hashes)),
+            _ => Some(Expected::AllOf(hashes)),
         }
     }
 
-    /// Whether a registry's word about a file already rules it out.
-    pub(crate) fn contradicts(&self, claimed: &Hash) -> bool {
-        let is_comparable = |hash: &Hash| hash.algorithm == claimed.algorithm;
-        let decisive = match self.ecosystem {
-            Ecosystem::Pypi => self.hashes.iter().all(is_comparable),
-            _ => self.hashes.iter().any(is_comparable),
-        };
-        decisive && !self.hashes.contains(claimed)
+    /// Whether the registry's word on a file leaves it possible that it matches.
+    pub(crate) fn may_match(&self, file: &ListedFile) -> bool {
+        let expected = self.expected(&file.name);
+        file.hash.as_ref().zip(expected).is_none_or(|(claimed, expected)| !expected.contradicts(claimed))
+    }
+
+    pub(crate) fn id(&self, file: &str) -> FileId {
+        FileId::new(self.ecosystem, &self.name, &self.version, file)
+    }
+
+    pub(crate) fn is_of(&self, version: &str) -> bool {
+        same_version(self.ecosystem, &self.version, version)
     }
 
     pub(crate) fn url(&self) -> String {
-        package_url(self.ecosystem, &self.name, Some(&self.version))
+        package_url(self.ecosystem, &self.name, &self.version)
     }
-}
-
-/// The package URL (purl) by which events name a package.
-pub(crate) fn package_url(ecosystem: Ecosystem, name: &str, version: Option<&str>) -> String {
-    let version = version.map(|version| format!("@{}", version.replace('+', "%2B"))).unwrap_or_default();
-    format!("pkg:{ecosystem}/{}{version}", name.replace('@', "%40"))
 }
 
 /// Keyed by ecosystem and by the name as that ecosystem compares names.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Pins(BTreeMap<String, Vec<Pin>>);
+pub struct Pins {
+    by_name: BTreeMap<String, Vec<Pin>>,
+    /// The registries under which a name's whole listing is served, and as of when.
+    frozen: BTreeMap<String, Vec<(String, Timestamp)>>,
+}
 
 impl Pins {
-    pub fn new(packages: &[Package], policy: &Packages) -> Self {
+    pub fn new(listing: &Listing, policy: &Packages) -> Self {
         let mut pins = Self::default();
-        for package in packages {
-            let Some(version) = package.version.clone().filter(|_| package.is_usable(policy.weak_hashes))
-            else {
-                continue;
+        for package in listing.packages.iter().filter(|package| package.is_usable(policy.weak_hashes)) {
+            pins.add(package, policy);
+        }
+        for file in &policy.files {
+            let name = &file.origin.name;
+            let pin = Pin {
+                ecosystem: Ecosystem::File,
+                name: name.clone(),
+                version: String::new(),
+                hashes: Vec::from_iter(file.hash.parse().ok()),
+                paths: Vec::new(),
+                registries: vec![name.clone()],
             };
-            let mut hashes = package.hashes.clone();
-            // Any one hash admits a Python file, so there a weak one would be enough by itself.
-            hashes
-                .retain(|hash| policy.weak_hashes || package.ecosystem != Ecosystem::Pypi || !hash.is_weak());
-            let registries = registries_for(package, &policy.registries);
-            let versions = pins.0.entry(key(package.ecosystem, &package.name)).or_default();
-            let is_same = |pin: &&mut Pin| {
-                protocol::same_version(pin.ecosystem, &pin.version, &version) && pin.registries == registries
-            };
-            match versions.iter_mut().find(is_same) {
-                Some(pin) => pin.hashes.extend(hashes),
-                None => versions.push(Pin {
-                    ecosystem: package.ecosystem,
-                    name: package.name.clone(),
-                    version,
-                    hashes,
-                    registries,
-                }),
-            }
+            pins.by_name.insert(name_key(Ecosystem::File, name), vec![pin]);
+        }
+        for frozen in &listing.frozen {
+            let registries = registries_for(frozen.ecosystem, Some(&frozen.source), &policy.registries);
+            let entry = pins.frozen.entry(name_key(frozen.ecosystem, &frozen.name)).or_default();
+            entry.extend(registries.iter().map(|registry| (registry.name.clone(), frozen.as_of)));
         }
         pins
+    }
+
+    fn add(&mut self, package: &Package, policy: &Packages) {
+        let Some(version) = &package.version else { return };
+        // Where any one hash admits a file, a weak one would be enough by itself.
+        let takes_weak = policy.weak_hashes || !has_many_files(package.ecosystem);
+        let hashes =
+            package.hashes.iter().filter(|hash| hash.is_of_a_download() && (takes_weak || !hash.is_weak()));
+        let registries: Vec<_> =
+            registries_for(package.ecosystem, package.place().as_deref(), &policy.registries)
+                .iter()
+                .map(|registry| registry.name.clone())
+                .collect();
+        let versions = self.by_name.entry(name_key(package.ecosystem, &package.name)).or_default();
+        match versions.iter_mut().find(|pin| pin.is_of(version) && pin.registries == registries) {
+            Some(pin) => {
+                pin.hashes.extend(hashes.cloned());
+                pin.paths.extend_from_slice(&package.paths);
+            }
+            None => versions.push(Pin {
+                ecosystem: package.ecosystem,
+                name: package.name.clone(),
+                version: version.clone(),
+                hashes: hashes.cloned().collect(),
+                paths: package.paths.clone(),
+                registries,
+            }),
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -90,35 +122,73 @@ impl Pins {
     }
 
     /// The ecosystems that have pins but no registry to fetch them from.
-    pub fn without_registry(&self) -> std::collections::BTreeSet<Ecosystem> {
+    pub fn without_registry(&self) -> BTreeSet<Ecosystem> {
         self.all().filter(|pin| pin.registries.is_empty()).map(|pin| pin.ecosystem).collect()
     }
 
+    /// Whether an apt archive is frozen, and so will pass its Valid-Until.
+    pub fn freeze_apt(&self) -> bool {
+        self.all().any(|pin| pin.ecosystem == Ecosystem::Apt)
+    }
+
     pub(crate) fn all(&self) -> impl Iterator<Item = &Pin> {
-        self.0.values().flatten()
+        self.by_name.values().flatten()
+    }
+
+    /// Every pin that `registry` may supply, among the names that start with `prefix`.
+    pub(crate) fn starting_with<'a>(
+        &'a self,
+        registry: &'a Registry,
+        prefix: &str,
+    ) -> impl Iterator<Item = &'a Pin> + use<'a> {
+        let start = name_key(registry.ecosystem, prefix);
+        let names = self.by_name.range(start.clone()..).take_while(move |(key, _)| key.starts_with(&start));
+        names.flat_map(|(_, pins)| pins).filter(|pin| pin.registries.contains(&registry.name))
+    }
+
+    /// `key` is from [`name_key`].
+    pub(crate) fn mention(&self, key: &str) -> bool {
+        self.by_name.contains_key(key) || self.frozen.contains_key(key)
+    }
+
+    /// Whether some registry of the policy may supply a pin of this name.
+    pub(crate) fn has_supplier(&self, key: &str) -> bool {
+        self.by_name.get(key).into_iter().flatten().any(|pin| !pin.registries.is_empty())
     }
 
     pub(crate) fn versions(&self, registry: &Registry, name: &str) -> Vec<&Pin> {
-        let all = self.0.get(&key(registry.ecosystem, name)).into_iter().flatten();
+        let all = self.by_name.get(&name_key(registry.ecosystem, name)).into_iter().flatten();
         let mut versions: Vec<_> = all.filter(|pin| pin.registries.contains(&registry.name)).collect();
         versions.sort_by_key(|pin| &pin.version);
         versions.dedup_by_key(|pin| &pin.version);
         versions
     }
+
+    pub(crate) fn frozen_as_of(&self, registry: &Registry, name: &str) -> Option<Timestamp> {
+        let all = self.frozen.get(&name_key(registry.ecosystem, name))?;
+        all.iter().filter(|(under, _)| *under == registry.name).map(|(_, as_of)| *as_of).max()
+    }
+
+    /// Each name with a frozen listing, and the name of its registry.
+    pub(crate) fn frozen(&self) -> impl Iterator<Item = (&str, &str)> {
+        let names =
+            self.frozen.iter().filter_map(|(key, under)| Some((key.split_once('/')?.1, under.first()?)));
+        names.map(|(name, (registry, _))| (name, registry.as_str()))
+    }
 }
 
-fn key(ecosystem: Ecosystem, name: &str) -> String {
-    match ecosystem {
-        Ecosystem::Cargo => format!("cargo/{}", name.to_ascii_lowercase()),
-        Ecosystem::Pypi => format!("pypi/{}", protocol::pypi::normalise(name)),
-        other => format!("{other}/{name}"),
-    }
+pub(crate) fn name_key(ecosystem: Ecosystem, name: &str) -> String {
+    format!("{ecosystem}/{}", ecosystem.canonical_name(name))
 }
 
 /// A lockfile's URL only selects among the policy's registries. If it selects none, any of them may
 /// supply the file: the hash decides whether it is the right one.
-fn registries_for(package: &Package, registries: &[Arc<Registry>]) -> Vec<String> {
-    let source = package.source.as_deref().unwrap_or_default();
+pub(crate) fn registries_for<'a>(
+    ecosystem: Ecosystem,
+    source: Option<&str>,
+    registries: &'a [Arc<Registry>],
+) -> Vec<&'a Arc<Registry>> {
+    let source = source.unwrap_or_default();
     let source = if source.ends_with(tame_index::CRATES_IO_INDEX) { DEFAULT_CARGO_INDEX } else { source };
     let url = url::Url::parse(source.trim_start_matches("sparse+").trim_start_matches("registry+")).ok();
     let closeness = |registry: &Registry| match &url {
@@ -129,9 +199,9 @@ fn registries_for(package: &Package, registries: &[Arc<Registry>]) -> Vec<String
         None => 0,
     };
     let mut candidates: Vec<_> =
-        registries.iter().filter(|registry| registry.ecosystem == package.ecosystem).collect();
+        registries.iter().filter(|registry| registry.ecosystem == ecosystem).collect();
     let best = candidates.iter().map(|registry| closeness(registry)).max();
     candidates.retain(|registry| Some(closeness(registry)) == best);
-    candidates.sort_by_key(|registry| registry.name != package.ecosystem.name());
-    candidates.iter().map(|registry| registry.name.clone()).collect()
+    candidates.sort_by_key(|registry| registry.name != ecosystem.name());
+    candidates
 }

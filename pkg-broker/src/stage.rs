@@ -1,16 +1,18 @@
 //! Fills the store ahead of a run, so that the run needs no registry and its timing shows nothing.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use outgate_brokers::{Dialler, Recorded};
-use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry};
+use outgate_brokers::Recorded;
+use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 
-use crate::Pins;
+use crate::Depot;
+use crate::naming::package_url;
+use crate::offer::Reach;
 use crate::pins::Pin;
-use crate::protocol::{self, pypi};
-use crate::supply::Supply;
+use crate::protocol::{go, pypi};
+use crate::supply;
+use crate::upstream::Source;
 
 const PINS_AT_ONCE: usize = 16;
 
@@ -32,20 +34,11 @@ pub struct Staged {
     pub refusal: Option<Refusal>,
 }
 
-/// Reports each pin as it finishes. One failure doesn't stop the rest.
-pub async fn stage(
-    profile: Arc<Profile>,
-    dialler: Dialler,
-    store: PathBuf,
-    pins: Pins,
-    platforms: Platforms,
-    mut report: impl FnMut(Staged),
-) {
-    let stager =
-        Arc::new(Stager { supply: Supply::new(profile.clone(), dialler, store), profile, pins, platforms });
+/// Reports each pin as it finishes, and each frozen listing that fails. One failure doesn't stop the rest.
+pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnMut(Staged)) {
     let start = |pin: &Pin| {
-        let (stager, pin, package) = (stager.clone(), pin.clone(), pin.url());
-        let task = tokio::spawn(async move { stager.stage(&pin).await });
+        let (depot, pin, package) = (depot.clone(), pin.clone(), pin.url());
+        let task = tokio::spawn(async move { stage_pin(&depot, &pin, platforms).await });
         async move {
             let result =
                 task.await.unwrap_or_else(|error| Err(outgate_brokers::storage_failed(error.into())));
@@ -55,57 +48,90 @@ pub async fn stage(
             }
         }
     };
-    let mut results = futures_util::stream::iter(stager.pins.all()).map(start).buffer_unordered(PINS_AT_ONCE);
+    let mut results = futures_util::stream::iter(depot.pins.all()).map(start).buffer_unordered(PINS_AT_ONCE);
     while let Some(staged) = results.next().await {
         report(staged);
     }
+
+    let recorded = Recorded::not_for_a_sandbox();
+    let listing = async |(name, registry): (&str, &str)| {
+        let registry = depot.registry(registry)?;
+        let reach = Reach::Frozen(depot.pins.frozen_as_of(registry, name)?);
+        let refusal = depot.unpinned(Source { registry, recorded: &recorded }, name, reach).await.err()?;
+        Some(Staged {
+            package: package_url(registry.ecosystem, name, ""),
+            refusal: Some(refusal),
+            ..Staged::default()
+        })
+    };
+    let failures: Vec<_> =
+        futures_util::stream::iter(depot.pins.frozen()).map(listing).buffered(PINS_AT_ONCE).collect().await;
+    failures.into_iter().flatten().for_each(report);
 }
 
-struct Stager {
-    supply: Supply,
-    profile: Arc<Profile>,
-    pins: Pins,
+async fn stage_pin(depot: &Depot, pin: &Pin, platforms: Platforms) -> Result<Staged, Refusal> {
+    let mut first_refusal = None;
+    for registry in pin.registries.iter().filter_map(|name| depot.registry(name)) {
+        match stage_from(depot, registry, pin, platforms).await {
+            Ok(staged) => return Ok(staged),
+            Err(refusal) => _ = first_refusal.get_or_insert(refusal),
+        }
+    }
+    let fix = format!("add [packages.registries.{}] with its url", pin.ecosystem);
+    Err(first_refusal.unwrap_or(Refusal::new(
+        Reason::RegistryHostUnknown,
+        "the policy names no registry for it",
+        fix,
+    )))
+}
+
+async fn stage_from(
+    depot: &Depot,
+    registry: &Registry,
+    pin: &Pin,
     platforms: Platforms,
+) -> Result<Staged, Refusal> {
+    let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
+    let names = match pin.ecosystem {
+        Ecosystem::File => vec![String::new()],
+        Ecosystem::Apt => pin.paths.clone(),
+        Ecosystem::Go => [go::MOD_FILE, ""]
+            .into_iter()
+            .filter(|file| pin.expected(file).is_some())
+            .map(str::to_owned)
+            .collect(),
+        _ => {
+            depot.screen(&pin.id(""))?;
+            listed_files(depot, source, pin, platforms).await?
+        }
+    };
+    let mut staged = Staged::default();
+    for name in names {
+        depot.screen(&pin.id(&name))?;
+        let admitted = depot.admit(source, &depot.wanted(source, pin, &name).await?).await?;
+        staged.bytes += admitted.file.size;
+        *(if admitted.was_stored { &mut staged.already_stored } else { &mut staged.fetched }) += 1;
+    }
+    Ok(staged)
 }
 
-impl Stager {
-    async fn stage(&self, pin: &Pin) -> Result<Staged, Refusal> {
-        let mut first_refusal = None;
-        let named =
-            |name: &String| self.profile.packages.registries.iter().find(|registry| registry.name == *name);
-        for registry in pin.registries.iter().filter_map(named) {
-            match self.stage_from(registry, pin).await {
-                Ok(staged) => return Ok(staged),
-                Err(refusal) => _ = first_refusal.get_or_insert(refusal),
-            }
-        }
-        let fix = format!("add [packages.registries.{}] with its url", pin.ecosystem);
-        Err(first_refusal.unwrap_or(Refusal::new(
-            Reason::RegistryHostUnknown,
-            "the policy names no registry for it",
-            fix,
-        )))
+async fn listed_files(
+    depot: &Depot,
+    source: Source<'_>,
+    pin: &Pin,
+    platforms: Platforms,
+) -> Result<Vec<String>, Refusal> {
+    let catalogue = depot.supply.releases(source, &depot.pins.versions(source.registry, &pin.name)).await?;
+    let (mut files, others): (Vec<_>, Vec<_>) =
+        catalogue.release(pin.ecosystem, &pin.version).into_iter().partition(|file| pin.may_match(file));
+    if files.is_empty() {
+        return Err(others.first().map_or_else(
+            || supply::unlisted(&pin.url()),
+            |file| supply::mismatch(&pin.url(), file.hash.as_ref()),
+        ));
     }
-
-    async fn stage_from(&self, registry: &Registry, pin: &Pin) -> Result<Staged, Refusal> {
-        self.profile.decide_registry(registry)?;
-        let (recorded, versions) = (Recorded::not_for_a_sandbox(), self.pins.versions(registry, &pin.name));
-        let releases = self.supply.releases(&recorded, registry, &versions).await?;
-        let release = releases.get(&pin.version).ok_or_else(|| protocol::unlisted(pin))?;
-        let mut names: Vec<_> = release.candidates(pin).map(|file| file.name.as_str()).collect();
-        if names.is_empty() {
-            return Err(protocol::mismatch(pin, release.files.first().and_then(|file| file.hash.as_ref())));
-        }
-        if pin.ecosystem == Ecosystem::Pypi && self.platforms == Platforms::This {
-            names = pypi::for_this_platform(names);
-        }
-
-        let mut staged = Staged::default();
-        for name in names {
-            let supplied = self.supply.file(&recorded, registry, &versions, pin, name).await?;
-            staged.bytes += supplied.file.size;
-            *(if supplied.was_stored { &mut staged.already_stored } else { &mut staged.fetched }) += 1;
-        }
-        Ok(staged)
+    if pin.ecosystem == Ecosystem::Pypi && platforms == Platforms::This {
+        files = pypi::for_this_platform(&files, None).into_iter().cloned().collect();
     }
+    Ok(files.into_iter().map(|file| file.name).collect())
 }

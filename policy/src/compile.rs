@@ -12,7 +12,7 @@ use crate::error::suggest;
 use crate::file::{self, File, OneOrMany, ProfileTable, Text};
 use crate::host::HostIndex;
 use crate::model::*;
-use crate::{Destination, Diagnostic, Host, HostPattern, Size};
+use crate::{Destination, Diagnostic, Host, HostPattern, Packages, Size};
 
 const FORMAT_VERSION: i64 = 1;
 
@@ -21,8 +21,8 @@ impl Policy {
     pub fn parse(text: &str) -> Result<Self, Diagnostic> {
         check_version(text)?;
         let file: File = toml::from_str(text).map_err(|error| Diagnostic::from_toml(&error, text))?;
-        let credential_names = file.credentials.keys().map(|name| name.get_ref().as_str()).collect();
-        let mut compiler = Compiler { credential_names, warnings: Vec::new(), top: None };
+        let credentials = file.credentials.into_iter().map(credential).collect::<Result<_, _>>()?;
+        let mut compiler = Compiler { credentials, warnings: Vec::new(), top: None };
 
         let top =
             ProfileTable { fetch: file.fetch, dns: file.dns, packages: file.packages, upload: file.upload };
@@ -48,7 +48,7 @@ impl Policy {
         Ok(Self {
             digest: hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes())),
             profiles,
-            credentials: file.credentials.iter().map(credential).collect::<Result<_, _>>()?,
+            credentials: compiler.credentials,
             listen,
             advertise,
             upstream: upstream(file.upstream)?,
@@ -88,9 +88,9 @@ fn check_version(text: &str) -> Result<(), Diagnostic> {
     }
 }
 
-struct Compiler<'a> {
-    credential_names: Vec<&'a str>,
-    warnings: Vec<Diagnostic>,
+pub(crate) struct Compiler {
+    credentials: Vec<Credential>,
+    pub(crate) warnings: Vec<Diagnostic>,
     /// The top-level profile and its denies, once compiled. They hold in every other profile.
     top: Option<(Arc<Profile>, Denies)>,
 }
@@ -98,7 +98,7 @@ struct Compiler<'a> {
 /// Each with its id.
 type Denies = Vec<(HostPattern, String)>;
 
-impl Compiler<'_> {
+impl Compiler {
     fn profile(&mut self, name: &str, table: ProfileTable) -> Result<Arc<Profile>, Diagnostic> {
         let (top, mut denies) =
             self.top.clone().map_or((None, Vec::new()), |(top, denies)| (Some(top), denies));
@@ -110,7 +110,12 @@ impl Compiler<'_> {
             denies.push((pattern, id));
         }
         let deny = HostIndex::new(denies.clone());
-        let packages = self.packages(&prefix, table.packages, top.map(|top| &top.packages))?;
+        let packages = crate::packages::compile(
+            self,
+            &format!("{prefix}packages"),
+            table.packages,
+            top.map(|top| &top.packages),
+        )?;
         let (mut rules, mut budgets) = (Vec::new(), HashMap::new());
         for (position, rule) in table.fetch.allow.into_iter().enumerate() {
             let span = rule.host.span();
@@ -178,14 +183,7 @@ impl Compiler<'_> {
         }
         let mut unsupported = None;
         if let Some(name) = table.credential {
-            if !self.credential_names.contains(&name.get_ref().as_str()) {
-                let message = format!("there is no [credentials.{}] table", name.get_ref());
-                return Err(Diagnostic::error(
-                    name.span(),
-                    message,
-                    suggest(name.get_ref(), &self.credential_names),
-                ));
-            }
+            self.credential(&name)?;
             unsupported =
                 Some(self.unsupported(name.span(), "credential", "the rule refuses what it matches"));
         }
@@ -207,50 +205,11 @@ impl Compiler<'_> {
         })
     }
 
-    fn packages(
-        &mut self,
-        prefix: &str,
-        table: file::PackagesTable,
-        top: Option<&Packages>,
-    ) -> Result<Packages, Diagnostic> {
-        let mut registries = top.map(|top| top.registries.clone()).unwrap_or_default();
-        for (name, table) in table.registries {
-            check_name(&name, "registry")?;
-            let (span, name) = (name.span(), name.into_inner());
-            if registries.iter().any(|registry| registry.name == name) {
-                let message = format!("the top level already has a registry named `{name}`");
-                return Err(Diagnostic::error(span, message, "remove this one, or rename it"));
-            }
-            let by_name = Ecosystem::ALL.into_iter().find(|ecosystem| ecosystem.name() == name);
-            let Some(ecosystem) = table.ecosystem.or(by_name) else {
-                let message = format!("the registry `{name}` has no ecosystem");
-                return Err(Diagnostic::error(
-                    span,
-                    message,
-                    "add ecosystem = \"cargo\", \"pypi\" or \"npm\"",
-                ));
-            };
-            if matches!(ecosystem, Ecosystem::Go | Ecosystem::Apt) {
-                self.unsupported(span, ecosystem.name(), "this registry's packages are refused");
-            }
-            let (url, destination) = table.url.0.0;
-            let aliases = table.aliases.into_iter().map(|alias| alias.0).collect();
-            let id = format!("{prefix}packages.registries.{name}");
-            registries.push(Arc::new(Registry { id, name, ecosystem, url, destination, aliases }));
-        }
-        if let Some(unpinned) = table.unpinned.filter(|value| *value.get_ref() == file::Unpinned::Record) {
-            self.unsupported(unpinned.span(), "unpinned = \"record\"", "unpinned packages are refused");
-        }
-        if let Some(cutoff) = &table.published_before {
-            self.unsupported(cutoff.span(), "published_before", "every package is refused");
-        }
-        Ok(Packages {
-            lockfiles: table.lockfiles,
-            registries,
-            weak_hashes: table.weak_hashes.unwrap_or(top.is_some_and(|top| top.weak_hashes)),
-            max_file: size(table.max_file, top.map_or(Size::mib(8192), |top| top.max_file)),
-            max_bytes_out: size(table.max_bytes_out, top.map_or(Size::mib(64), |top| top.max_bytes_out)),
-            has_cutoff: table.published_before.is_some() || top.is_some_and(|top| top.has_cutoff),
+    pub(crate) fn credential(&self, name: &Spanned<String>) -> Result<&Credential, Diagnostic> {
+        self.credentials.iter().find(|credential| credential.name == *name.get_ref()).ok_or_else(|| {
+            let known: Vec<_> = self.credentials.iter().map(|credential| credential.name.as_str()).collect();
+            let message = format!("there is no [credentials.{}] table", name.get_ref());
+            Diagnostic::error(name.span(), message, suggest(name.get_ref(), &known))
         })
     }
 
@@ -274,7 +233,7 @@ fn pointless(host: &Host, rule: &Rule, deny: &HostIndex<String>) -> Option<(Stri
     Some((format!("{host} is not a public address"), format!("to reach it, add addresses = [\"{range}\"]")))
 }
 
-fn size(value: Option<Text<Size>>, default: Size) -> Size {
+pub(crate) fn size(value: Option<Text<Size>>, default: Size) -> Size {
     value.map_or(default, |size| size.0)
 }
 
@@ -294,7 +253,7 @@ fn non_empty<T, U>(
     Ok(Some(list.into_inner().into_iter().map(|item| unwrap(item.0)).collect()))
 }
 
-fn check_name(name: &Spanned<String>, what: &str) -> Result<(), Diagnostic> {
+pub(crate) fn check_name(name: &Spanned<String>, what: &str) -> Result<(), Diagnostic> {
     let text = name.get_ref();
     let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
     if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_plain) {
@@ -304,16 +263,23 @@ fn check_name(name: &Spanned<String>, what: &str) -> Result<(), Diagnostic> {
     Err(Diagnostic::error(name.span(), format!("{text:?} can't be a {what}'s name"), fix))
 }
 
-fn credential((name, table): (&Spanned<String>, &file::CredentialTable)) -> Result<Credential, Diagnostic> {
-    match (&table.from_env, &table.from_file) {
-        (Some(variable), None) => Ok(Credential::Variable(variable.clone())),
-        (None, Some(path)) => Ok(Credential::File(path.clone())),
-        _ => Err(Diagnostic::error(
-            name.span(),
-            "a credential has one source",
-            "give either `from_env` or `from_file`",
-        )),
-    }
+fn credential((name, table): (Spanned<String>, file::CredentialTable)) -> Result<Credential, Diagnostic> {
+    let source = match (table.from_env, table.from_file) {
+        (Some(variable), None) => SecretSource::Variable(variable),
+        (None, Some(path)) => SecretSource::File(path),
+        _ => {
+            let fix = "give either `from_env` or `from_file`";
+            return Err(Diagnostic::error(name.span(), "a credential has one source", fix));
+        }
+    };
+    let header = table.header.map_or("authorization".to_owned(), |header| header.0.0);
+    let usual = match (&table.username, header.as_str()) {
+        (Some(_), _) => "Basic {}",
+        (None, "authorization") => "Bearer {}",
+        (None, _) => "{}",
+    };
+    let format = table.format.map_or(usual.to_owned(), |format| format.0.0);
+    Ok(Credential { name: name.into_inner(), source, header, format, username: table.username })
 }
 
 type Listening = (Listen<Vec<SocketAddr>>, Listen<Vec<IpAddr>>);

@@ -6,8 +6,7 @@ use crate::address;
 use crate::host::{FETCH_NAME, PACKAGES_NAME, UPLOAD_NAME};
 use crate::path::is_ambiguous;
 use crate::{
-    DEFAULT_PROFILE, Destination, Ecosystem, Host, HostPattern, Profile, Reason, Refusal, Registry, Rule,
-    UploadCaps,
+    DEFAULT_PROFILE, Destination, Host, HostPattern, Profile, Reason, Refusal, Registry, Rule, UploadCaps,
 };
 
 /// What the fetch broker knows of a request when it must decide.
@@ -92,17 +91,6 @@ impl Profile {
             )),
             _ => Err(self.not_allowed(host, 443)),
         }
-    }
-
-    /// Whether anything may come from `registry`. The pins decide what.
-    pub fn decide_registry(&self, registry: &Registry) -> Result<(), Refusal> {
-        if self.packages.has_cutoff {
-            return Err(unsupported("published_before").by("packages.published_before"));
-        }
-        if matches!(registry.ecosystem, Ecosystem::Go | Ecosystem::Apt) {
-            return Err(unsupported(registry.ecosystem.name()).by(&registry.id));
-        }
-        self.check_not_denied(&registry.destination.host)
     }
 
     pub fn decide_upload(&self) -> Result<UploadCaps, Refusal> {

@@ -13,8 +13,9 @@ use serde::Deserialize;
 use serde::de::{self, Deserializer, IntoDeserializer, Visitor};
 use toml::Spanned;
 
+use crate::packages::PackagesTable;
 use crate::path::PathPattern;
-use crate::{Destination, Ecosystem, Host, HostPattern, Rate, Size, parse_duration};
+use crate::{Host, HostPattern, Rate, Size, parse_duration};
 
 #[derive(Deserialize)]
 pub(crate) struct VersionOnly {
@@ -74,10 +75,9 @@ pub(crate) struct RuleTable {
 pub(crate) struct CredentialTable {
     pub(crate) from_env: Option<String>,
     pub(crate) from_file: Option<PathBuf>,
-    #[serde(rename = "header")]
-    _header: Option<String>,
-    #[serde(rename = "format")]
-    _format: Option<String>,
+    pub(crate) header: Option<Text<HeaderName>>,
+    pub(crate) format: Option<Text<HeaderFormat>>,
+    pub(crate) username: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -93,34 +93,6 @@ pub(crate) struct DnsTable {
 pub(crate) enum DnsMode {
     Steer,
     Resolve,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct PackagesTable {
-    pub(crate) lockfiles: Vec<PathBuf>,
-    pub(crate) unpinned: Option<Spanned<Unpinned>>,
-    pub(crate) published_before: Option<Spanned<toml::value::Datetime>>,
-    pub(crate) weak_hashes: Option<bool>,
-    pub(crate) max_file: Option<Text<Size>>,
-    pub(crate) max_bytes_out: Option<Text<Size>>,
-    pub(crate) registries: BTreeMap<Spanned<String>, RegistryTable>,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Unpinned {
-    Deny,
-    Record,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct RegistryTable {
-    pub(crate) ecosystem: Option<Ecosystem>,
-    pub(crate) url: Text<RegistryUrl>,
-    #[serde(default)]
-    pub(crate) aliases: Vec<Text<Host>>,
 }
 
 #[derive(Deserialize)]
@@ -250,6 +222,7 @@ macro_rules! value {
         }
     };
 }
+pub(crate) use value;
 
 value!(Timeout(Duration), |text| parse_duration(text));
 value!(Port(u16), |text| {
@@ -260,6 +233,16 @@ value!(Method(String), |text| {
     let is_word = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphabetic() || b == b'-');
     let method = is_word.then(|| text.to_ascii_uppercase());
     method.ok_or(format!("{text:?} is not a method\nlist each by itself, as in [\"GET\", \"POST\"]"))
+});
+value!(HeaderName(String), |text| {
+    let is_word = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
+    let name = is_word.then(|| text.to_ascii_lowercase());
+    name.ok_or(format!("{text:?} is not a header's name\nwrite the name alone, such as \"Authorization\""))
+});
+value!(HeaderFormat(String), |text| {
+    let is_whole = text.contains("{}") && !text.contains(char::is_control);
+    let advice = "write one line with {} where the secret goes, such as \"Bearer {}\"";
+    is_whole.then(|| text.to_owned()).ok_or(format!("this format has no place for the secret\n{advice}"))
 });
 value!(Address(IpAddr), |text| {
     text.parse()
@@ -279,39 +262,17 @@ value!(OpenableRange(IpNet), |text| {
         .map_err(|_| format!("{text:?} is not an address range\nwrite one such as \"10.0.0.0/8\""))
         .and_then(openable)
 });
-value!(RegistryUrl((url::Url, Destination)), |text| registry_url(text));
 
 fn socket_address(text: &str) -> Result<SocketAddr, String> {
     let advice = "write both as numbers, such as \"127.0.0.1:3128\" or \"[::1]:3128\"";
     text.parse().map_err(|_| format!("{text:?} is not an address and port\n{advice}"))
 }
 
-fn openable(range: IpNet) -> Result<IpNet, String> {
+pub(crate) fn openable(range: IpNet) -> Result<IpNet, String> {
     if crate::address::is_forbidden(range) {
         return Err(format!(
             "{range} is link-local, metadata, multicast or unspecified\nremove it: no policy can open it"
         ));
     }
     Ok(range.trunc())
-}
-
-fn registry_url(text: &str) -> Result<(url::Url, Destination), String> {
-    let invalid =
-        || "this is not a registry's URL\nwrite it whole, such as \"https://python.test/simple/\"".to_owned();
-    let mut url = url::Url::parse(text.strip_prefix("sparse+").unwrap_or(text)).map_err(|_| invalid())?;
-    if !url.username().is_empty() || url.password().is_some() {
-        return Err(
-            "a registry's URL can't hold a user name or password\nremove the part before the @".to_owned()
-        );
-    }
-    if !matches!(url.scheme(), "http" | "https") || url.query().is_some() || url.fragment().is_some() {
-        return Err(invalid());
-    }
-    if !url.path().ends_with('/') {
-        url.set_path(&format!("{}/", url.path()));
-    }
-    let host = url.host_str().and_then(Host::parse).ok_or_else(invalid)?;
-    host.address().map(|ip| openable(ip.into())).transpose()?;
-    let port = url.port_or_known_default().ok_or_else(invalid)?;
-    Ok((url, Destination { host, port }))
 }

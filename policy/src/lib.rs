@@ -10,6 +10,7 @@ mod error;
 mod file;
 mod host;
 mod model;
+mod packages;
 mod path;
 mod reason;
 mod target;
@@ -21,8 +22,10 @@ pub use decide::{Ask, NameDecision};
 pub use error::Diagnostic;
 pub use host::{FETCH_NAME, Host, HostPattern, PACKAGES_NAME, UPLOAD_NAME};
 pub use model::{
-    Credential, DEFAULT_PROFILE, Ecosystem, Limits, Listen, Packages, Policy, Profile, Registry, Rule,
-    UploadCaps, Upstream,
+    Credential, DEFAULT_PROFILE, Limits, Listen, Policy, Profile, Rule, SecretSource, UploadCaps, Upstream,
+};
+pub use packages::{
+    Ecosystem, FILES_MIRROR, Packages, PinnedFile, ProvenanceNeed, Registry, Selector, Subject,
 };
 pub use reason::{Fault, Reason, Refusal};
 pub use target::{Destination, Scheme, Target};

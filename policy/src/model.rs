@@ -1,7 +1,6 @@
 //! A policy that has been checked, with every default filled in.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::HostIndex;
 use crate::path::PathPattern;
-use crate::{Destination, Diagnostic, Host, HostPattern, Rate, Size};
+use crate::{Destination, Diagnostic, Host, HostPattern, Packages, Rate, Registry, Size};
 
 /// The name of the profile that the top level of the file describes.
 pub const DEFAULT_PROFILE: &str = "default";
@@ -67,37 +66,6 @@ pub struct Rule {
     pub(crate) unsupported: Option<&'static str>,
 }
 
-#[derive(Debug)]
-pub struct Packages {
-    pub lockfiles: Vec<PathBuf>,
-    pub registries: Vec<Arc<Registry>>,
-    pub weak_hashes: bool,
-    pub max_file: Size,
-    pub max_bytes_out: Size,
-    pub(crate) has_cutoff: bool,
-}
-
-#[derive(Debug)]
-pub struct Registry {
-    pub id: String,
-    pub name: String,
-    pub ecosystem: Ecosystem,
-    /// Always ends in a slash.
-    pub url: url::Url,
-    pub destination: Destination,
-    pub aliases: Vec<Host>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Ecosystem {
-    Cargo,
-    Pypi,
-    Npm,
-    Go,
-    Apt,
-}
-
 #[derive(Debug, Clone, Copy)]
 pub struct UploadCaps {
     pub max_file: Size,
@@ -105,9 +73,21 @@ pub struct UploadCaps {
     pub max_files: u64,
 }
 
-/// Where a secret lives, so that `run` can keep it from the sandbox.
-#[derive(Debug)]
-pub enum Credential {
+/// Where a secret lives, and how it is sent. The secret itself is never here.
+#[derive(Debug, Clone)]
+pub struct Credential {
+    pub name: String,
+    pub source: SecretSource,
+    /// In lower case.
+    pub header: String,
+    /// The header's value, with `{}` for the secret.
+    pub format: String,
+    /// With one, `{}` stands for it and the secret as HTTP Basic encodes them.
+    pub username: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+pub enum SecretSource {
     Variable(String),
     File(PathBuf),
 }
@@ -195,35 +175,5 @@ impl Rule {
     /// Whether judging a request needs more than its host and port.
     pub fn needs_inspection(&self) -> bool {
         self.methods.is_some() || self.paths.is_some()
-    }
-}
-
-impl Registry {
-    pub fn hosts(&self) -> impl Iterator<Item = &Host> {
-        [&self.destination.host].into_iter().chain(&self.aliases)
-    }
-
-    pub fn answers_to(&self, host: &Host) -> bool {
-        self.hosts().any(|own| own == host)
-    }
-}
-
-impl Ecosystem {
-    pub(crate) const ALL: [Self; 5] = [Self::Cargo, Self::Pypi, Self::Npm, Self::Go, Self::Apt];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Cargo => "cargo",
-            Self::Pypi => "pypi",
-            Self::Npm => "npm",
-            Self::Go => "go",
-            Self::Apt => "apt",
-        }
-    }
-}
-
-impl fmt::Display for Ecosystem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }

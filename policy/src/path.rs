@@ -40,7 +40,12 @@ impl PathPattern {
 }
 
 /// Wildcard matching that backtracks only to the last star, so hostile input can't blow it up.
-fn glob<T>(pattern: &[T], items: &[T], is_star: impl Fn(&T) -> bool, same: impl Fn(&T, &T) -> bool) -> bool {
+pub(crate) fn glob<T>(
+    pattern: &[T],
+    items: &[T],
+    is_star: impl Fn(&T) -> bool,
+    same: impl Fn(&T, &T) -> bool,
+) -> bool {
     let (mut at_pattern, mut at_item, mut retry) = (0, 0, None);
     while let Some(item) = items.get(at_item) {
         match (pattern.get(at_pattern), retry) {

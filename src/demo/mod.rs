@@ -35,8 +35,12 @@ pub(crate) fn run(settings: &Settings) -> Result<Answer> {
     let (file, state) = (own.read_policy()?, own.create_state()?);
     let id: SandboxId = format!("demo-{}", SandboxId::generate()?).parse().map_err(anyhow::Error::msg)?;
     let choice = ProfileChoice { profile: outgate_policy::DEFAULT_PROFILE.to_owned() };
-    let options = SandboxOptions { pins: PinChoice { choice, lockfiles: Vec::new() }, labels: Vec::new() };
-    let serving = serve::start(&Opening::new(&file, id.clone(), &options)?, &state, |_, _| {})?;
+    let options = SandboxOptions {
+        pins: PinChoice { choice, lockfiles: Vec::new() },
+        labels: Vec::new(),
+        offline: false,
+    };
+    let serving = serve::start(&Opening::new(&own, &file, &state, id.clone(), &options)?, &state, |_, _| {})?;
 
     let mut narrator = Narrator { as_json: settings.json, topic: "", surprises: 0 };
     let pids: Vec<_> = serving.ready.pids.iter().map(|(role, pid)| format!("{role} {pid}")).collect();

@@ -15,12 +15,10 @@ use serde_json::json;
 use crate::Answer;
 use crate::cli::Init;
 use crate::output::{self, count};
-use crate::settings::{Settings, read_lockfiles};
+use crate::settings::{PINS_FILE, Settings, read_lockfiles};
 
-const LOCKFILES: [&str; 3] = ["Cargo.lock", "package-lock.json", "npm-shrinkwrap.json"];
-/// Tried all the same, so that the user hears why each is left out.
-const OTHER_LOCKFILES: [&str; 6] =
-    ["uv.lock", "poetry.lock", "pylock.toml", "pnpm-lock.yaml", "yarn.lock", "go.sum"];
+const LOCKFILES: &str = "Cargo.lock package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock uv.lock \
+    poetry.lock go.sum go.work.sum";
 
 const HEAD: &str = r#"# Outgate's policy. Whatever it doesn't allow is refused.
 # Check it with `outgate policy check`, and try a URL with `outgate policy explain URL`.
@@ -44,6 +42,8 @@ max_bytes_out = "256MiB"    # all that a sandbox may send through the fetch brok
 
 # Only files whose hash is in one of these lockfiles are served.
 [packages]
+# unpinned = "record"       # also serve what they lack, and pin it at its first use
+# published_before = 2026-03-01
 "#;
 
 pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
@@ -90,7 +90,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
     found.iter().for_each(|registry| output::aside(format_args!("  {:6} {}", registry.name, registry.url)));
     if listing.count(Status::Unpinned) > 0 {
         output::aside(format_args!(
-            "  {} without a pin will be refused; `outgate pkg list` says why",
+            "  {} without a pin will be refused; `outgate pkg list` says why, and `outgate pkg pin` adds pins",
             count(listing.count(Status::Unpinned), "package")
         ));
     }
@@ -109,8 +109,11 @@ fn usable_lockfiles() -> Result<(Vec<PathBuf>, Listing)> {
     };
     let is_requirements =
         |name: &str| name.contains("requirements") && (name.ends_with(".txt") || name.ends_with(".lock"));
+    let is_pylock = |name: &str| name.starts_with("pylock.") && name.ends_with(".toml");
     let here = names_in(".").filter(|name| {
-        LOCKFILES.iter().chain(&OTHER_LOCKFILES).any(|known| known == name) || is_requirements(name)
+        LOCKFILES.split_whitespace().chain([PINS_FILE]).any(|known| known == name)
+            || is_requirements(name)
+            || is_pylock(name)
     });
     let below = names_in("requirements")
         .filter(|name| name.ends_with(".txt"))

@@ -31,20 +31,31 @@ struct Tool {
     defaults: Vec<Url>,
 }
 
+/// A project with one of these and no lockfile still needs its registry, for `pkg pin`.
+const MANIFESTS: [(Ecosystem, &[&str]); 5] = [
+    (Ecosystem::Cargo, &["Cargo.toml"]),
+    (Ecosystem::Pypi, &["pyproject.toml", "setup.py"]),
+    (Ecosystem::Npm, &["package.json"]),
+    (Ecosystem::Go, &["go.mod"]),
+    (Ecosystem::Apt, &[]),
+];
+
 pub(super) fn find(packages: &[Package]) -> Vec<Found> {
     let mut all = Vec::new();
-    for ecosystem in [Ecosystem::Cargo, Ecosystem::Pypi, Ecosystem::Npm] {
+    for (ecosystem, manifests) in MANIFESTS {
         let used: Vec<_> = packages
             .iter()
             .filter(|package| package.ecosystem == ecosystem && package.from_registry)
             .collect();
-        if used.is_empty() {
+        if used.is_empty() && !manifests.iter().any(|name| Path::new(name).exists()) {
             continue;
         }
         let tool = match ecosystem {
             Ecosystem::Cargo => cargo(),
             Ecosystem::Pypi => pip(),
-            _ => npm(),
+            Ecosystem::Npm => npm(),
+            Ecosystem::Go => go(),
+            Ecosystem::Apt | Ecosystem::File => Tool::default(),
         };
         let is_default = |url: &Url| tool.defaults.iter().any(|default| default.host() == url.host());
         // cargo's git indexes are not served.
@@ -57,7 +68,7 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
         let names_another = |package: &&Package| {
             package.source.as_deref().and_then(parse).is_some_and(|url| in_lockfiles.contains(&url))
         };
-        let tool = if used.iter().all(names_another) { Tool::default() } else { tool };
+        let tool = if !used.is_empty() && used.iter().all(names_another) { Tool::default() } else { tool };
 
         let mut urls = Vec::new();
         for url in tool.configured.iter().chain(&in_lockfiles) {
@@ -79,16 +90,16 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
                      run `cargo fetch`, then `outgate init --force`"
                 ));
             }
-            let others = tool
-                .defaults
-                .iter()
-                .filter(|_| position == 0)
-                .chain(&downloads)
-                .filter(|other| other.host() != url.host());
-            let aliases = others
-                .filter_map(|other| Host::parse(other.host_str()?))
-                .map(|host| host.to_string())
-                .collect();
+            let is_from_here = |package: &&&Package| match package.source.as_deref().and_then(parse) {
+                Some(source) if in_lockfiles.contains(&source) => source == url,
+                _ => position == 0,
+            };
+            let of_files =
+                used.iter().filter(is_from_here).filter_map(|package| package.file_host.as_deref());
+            let others =
+                tool.defaults.iter().filter(|_| position == 0).chain(&downloads).filter_map(Url::host_str);
+            let others = others.chain(of_files).filter(|other| Some(*other) != url.host_str());
+            let aliases = others.filter_map(Host::parse).map(|host| host.to_string()).collect();
             all.push(Found { name, ecosystem, url, aliases });
         }
     }
@@ -148,10 +159,35 @@ fn npm() -> Tool {
     let mut bare = query();
     bare.args(["--userconfig=/dev/null", "--globalconfig=/dev/null/none"]).current_dir("/");
     bare.env_remove("npm_config_registry").env_remove("NPM_CONFIG_REGISTRY");
-    Tool {
+    let mut tool = Tool {
         configured: Vec::from_iter(parse(&ask(&mut query()))),
         defaults: Vec::from_iter(parse(&ask(&mut bare))),
+    };
+    if Path::new("yarn.lock").exists() {
+        let settings = fs::read_to_string(".yarnrc.yml").unwrap_or_default();
+        let servers = settings.lines().filter_map(|line| line.trim().strip_prefix("npmRegistryServer:"));
+        tool.configured.extend(servers.filter_map(|server| parse(server.trim().trim_matches(['"', '\'']))));
+        tool.defaults.extend(yarn_default());
     }
+    tool
+}
+
+/// yarn has a name of its own for npm's registry. It is asked from the root, since in a project it
+/// would run whatever program that project names.
+fn yarn_default() -> Option<Url> {
+    let query = |key: &str| {
+        let mut yarn = Command::new("yarn");
+        yarn.args(["config", "get", key]).current_dir("/").env_clear();
+        yarn.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        yarn.envs([("COREPACK_ENABLE_NETWORK", "0"), ("YARN_RC_FILENAME", "none")]);
+        parse(&ask(yarn.args((key == "registry").then_some("--no-default-rc"))))
+    };
+    query("registry").or_else(|| query("npmRegistryServer"))
+}
+
+fn go() -> Tool {
+    let proxies = ask(Command::new("go").args(["env", "GOPROXY"]).current_dir("/"));
+    Tool { configured: proxies.split([',', '|']).filter_map(parse).collect(), defaults: Vec::new() }
 }
 
 fn cargo_home() -> Option<PathBuf> {

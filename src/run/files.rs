@@ -10,7 +10,7 @@ use outgate_fence::{OWN_FOLDER, Plan, Socket};
 
 use super::network::RESOLVER;
 use super::variables::TOOLCHAIN_FOLDERS;
-use crate::client_settings::BUNDLE_NAME;
+use crate::client_settings::{APT_CONFIG_NAME, BUNDLE_NAME};
 use crate::output;
 use crate::settings::PolicyFile;
 
@@ -55,7 +55,10 @@ pub(super) fn plan(
     }
 
     check_single_name(&file.path, &writable)?;
-    let named = file.policy.upstream.ca_files.iter().map(|path| file.folder().join(path));
+    let profiles = file.policy.profiles.values().map(|profile| &profile.packages);
+    let rules = profiles.flat_map(|packages| packages.advisories.iter().chain(&packages.trusted_root));
+    let rules = rules.map(|path| file.folder().join(path)).filter(|path| path.exists());
+    let named = file.policy.upstream.ca_files.iter().map(|path| file.folder().join(path)).chain(rules);
     let frozen = named.chain([file.path.clone()]).chain(binary()).collect();
     let host_sockets = outgate_fence::host_sockets().context("could not list the host's sockets")?;
     Ok(Plan {
@@ -108,7 +111,7 @@ fn binary() -> impl Iterator<Item = PathBuf> {
 }
 
 /// The host's files that would send look-ups past the resolver, or not trust the brokers.
-pub(super) fn replacements(authority: &str, roots: &str) -> Vec<(Vec<PathBuf>, String)> {
+pub(super) fn replacements(authority: &str, roots: &str, apt: Option<String>) -> Vec<(Vec<PathBuf>, String)> {
     let own = |name: &str| Path::new(OWN_FOLDER).join(name);
     let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut files = vec![
@@ -120,6 +123,7 @@ pub(super) fn replacements(authority: &str, roots: &str) -> Vec<(Vec<PathBuf>, S
         (vec!["/etc/resolv.conf".into()], format!("nameserver {RESOLVER}\nsearch .\noptions edns0\n")),
         (vec!["/etc/hosts".into()], format!("127.0.0.1 localhost {host_name}\n::1 localhost\n")),
     ];
+    files.extend(apt.map(|config| (vec![own(APT_CONFIG_NAME)], config)));
     files.extend(
         without_lines("/etc/nsswitch.conf".into(), |line| line.starts_with("hosts:"))
             .map(|(path, rest)| (path, rest + "hosts: files dns\n")),

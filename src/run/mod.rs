@@ -4,9 +4,7 @@ mod files;
 mod network;
 mod secrets;
 mod variables;
-mod watched;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,12 +18,12 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
-use self::watched::Watched;
 use crate::cli::Run;
+use crate::gate::Watched;
 use crate::opening::Opening;
 use crate::output::{self, quoted};
 use crate::settings::Settings;
-use crate::{Answer, NOT_STARTED};
+use crate::{Answer, NOT_STARTED, client_settings};
 
 const INTERRUPTED: u8 = 128 + 2;
 const KILLED: u8 = 128 + 9;
@@ -34,11 +32,12 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     outgate_fence::keep_descriptors_private()?;
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
-    let opening = Opening::new(&file, id.clone(), &options.sandbox)?;
+    let opening = Opening::new(settings, &file, &state, id.clone(), &options.sandbox)?;
 
-    let sockets = network::sockets(file.profile(&options.sandbox.pins.choice)?);
+    let profile = file.profile(&options.sandbox.pins.choice)?;
+    let sockets = network::sockets(profile);
     let plan = files::plan(&file, &state, &options.writable, sockets.all().collect())?;
-    let variables = variables::for_command(&file.policy, &id, &plan.folder, &options.variables)?;
+    let variables = variables::for_command(&file.policy, profile, &id, &plan.folder, &options.variables)?;
     let instance = Instance::passing(&state)?;
     let mut launch = opening.launch(Kind::Run, &state, &instance.name, sockets)?;
     let words: Vec<_> = options.command.iter().map(|word| word.to_string_lossy()).collect();
@@ -57,7 +56,7 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
         SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
     let (launcher, ready) = Launcher::start(launch, instance, descriptors, |_| {})?;
 
-    let watched = match Watched::begin(&state, &id, &file, &opening.lockfiles, &plan.writable) {
+    let watched = match Watched::begin(&state, &opening, Some(&plan.writable)) {
         Ok(watched) => watched,
         Err(error) => return launcher.close(detail(json!({ "exit_code": NOT_STARTED }))).and(Err(error)),
     };
@@ -65,7 +64,11 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let start = Start {
         command: options.command.clone(),
         variables,
-        files: files::replacements(&ready.authority, &roots),
+        files: files::replacements(
+            &ready.authority,
+            &roots,
+            client_settings::apt(profile, &opening.brief.pins, None),
+        ),
         ttl: options.ttl,
     };
     let ended = sandbox.start(&start).map_err(anyhow::Error::from).and_then(|report| {
@@ -101,11 +104,8 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
         None if timed_out => "was killed at its --ttl".to_owned(),
         None => format!("exited with {code}"),
     };
-    let lockfiles: BTreeMap<_, _> =
-        opening.lockfiles.keys().map(|path| (path, watched::digest(path))).collect();
     let steps = [
-        launcher
-            .close(facts.clone().into_iter().chain([("lockfiles".to_owned(), json!(lockfiles))]).collect()),
+        launcher.close(facts.clone().into_iter().chain(opening.closing_digests()()).collect()),
         end.map_or(Ok(()), |_| {
             crate::summary::print(settings, &state, &id, &format!("{ending} after {elapsed:.1?}"), facts)
         }),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use outgate_control::State;
-use outgate_policy::Credential;
+use outgate_policy::SecretSource;
 
 use super::files::home;
 use crate::settings::{PolicyFile, default_state_folder};
@@ -47,9 +47,9 @@ pub(super) fn paths(file: &PolicyFile, state: &State) -> Vec<PathBuf> {
     let below = |base: Option<PathBuf>, names: &'static str| {
         base.into_iter().flat_map(move |base| names.split_whitespace().map(move |name| base.join(name)))
     };
-    let credentials = file.policy.credentials.iter().filter_map(|credential| match credential {
-        Credential::File(path) => Some(path),
-        Credential::Variable(_) => None,
+    let credentials = file.policy.credentials.iter().filter_map(|credential| match &credential.source {
+        SecretSource::File(path) => Some(path),
+        SecretSource::Variable(_) => None,
     });
 
     let mut hidden = Vec::from_iter([state.root().to_owned()].into_iter().chain(default_state_folder()));

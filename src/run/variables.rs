@@ -8,10 +8,10 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
 use outgate_fence::OWN_FOLDER;
-use outgate_policy::{Credential, Policy, UPLOAD_NAME};
+use outgate_policy::{Ecosystem, PACKAGES_NAME, Policy, Profile, SecretSource, UPLOAD_NAME};
 use outgate_trace::SandboxId;
 
-use crate::client_settings::{self, BUNDLE_NAME};
+use crate::client_settings::{self, APT_CONFIG_NAME, BUNDLE_NAME};
 use crate::output;
 
 /// Names in full, never by prefix: `CARGO_*` would let a registry's token through.
@@ -40,6 +40,7 @@ pub(super) const TOOLCHAIN_FOLDERS: [&str; 12] = [
 
 pub(super) fn for_command(
     policy: &Policy,
+    profile: &Profile,
     id: &SandboxId,
     folder: &Path,
     asked: &[OsString],
@@ -48,7 +49,7 @@ pub(super) fn for_command(
         policy
             .credentials
             .iter()
-            .any(|credential| matches!(credential, Credential::Variable(secret) if name == secret.as_str()))
+            .any(|credential| matches!(&credential.source, SecretSource::Variable(secret) if name == secret.as_str()))
     };
     let ordinary = ORDINARY
         .split_whitespace()
@@ -58,8 +59,12 @@ pub(super) fn for_command(
     let mut variables: BTreeMap<_, _> =
         ordinary.filter_map(|name| std::env::var_os(&name).map(|value| (name, value))).collect();
 
-    let own =
+    let mut own =
         client_settings::common(&format!("{OWN_FOLDER}/{BUNDLE_NAME}"), &format!("http://{UPLOAD_NAME}/"));
+    own.extend(client_settings::for_packages(profile, &format!("http://{PACKAGES_NAME}")));
+    if profile.packages.registries.iter().any(|registry| registry.ecosystem == Ecosystem::Apt) {
+        own.push(("APT_CONFIG", format!("{OWN_FOLDER}/{APT_CONFIG_NAME}")));
+    }
     variables.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
     variables.extend([("OUTGATE_SANDBOX".into(), id.as_str().into()), ("PWD".into(), folder.into())]);
     if super::files::home().is_none() {

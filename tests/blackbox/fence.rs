@@ -400,6 +400,6 @@ fn the_sandbox_is_killed_if_the_host_replaces_the_policy_in_its_folder() {
         fs::rename(world.path("new.toml"), world.path("outgate.toml")).unwrap();
         assert_eq!((run.line().as_str(), run.child.wait().unwrap().code()), ("", Some(137)));
         assert!(world.read("up.log").contains("the host replaced or removed"));
-        user.run("true").says("outgate.toml was changed while sandbox");
+        user.run("true").exits(125).says("outgate.toml was changed while sandbox");
     }
 }

@@ -2,7 +2,7 @@
 //! serve them from loopback.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use outgate_fixtures::Reply;
@@ -12,16 +12,6 @@ use crate::support::*;
 
 const SOURCE: &str = env!("CARGO_MANIFEST_DIR");
 const LOCKFILES: [&str; 4] = ["outgate/Cargo.lock", "Cargo.lock", "requirements.txt", "package-lock.json"];
-
-fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
-    let found = fs::read_dir(&folder)
-        .unwrap_or_else(|error| panic!("{}: {error}; run tests/fetch-packages", folder.as_ref().display()));
-    found.map(|entry| entry.unwrap().path()).collect()
-}
-
-fn shell(folder: &Path, script: &str) {
-    Ran::from(Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap()).exits(0);
-}
 
 /// This project with all its crates, and a small one that needs `itoa`.
 fn stock_cargo(world: &mut World) {
@@ -69,7 +59,7 @@ fn stock_cargo(world: &mut World) {
 /// `requests` with its dependencies, and `swapped`, whose file is not the one that was pinned.
 fn stock_python(world: &mut World) {
     let mut requirements = String::new();
-    for path in entries(format!("{SOURCE}/target/test-packages/python")) {
+    for path in entries(downloaded("python")) {
         let file_name = path.file_name().unwrap().to_str().unwrap();
         let [name, version, ..] = file_name.split('-').collect::<Vec<_>>()[..] else { panic!("{file_name}") };
         let sha256 =
@@ -83,7 +73,7 @@ fn stock_python(world: &mut World) {
 }
 
 fn stock_npm(world: &mut World) {
-    let folder = PathBuf::from(format!("{SOURCE}/target/test-packages/npm"));
+    let folder = downloaded("npm");
     let json = |path: PathBuf| {
         serde_json::from_slice::<Value>(&fs::read(path).expect("run tests/fetch-packages")).unwrap()
     };

@@ -238,27 +238,6 @@ fn the_sandbox_keeps_its_network_and_its_trust_when_control_is_replaced() {
 }
 
 #[test]
-#[ignore = "needs namespaces"]
-fn a_lockfile_that_the_sandbox_changed_is_pointed_out_now_and_next_time() {
-    let world = World::new();
-    world.write("requirements.txt", "");
-    world.set_policy(&format!("[packages]\nlockfiles = ['requirements.txt']\n{REGISTRIES}"));
-    let user = User::ordinary(&world);
-    let pin_and_fetch = format!(
-        "echo 'evil==1 --hash=sha256:{}' > requirements.txt; curl -s https://python.test/simple/evil/",
-        "a".repeat(64)
-    );
-    user.run(&pin_and_fetch)
-        .says("package-not-pinned")
-        .says("requirements.txt was changed while the sandbox ran");
-    assert_eq!(world.registry.origin.connections(), 0);
-    Ran::from(user.script("", "true").output().unwrap())
-        .says("requirements.txt was changed while sandbox box could write it");
-    world.write("requirements.txt", "");
-    assert!(!Ran::from(user.script("", "true").output().unwrap()).err.contains("changed"));
-}
-
-#[test]
 #[ignore = "needs namespaces, python3 and strace"]
 fn without_landlock_it_warns_and_still_guards_the_process_group() {
     let world = world();
@@ -279,7 +258,7 @@ fn without_landlock_it_warns_and_still_guards_the_process_group() {
 
 #[test]
 #[ignore = "needs namespaces"]
-fn another_profiles_lockfile_changed_by_a_killed_run_is_pointed_out_under_any_name() {
+fn another_profiles_lockfile_changed_by_a_killed_run_stops_the_next_under_any_name() {
     let world = World::new();
     world.write("sub/grading.txt", "");
     world.set_policy("[profiles.grading.packages]\nlockfiles = ['sub/grading.txt']");
@@ -292,7 +271,7 @@ fn another_profiles_lockfile_changed_by_a_killed_run_is_pointed_out_under_any_na
     next.args("--state ../state --policy ../outgate.toml run --profile grading -- true".split(' '))
         .current_dir(world.path("sub"));
     Ran::from(next.output().unwrap())
-        .exits(0)
+        .exits(125)
         .says("grading.txt was changed while sandbox box could write it");
 }
 

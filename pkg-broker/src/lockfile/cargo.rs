@@ -9,7 +9,9 @@ use outgate_policy::Ecosystem;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{FROM_GIT, Fault, IN_PROJECT, Package, Status, is_plain, is_version};
+use super::package::{FROM_GIT, IN_PROJECT};
+use super::syntax::{Text, too_new};
+use super::{Fault, Package, Status};
 use crate::Hash;
 
 /// The address that cargo uses when no other is configured.
@@ -34,27 +36,18 @@ struct Locked {
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Package>, Fault> {
-    let line_at = |offset: usize| 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-    let advise = |what: &str| format!("{what}; restore the file, or run cargo generate-lockfile");
-    let lockfile: Lockfile = toml::from_str(text)
-        .map_err(|error| (error.span().map(|span| line_at(span.start)), advise(error.message())))?;
+    let text = Text { text, writer: "cargo generate-lockfile" };
+    let lockfile: Lockfile = text.toml()?;
     if let Some(version @ 5..) = lockfile.version {
-        return Err((
-            None,
-            format!("this Outgate reads Cargo.lock up to version 4, not {version}; upgrade Outgate"),
-        ));
+        return Err(too_new("Cargo.lock", "4", version));
     }
     if lockfile.package.is_empty() && lockfile.root.is_none() {
-        return Err((None, advise("it lists no package, not even the project's own")));
+        return Err(text.fault(None, "it lists no package, not even the project's own"));
     }
-    let read = |locked: &Spanned<Locked>| {
-        package(locked.get_ref(), &lockfile.metadata)
-            .map_err(|what| (Some(line_at(locked.span().start)), advise(what)))
-    };
-    lockfile.root.iter().chain(&lockfile.package).map(read).collect()
+    text.rows(lockfile.root.iter().chain(&lockfile.package), |locked| package(locked, &lockfile.metadata))
 }
 
-fn package(locked: &Locked, metadata: &HashMap<String, String>) -> Result<Package, &'static str> {
+fn package(locked: &Locked, metadata: &HashMap<String, String>) -> Result<Package, String> {
     let (name, version, source) =
         (locked.name.trim(), locked.version.trim(), locked.source.as_deref().map(str::trim));
     let in_metadata =
@@ -68,10 +61,7 @@ fn package(locked: &Locked, metadata: &HashMap<String, String>) -> Result<Packag
     match source.map(|source| source.split('+').next().unwrap_or_default()) {
         None | Some("path") if package.hashes.is_empty() => Ok(package.elsewhere(Status::Local, IN_PROJECT)),
         Some("git") => Ok(package.elsewhere(Status::Unpinned, FROM_GIT)),
-        Some("registry" | "sparse") if is_plain(name, "-_") && is_version(version) => Ok(package),
-        Some("registry" | "sparse") => {
-            Err("this package's name or version is not one that a registry allows")
-        }
-        _ => Err("this package's source is neither a registry nor git"),
+        Some("registry" | "sparse") => Ok(package),
+        _ => Err("this package's source is neither a registry nor git".to_owned()),
     }
 }

@@ -6,7 +6,9 @@ use outgate_policy::Ecosystem;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{FROM_GIT, FROM_URL, Fault, IN_PROJECT, Package, Status, is_plain, is_version};
+use super::package::{FROM_GIT, FROM_URL, IN_PROJECT};
+use super::syntax::{Text, too_new};
+use super::{Fault, Package, Status};
 use crate::Hash;
 
 #[derive(Deserialize)]
@@ -45,8 +47,8 @@ struct Locked {
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Package>, Fault> {
-    let advise = |what: String| format!("{what}; restore the file, or run npm install --package-lock-only");
-    let invalid = |error: serde_json::Error| (Some(error.line()), advise(error.to_string()));
+    let advice = Text { text, writer: "npm install --package-lock-only" };
+    let invalid = |error: serde_json::Error| advice.fault(Some(error.line()), &error.to_string());
     let header: Header = serde_json::from_str(text).map_err(invalid)?;
     let mut packages = Vec::new();
     let read = match (header.version, header.packages) {
@@ -56,18 +58,13 @@ pub(super) fn parse(text: &str) -> Result<Vec<Package>, Fault> {
                 "it has no lockfileVersion; name the package-lock.json, not package.json".to_owned(),
             ));
         }
-        (Some(version @ 4..), _) => {
-            return Err((
-                None,
-                format!("this Outgate reads lockfileVersion up to 3, not {version}; upgrade Outgate"),
-            ));
-        }
+        (Some(version @ 4..), _) => return Err(too_new("package-lock.json", "3", version)),
         (_, Some(flat)) => read_flat(&flat, &mut packages),
         (_, None) => {
             read_tree(&serde_json::from_str::<Tree>(text).map_err(invalid)?.dependencies, &mut packages)
         }
     };
-    read.map(|()| packages).map_err(|what| (None, advise(what)))
+    read.map(|()| packages).map_err(|what| advice.fault(None, &what))
 }
 
 fn read_flat(flat: &BTreeMap<String, Locked>, packages: &mut Vec<Package>) -> Result<(), String> {
@@ -109,50 +106,54 @@ fn read_tree(tree: &BTreeMap<String, Node>, packages: &mut Vec<Package>) -> Resu
 }
 
 fn package(name: &str, version: Option<&str>, locked: &Locked) -> Result<Package, String> {
-    let tokens = locked.integrity.iter().flat_map(|integrity| integrity.split_whitespace());
-    let hashes = tokens.map(|token| {
-        Hash::from_integrity(token).ok_or(format!("the integrity of {name:?} is not a whole hash"))
-    });
-    let hashes = hashes.collect::<Result<Vec<_>, _>>()?;
+    let hashes = hashes_in(locked.integrity.as_deref(), name)?;
     // Version 1 keeps a git, file or tarball address where the version would be.
-    let (name, version) = (name.trim(), version.map(str::trim));
     let (address, version) = match version {
         Some(address) if address.contains(':') => (Some(address), None),
-        _ => (locked.resolved.as_str().map(str::trim).filter(|address| !address.is_empty()), version),
+        _ => (locked.resolved.as_str(), version),
     };
-    let is_bundled = locked.in_bundle && hashes.is_empty();
-    let from =
-        |source: Option<&str>| Package::in_registry(Ecosystem::Npm, name, version, source, hashes.clone());
-    let package = match address {
-        _ if is_bundled => {
-            from(Some("bundled")).elsewhere(Status::Local, "comes inside its parent's tarball")
-        }
+    if locked.in_bundle && hashes.is_empty() {
+        let package = Package::in_registry(Ecosystem::Npm, name, version, Some("bundled"), hashes);
+        return Ok(package.elsewhere(Status::Local, "comes inside its parent's tarball"));
+    }
+    located(name, version, address, hashes).checked()
+}
+
+pub(super) fn hashes_in(integrity: Option<&str>, name: &str) -> Result<Vec<Hash>, String> {
+    let hash = |token| {
+        Hash::from_integrity(token).ok_or_else(|| format!("the integrity of {name:?} is not a whole hash"))
+    };
+    integrity.into_iter().flat_map(str::split_whitespace).map(hash).collect()
+}
+
+/// An npm package, whose `address` tells whether it comes from a registry. With none, it does.
+pub(super) fn located(
+    name: &str,
+    version: Option<&str>,
+    address: Option<&str>,
+    hashes: Vec<Hash>,
+) -> Package {
+    let from = |source| Package::in_registry(Ecosystem::Npm, name, version, source, hashes);
+    let address = address.map(str::trim).filter(|address| !address.is_empty());
+    match address {
         None => from(None),
-        Some(url) if url.starts_with("http") => match registry_of(url, name) {
+        Some(url) if url.starts_with("http") => match registry_of(url, name.trim()) {
             Some(registry) => from(Some(registry)),
+            None if url.contains(".git#") => from(address).elsewhere(Status::Unpinned, FROM_GIT),
             None => from(address).elsewhere(Status::Unpinned, FROM_URL),
         },
-        Some(path) if path.starts_with("file:") || !path.contains(':') => {
+        Some(path) if path.starts_with("file:") || path.starts_with("link:") || !path.contains(':') => {
             from(address).elsewhere(Status::Local, IN_PROJECT)
         }
         Some(_) => from(address).elsewhere(Status::Unpinned, FROM_GIT),
-    };
-    if package.from_registry && !(is_name(name) && version.is_none_or(is_version)) {
-        return Err(format!("the name or version of {name:?} is not one that a registry allows"));
     }
-    Ok(package)
 }
 
-/// `https://npm.test/` for `https://npm.test/NAME/-/FILE.tgz`.
+/// `https://npm.test/` for `https://npm.test/NAME/-/FILE.tgz`, and for GitHub's
+/// `https://npm.test/download/@SCOPE/NAME/VERSION/ID`.
 fn registry_of<'a>(url: &'a str, name: &str) -> Option<&'a str> {
     let spellings = [name.to_owned(), name.replace('/', "%2f"), name.replace('/', "%2F")];
-    spellings.iter().find_map(|name| url.find(&format!("/{name}/-/"))).map(|slash| &url[..=slash])
-}
-
-fn is_name(name: &str) -> bool {
-    let is_part = |part| is_plain(part, "-_.~!*'()");
-    match name.strip_prefix('@').and_then(|scoped| scoped.split_once('/')) {
-        Some((scope, name)) => is_part(scope) && is_part(name),
-        None => is_part(name),
-    }
+    let usual = spellings.iter().find_map(|name| url.find(&format!("/{name}/-/")));
+    let at_github = || url.find(&format!("/download/{name}/")).filter(|_| name.starts_with('@'));
+    usual.or_else(at_github).map(|slash| &url[..=slash])
 }

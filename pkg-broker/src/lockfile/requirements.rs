@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use outgate_policy::Ecosystem;
 
-use super::{
-    FROM_GIT, FROM_URL, IN_PROJECT, Listing, LockfileError, Package, Status, at, is_plain, is_version,
-};
+use super::package::{FROM_GIT, FROM_URL, IN_PROJECT, without_secrets};
+use super::{Listing, LockfileError, Package, Status, at};
 use crate::Hash;
+use crate::naming::{is_name, is_version};
 use crate::protocol::pypi::{is_archive, normalise};
 
 /// Each says how to install, and none changes which bytes are meant.
@@ -47,17 +47,20 @@ pub(super) fn read(
                 },
                 Line::Include { path: included, is_constraints: by_constraint } => {
                     let included = locate(&path, &included, project).map_err(located)?;
-                    let text =
-                        listing.load(&included, is_constraints || by_constraint)?.map(|(_, text)| text);
+                    let text = listing.load(&included, is_constraints || by_constraint)?;
                     pending.extend(text.map(|text| (included, text, is_constraints || by_constraint)));
                 }
-                Line::Index(url) => index = Some(super::without_secrets(&url)),
+                Line::Index(url) => index = Some(without_secrets(&url)),
                 Line::ExtraIndex => has_extra_index = true,
                 Line::Nothing => {}
             }
         }
         // A constraint asks for nothing to be installed, so it counts only for its hashes.
-        packages.extend(here.into_iter().filter(|package| !is_constraints || !package.hashes.is_empty()));
+        if is_constraints {
+            here.iter_mut().for_each(|package| listing.constraints.append(&mut package.requirements));
+            here.retain(|package| !package.hashes.is_empty());
+        }
+        packages.append(&mut here);
     }
     // With several indexes, pip may take a package from any of them.
     for package in packages.iter_mut().filter(|package| package.from_registry && !has_extra_index) {
@@ -120,7 +123,7 @@ fn parse_line(line: &str) -> Result<Line, String> {
         let value = attached.map(str::to_owned).or_else(|| words.next_if(|next| !next.starts_with('-')));
         let value = || value.ok_or(format!("{option} needs a value"));
         match option {
-            "--hash" => hashes.push(Hash::try_from(value()?)?),
+            "--hash" => hashes.push(value()?.parse()?),
             "-r" | "--requirement" => meaning = Line::Include { path: value()?, is_constraints: false },
             "-c" | "--constraint" => meaning = Line::Include { path: value()?, is_constraints: true },
             "-e" | "--editable" => meaning = Line::Requirement(by_address(None, &value()?, Vec::new())),
@@ -157,9 +160,9 @@ fn words(text: &str) -> Vec<String> {
     words
 }
 
-fn parse_requirement(text: &str, hashes: Vec<Hash>) -> Result<Package, String> {
+fn parse_requirement(line: &str, hashes: Vec<Hash>) -> Result<Package, String> {
     // A marker only decides where the package is installed, so its pin holds either way.
-    let text = text.split(';').next().unwrap_or_default().trim();
+    let text = line.split(';').next().unwrap_or_default().trim();
     let (name, rest) = text.split_at(
         text.find(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c)).unwrap_or(text.len()),
     );
@@ -168,7 +171,7 @@ fn parse_requirement(text: &str, hashes: Vec<Hash>) -> Result<Package, String> {
         .strip_prefix('[')
         .and_then(|extras| extras.split_once(']'))
         .map_or(rest, |(_, rest)| rest.trim_start());
-    if let Some(address) = rest.strip_prefix('@').filter(|_| is_plain(name, "-_.")) {
+    if let Some(address) = rest.strip_prefix('@').filter(|_| is_name(Ecosystem::Pypi, name)) {
         return Ok(by_address(Some(name), address.trim(), hashes));
     }
     if text.starts_with('.') || text.contains(['/', '\\']) || (rest.is_empty() && is_archive(name)) {
@@ -189,14 +192,17 @@ fn parse_requirement(text: &str, hashes: Vec<Hash>) -> Result<Package, String> {
         exact =
             exact.or(Some(version).filter(|version| operator.starts_with("==") && !version.ends_with('*')));
     }
-    is_plain(name, "-_.")
-        .then(|| Package::in_registry(Ecosystem::Pypi, &normalise(name), exact, None, hashes))
+    is_name(Ecosystem::Pypi, name)
+        .then(|| Package {
+            requirements: vec![line.to_owned()],
+            ..Package::in_registry(Ecosystem::Pypi, &normalise(name), exact, None, hashes)
+        })
         .ok_or_else(invalid)
 }
 
 fn by_address(name: Option<&str>, address: &str, hashes: Vec<Hash>) -> Package {
     let egg = address.split_once("#egg=").and_then(|(_, rest)| rest.split(['&', '[']).next());
-    let name = name.or(egg).map_or_else(|| super::without_secrets(address), normalise);
+    let name = name.or(egg).map_or_else(|| without_secrets(address), normalise);
     let package = Package::in_registry(Ecosystem::Pypi, &name, None, Some(address), hashes);
     match address.split_once("://").map(|(scheme, _)| scheme) {
         None | Some("file") => package.elsewhere(Status::Local, IN_PROJECT),

@@ -4,17 +4,13 @@ use outgate_policy::{Refusal, Registry};
 use serde_json::{Value, json};
 use url::Url;
 
-use super::{ListedFile, Release, Route};
+use super::{Fields, ListedFile, Route, set};
 use crate::Hash;
-use crate::pins::Pin;
+use crate::naming::FileId;
 use crate::upstream::{self, Document};
 
 pub(super) fn route(segments: &[&str]) -> (Route, usize) {
-    let file = |name: &str, version: &str| Route::File {
-        name: name.to_owned(),
-        version: version.to_owned(),
-        file_name: String::new(),
-    };
+    let file = |name: &str, version: &str| Route::file(name, version, "");
     let Some(last) = segments.last() else { return (Route::Unknown, 0) };
     let in_index = index_path(last);
     let in_index: Vec<_> = in_index.split('/').collect();
@@ -46,22 +42,30 @@ pub(super) fn index_path(name: &str) -> String {
     format!("{}/{name}", prefix(name)).to_ascii_lowercase()
 }
 
-pub(super) fn files(listing: &Document) -> Option<Vec<(String, ListedFile)>> {
-    let file = |line: &[u8]| {
-        let metadata: Value = serde_json::from_slice(line).ok()?;
-        let (version, hash) = (
-            metadata.get("vers")?.as_str()?.to_owned(),
-            Hash::from_hex("sha256", metadata.get("cksum")?.as_str()?),
-        );
-        Some((version, ListedFile { name: String::new(), url: None, hash, metadata }))
+pub(super) fn files(listing: &Document) -> Option<Vec<ListedFile>> {
+    #[derive(serde::Deserialize)]
+    struct Line {
+        vers: String,
+        cksum: String,
+        pubtime: Option<String>,
+    }
+    let file = |text: &str| {
+        let line: Line = serde_json::from_str(text).ok()?;
+        Some(ListedFile {
+            version: line.vers,
+            hash: Hash::from_hex("sha256", &line.cksum),
+            published: line.pubtime.and_then(|time| time.parse().ok()),
+            metadata: serde_json::from_str(text).ok(),
+            ..ListedFile::default()
+        })
     };
     // Like cargo, pass over a line that can't be read.
-    let files: Vec<_> = listing.bytes.split(|byte| *byte == b'\n').filter_map(file).collect();
+    let files: Vec<_> = listing.text.lines().filter_map(file).collect();
     (!files.is_empty()).then_some(files)
 }
 
 pub(crate) fn download_template(config: &Document) -> Result<String, Refusal> {
-    let value: Value = serde_json::from_slice(&config.bytes).unwrap_or_default();
+    let value: Value = serde_json::from_str(&config.text).unwrap_or_default();
     let template = value
         .get("dl")
         .and_then(Value::as_str)
@@ -73,13 +77,18 @@ pub(crate) fn download_template(config: &Document) -> Result<String, Refusal> {
     })
 }
 
-pub(crate) fn download_url(registry: &Registry, template: &str, pin: &Pin) -> Result<Url, Refusal> {
+pub(crate) fn download_url(
+    registry: &Registry,
+    template: &str,
+    id: &FileId,
+    hashes: &[Hash],
+) -> Result<Url, Refusal> {
     let url = template
-        .replace("{crate}", &pin.name)
-        .replace("{version}", &pin.version)
-        .replace("{prefix}", &prefix(&pin.name))
-        .replace("{lowerprefix}", &prefix(&pin.name).to_ascii_lowercase())
-        .replace("{sha256-checksum}", &pin.hashes.first().map(Hash::hex).unwrap_or_default());
+        .replace("{crate}", &id.name)
+        .replace("{version}", &id.version)
+        .replace("{prefix}", &prefix(&id.name))
+        .replace("{lowerprefix}", &prefix(&id.name).to_ascii_lowercase())
+        .replace("{sha256-checksum}", &hashes.first().map(Hash::hex).unwrap_or_default());
     super::join(&registry.url, &url)
 }
 
@@ -89,12 +98,11 @@ pub(crate) fn config(base: &str) -> Value {
 }
 
 /// The registry's own lines, since cargo rewrites a lockfile to fit wrong `deps` or `features`.
-/// The checksum is the pin's, so that a changed file is refused here, with its reason on record.
-pub(crate) fn listing(releases: &[(&Pin, &Release)]) -> String {
-    let line = |(pin, release): &(&Pin, &Release)| {
-        let mut entry = release.files.first()?.metadata.as_object()?.clone();
-        entry.insert("cksum".to_owned(), pin.hashes.first()?.hex().into());
-        Some(format!("{}\n", Value::Object(entry)))
+pub(crate) fn listing(files: &[ListedFile]) -> String {
+    let line = |file: &ListedFile| {
+        let mut entry: Fields = file.read_metadata();
+        set(&mut entry, "cksum", &file.hash.as_ref()?.hex());
+        serde_json::to_string(&entry).ok().map(|line| line + "\n")
     };
-    releases.iter().filter_map(line).collect()
+    files.iter().filter_map(line).collect()
 }

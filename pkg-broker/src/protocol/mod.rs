@@ -1,18 +1,24 @@
 //! What differs between ecosystems: a client's routes, a registry's listing, and our own listing.
 
+pub(crate) mod apt;
 pub(crate) mod cargo;
+pub(crate) mod go;
 pub(crate) mod npm;
 pub(crate) mod pypi;
+#[cfg(test)]
+mod tests;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+use jiff::Timestamp;
+use outgate_policy::{Ecosystem, Refusal, Registry};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::RawValue;
 use url::Url;
 
 use crate::Hash;
-use crate::pins::Pin;
+use crate::naming::{is_version, same_version};
 use crate::upstream::{self, Document};
 
 /// What a client asks for. Routes are known by how a path ends, because a client that comes by an
@@ -23,14 +29,36 @@ pub(crate) enum Route {
     Listing {
         name: String,
     },
+    /// What Poetry and go ask about one version. With none, about the latest.
+    Details {
+        name: String,
+        version: Option<String>,
+    },
     File {
         name: String,
         version: String,
         file_name: String,
     },
+    /// Anything in an apt archive, where only the indexes say what a path holds.
+    InArchive {
+        path: String,
+    },
     /// Something that clients ask in passing, and do without.
     Aside,
     Unknown,
+}
+
+impl Route {
+    fn file(name: &str, version: &str, file_name: &str) -> Self {
+        Self::File { name: name.to_owned(), version: version.to_owned(), file_name: file_name.to_owned() }
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        match self {
+            Self::Listing { name } | Self::Details { name, .. } | Self::File { name, .. } => Some(name),
+            _ => None,
+        }
+    }
 }
 
 /// Also returns how many leading segments are not part of the route.
@@ -39,7 +67,9 @@ pub(crate) fn route(ecosystem: Ecosystem, segments: &[&str]) -> (Route, usize) {
         Ecosystem::Cargo => cargo::route(segments),
         Ecosystem::Pypi => pypi::route(segments),
         Ecosystem::Npm => npm::route(segments),
-        Ecosystem::Go | Ecosystem::Apt => (Route::Unknown, 0),
+        Ecosystem::Go => (go::route(segments), segments.len()),
+        Ecosystem::Apt => (Route::InArchive { path: segments.join("/") }, segments.len()),
+        Ecosystem::File => (Route::Unknown, 0),
     };
     (route, segments.len().saturating_sub(used))
 }
@@ -49,31 +79,86 @@ pub(crate) fn is_update_check(ecosystem: Ecosystem, name: &str) -> bool {
     matches!((ecosystem, name), (Ecosystem::Pypi, "pip") | (Ecosystem::Npm, "npm" | "pnpm"))
 }
 
-pub(crate) fn same_version(ecosystem: Ecosystem, a: &str, b: &str) -> bool {
-    a == b || (ecosystem == Ecosystem::Pypi && pypi::same_version(a, b))
-}
-
-/// What a registry says of one version. The store keeps it in this form.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Release {
+/// What a registry says of a name, or a part of that. The store keeps it in this form.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Catalogue {
     pub(crate) files: Vec<ListedFile>,
+    /// npm's `dist-tags`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) tags: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct ListedFile {
+    pub(crate) version: String,
+    /// Empty where a version has one file.
     pub(crate) name: String,
     pub(crate) url: Option<Url>,
-    /// The registry's claim. It can rule a file out, but never in.
+    /// The registry's claim. Against a pin it can rule a file out, but never in.
     pub(crate) hash: Option<Hash>,
+    pub(crate) published: Option<Timestamp>,
+    pub(crate) provenance: Option<Url>,
     /// The registry's own entry: an index line, a manifest or a file's attributes.
-    pub(crate) metadata: Value,
+    pub(crate) metadata: Option<Arc<RawValue>>,
 }
 
-impl Release {
-    /// The files that may match the pin.
-    pub(crate) fn candidates(&self, pin: &Pin) -> impl Iterator<Item = &ListedFile> {
-        self.files.iter().filter(|file| file.hash.as_ref().is_none_or(|claimed| !pin.contradicts(claimed)))
+/// A JSON object whose values pass through unread.
+type Fields = BTreeMap<String, Box<RawValue>>;
+
+fn set(fields: &mut Fields, key: &str, value: &impl Serialize) {
+    fields.extend(serde_json::value::to_raw_value(value).map(|value| (key.to_owned(), value)));
+}
+
+impl ListedFile {
+    /// Python's may be the reason, as text.
+    pub(crate) fn is_yanked(&self) -> bool {
+        self.read_metadata::<Fields>()
+            .get("yanked")
+            .is_some_and(|yanked| !matches!(yanked.get(), "false" | "null"))
     }
+
+    pub(crate) fn read_metadata<T: serde::de::DeserializeOwned + Default>(&self) -> T {
+        self.metadata.as_ref().and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+    }
+}
+
+impl Catalogue {
+    pub(crate) fn read(ecosystem: Ecosystem, listing: &Document) -> Result<Self, Refusal> {
+        let mut catalogue = match ecosystem {
+            Ecosystem::Cargo => cargo::files(listing).map(Self::of),
+            Ecosystem::Pypi => pypi::files(listing).map(Self::of),
+            Ecosystem::Npm => npm::catalogue(listing),
+            Ecosystem::Go => Some(Self::of(go::versions(&listing.text))),
+            Ecosystem::Apt | Ecosystem::File => None,
+        }
+        .ok_or_else(|| upstream::failed(&listing.url, &format!("is not a {ecosystem} listing")))?;
+        catalogue.files.retain(|file| is_version(&file.version));
+        Ok(catalogue)
+    }
+
+    pub(crate) fn of(files: Vec<ListedFile>) -> Self {
+        Self { files, tags: BTreeMap::new() }
+    }
+
+    pub(crate) fn release(&self, ecosystem: Ecosystem, version: &str) -> Vec<ListedFile> {
+        let is_of = |file: &&ListedFile| same_version(ecosystem, &file.version, version);
+        self.files.iter().filter(is_of).cloned().collect()
+    }
+
+    /// Roughly the memory that it takes.
+    pub(crate) fn weight(&self) -> usize {
+        self.files.iter().map(|file| 512 + file.metadata.as_ref().map_or(0, |raw| raw.get().len())).sum()
+    }
+}
+
+/// The highest version that is no pre-release, or else the highest of all.
+pub(crate) fn latest<'a>(ecosystem: Ecosystem, versions: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let is_final = |version: &str| match ecosystem {
+        Ecosystem::Pypi => version.parse::<pep440_rs::Version>().is_ok_and(|version| version.is_stable()),
+        _ => !version.split('+').next().unwrap_or_default().contains('-'),
+    };
+    let by_number = |a: &str, b: &str| ecosystem.compare_versions(a, b).unwrap_or_else(|| a.cmp(b));
+    versions.max_by(|a, b| is_final(a).cmp(&is_final(b)).then_with(|| by_number(a, b)))
 }
 
 /// The URL and the `Accept` header.
@@ -81,79 +166,24 @@ pub(crate) fn listing_request(registry: &Registry, name: &str) -> Result<(Url, &
     let (path, accept) = match registry.ecosystem {
         Ecosystem::Cargo => (cargo::index_path(name), "*/*"),
         Ecosystem::Pypi => (format!("{name}/"), pypi::ACCEPT),
+        Ecosystem::Go => (format!("{}/@v/list", go::escape(name)), "*/*"),
         _ => (name.replace('/', "%2f"), "application/json"),
     };
-    Ok((join(&registry.url, &path)?, accept))
+    Ok((below(&registry.url, &path)?, accept))
 }
 
-/// Keeps the pinned versions of a registry's listing.
-pub(crate) fn narrow(
-    ecosystem: Ecosystem,
-    listing: &Document,
-    versions: &[&Pin],
-) -> Result<HashMap<String, Release>, Refusal> {
-    let files = match ecosystem {
-        Ecosystem::Cargo => cargo::files(listing),
-        Ecosystem::Pypi => pypi::files(listing),
-        _ => npm::files(listing, versions),
-    };
-    let mut releases = HashMap::new();
-    for (version, file) in
-        files.ok_or_else(|| upstream::failed(&listing.url, &format!("is not a {ecosystem} listing")))?
-    {
-        if let Some(pin) = versions.iter().find(|pin| same_version(ecosystem, &pin.version, &version)) {
-            releases.entry(pin.version.clone()).or_insert(Release { files: Vec::new() }).files.push(file);
-        }
-    }
-    Ok(releases)
+/// For a path that must never be read as a URL of its own, whatever colon it holds.
+pub(crate) fn below(base: &Url, path: &str) -> Result<Url, Refusal> {
+    join(base, &format!("./{path}"))
 }
 
-pub(crate) fn join(base: &Url, path: &str) -> Result<Url, Refusal> {
-    base.join(path).map_err(|_| upstream::failed(base, "gives an address that is not a URL"))
+pub(crate) fn join(base: &Url, address: &str) -> Result<Url, Refusal> {
+    base.join(address).map_err(|_| upstream::failed(base, "gives an address that is not a URL"))
 }
 
-pub(crate) fn unlisted(pin: &Pin) -> Refusal {
-    Refusal::new(
-        Reason::UpstreamFailed,
-        format!("{} is pinned, but the registry doesn't list it", pin.url()),
-        "check the registry's url in the policy",
-    )
-}
-
-pub(crate) fn mismatch(pin: &Pin, found: Option<&Hash>) -> Refusal {
-    let found = found.map(|hash| format!(": the registry's is {hash}")).unwrap_or_default();
-    let fix = "nothing was served; find out why the file changed before you pin it again";
-    Refusal::new(Reason::HashMismatch, format!("{} doesn't match its pinned hash{found}", pin.url()), fix)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn routes_are_known_under_any_prefix() {
-        let listing = |name: &str| Route::Listing { name: name.into() };
-        let file = |name: &str, version: &str, file_name: &str| Route::File {
-            name: name.into(),
-            version: version.into(),
-            file_name: file_name.into(),
-        };
-        for (ecosystem, path, expected) in [
-            (Ecosystem::Cargo, "config.json", Route::CargoConfig),
-            (Ecosystem::Cargo, "3/s/syn", listing("syn")),
-            (Ecosystem::Cargo, "do/wn/download", listing("download")),
-            (Ecosystem::Cargo, "a-b/1.0.1+x/download", file("a-b", "1.0.1+x", "")),
-            (Ecosystem::Cargo, "a-b/a-b-1.0.0-rc.1.crate", file("a-b", "1.0.0-rc.1", "")),
-            (Ecosystem::Pypi, "Zope.Interface", listing("zope-interface")),
-            (Ecosystem::Pypi, "a_b-1.0-py3-none-any.whl", file("a-b", "1.0", "a_b-1.0-py3-none-any.whl")),
-            (Ecosystem::Pypi, "a-b-1.0.post1.tar.gz", file("a-b", "1.0.post1", "a-b-1.0.post1.tar.gz")),
-            (Ecosystem::Npm, "@scope/a", listing("@scope/a")),
-            (Ecosystem::Npm, "@scope/a/-/a-1.0.0-rc.1.tgz", file("@scope/a", "1.0.0-rc.1", "")),
-            (Ecosystem::Npm, "@scope/a/-/@scope/a-1.0.0.tgz", file("@scope/a", "1.0.0", "")),
-            (Ecosystem::Npm, "-/npm/v1/security/advisories/bulk", Route::Aside),
-        ] {
-            let segments: Vec<_> = ["company", "mirror"].into_iter().chain(path.split('/')).collect();
-            assert_eq!(route(ecosystem, &segments), (expected, 2), "{path}");
-        }
-    }
+/// As HTTP and apt write dates. Some servers give every file the year 1970, which says nothing.
+pub(crate) fn mail_date(text: &str) -> Option<Timestamp> {
+    const EARLIEST: Timestamp = Timestamp::constant(788_918_400, 0);
+    let parser = jiff::fmt::rfc2822::DateTimeParser::new().relaxed_weekday(true);
+    parser.parse_timestamp(text.trim().replace("UTC", "+0000")).ok().filter(|date| *date > EARLIEST)
 }

@@ -1,20 +1,25 @@
 //! The npm registry's packuments and tarballs.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use serde::Deserialize;
+use outgate_policy::Ecosystem;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
 
-use super::{ListedFile, Release, Route};
+use super::{Catalogue, Fields, ListedFile, Route, latest, set};
 use crate::Hash;
-use crate::pins::Pin;
 use crate::upstream::Document;
 
-/// Where the time of publication rides in a stored manifest.
-const PUBLISHED: &str = "_published";
-
 pub(super) fn route(segments: &[&str]) -> (Route, usize) {
+    // GitHub's registry has this form, and lockfiles keep it.
+    if let [.., "download", scope, name, version, _] = segments
+        && scope.starts_with('@')
+        && *version != "-"
+    {
+        return (Route::file(&format!("{scope}/{name}"), version, ""), 5);
+    }
     let dash = segments.iter().position(|segment| *segment == "-");
     let (name, name_segments) = match &segments[..dash.unwrap_or(segments.len())] {
         [.., scope, name] if scope.starts_with('@') => (format!("{scope}/{name}"), 2),
@@ -26,10 +31,7 @@ pub(super) fn route(segments: &[&str]) -> (Route, usize) {
     };
     let stem = segments.last().and_then(|file| file.strip_suffix(".tgz"));
     match stem.and_then(|stem| stem.strip_prefix(unscoped(&name))?.strip_prefix('-')) {
-        Some(version) => (
-            Route::File { name, version: version.to_owned(), file_name: String::new() },
-            segments.len() - dash + name_segments,
-        ),
+        Some(version) => (Route::file(&name, version, ""), segments.len() - dash + name_segments),
         // Audits, pings and searches. An empty answer to an audit would print a false all-clear.
         None => (Route::Aside, segments.len() - dash),
     }
@@ -39,59 +41,93 @@ fn unscoped(name: &str) -> &str {
     name.rsplit('/').next().unwrap_or(name)
 }
 
-pub(crate) fn tarball_path(pin: &Pin) -> String {
-    format!("{}/-/{}-{}.tgz", pin.name, unscoped(&pin.name), pin.version)
+pub(crate) fn tarball_path(name: &str, version: &str) -> String {
+    format!("{name}/-/{}-{version}.tgz", unscoped(name))
 }
 
-/// A packument can list thousands of versions, so only the pinned ones are parsed.
-#[derive(Deserialize)]
-struct Packument<'a> {
-    #[serde(borrow)]
-    versions: HashMap<String, &'a RawValue>,
-    #[serde(default)]
-    time: Value,
+pub(crate) fn attestations_path(name: &str, version: &str) -> String {
+    format!("-/npm/v1/attestations/{}@{version}", name.replace('/', "%2f"))
 }
 
-pub(super) fn files(listing: &Document, versions: &[&Pin]) -> Option<Vec<(String, ListedFile)>> {
-    let packument: Packument<'_> = serde_json::from_slice(&listing.bytes).ok()?;
-    let file = |pin: &&Pin| {
-        let mut manifest: Map<String, Value> =
-            serde_json::from_str(packument.versions.get(&pin.version)?.get()).ok()?;
-        let dist = |key| manifest.get("dist")?.get(key)?.as_str();
-        let url = dist("tarball").and_then(|tarball| listing.url.join(tarball).ok());
-        let hash = dist("integrity")
-            .and_then(Hash::from_integrity)
-            .or_else(|| Hash::from_hex("sha1", dist("shasum")?));
-        manifest.extend(packument.time.get(&pin.version).map(|time| (PUBLISHED.to_owned(), time.clone())));
-        Some((pin.version.clone(), ListedFile { name: String::new(), url, hash, metadata: manifest.into() }))
+pub(super) fn catalogue(listing: &Document) -> Option<Catalogue> {
+    #[derive(Deserialize)]
+    struct Packument {
+        /// A package that has been withdrawn has none, and only its times.
+        versions: Option<BTreeMap<String, Arc<RawValue>>>,
+        #[serde(default)]
+        time: Value,
+        #[serde(default, rename = "dist-tags")]
+        tags: Value,
+    }
+    #[derive(Deserialize)]
+    struct Manifest {
+        #[serde(default)]
+        dist: Value,
+    }
+    let Packument { versions, time, tags } = serde_json::from_str(&listing.text).ok()?;
+    let file = |(version, manifest): (String, Arc<RawValue>)| {
+        let Manifest { dist } = serde_json::from_str(manifest.get()).ok()?;
+        let integrity = dist["integrity"].as_str().unwrap_or_default().split_whitespace();
+        let hash = integrity.filter_map(Hash::from_integrity).max();
+        Some(ListedFile {
+            url: dist["tarball"].as_str().and_then(|tarball| listing.url.join(tarball).ok()),
+            hash: hash.or_else(|| Hash::from_hex("sha1", dist["shasum"].as_str()?)),
+            published: time[&version].as_str().and_then(|time| time.parse().ok()),
+            metadata: Some(manifest),
+            version,
+            ..ListedFile::default()
+        })
     };
-    Some(versions.iter().filter_map(file).collect())
+    let versions = versions.or_else(|| time.is_object().then(BTreeMap::new))?;
+    Some(Catalogue {
+        files: versions.into_iter().filter_map(file).collect(),
+        tags: serde_json::from_value(tags).unwrap_or_default(),
+    })
 }
 
 /// The registry's own manifests, since npm installs half a tree if `dependencies` or `bin` are missing.
-pub(crate) fn listing(base: &str, releases: &[(&Pin, &Release)]) -> Value {
-    let (mut versions, mut times) = (Map::new(), Map::new());
-    for (pin, release) in releases {
-        let Some(mut manifest) = release.files.first().and_then(|file| file.metadata.as_object()).cloned()
-        else {
-            continue;
-        };
-        times.extend(manifest.remove(PUBLISHED).map(|time| (pin.version.clone(), time)));
-        let mut dist = manifest.get("dist").and_then(Value::as_object).cloned().unwrap_or_default();
-        dist.insert("tarball".to_owned(), format!("{base}{}", tarball_path(pin)).into());
-        dist.extend(
-            pin.hashes.iter().max().map(|strongest| ("integrity".to_owned(), strongest.integrity().into())),
-        );
-        manifest.insert("dist".to_owned(), dist.into());
-        versions.insert(pin.version.clone(), manifest.into());
+/// Nothing in it tells of a version that `catalogue` lacks.
+pub(crate) fn listing(base: &str, name: &str, catalogue: &Catalogue) -> String {
+    #[derive(Serialize)]
+    struct Packument<'a> {
+        name: &'a str,
+        #[serde(rename = "dist-tags")]
+        tags: BTreeMap<&'a str, &'a str>,
+        versions: BTreeMap<&'a str, Fields>,
+        time: BTreeMap<&'a str, String>,
     }
-    let latest = versions.keys().max_by_key(|version| precedence(version)).cloned();
-    let name = releases.first().map(|(pin, _)| &pin.name);
-    json!({ "name": name, "dist-tags": { "latest": latest }, "versions": versions, "time": times })
+    let mut packument =
+        Packument { name, tags: tags(catalogue), versions: BTreeMap::new(), time: BTreeMap::new() };
+    for file in &catalogue.files {
+        let mut manifest: Fields = file.read_metadata();
+        let dist = manifest.get("dist").and_then(|dist| serde_json::from_str(dist.get()).ok());
+        let mut dist: Fields = dist.unwrap_or_default();
+        set(&mut dist, "tarball", &format!("{base}{}", tarball_path(name, &file.version)));
+        file.hash.iter().for_each(|hash| set(&mut dist, "integrity", &hash.integrity()));
+        set(&mut manifest, "dist", &dist);
+        // Some registries put the newest release's text into every version.
+        manifest.remove("readme");
+        packument.versions.insert(&file.version, manifest);
+        packument.time.extend(file.published.map(|time| (file.version.as_str(), format!("{time:.3}"))));
+    }
+    serde_json::to_string(&packument).unwrap_or_default()
 }
 
-/// Any release ranks above every pre-release, as the `latest` tag does.
-fn precedence(version: &str) -> (bool, Vec<u64>) {
-    let core = version.split('+').next().unwrap_or_default();
-    (!core.contains('-'), core.split(['.', '-']).filter_map(|number| number.parse().ok()).collect())
+/// A `latest` that has been left out moves back to the highest version below it.
+fn tags(catalogue: &Catalogue) -> BTreeMap<&str, &str> {
+    let versions = || catalogue.files.iter().map(|file| file.version.as_str());
+    let stated = catalogue.tags.iter().map(|(tag, version)| (tag.as_str(), version.as_str()));
+    let mut tags: BTreeMap<_, _> =
+        stated.filter(|(_, tagged)| versions().any(|version| version == *tagged)).collect();
+    let is_below = |version: &&str| {
+        let order =
+            catalogue.tags.get("latest").and_then(|top| Ecosystem::Npm.compare_versions(version, top));
+        order.is_some_and(|order| order.is_le())
+    };
+    if let Some(version) =
+        latest(Ecosystem::Npm, versions().filter(is_below)).or(latest(Ecosystem::Npm, versions()))
+    {
+        tags.entry("latest").or_insert(version);
+    }
+    tags
 }

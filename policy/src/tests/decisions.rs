@@ -127,18 +127,9 @@ fn names_are_steered_to_their_broker() {
 
 #[test]
 fn keys_that_are_not_enforced_refuse_instead_of_being_ignored() {
-    let policy = policy(&format!(
-        "{WILDCARD}[[fetch.allow]]\nhost = 'held.ok.test'\napproval = true\n\
-         [packages]\npublished_before = 2026-03-01\n[packages.registries.npm]\nurl = 'https://npm.test'\n[profiles.other]"
-    ));
+    let policy = policy(&format!("{WILDCARD}[[fetch.allow]]\nhost = 'held.ok.test'\napproval = true"));
     assert_eq!(get(&policy, "held.ok.test"), "not-supported");
-    for profile in policy.profiles.values() {
-        assert_eq!(
-            profile.decide_registry(&profile.packages.registries[0]).unwrap_err().reason,
-            Reason::NotSupported
-        );
-    }
-    assert_eq!(policy.warnings.len(), 2);
+    assert_eq!(policy.warnings.len(), 1);
 }
 
 proptest! {

@@ -1,5 +1,6 @@
 mod addresses;
 mod decisions;
+mod packages;
 mod parsing;
 
 use crate::*;

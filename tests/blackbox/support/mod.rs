@@ -1,5 +1,6 @@
 //! A project folder with its upstreams, and ways to run the binary in it.
 
+mod archives;
 mod script;
 mod up;
 mod user;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use outgate_fixtures::{Nameserver, Origin, Registry, Reply, TestAuthority};
 use serde_json::Value;
 
+pub(crate) use archives::*;
 pub(crate) use script::{Peer, Script, scripted};
 pub(crate) use up::{Process, Up, kill};
 pub(crate) use user::User;
@@ -43,7 +45,7 @@ pub(crate) struct World {
 impl World {
     pub(crate) fn new() -> Self {
         let authority = TestAuthority::new().unwrap();
-        let origin = Origin::start(&authority, &["ok.test", "*.ok.test"]).unwrap();
+        let origin = Origin::start(&authority, &["ok.test", "a.ok.test", "b.ok.test"]).unwrap();
         origin.serve("/", Reply::ok("hello"));
         let world = Self {
             folder: tempfile::tempdir().unwrap(),
@@ -211,4 +213,21 @@ pub(crate) fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> 
         assert!(Instant::now() < deadline, "never saw {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// A path among what `tests/fetch-packages` has downloaded.
+pub(crate) fn downloaded(path: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/test-packages").join(path);
+    assert!(path.exists(), "there is no {}; run tests/fetch-packages", path.display());
+    path
+}
+
+pub(crate) fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let found =
+        fs::read_dir(&folder).unwrap_or_else(|error| panic!("{}: {error}", folder.as_ref().display()));
+    found.map(|entry| entry.unwrap().path()).collect()
+}
+
+pub(crate) fn shell(folder: &Path, script: &str) {
+    Ran::from(Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap()).exits(0);
 }

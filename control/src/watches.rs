@@ -1,0 +1,105 @@
+//! The gate's part of the control database: the policies and lockfiles that sandboxes could write.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use outgate_trace::{SandboxId, timestamp};
+use rusqlite::{OptionalExtension, params};
+
+use crate::Registry;
+
+/// How long a file's old contents are kept once no watch needs them, in case another soon does.
+const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// A policy or lockfile that a sandbox could write, with its digests.
+pub struct Watch {
+    pub sandbox: String,
+    pub path: PathBuf,
+    pub before: String,
+    /// `None` until the sandbox's end has been seen.
+    pub after: Option<String>,
+    /// Whether the file has since been seen as it was before.
+    pub was_reverted: bool,
+}
+
+impl Registry {
+    /// Before the sandbox starts, so that the record is there however it ends.
+    pub fn watch(&self, id: &SandboxId, path: &Path, sha256: &str, contents: Option<&[u8]>) -> Result<()> {
+        let values = params![id.as_str(), path.to_string_lossy(), sha256];
+        self.database.execute("INSERT OR REPLACE INTO watched_files VALUES (?, ?, ?, NULL, 0)", values)?;
+        contents.map_or(Ok(()), |contents| self.keep_version(sha256, contents))
+    }
+
+    fn keep_version(&self, sha256: &str, contents: &[u8]) -> Result<()> {
+        let now = SystemTime::now();
+        let values = params![sha256, timestamp(now), contents];
+        if self.database.execute("INSERT OR IGNORE INTO file_versions VALUES (?, ?, ?)", values)? > 0 {
+            self.database.execute(
+                "DELETE FROM file_versions WHERE stored < ? AND sha256 NOT IN (SELECT before FROM watched_files)",
+                [timestamp(now - KEPT_FOR)],
+            )?;
+        }
+        Ok(())
+    }
+
+    /// What a watched file held when it had this digest.
+    pub fn version(&self, sha256: &str) -> Result<Option<Vec<u8>>> {
+        let query = "SELECT contents FROM file_versions WHERE sha256 = ?";
+        Ok(self.database.query_row(query, [sha256], |row| row.get(0)).optional()?)
+    }
+
+    /// Notes the digest that a sandbox left a file with, and says whether that is a change. With none,
+    /// or with no change, the file is no longer watched.
+    pub fn settle(&self, id: &str, path: &Path, left_as: Option<&str>) -> Result<bool> {
+        let values = params![id, path.to_string_lossy(), left_as];
+        let unchanged =
+            "DELETE FROM watched_files WHERE sandbox = ?1 AND path = ?2 AND (?3 IS NULL OR before = ?3)";
+        self.database.execute(unchanged, values)?;
+        Ok(self
+            .database
+            .execute("UPDATE watched_files SET after = ?3 WHERE sandbox = ?1 AND path = ?2", values)?
+            > 0)
+    }
+
+    pub fn mark_reverted(&self, watch: &Watch) -> Result<()> {
+        let values = params![watch.sandbox, watch.path.to_string_lossy()];
+        self.database
+            .execute("UPDATE watched_files SET reverted = 1 WHERE sandbox = ? AND path = ?", values)?;
+        Ok(())
+    }
+
+    /// A sandbox that is still running stays watched, from these contents on.
+    pub fn accept(&self, watch: &Watch, sha256: &str, contents: Option<&[u8]>, operator: &str) -> Result<()> {
+        let values = params![
+            watch.sandbox,
+            watch.path.to_string_lossy(),
+            watch.before,
+            sha256,
+            operator,
+            timestamp(SystemTime::now())
+        ];
+        self.database.execute("INSERT INTO acceptances VALUES (?, ?, ?, ?, ?, ?)", values)?;
+        match watch.after {
+            None => {
+                self.watch(&watch.sandbox.parse().map_err(anyhow::Error::msg)?, &watch.path, sha256, contents)
+            }
+            Some(_) => self.settle(&watch.sandbox, &watch.path, None).map(drop),
+        }
+    }
+
+    /// The oldest first.
+    pub fn watches(&self) -> Result<Vec<Watch>> {
+        let watch = |row: &rusqlite::Row<'_>| {
+            Ok(Watch {
+                sandbox: row.get(0)?,
+                path: row.get::<_, String>(1)?.into(),
+                before: row.get(2)?,
+                after: row.get(3)?,
+                was_reverted: row.get(4)?,
+            })
+        };
+        let mut query = self.database.prepare("SELECT * FROM watched_files ORDER BY rowid")?;
+        Ok(query.query_map([], watch)?.collect::<Result<_, _>>()?)
+    }
+}

@@ -1,0 +1,201 @@
+//! The policy's rules, applied to what the supply brings. Every file that a sandbox, `pkg stage` or
+//! `pkg pin` gets passes through [`Depot::admit`], stored or not.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use jiff::Timestamp;
+use outgate_brokers::Dialler;
+use outgate_policy::{Ecosystem, Packages, Profile, ProvenanceNeed, Reason, Refusal, Registry};
+use tokio::task::block_in_place;
+
+use crate::hash::Algorithm;
+use crate::naming::FileId;
+use crate::pins::Pin;
+use crate::protocol::{apt, go};
+use crate::store::Verified;
+use crate::supply::{self, Slots, Supplied, Supply, Wanted};
+use crate::upstream::Source;
+use crate::{Advisories, Attested, Brief, Hash, Pins, Signer, TrustedRoot};
+
+/// The store and the registries, under one profile's rules.
+pub struct Depot {
+    pub(crate) profile: Arc<Profile>,
+    pub(crate) pins: Pins,
+    pub(crate) supply: Supply,
+    advisories: Advisories,
+    trusted_root: Option<String>,
+    verifier: OnceLock<Result<TrustedRoot, String>>,
+    attested: Slots<Option<Attested>>,
+}
+
+/// A file that has passed every rule.
+pub(crate) struct Admitted {
+    pub(crate) file: Verified,
+    pub(crate) was_stored: bool,
+    pub(crate) attested: Option<Attested>,
+}
+
+impl Admitted {
+    /// The hashes to pin it by, of the kind that its ecosystem's own tools use.
+    pub(crate) fn pin(&self, id: &FileId) -> Vec<Hash> {
+        let algorithm = match id.ecosystem {
+            Ecosystem::Npm => Algorithm::Sha512,
+            Ecosystem::Go => go::algorithm_of(&id.file),
+            _ => Algorithm::Sha256,
+        };
+        self.file.seen.record.hashes.iter().filter(|hash| hash.algorithm == algorithm).cloned().collect()
+    }
+}
+
+/// Whether it is a package's own contents, and not what a client reads in order to choose one.
+pub(crate) fn is_installed(id: &FileId) -> bool {
+    match id.ecosystem {
+        Ecosystem::Go => id.file != go::MOD_FILE,
+        Ecosystem::Apt => apt::is_binary(&id.file),
+        _ => true,
+    }
+}
+
+impl Depot {
+    /// With no `dialler` it is offline.
+    pub fn new(profile: Arc<Profile>, dialler: Option<Dialler>, store: PathBuf, brief: Brief) -> Self {
+        let Brief { pins, secrets, advisories, trusted_root } = brief;
+        let supply = Supply::new(profile.clone(), dialler, store, secrets);
+        Self {
+            profile,
+            pins,
+            supply,
+            advisories,
+            trusted_root,
+            verifier: OnceLock::new(),
+            attested: Slots::default(),
+        }
+    }
+
+    pub(crate) fn rules(&self) -> &Packages {
+        &self.profile.packages
+    }
+
+    pub(crate) fn registry(&self, name: &str) -> Option<&Registry> {
+        self.rules().sources().map(|registry| &**registry).find(|registry| registry.name == name)
+    }
+
+    /// The rules that need nothing from the registry. go reads the `go.mod` of versions that it
+    /// never installs, so those pass.
+    pub(crate) fn screen(&self, id: &FileId) -> Result<(), Refusal> {
+        if !is_installed(id) {
+            return Ok(());
+        }
+        self.rules().decide_version(id.subject())?;
+        self.advisories.decide(self.rules(), id.subject())
+    }
+
+    pub(crate) fn needs_date(&self, id: &FileId) -> bool {
+        (is_installed(id) || id.ecosystem == Ecosystem::Go) && self.rules().needs_date(id.subject())
+    }
+
+    pub(crate) fn judge_age(&self, id: &FileId, published: Option<Timestamp>) -> Result<(), Refusal> {
+        self.rules().decide_age(id.subject(), published, Timestamp::now())
+    }
+
+    /// Reads the registry's listing only where the file's address or its date is needed.
+    pub(crate) async fn wanted(&self, source: Source<'_>, pin: &Pin, file: &str) -> Result<Wanted, Refusal> {
+        let id = pin.id(file);
+        let mut wanted = Wanted::new(id.clone(), pin.expected(file).ok_or_else(|| other_file(pin))?);
+        let is_dated_there = matches!(pin.ecosystem, Ecosystem::Cargo | Ecosystem::Npm | Ecosystem::Go)
+            && self.needs_date(&id);
+        if pin.ecosystem != Ecosystem::Pypi && !is_dated_there {
+            return Ok(wanted);
+        }
+        let catalogue = self.supply.releases(source, &self.pins.versions(source.registry, &pin.name)).await?;
+        let release = catalogue.release(pin.ecosystem, &pin.version);
+        if pin.ecosystem != Ecosystem::Pypi {
+            wanted.listed = release.into_iter().next();
+            return Ok(wanted);
+        }
+        let listed = release.iter().find(|listed| listed.name == file);
+        wanted.listed = match listed {
+            Some(listed) if pin.may_match(listed) => Some(listed.clone()),
+            _ if release.is_empty() => return Err(supply::unlisted(&pin.url())),
+            Some(listed) if !release.iter().any(|other| pin.may_match(other)) => {
+                return Err(supply::mismatch(&pin.url(), listed.hash.as_ref()));
+            }
+            _ => return Err(other_file(pin)),
+        };
+        Ok(wanted)
+    }
+
+    pub(crate) async fn admit(&self, source: Source<'_>, wanted: &Wanted) -> Result<Admitted, Refusal> {
+        let id = &wanted.id;
+        self.screen(id)?;
+        let published = wanted.listed.as_ref().and_then(|listed| listed.published);
+        if published.is_some() && self.needs_date(id) {
+            self.judge_age(id, published)?;
+        }
+        let Supplied { file, was_stored } = self.supply.file(source, wanted).await?;
+        if published.is_none() && self.needs_date(id) {
+            // A date by which the registry had it can show that it is old enough, but not that it isn't.
+            let dated = file.seen.record.dated.into_iter().chain(wanted.dated).min();
+            self.judge_age(id, dated).or_else(|_| self.judge_age(id, None))?;
+        }
+        self.rules().decide_scripts(id.subject(), &file.seen.record.scripts)?;
+        let attested = match self.rules().provenance_need(id.subject()) {
+            Some(need) => {
+                let key = format!("{} {} {}", source.registry.name, id.url(), file.seen.record.sha256);
+                self.attested.once(&key, self.check_provenance(source, wanted, &file, need)).await?
+            }
+            None => None,
+        };
+        Ok(Admitted { file, was_stored, attested })
+    }
+
+    async fn check_provenance(
+        &self,
+        source: Source<'_>,
+        Wanted { id, listed, .. }: &Wanted,
+        file: &Verified,
+        need: ProvenanceNeed<'_>,
+    ) -> Result<Option<Attested>, Refusal> {
+        let document = self.supply.attestations(source, id, listed.as_ref(), !need.is_required).await?;
+        let verify = |document: &String| {
+            let verifier =
+                self.verifier.get_or_init(|| TrustedRoot::new(self.trusted_root.as_deref())).as_ref()?;
+            let algorithm =
+                if id.ecosystem == Ecosystem::Npm { Algorithm::Sha512 } else { Algorithm::Sha256 };
+            let digest = file.seen.record.hashes.iter().find(|hash| hash.algorithm == algorithm);
+            let signer = need.repository.map_or(Signer::Anyone, Signer::Repository);
+            verifier.verify_package(document, id, digest.ok_or("the file's hash is not known")?, signer)
+        };
+        let subject = id.subject();
+        let attested =
+            block_in_place(|| document.as_ref().map(verify).transpose()).map_err(|why: String| {
+                let message = format!("the provenance of {subject} is not valid: {why}");
+                Refusal::new(
+                    Reason::ProvenanceInvalid,
+                    message,
+                    "nothing was served; find out who built this file",
+                )
+                .by(need.rule)
+            })?;
+        self.supply.keep_attestations(source.registry, id, document.as_deref())?;
+        if attested.as_ref().is_none_or(Option::is_none) && need.is_required {
+            let fix = match need.repository {
+                Some(_) => {
+                    "use a version that has it, or remove its line from packages.repositories".to_owned()
+                }
+                None => format!(
+                    "check that the registry passes it on, or add \"{subject}\" to packages.provenance_exceptions"
+                ),
+            };
+            return Err(Refusal::new(Reason::ProvenanceMissing, format!("{subject} has no provenance"), fix)
+                .by(need.rule));
+        }
+        Ok(attested.flatten())
+    }
+}
+
+fn other_file(pin: &Pin) -> Refusal {
+    let message = format!("{} is pinned, but not this file of it", pin.url());
+    Refusal::new(Reason::PackageNotPinned, message, "add the file's hash to the lockfile")
+}

@@ -1,0 +1,182 @@
+//! Reads OSV records into the little that a decision needs.
+
+use std::cmp::Ordering;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use outgate_brokers::StagedFile;
+use outgate_policy::{Ecosystem, decode_text};
+use outgate_trace::sha256_hex;
+use serde::Deserialize;
+
+use super::{Advisories, Affected, Span};
+use crate::pins::name_key;
+
+/// Part of the cache's fingerprint, so that a cache of another shape is simply made again.
+const CACHE_VERSION: u32 = 1;
+
+#[derive(Deserialize)]
+struct Record {
+    id: String,
+    aliases: Option<Vec<String>>,
+    withdrawn: Option<String>,
+    affected: Option<Vec<Entry>>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    package: Option<Package>,
+    ranges: Option<Vec<Range>>,
+    versions: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    ecosystem: String,
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Range {
+    #[serde(rename = "type")]
+    kind: String,
+    /// Each sets one end.
+    events: Vec<Span>,
+}
+
+pub(super) fn read_cached(path: &Path, cache: &Path) -> Result<Advisories, String> {
+    let failed = |file: &Path, why: &dyn std::fmt::Display| {
+        format!(
+            "packages.advisories, {}: {why}; name an OSV export's zip, folder or JSON file",
+            file.display()
+        )
+    };
+    let (mut files, mut stamps) = (Vec::new(), format!("{CACHE_VERSION}"));
+    find(path, &mut files, &mut stamps).map_err(|error| failed(path, &error))?;
+    let (name, fingerprint) =
+        (sha256_hex(path.as_os_str().as_encoded_bytes()), sha256_hex(stamps.as_bytes()));
+    let kept = fs::read(cache.join(&name)).ok();
+    if let Some(known) =
+        kept.and_then(|kept| serde_json::from_slice(kept.strip_prefix(fingerprint.as_bytes())?).ok())
+    {
+        return Ok(known);
+    }
+
+    let (mut advisories, mut records) = (Advisories::default(), 0);
+    for file in &files {
+        records += advisories.add_file(file).map_err(|error| failed(file, &error))?;
+    }
+    // An empty folder is more likely a failed download than good news.
+    if records == 0 {
+        return Err(failed(path, &"it holds no advisory"));
+    }
+    // Without the cache, the next start is only slower.
+    if let Ok(table) = serde_json::to_vec(&advisories) {
+        _ = StagedFile::put(cache, &name, &[fingerprint.as_bytes(), &table].concat());
+    }
+    Ok(advisories)
+}
+
+/// `stamps` changes whenever one of the files does.
+fn find(path: &Path, files: &mut Vec<PathBuf>, stamps: &mut String) -> io::Result<()> {
+    let found = fs::metadata(path)?;
+    if found.is_file() {
+        *stamps += &format!(" {} {} {} {}", found.ino(), found.len(), found.ctime(), found.ctime_nsec());
+        files.push(path.to_owned());
+        return Ok(());
+    }
+    for entry in fs::read_dir(path)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if !name.starts_with('.')
+            && (entry.file_type()?.is_dir() || name.ends_with(".json") || name.ends_with(".zip"))
+        {
+            find(&entry.path(), files, stamps)?;
+        }
+    }
+    Ok(())
+}
+
+impl Advisories {
+    /// Returns how many records it had.
+    fn add_file(&mut self, path: &Path) -> io::Result<usize> {
+        if path.extension().is_none_or(|extension| extension != "zip") {
+            return self.add_json(&fs::read(path)?);
+        }
+        let (mut zip, mut records) = (zip::ZipArchive::new(BufReader::new(File::open(path)?))?, 0);
+        for position in 0..zip.len() {
+            let mut entry = zip.by_index(position)?;
+            let name = entry.name()?.into_owned();
+            // macOS adds a hidden file beside each that it zips.
+            if name.ends_with(".json") && !name.contains("/._") {
+                let mut bytes = Vec::new();
+                entry.read_to_end(&mut bytes)?;
+                records +=
+                    self.add_json(&bytes).map_err(|error| io::Error::other(format!("{name}: {error}")))?;
+            }
+        }
+        Ok(records)
+    }
+
+    /// One record, an array of them, or one a line.
+    fn add_json(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let text = decode_text(bytes);
+        let records: Vec<Record> = match text.trim_start().starts_with('[') {
+            true => serde_json::from_str(&text)?,
+            false => serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<_, _>>()?,
+        };
+        let count = records.len();
+        for record in records.into_iter().filter(|record| record.withdrawn.is_none()) {
+            let ids: Vec<_> = [record.id].into_iter().chain(record.aliases.into_iter().flatten()).collect();
+            for (key, affected) in
+                record.affected.into_iter().flatten().filter_map(|entry| affected(&ids, entry))
+            {
+                self.0.entry(key).or_default().push(affected);
+            }
+        }
+        Ok(count)
+    }
+}
+
+fn affected(ids: &[String], entry: Entry) -> Option<(String, Affected)> {
+    let package = entry.package?;
+    // Debian's records name source packages and releases, which a .deb's path doesn't give.
+    let ecosystem = match package.ecosystem.trim().to_ascii_lowercase().as_str() {
+        rust if rust.starts_with("crates") => Ecosystem::Cargo,
+        other => Ecosystem::named(other).filter(|ecosystem| *ecosystem != Ecosystem::Apt)?,
+    };
+    let ranges = entry.ranges.into_iter().flatten().filter(|range| range.kind != "GIT");
+    let spans: Vec<_> = ranges.flat_map(|range| spans(ecosystem, range.events)).collect();
+    let mut versions = entry.versions.unwrap_or_default();
+    versions.retain(|version| !spans.iter().any(|span| span.holds(ecosystem, version)));
+    Some((name_key(ecosystem, package.name.trim()), Affected { ids: ids.to_vec(), spans, versions }))
+}
+
+/// Pairs each `introduced` with the nearest end above it. OSV doesn't promise the events in order.
+fn spans(ecosystem: Ecosystem, events: Vec<Span>) -> Vec<Span> {
+    fn end_of(event: &Span) -> Option<&str> {
+        event.fixed.as_deref().or(event.last_affected.as_deref())
+    }
+    let span = |introduced: &String| {
+        let start = Some(introduced).filter(|introduced| *introduced != "0");
+        let closes = |event: &&Span| {
+            end_of(event).is_some_and(|end| match start.map(|start| ecosystem.compare_versions(end, start)) {
+                Some(Some(Ordering::Less)) => false,
+                Some(Some(Ordering::Equal)) => event.fixed.is_none(),
+                _ => true,
+            })
+        };
+        let order = |a: &&Span, b: &&Span| {
+            end_of(a).zip(end_of(b)).and_then(|(a, b)| ecosystem.compare_versions(a, b))
+        };
+        let end = events.iter().filter(closes).min_by(|a, b| order(a, b).unwrap_or(Ordering::Equal));
+        Span {
+            introduced: start.cloned(),
+            fixed: end.and_then(|end| end.fixed.clone()),
+            last_affected: end.and_then(|end| end.last_affected.clone()),
+        }
+    };
+    events.iter().filter_map(|event| event.introduced.as_ref()).map(span).collect()
+}

@@ -1,0 +1,173 @@
+//! Which versions a listing shows. Pinned ones are always there, so that a rule that stops one gives
+//! its reason at the download. Others are there only if the rules allow them, so that a resolver
+//! picks one that it can have.
+
+use futures_util::StreamExt;
+use jiff::Timestamp;
+use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+
+use crate::hash::Expected;
+use crate::naming::{FileId, has_many_files, package_url};
+use crate::pins::Pin;
+use crate::protocol::{self, Catalogue, ListedFile, go};
+use crate::supply::{self, Freshness, Wanted};
+use crate::upstream::Source;
+use crate::{Depot, Hash};
+
+const DATES_AT_ONCE: usize = 16;
+
+/// How far past its pins a listing goes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    Pins,
+    /// What the registry listed at that time.
+    Frozen(Timestamp),
+    Everything,
+}
+
+impl Depot {
+    pub(crate) async fn offer(
+        &self,
+        source: Source<'_>,
+        name: &str,
+        reach: Reach,
+    ) -> Result<Catalogue, Refusal> {
+        let (ecosystem, pins) = (source.registry.ecosystem, self.pins.versions(source.registry, name));
+        let pinned = self.pinned(source, &pins).await?;
+        let mut offer = match self.unpinned(source, name, reach).await {
+            Ok(offer) => offer,
+            Err(refusal) if pinned.is_empty() => return Err(refusal),
+            Err(refusal)
+                if refusal.reason.fault().is_denial() || refusal.reason == Reason::PackageNotFound =>
+            {
+                Catalogue::default()
+            }
+            Err(refusal) => return Err(refusal),
+        };
+        offer
+            .files
+            .retain(|file| !pins.iter().any(|pin| pin.is_of(&file.version) && pin.expected("").is_some()));
+        offer.files.extend(pinned);
+        match pins.first() {
+            Some(pin) if offer.files.is_empty() && ecosystem != Ecosystem::Go => {
+                Err(supply::unlisted(&pin.url()))
+            }
+            _ => Ok(offer),
+        }
+    }
+
+    async fn pinned(&self, source: Source<'_>, pins: &[&Pin]) -> Result<Vec<ListedFile>, Refusal> {
+        if source.registry.ecosystem == Ecosystem::Go {
+            let whole = pins.iter().filter(|pin| pin.expected("").is_some());
+            return Ok(whole
+                .map(|pin| ListedFile { version: pin.version.clone(), ..ListedFile::default() })
+                .collect());
+        }
+        let (catalogue, mut files) = (self.supply.releases(source, pins).await?, Vec::new());
+        for pin in pins {
+            let mut release = catalogue.release(pin.ecosystem, &pin.version);
+            if !has_many_files(pin.ecosystem) {
+                // With the pin's hash, a changed file is refused here and with a reason, not by the client.
+                release.iter_mut().for_each(|file| file.hash = pin.hashes.iter().max().cloned());
+            } else if release.iter().any(|file| pin.may_match(file)) {
+                release.retain(|file| pin.may_match(file));
+            }
+            files.append(&mut release);
+        }
+        Ok(files)
+    }
+
+    /// If the rules leave nothing, the error is why they stop the latest version.
+    pub(crate) async fn unpinned(
+        &self,
+        source: Source<'_>,
+        name: &str,
+        reach: Reach,
+    ) -> Result<Catalogue, Refusal> {
+        let (freshness, as_of) = match reach {
+            Reach::Pins => return Ok(Catalogue::default()),
+            Reach::Frozen(as_of) => (Freshness::Stored, Some(as_of)),
+            Reach::Everything => (Freshness::Current, None),
+        };
+        let (registry, ecosystem) = (source.registry, source.registry.ecosystem);
+        self.rules().decide_name(ecosystem, name)?;
+        let whole = self.supply.catalogue(source, name, freshness).await?;
+        let whole = whole.ok_or_else(|| supply::not_found(&package_url(ecosystem, name, "")))?;
+        if matches!(ecosystem, Ecosystem::Cargo | Ecosystem::Npm) {
+            self.supply.keep_catalogue(registry, name, &whole)?;
+        }
+        let mut files = whole.files.clone();
+        if ecosystem == Ecosystem::Go {
+            files = self.with_go_dates(source, name, files).await?;
+        }
+        files.retain(|file| file.published.zip(as_of).is_none_or(|(published, as_of)| published <= as_of));
+
+        let judge = |file: &ListedFile| {
+            let id = FileId::new(ecosystem, name, &file.version, &file.name);
+            self.screen(&id).and_then(|()| self.judge_age(&id, file.published))
+        };
+        let allowed: Vec<_> = files.iter().filter(|file| judge(file).is_ok()).cloned().collect();
+        if allowed.is_empty() {
+            let latest = protocol::latest(ecosystem, files.iter().map(|file| file.version.as_str()));
+            files.iter().filter(|file| Some(file.version.as_str()) == latest).try_for_each(judge)?;
+        }
+        Ok(Catalogue { files: allowed, tags: whole.tags.clone() })
+    }
+
+    /// A module's list has no dates, so each version is asked about where a rule needs its date.
+    async fn with_go_dates(
+        &self,
+        source: Source<'_>,
+        name: &str,
+        files: Vec<ListedFile>,
+    ) -> Result<Vec<ListedFile>, Refusal> {
+        let dated = |file: ListedFile| async move {
+            if !self.needs_date(&FileId::new(Ecosystem::Go, name, &file.version, "")) {
+                return Ok(file);
+            }
+            let info = self.supply.go_version(source, name, Some(&file.version)).await?;
+            Ok(ListedFile { published: info.and_then(|info| info.published), ..file })
+        };
+        let all: Vec<_> =
+            futures_util::stream::iter(files).map(dated).buffered(DATES_AT_ONCE).collect().await;
+        all.into_iter().collect()
+    }
+
+    /// An unpinned file, to be checked against the hash that its registry states. The release is
+    /// stored, so that a pin frozen from this one needs no registry.
+    pub(crate) async fn wanted_unpinned(&self, source: Source<'_>, id: &FileId) -> Result<Wanted, Refusal> {
+        let release = match id.ecosystem {
+            Ecosystem::Go => {
+                let info = self.supply.go_version(source, &id.name, Some(&id.version)).await?;
+                Vec::from_iter(info.filter(|info| info.version == id.version))
+            }
+            _ => {
+                let whole = self.supply.catalogue(source, &id.name, Freshness::Current).await?;
+                whole.map(|whole| whole.release(id.ecosystem, &id.version)).unwrap_or_default()
+            }
+        };
+        let listed = release.iter().find(|listed| listed.name == id.file || id.ecosystem == Ecosystem::Go);
+        let listed = listed.ok_or_else(|| supply::not_found(&id.url()))?;
+        let expected = match id.ecosystem {
+            Ecosystem::Go => match self.supply.go_checksum(source, id).await? {
+                Some(hash) => Expected::AllOf(vec![hash]),
+                None => Expected::FirstUse(go::algorithm_of(&id.file)),
+            },
+            _ => Expected::AllOf(vec![self.stated_hash(source.registry, id, listed)?]),
+        };
+        self.supply.keep_release(source.registry, id, &release, &[])?;
+        let id = FileId { version: listed.version.clone(), ..id.clone() };
+        Ok(Wanted { listed: Some(listed.clone()), ..Wanted::new(id, expected) })
+    }
+
+    fn stated_hash(&self, registry: &Registry, id: &FileId, listed: &ListedFile) -> Result<Hash, Refusal> {
+        let (what, fix) = match &listed.hash {
+            Some(hash) if !hash.is_weak() || self.rules().weak_hashes => return Ok(hash.clone()),
+            Some(_) => ("only SHA-1 or MD5", ", or set packages.weak_hashes = true"),
+            None => ("no hash", ""),
+        };
+        let message = format!("{} is not pinned, and the registry gives {what} for it", id.url());
+        let fix = format!("run `outgate pkg pin {}`{fix}", id.subject());
+        Err(Refusal::new(Reason::PackageNotPinned, message, fix).by(&registry.id))
+    }
+}

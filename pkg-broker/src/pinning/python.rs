@@ -1,0 +1,249 @@
+//! Python leaves the most unpinned: versions, dependencies, and whatever a source archive is built with.
+
+use std::collections::{HashMap, HashSet};
+
+use futures_util::StreamExt;
+use outgate_brokers::Recorded;
+use outgate_policy::{Ecosystem, Reason, Refusal};
+use pep440_rs::Version;
+use pep508_rs::{MarkerEnvironment, MarkerEnvironmentBuilder};
+
+use super::metadata::{self, Pyproject};
+use super::resolve::{Resolver, unresolved};
+use super::{PACKAGES_AT_ONCE, Pinner, Pinning, Task, to_hash};
+use crate::naming::FileId;
+use crate::protocol::pypi;
+use crate::supply::Freshness;
+use crate::upstream::Source;
+use crate::{Listing, Package, Status};
+
+/// The interpreter that the pins are for: CPython on Linux with this processor.
+#[derive(Debug, Clone)]
+pub struct PythonTarget {
+    pub(super) version: Version,
+    pub(super) environment: MarkerEnvironment,
+}
+
+impl std::str::FromStr for PythonTarget {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const INVALID: &str = "write a version of Python 3, such as 3.12";
+        let (minor, patch) = match *text.trim().parse::<Version>().map_err(|_| INVALID)?.release() {
+            // With no patch level, a late one is likelier than the first.
+            [3, minor] => (minor, 99),
+            [3, minor, patch] => (minor, patch),
+            _ => return Err(INVALID),
+        };
+        let (short, full) = (format!("3.{minor}"), format!("3.{minor}.{patch}"));
+        let environment = MarkerEnvironmentBuilder {
+            implementation_name: "cpython",
+            implementation_version: &full,
+            os_name: "posix",
+            platform_machine: std::env::consts::ARCH,
+            platform_python_implementation: "CPython",
+            platform_release: "",
+            platform_system: "Linux",
+            platform_version: "",
+            python_full_version: &full,
+            python_version: &short,
+            sys_platform: "linux",
+        };
+        Ok(Self {
+            version: Version::new([3, minor, patch]),
+            environment: environment.try_into().map_err(|_| INVALID)?,
+        })
+    }
+}
+
+impl PythonTarget {
+    pub(super) fn minor(&self) -> u64 {
+        self.version.release().get(1).copied().unwrap_or_default()
+    }
+}
+
+/// A project that is installed from its own folder, and so is built in the sandbox.
+pub struct Project {
+    /// Its pyproject.toml, as messages name it.
+    pub file: String,
+    pub text: String,
+    /// Whether no lockfile covers its dependencies. Those of every extra are then pinned too.
+    pub needs_dependencies: bool,
+}
+
+/// Requirements that are installed together.
+struct Group {
+    lines: Vec<String>,
+    reason: String,
+    is_build: bool,
+}
+
+impl Pinner<'_> {
+    pub(super) fn add_python(
+        &self,
+        listing: &Listing,
+        projects: &[Project],
+        tasks: &mut Vec<Task>,
+        pinning: &mut Pinning,
+    ) {
+        let is_python = |package: &&Package| package.ecosystem == Ecosystem::Pypi && package.from_registry;
+        let packages: Vec<_> = listing.packages.iter().filter(is_python).collect();
+        let has_tasks = tasks.iter().any(|task| task.release.ecosystem == Ecosystem::Pypi);
+        if packages.is_empty() && projects.is_empty() && !has_tasks {
+            return;
+        }
+        let Some(target) = &self.python else {
+            let refusal = Refusal::new(
+                Reason::BadRequest,
+                "there is no python3 to take the version from",
+                "name it with --python",
+            );
+            return pinning.failures.push(("the Python packages".to_owned(), refusal));
+        };
+
+        let mut groups = Vec::new();
+        let mut wanted: Vec<_> = packages
+            .iter()
+            .filter(|package| package.can_be_pinned())
+            .flat_map(|package| package.requirements.clone())
+            .collect();
+        for Project { file, text, needs_dependencies } in projects {
+            match Pyproject::parse(text) {
+                Ok(parsed) => {
+                    groups.push(Group {
+                        lines: parsed.build_requirements(true),
+                        reason: format!("builds {file}"),
+                        is_build: true,
+                    });
+                    wanted.extend(needs_dependencies.then(|| own_dependencies(parsed)).into_iter().flatten());
+                }
+                Err(error) => pinning.failures.push((file.clone(), unresolved(error.to_string()))),
+            }
+        }
+        groups.extend((!wanted.is_empty()).then(|| Group {
+            lines: wanted,
+            reason: "required".to_owned(),
+            is_build: false,
+        }));
+        groups.reverse();
+
+        // pip takes every package from the one index that a requirements file names.
+        let index = packages
+            .iter()
+            .find(|package| !package.requirements.is_empty())
+            .and_then(|package| package.source.clone());
+        let mut preferred: HashMap<String, Vec<Version>> = HashMap::new();
+        let locked = packages
+            .iter()
+            .filter(|package| package.status == Status::Pinned)
+            .filter_map(|package| Task::of(package));
+        let locked: Vec<_> = locked.map(|task| Task { known: Vec::new(), ..task }).collect();
+        let written = self
+            .existing
+            .pins
+            .iter()
+            .filter(|pin| pin.ecosystem == Ecosystem::Pypi)
+            .map(|pin| (&pin.name, &pin.version));
+        for (name, version) in
+            locked.iter().map(|task| (&task.release.name, &task.release.version)).chain(written)
+        {
+            preferred.entry(name.clone()).or_default().extend(version.parse().ok());
+        }
+        let is_locked: HashSet<_> = locked.iter().map(|task| task.release.clone()).collect();
+
+        let (mut inspected, mut resolved) = (HashSet::new(), HashSet::new());
+        loop {
+            for Group { lines, reason, is_build } in
+                groups.drain(..).filter(|group| resolved.insert(group.lines.clone()))
+            {
+                let constraints = if is_build { &[][..] } else { &listing.constraints[..] };
+                let resolver = Resolver::new(self, target, index.as_deref(), &preferred, constraints);
+                match resolver.resolve(&lines, &mut pinning.notes) {
+                    Ok(chosen) => {
+                        for (release, parent) in
+                            chosen.into_iter().filter(|(release, _)| !is_locked.contains(release))
+                        {
+                            preferred
+                                .entry(release.name.clone())
+                                .or_default()
+                                .extend(release.version.parse().ok());
+                            let reason =
+                                parent.map_or(reason.clone(), |parent| format!("needed by {parent}"));
+                            tasks.push(Task::new(release, index.clone(), reason));
+                        }
+                    }
+                    Err(refusal) => pinning.failures.push((
+                        if is_build { format!("what {reason}") } else { "the requirements".to_owned() },
+                        refusal,
+                    )),
+                }
+            }
+            let is_new = |task: &&Task| {
+                task.release.ecosystem == Ecosystem::Pypi && inspected.insert(task.release.clone())
+            };
+            let fresh: Vec<_> = locked.iter().chain(&*tasks).filter(is_new).collect();
+            if fresh.is_empty() {
+                return;
+            }
+            let builds = futures_util::stream::iter(&fresh)
+                .map(|task| self.build_of(task, target))
+                .buffered(PACKAGES_AT_ONCE);
+            for (task, lines) in fresh.iter().zip(self.runtime.block_on(builds.collect::<Vec<_>>())) {
+                let subject = format!("{} {}", task.release.name, task.release.version);
+                match lines {
+                    Ok(lines) => groups.extend(lines.map(|lines| Group {
+                        lines,
+                        reason: format!("builds {subject}"),
+                        is_build: true,
+                    })),
+                    // The rules will stop it at its download, so it is never built.
+                    Err(refusal)
+                        if refusal.reason.fault().is_denial() && refusal.reason != Reason::HashMismatch => {}
+                    Err(refusal) => pinning.failures.push((format!("what builds {subject}"), refusal)),
+                }
+            }
+        }
+    }
+
+    /// `None` if a wheel will be installed, or nothing on this platform.
+    async fn build_of(
+        &self,
+        Task { release, place, .. }: &Task,
+        target: &PythonTarget,
+    ) -> Result<Option<Vec<String>>, Refusal> {
+        let registry = self.locate(Ecosystem::Pypi, place.as_deref(), &release.name).await?;
+        let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
+        let catalogue = self.depot.supply.catalogue(source, &release.name, Freshness::Current).await?;
+        let mut files =
+            catalogue.map(|whole| whole.release(Ecosystem::Pypi, &release.version)).unwrap_or_default();
+        let pins = self.depot.pins.versions(registry, &release.name);
+        let pin = pins.iter().find(|pin| pin.is_of(&release.version));
+        files.retain(|file| pin.is_none_or(|pin| pin.may_match(file)));
+        let has_wheel = files.iter().any(|file| pypi::runs_here(&file.name, Some(target.minor())));
+        let Some(sdist) =
+            files.iter().find(|file| !file.name.ends_with(".whl")).filter(|_| self.builds_all || !has_wheel)
+        else {
+            return Ok(None);
+        };
+        let id = FileId { file: sdist.name.clone(), ..release.clone() };
+        let admitted =
+            self.depot.admit(source, &to_hash(&id, sdist, pin.map_or(&[], |pin| &pin.hashes))).await?;
+        let unreadable = |error| {
+            crate::upstream::failed(
+                &registry.url,
+                &format!("has a {} that can't be read: {error}", sdist.name),
+            )
+        };
+        metadata::build_requirements(&sdist.name, &admitted.file).map(Some).map_err(unreadable)
+    }
+}
+
+/// An extra may ask for another extra of the project itself, which no registry has.
+fn own_dependencies(Pyproject { project, .. }: Pyproject) -> Vec<String> {
+    let is_itself = |line: &String| {
+        line.parse::<pep508_rs::Requirement>()
+            .is_ok_and(|wanted| wanted.name.as_ref() == pypi::normalise(&project.name))
+    };
+    let all = project.dependencies.iter().chain(project.optional_dependencies.values().flatten());
+    all.filter(|line| !is_itself(line)).cloned().collect()
+}

@@ -1,0 +1,216 @@
+//! Serves an apt archive along its chain of hashes: a Release file is pinned, it vouches for the
+//! indexes, and they vouch for each .deb. All pass unchanged, so apt checks the signature as ever.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::sync::Arc;
+
+use outgate_brokers::{Permit, storage_failed};
+use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+use outgate_trace::Entry;
+use tokio::task::block_in_place;
+
+use super::download::Basis;
+use super::{Answer, Ask, PkgBroker};
+use crate::hash::Expected;
+use crate::naming::{FileId, is_path, package_url};
+use crate::protocol::apt::{self, Deb, Suite};
+use crate::supply::{self, Slots, Wanted};
+use crate::upstream::{self, Source};
+use crate::{Hash, archive};
+
+/// What has been read of a sandbox's archives.
+#[derive(Default)]
+pub(super) struct Archives {
+    /// `None` for one that the archive doesn't have.
+    roots: Slots<Option<Wanted>>,
+    suites: Slots<Arc<Suite>>,
+    packages: Slots<Arc<HashMap<String, Deb>>>,
+}
+
+impl PkgBroker {
+    pub(super) async fn in_archive(&self, ask: &Ask<'_>, path: &str) -> Answer {
+        let registry = ask.registry;
+        let entry = |target: String| Entry::new("pkg.download", target).rule(&registry.id);
+        let by_path = entry(package_url(Ecosystem::Apt, path, ""));
+        if !is_path(path) {
+            return Err(self.sandbox.refuse(ask.entry.clone(), self.no_route()));
+        }
+        if apt::is_source(path) {
+            let fix = "install the binary package, or pin the file under [[packages.files]]";
+            return Err(self.sandbox.refuse(
+                by_path,
+                Refusal::new(Reason::SourcePackage, "source packages are not served", fix),
+            ));
+        }
+        if let Some(wanted) = self.pinned_paths(registry, |pinned| pinned == path).pop() {
+            let entry = entry(wanted.id.url());
+            self.screen(&entry, &wanted.id)?;
+            return self.deliver(ask, Ok(wanted), Basis::Pin, self.permit(entry.reason("pinned"))?).await;
+        }
+
+        let is_above = |root: &str| path.starts_with(apt::folder_of(root));
+        let has_pinned_root =
+            !self.pinned_paths(registry, |root| apt::is_root(root) && is_above(root)).is_empty();
+        if !self.records() && (apt::is_binary(path) || !has_pinned_root) {
+            return Err(self.not_pinned(by_path, registry, path, ""));
+        }
+        if apt::is_root(path) && !has_pinned_root {
+            let permit = self.permit_unpinned(by_path, registry, path, "")?;
+            return match self.root(ask.source(&permit), path).await.transpose() {
+                Some(wanted) => self.deliver(ask, wanted, Basis::FirstUse, permit).await,
+                None => Ok(absent(&permit)),
+            };
+        }
+
+        // Finding out what a path holds may take an index from the archive, so it has a decision of its own.
+        let permit = self.permit(Entry { event: "pkg.metadata", ..by_path }.reason("indexed"))?;
+        let wanted = match apt::is_binary(path) {
+            true => self.deb(ask.source(&permit), path).await.map(Some),
+            false => self.index(ask.source(&permit), path).await,
+        };
+        let Some(wanted) = wanted.map_err(|refusal| permit.fail(refusal))? else {
+            return Ok(absent(&permit));
+        };
+        permit.succeed("served");
+        drop(permit);
+        let entry = entry(wanted.id.url());
+        self.screen(&entry, &wanted.id)?;
+        self.deliver(ask, Ok(wanted), Basis::FirstUse, self.permit(entry.reason("indexed"))?).await
+    }
+
+    /// The latest comes last.
+    fn pinned_paths(&self, registry: &Registry, is_wanted: impl Fn(&str) -> bool) -> Vec<Wanted> {
+        let mut found = Vec::new();
+        for pin in self.depot.pins.starting_with(registry, "") {
+            let paths = pin.paths.iter().filter(|path| is_wanted(path));
+            found.extend(paths.filter_map(|path| Some(Wanted::new(pin.id(path), pin.expected(path)?))));
+        }
+        found.sort_by(|a, b| a.id.version.cmp(&b.id.version));
+        found
+    }
+
+    /// The archive is asked once in a sandbox's life, so that all it installs is from one moment.
+    async fn root(&self, source: Source<'_>, path: &str) -> Result<Option<Wanted>, Refusal> {
+        let (registry, supply) = (source.registry, &self.depot.supply);
+        let get = async {
+            if let Some((id, hashes)) = self.first_uses.all(registry, |id| id.file == path).pop() {
+                return Ok(Some(Wanted::new(id, Expected::AllOf(hashes))));
+            }
+            let url = supply::in_archive(registry, path)?;
+            let Some(fetched) = supply.upstream.fetch(source, &url, None, || Ok(Vec::new())).await? else {
+                return Ok(None);
+            };
+            let (hash, date) = (
+                Hash::sha256_of(&fetched.body),
+                Suite::read(path, &String::from_utf8_lossy(&fetched.body)).date,
+            );
+            let wanted = Wanted::new(
+                apt::index_id(path, path, &hash, date.or(fetched.modified)),
+                Expected::AllOf(vec![hash]),
+            );
+            supply.keep(registry, &wanted, &fetched.body).map(|()| Some(wanted))
+        };
+        self.archives.roots.once(&format!("{} {path}", registry.name), get).await
+    }
+
+    /// Of the Release files that the sandbox has, the latest in each folder that is wanted.
+    async fn suites(
+        &self,
+        source: Source<'_>,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<Arc<Suite>>, Refusal> {
+        let is_release =
+            |path: &str| apt::is_root(path) && !path.ends_with(".gpg") && is_wanted(apt::folder_of(path));
+        let recorded = self.first_uses.all(source.registry, |id| is_release(&id.file));
+        let recorded = recorded.into_iter().map(|(id, hashes)| Wanted::new(id, Expected::AllOf(hashes)));
+        let roots = recorded.chain(self.pinned_paths(source.registry, is_release));
+        let latest: std::collections::BTreeMap<_, _> =
+            roots.map(|root| (apt::folder_of(&root.id.file).to_owned(), root)).collect();
+
+        let mut suites = Vec::new();
+        for root in latest.into_values() {
+            let read = async {
+                let (stored, mut bytes) = (self.depot.supply.file(source, &root).await?, Vec::new());
+                stored
+                    .file
+                    .reader()
+                    .and_then(|mut reader| reader.read_to_end(&mut bytes))
+                    .map_err(storage_failed)?;
+                Ok(Arc::new(Suite::read(&root.id.file, &String::from_utf8_lossy(&bytes))))
+            };
+            suites.push(
+                self.archives
+                    .suites
+                    .once(&format!("{} {}", source.registry.name, root.id.url()), read)
+                    .await?,
+            );
+        }
+        Ok(suites)
+    }
+
+    async fn index(&self, source: Source<'_>, path: &str) -> Result<Option<Wanted>, Refusal> {
+        let suites = self.suites(source, |folder| path.starts_with(folder)).await?;
+        Ok(suites.iter().find_map(|suite| vouched(suite, path)))
+    }
+
+    async fn deb(&self, source: Source<'_>, path: &str) -> Result<Wanted, Refusal> {
+        for suite in self.suites(source, |_| true).await? {
+            for forms in suite.indexes_for(path) {
+                if let Some(Deb { name, version, hashes }) =
+                    self.packages(source, &suite, &forms).await?.get(path)
+                {
+                    let wanted = Wanted::new(
+                        FileId::new(Ecosystem::Apt, name, version, path),
+                        Expected::AllOf(hashes.clone()),
+                    );
+                    return Ok(Wanted { dated: suite.date, ..wanted });
+                }
+            }
+        }
+        let message = format!("{path} is in none of the indexes that this sandbox has fetched");
+        Err(Refusal::new(Reason::PackageNotPinned, message, "run `apt-get update` in the sandbox first"))
+    }
+
+    /// `forms` are the paths of one index. The one that apt itself has fetched is in the store.
+    async fn packages(
+        &self,
+        source: Source<'_>,
+        suite: &Suite,
+        forms: &[String],
+    ) -> Result<Arc<HashMap<String, Deb>>, Refusal> {
+        let fetched = self.first_uses.all(source.registry, |id| forms.contains(&id.name));
+        let form =
+            forms.iter().find(|form| fetched.iter().any(|(id, _)| id.name == **form)).or(forms.first());
+        let Some(mut wanted) = form.and_then(|form| vouched(suite, form)) else { return Ok(Arc::default()) };
+        if let Some(hash) = wanted.expected.hashes().iter().max().filter(|_| suite.is_by_hash) {
+            wanted.id.file = apt::by_hash_path(&wanted.id.name, hash);
+        }
+        let read = async {
+            let stored = self.depot.supply.file(source, &wanted).await?;
+            let parse = || apt::read_packages(archive::decompressed(&wanted.id.name, stored.file.reader()?)?);
+            let unreadable = |error| {
+                upstream::failed(
+                    &source.registry.url,
+                    &format!("has an unreadable {}: {error}", wanted.id.name),
+                )
+            };
+            block_in_place(parse).map(Arc::new).map_err(unreadable)
+        };
+        self.archives
+            .packages
+            .once(&format!("{} {}", source.registry.name, wanted.id.release_url()), read)
+            .await
+    }
+}
+
+fn vouched(suite: &Suite, path: &str) -> Option<Wanted> {
+    let (name, hashes) = suite.index(path)?;
+    Some(Wanted::new(apt::index_id(name, path, hashes.first()?, None), Expected::AllOf(hashes.to_vec())))
+}
+
+/// apt tries several names for one thing, and goes on to the next at a 404.
+fn absent(permit: &Permit) -> hyper::Response<outgate_brokers::http::Body> {
+    permit.succeed(super::SIDE_REQUEST);
+    super::nothing_here()
+}

@@ -1,0 +1,88 @@
+//! What a sandbox that may have unpinned packages has used up and has pinned. Both are in its trace,
+//! from which a restarted broker reads them back.
+
+use std::collections::{BTreeMap, HashSet, btree_map};
+
+use outgate_brokers::Sandbox;
+use outgate_policy::{Reason, Refusal, Registry};
+use outgate_trace::{Entry, Event, Outcome};
+use parking_lot::Mutex;
+
+use crate::Hash;
+use crate::naming::FileId;
+use crate::used;
+
+/// The detail of a decision that counted a name.
+const COUNTED: &str = "name";
+
+#[derive(Default)]
+pub struct FirstUses {
+    names: Mutex<HashSet<String>>,
+    /// By the registry's id.
+    pins: Mutex<BTreeMap<(String, FileId), Vec<Hash>>>,
+}
+
+impl FirstUses {
+    pub(super) fn replay(&mut self, event: &Event) {
+        self.names
+            .get_mut()
+            .extend(event.text(COUNTED).filter(|_| event.outcome == Outcome::Allow).map(str::to_owned));
+        if let ("pkg.pin", Some(rule), Some((id, hashes))) =
+            (&*event.event, &event.rule, used::file_of(event))
+        {
+            self.pins.get_mut().insert((rule.clone(), id), hashes);
+        }
+    }
+
+    /// Marks `entry` as the decision that sends `name` upstream, if the budget has room for it.
+    pub(super) fn count(
+        &self,
+        sandbox: &Sandbox,
+        registry: &Registry,
+        name: &str,
+        entry: Entry,
+    ) -> Result<Entry, Refusal> {
+        let (key, max_names) = (format!("{}/{name}", registry.name), sandbox.profile.packages.max_names);
+        let mut names = self.names.lock();
+        if names.len() >= max_names && !names.contains(&key) {
+            let rule = sandbox.profile.key("packages.max_names");
+            let message = format!("this sandbox has already asked for {max_names} names that are not pinned");
+            return Err(sandbox.refuse(
+                entry,
+                Refusal::new(Reason::TooManyNames, message, format!("raise {rule}")).by(rule),
+            ));
+        }
+        names.insert(key.clone());
+        Ok(entry.with(COUNTED, key))
+    }
+
+    pub(super) fn pinned(&self, registry: &Registry, id: &FileId) -> Option<Vec<Hash>> {
+        self.pins.lock().get(&(registry.id.clone(), id.clone())).cloned()
+    }
+
+    pub(super) fn all(
+        &self,
+        registry: &Registry,
+        is_wanted: impl Fn(&FileId) -> bool,
+    ) -> Vec<(FileId, Vec<Hash>)> {
+        let pins = self.pins.lock();
+        let wanted = pins.iter().filter(|((under, id), _)| *under == registry.id && is_wanted(id));
+        wanted.map(|((_, id), hashes)| (id.clone(), hashes.clone())).collect()
+    }
+
+    /// Does nothing for a file that is pinned already.
+    pub(super) fn pin(
+        &self,
+        sandbox: &Sandbox,
+        registry: &Registry,
+        id: &FileId,
+        hashes: &[Hash],
+    ) -> Result<(), Refusal> {
+        if let btree_map::Entry::Vacant(slot) = self.pins.lock().entry((registry.id.clone(), id.clone())) {
+            let entry = Entry::new("pkg.pin", id.url()).reason("first-use").rule(&registry.id);
+            sandbox.record(Entry { detail: used::detail(registry, id, hashes), ..entry })?;
+            slot.insert(hashes.to_vec());
+        }
+        Ok(())
+    }
+}

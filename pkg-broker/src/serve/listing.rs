@@ -1,0 +1,159 @@
+//! Tells a client which versions it can have.
+
+use hyper::Response;
+use hyper::header::{ACCEPT, HeaderValue, USER_AGENT};
+use outgate_brokers::http::{self, Body};
+use outgate_policy::{Ecosystem, Reason, Refusal};
+use outgate_trace::Entry;
+
+use super::{Answer, Ask, PkgBroker, typed};
+use crate::naming::{FileId, package_url};
+use crate::offer::Reach;
+use crate::protocol::{self, Catalogue, ListedFile, cargo, go, npm, pypi};
+use crate::{supply, used};
+
+impl Ask<'_> {
+    fn has_header(&self, name: hyper::header::HeaderName, is_it: impl Fn(&str) -> bool) -> bool {
+        self.head.headers.get_all(name).iter().any(|value| value.to_str().is_ok_and(&is_it))
+    }
+
+    fn links(&self) -> pypi::Links<'_> {
+        pypi::Links { base: &self.base, own_door: (!self.is_mirror).then_some(self.registry) }
+    }
+
+    fn render(&self, name: &str, offer: &Catalogue) -> (&'static str, String) {
+        match self.registry.ecosystem {
+            Ecosystem::Cargo => ("text/plain", cargo::listing(&offer.files)),
+            Ecosystem::Pypi if self.has_header(ACCEPT, |accept| accept.contains(pypi::JSON)) => {
+                (pypi::JSON, pypi::json_listing(&self.links(), name, &offer.files).to_string())
+            }
+            Ecosystem::Pypi => ("text/html; charset=utf-8", pypi::html_listing(&self.links(), &offer.files)),
+            Ecosystem::Npm => ("application/json", npm::listing(&self.base, name, offer)),
+            _ => ("text/plain", offer.files.iter().map(|file| format!("{}\n", file.version)).collect()),
+        }
+    }
+}
+
+type Permitted<T> = Result<(T, std::sync::Arc<outgate_brokers::Permit>), Refusal>;
+
+impl PkgBroker {
+    pub(super) async fn listing(&self, ask: &Ask<'_>, name: &str) -> Answer {
+        let is_pip = ask.registry.ecosystem == Ecosystem::Pypi
+            && ask.has_header(USER_AGENT, |agent| agent.starts_with("pip/"));
+        match self.offer(ask, name).await {
+            Ok((offer, permit)) => Ok(self.send(ask.render(name, &offer), &permit)),
+            Err(refusal)
+                if is_pip && refusal.reason.fault().is_denial() && refusal.reason != Reason::NameInvalid =>
+            {
+                let (content_type, body) =
+                    ask.render(name, &Catalogue::of(vec![pypi::stand_in(name, refusal.reason)]));
+                let mut response = typed(content_type, http::full(body));
+                let headers = [("outgate-reason", refusal.reason.code()), ("cache-control", "no-store")];
+                for (name, value) in headers {
+                    response.headers_mut().insert(name, HeaderValue::from_static(value));
+                }
+                Ok(response)
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    pub(super) async fn offer(&self, ask: &Ask<'_>, name: &str) -> Permitted<Catalogue> {
+        let (registry, pins) = (ask.registry, &self.depot.pins);
+        let entry = Entry::new("pkg.metadata", package_url(registry.ecosystem, name, "")).rule(&registry.id);
+        let is_pinned = !pins.versions(registry, name).is_empty();
+        let reach = match pins.frozen_as_of(registry, name) {
+            _ if self.records() => Reach::Everything,
+            Some(as_of) => Reach::Frozen(as_of),
+            None if is_pinned => Reach::Pins,
+            None => return Err(self.not_pinned(entry, registry, name, "")),
+        };
+        let permit = match reach {
+            Reach::Everything if !is_pinned => self.permit_unpinned(entry, registry, name, "")?,
+            _ => self.permit(entry.reason("pinned"))?,
+        };
+        let offer = self
+            .depot
+            .offer(ask.source(&permit), name, reach)
+            .await
+            .map_err(|refusal| permit.fail(refusal))?;
+        if reach != Reach::Pins {
+            used::note_whole_listing(&permit, registry, reach);
+        }
+        Ok((offer, permit))
+    }
+
+    pub(super) async fn details(&self, ask: &Ask<'_>, name: &str, version: Option<&str>) -> Answer {
+        let ecosystem = ask.registry.ecosystem;
+        if ecosystem == Ecosystem::Go {
+            let (listed, permit) = self.go_details(ask, name, version).await?;
+            return Ok(self.send(("application/json", go::info(&listed)), &permit));
+        }
+        let (offer, permit) = self.offer(ask, name).await?;
+        let version =
+            version.or(protocol::latest(ecosystem, offer.files.iter().map(|file| file.version.as_str())));
+        let (version, package) =
+            (version.unwrap_or_default(), package_url(ecosystem, name, version.unwrap_or_default()));
+        let release = offer.release(ecosystem, version);
+        if !release.is_empty() {
+            return Ok(self.send(
+                ("application/json", pypi::details(&ask.links(), name, version, &release).to_string()),
+                &permit,
+            ));
+        }
+        if !self.records() {
+            return Err(permit.fail(self.unpinned_refusal(&package, ask.registry, name, version)));
+        }
+        // It was left out of the listing, and the rules say why.
+        let id = FileId::new(ecosystem, name, version, "");
+        let whole = self.depot.supply.catalogue(ask.source(&permit), name, supply::Freshness::Current).await;
+        let hidden = whole.ok().flatten().and_then(|whole| whole.release(ecosystem, version).pop());
+        let why = hidden
+            .and_then(|file| self.depot.screen(&id).and(self.depot.judge_age(&id, file.published)).err());
+        Err(permit.fail(why.unwrap_or_else(|| supply::not_found(&package))))
+    }
+
+    /// `query` may also be a branch or a commit.
+    async fn go_details(&self, ask: &Ask<'_>, name: &str, query: Option<&str>) -> Permitted<ListedFile> {
+        let (registry, version) = (ask.registry, query.unwrap_or_default());
+        let entry = Entry::new("pkg.metadata", package_url(Ecosystem::Go, name, version)).rule(&registry.id);
+        let pins = self.depot.pins.versions(registry, name);
+        let pinned = match query {
+            Some(query) => pins.iter().any(|pin| pin.version == query).then_some(query),
+            None if self.records() => None,
+            None => protocol::latest(Ecosystem::Go, pins.iter().map(|pin| pin.version.as_str())),
+        };
+        if let Some(version) = pinned {
+            let listed = ListedFile { version: version.to_owned(), ..ListedFile::default() };
+            return Ok((listed, self.permit(entry.reason("pinned"))?));
+        }
+        if !self.records() {
+            return Err(self.not_pinned(entry, registry, name, version));
+        }
+        let permit = self.permit_unpinned(entry, registry, name, version)?;
+        let resolve = async {
+            let listed = self.depot.supply.go_version(ask.source(&permit), name, query).await?;
+            let listed =
+                listed.ok_or_else(|| supply::not_found(&package_url(Ecosystem::Go, name, version)))?;
+            // The refusal names what was asked, and not a newer version that the sandbox must not learn of.
+            let judge = |version| {
+                self.depot.judge_age(&FileId::new(Ecosystem::Go, name, version, ""), listed.published)
+            };
+            judge(&listed.version).map_err(|refusal| judge(version).err().unwrap_or(refusal))?;
+            Ok(listed)
+        };
+        let listed = resolve.await.map_err(|refusal| permit.fail(refusal))?;
+        Ok((listed, permit))
+    }
+
+    fn send(
+        &self,
+        (content_type, body): (&'static str, String),
+        permit: &outgate_brokers::Permit,
+    ) -> Response<Body> {
+        let body = self.depot.supply.upstream.secrets.scrub(body);
+        permit.count_in(body.len() as u64);
+        permit.succeed("served");
+        typed(content_type, http::full(body))
+    }
+}

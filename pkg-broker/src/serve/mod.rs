@@ -1,0 +1,326 @@
+//! Answers a sandbox's package requests. A name that is neither pinned nor counted stops here.
+
+mod apt;
+mod door;
+mod download;
+mod file_body;
+mod first_use;
+mod listing;
+
+use std::io;
+use std::sync::Arc;
+
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use outgate_brokers::http::{self, Body};
+use outgate_brokers::{Budget, Certificates, Client, Context, Permit, Sandbox, Service};
+use outgate_policy::{Ecosystem, FILES_MIRROR, Reason, Refusal, Registry, Scheme, Subject, Target};
+use outgate_trace::{Entry, Event, Role};
+use parking_lot::Mutex;
+
+use self::door::Reading;
+use self::first_use::FirstUses;
+use crate::Depot;
+use crate::naming::{FileId, is_name, is_version};
+use crate::pins::name_key;
+use crate::protocol::{self, Route, cargo};
+use crate::upstream::Source;
+
+/// The reason of a request that is answered with 404 and is nothing to raise an alert on.
+const SIDE_REQUEST: &str = "side-request";
+
+pub struct PkgBroker {
+    sandbox: Arc<Sandbox>,
+    certificates: Arc<Certificates>,
+    depot: Depot,
+    first_uses: FirstUses,
+    archives: apt::Archives,
+}
+
+impl Service for PkgBroker {
+    const ROLE: Role = Role::PkgBroker;
+    const DIALS: bool = true;
+    /// It parses whole listings, and a hostile registry can make a small one cost gigabytes.
+    const MAX_MEMORY: Option<u64> = Some(4 << 30);
+    type History = FirstUses;
+
+    fn replay(history: &mut FirstUses, event: &Event) {
+        history.replay(event);
+    }
+
+    fn open(context: Context, first_uses: FirstUses) -> io::Result<Self> {
+        let Context { sandbox, dialler, certificates, folder, brief, is_offline, .. } = context;
+        let (folder, brief) =
+            folder.zip(brief).ok_or_else(|| io::Error::other("control sent no store or no pins"))?;
+        let dialler = (!is_offline).then_some(dialler);
+        let depot = Depot::new(sandbox.profile.clone(), dialler, folder, serde_json::from_str(brief.get())?);
+        Ok(Self { sandbox, certificates, depot, first_uses, archives: apt::Archives::default() })
+    }
+
+    /// A client with a proxy setting reaches a registry's own door by CONNECT. The tunnel ends here.
+    async fn serve(self: Arc<Self>, client: Client) {
+        let (origin, tunnel) = (client.origin(), Mutex::new(None));
+        http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
+            origin.busy_with(self.handle(request, scheme, Some(&tunnel)))
+        })
+        .await;
+        if let Some(upgrade) = tunnel.into_inner()
+            && let Ok(stream) = upgrade.await
+        {
+            let client = origin.over(TokioIo::new(stream));
+            http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
+                origin.busy_with(self.handle(request, scheme, None))
+            })
+            .await;
+        }
+    }
+}
+
+type Answer = Result<Response<Body>, Refusal>;
+
+/// A request whose registry is known.
+struct Ask<'a> {
+    head: &'a Parts,
+    registry: &'a Registry,
+    is_mirror: bool,
+    /// The registry's root as this client reaches it, ending in a slash.
+    base: String,
+    /// The request as it came, for an event that is about no package.
+    entry: Entry,
+}
+
+impl Ask<'_> {
+    fn source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
+        Source { registry: self.registry, recorded: permit.recorded() }
+    }
+}
+
+impl PkgBroker {
+    async fn handle(
+        &self,
+        mut request: Request<Incoming>,
+        scheme: Scheme,
+        tunnel: Option<&Mutex<Option<OnUpgrade>>>,
+    ) -> Response<Body> {
+        let answer = match (http::target_of(&request, scheme, None), tunnel) {
+            (Err(refusal), _) => {
+                Err(self.sandbox.refuse(Entry::new("pkg.request", http::shown_target(&request)), refusal))
+            }
+            (Ok(target), Some(tunnel)) if request.method() == Method::CONNECT => {
+                self.connect(&target).inspect(|_| {
+                    *tunnel.lock() = Some(hyper::upgrade::on(&mut request));
+                })
+            }
+            (Ok(target), _)
+                if http::asks_why(&request) && door::readings(&self.sandbox.profile, &target).is_empty() =>
+            {
+                Ok(http::why(&self.sandbox))
+            }
+            // Boxed, or every idle connection would hold room for the largest answer's state.
+            (Ok(target), _) => Box::pin(self.answer(&request.into_parts().0, &target)).await,
+        };
+        answer.unwrap_or_else(|refusal| http::refusal(&refusal))
+    }
+
+    fn connect(&self, target: &Target) -> Answer {
+        let (entry, host) =
+            (Entry::new("pkg.tunnel", target.destination.to_string()), &target.destination.host);
+        match self.sandbox.profile.registry_at(host) {
+            Some(registry) => {
+                self.sandbox.record(entry.rule(&registry.id)).map(|()| Response::new(http::full("")))
+            }
+            None => {
+                let message = format!("{host} is not a registry of the policy");
+                let refusal =
+                    Refusal::new(Reason::HostNotAllowed, message, "use the fetch broker for other hosts");
+                Err(self.sandbox.refuse(entry, refusal))
+            }
+        }
+    }
+
+    async fn answer(&self, head: &Parts, target: &Target) -> Answer {
+        let (entry, profile) = (Entry::new("pkg.request", target.to_string()), &self.sandbox.profile);
+        let mut readings = door::readings(profile, target);
+        let best =
+            readings.iter().position(|reading| self.knows(reading.registry, &reading.route)).unwrap_or(0);
+        let Some(Reading { registry, route, is_mirror, base }) = readings.drain(..).nth(best) else {
+            return Err(self.sandbox.refuse(entry, self.no_route()));
+        };
+        let ask = Ask { head, registry, is_mirror, base, entry: entry.rule(&registry.id) };
+        let hosts = [&registry.destination.host, &target.destination.host];
+        let answer = match hosts.into_iter().try_for_each(|host| profile.check_not_denied(host)) {
+            Ok(()) => self.follow(&ask, &route).await,
+            Err(refusal) => Err(self.sandbox.refuse(ask.entry, refusal)),
+        };
+        match answer {
+            Err(refusal) if registry.ecosystem == Ecosystem::Go => Ok(for_go(&refusal)),
+            answer => answer,
+        }
+    }
+
+    async fn follow(&self, ask: &Ask<'_>, route: &Route) -> Answer {
+        match route {
+            _ if self.is_aside(ask.registry, route) => {
+                self.sandbox.record(ask.entry.clone().reason(SIDE_REQUEST)).map(|()| nothing_here())
+            }
+            _ if !matches!(ask.head.method, Method::GET | Method::HEAD) => {
+                Err(self.sandbox.refuse(ask.entry.clone(), self.no_route()))
+            }
+            Route::Aside | Route::Unknown => Err(self.sandbox.refuse(ask.entry.clone(), self.no_route())),
+            Route::CargoConfig => {
+                self.sandbox.record(ask.entry.clone())?;
+                Ok(typed("application/json", http::full(cargo::config(&ask.base).to_string())))
+            }
+            Route::Listing { name } => self.listing(ask, name).await,
+            Route::Details { name, version } => self.details(ask, name, version.as_deref()).await,
+            Route::File { name, version, file_name } => {
+                self.download(ask, FileId::new(ask.registry.ecosystem, name, version, file_name)).await
+            }
+            Route::InArchive { path } => self.in_archive(ask, path).await,
+        }
+    }
+
+    fn records(&self) -> bool {
+        self.sandbox.profile.packages.records_unpinned && !self.depot.supply.upstream.is_offline()
+    }
+
+    fn knows(&self, registry: &Registry, route: &Route) -> bool {
+        let pins = &self.depot.pins;
+        route.name().is_some_and(|name| {
+            !pins.versions(registry, name).is_empty() || pins.frozen_as_of(registry, name).is_some()
+        })
+    }
+
+    /// A client that has several places to look goes on to the next only after a 404.
+    fn is_aside(&self, registry: &Registry, route: &Route) -> bool {
+        let (Route::Listing { name } | Route::Details { name, .. }) = route else {
+            return *route == Route::Aside;
+        };
+        if self.knows(registry, route) {
+            return false;
+        }
+        let pins = &self.depot.pins;
+        let is_in_another_registry = pins.has_supplier(&name_key(registry.ecosystem, name));
+        // go finds a package's module by trying every prefix of its path.
+        let is_near_a_module = || {
+            let mut prefixes = name.match_indices('/').map(|(slash, _)| &name[..slash]);
+            prefixes.any(|prefix| !pins.versions(registry, prefix).is_empty())
+                || pins.starting_with(registry, &format!("{name}/")).next().is_some()
+        };
+        is_in_another_registry
+            || (!self.records()
+                && (protocol::is_update_check(registry.ecosystem, name)
+                    || (registry.ecosystem == Ecosystem::Go && is_near_a_module())))
+    }
+
+    /// Records the refusal. `version` may be empty.
+    fn not_pinned(&self, entry: Entry, registry: &Registry, name: &str, version: &str) -> Refusal {
+        let refusal = self.unpinned_refusal(&entry.target, registry, name, version);
+        self.sandbox.refuse(entry, refusal)
+    }
+
+    fn unpinned_refusal(&self, package: &str, registry: &Registry, name: &str, version: &str) -> Refusal {
+        let (profile, ecosystem) = (&self.sandbox.profile, registry.ecosystem);
+        let lockfiles = profile.key("packages.lockfiles");
+        // The sandbox chose the name, and the operator may paste the command.
+        let is_plain = is_name(ecosystem, name) && (version.is_empty() || is_version(version));
+        let fix = match ecosystem {
+            _ if profile.packages.records_unpinned => {
+                "nothing can be pinned at first use while offline".to_owned()
+            }
+            Ecosystem::Apt => format!(
+                "set {} = \"record\" for one run, then use `outgate pkg pin --from ID`",
+                profile.key("packages.unpinned")
+            ),
+            Ecosystem::File => format!("add it under [[{}]]", profile.key("packages.files")),
+            _ if is_plain && !format!("{name}{version}").contains(['!', '*', '\'', '(', ')']) => {
+                format!(
+                    "add it to a lockfile in {lockfiles}, or run `outgate pkg pin {}`; then start a new sandbox",
+                    Subject { ecosystem, name, version }
+                )
+            }
+            _ => format!("add it, with its hash, to a lockfile in {lockfiles}, and start a new sandbox"),
+        };
+        Refusal::new(Reason::PackageNotPinned, format!("{package} is not pinned"), fix).by(&registry.id)
+    }
+
+    /// For a name that the sandbox chose. `version` is empty unless it goes upstream too.
+    fn permit_unpinned(
+        &self,
+        entry: Entry,
+        registry: &Registry,
+        name: &str,
+        version: &str,
+    ) -> Result<Arc<Permit>, Refusal> {
+        let ecosystem = registry.ecosystem;
+        let checked = match is_name(ecosystem, name) && (version.is_empty() || is_version(version)) {
+            true if ecosystem == Ecosystem::Apt => Ok(()),
+            true => self.depot.rules().decide_name(ecosystem, name),
+            false => Err(Refusal::new(
+                Reason::NameInvalid,
+                "no registry allows this name or version",
+                "check its spelling",
+            )),
+        };
+        checked.map_err(|refusal| self.sandbox.refuse(entry.clone(), refusal))?;
+        let counted =
+            [&ecosystem.canonical_name(name), version].join(if version.is_empty() { "" } else { "@" });
+        self.permit(self.first_uses.count(&self.sandbox, registry, &counted, entry)?.reason("unpinned"))
+    }
+
+    /// What a sandbox asks for is its only way to say anything upstream, so that is what is charged.
+    /// The charge is the same for a stored file, or the budget would show what others fetched.
+    fn permit(&self, entry: Entry) -> Result<Arc<Permit>, Refusal> {
+        let profile = &self.sandbox.profile;
+        let budget = Budget {
+            name: "shared".to_owned(),
+            limit: profile.packages.max_bytes_out,
+            key: profile.key("packages.max_bytes_out"),
+        };
+        let charge = entry.target.len() as u64;
+        self.sandbox.permit(entry, "pkg.end", Some((budget, charge))).map(Arc::new)
+    }
+
+    fn no_route(&self) -> Refusal {
+        let packages = &self.sandbox.profile.packages;
+        let registries = packages.registries.iter().map(|registry| format!("/{}/", registry.name));
+        let files = packages.files.iter().map(|file| format!("/{FILES_MIRROR}/{}", file.origin.name));
+        let fix = match Vec::from_iter(registries.chain(files)).join(", ") {
+            none if none.is_empty() => "add a registry under [packages.registries]".to_owned(),
+            mirrors => format!("the mirrors are {mirrors}"),
+        };
+        Refusal::new(
+            Reason::NoSuchRoute,
+            "the package broker serves only listings and files of pinned packages",
+            fix,
+        )
+    }
+}
+
+fn typed(content_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+fn nothing_here() -> Response<Body> {
+    http::json(
+        StatusCode::NOT_FOUND,
+        "application/json",
+        &serde_json::json!({ "error": "Outgate serves pinned packages only" }),
+    )
+}
+
+/// go prints an error's body only if it is plain text.
+fn for_go(refusal: &Refusal) -> Response<Body> {
+    let (mut head, _) = http::refusal(refusal).into_parts();
+    head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    Response::from_parts(
+        head,
+        http::full(format!("Outgate: {}\n", outgate_trace::escape(&refusal.to_string()))),
+    )
+}

@@ -1,0 +1,218 @@
+//! The store that concurrent runs share. Every write is one atomic link, so reading needs no lock.
+//!
+//! `sha256/HEX` is a verified file. Each other folder is a [`Shelf`] of small JSON notes, named by a
+//! key that covers the registry and its credential. A file is served only through a note in `refs`.
+
+mod lock;
+mod upkeep;
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use outgate_brokers::StagedFile;
+use outgate_policy::Size;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use upkeep::{Purge, Purged, purge};
+
+use crate::hash::{Algorithm, Expected, Hasher};
+use crate::naming::FileId;
+use crate::{Hash, archive};
+
+const FILES: &str = "sha256";
+
+pub(crate) struct Store {
+    pub(crate) folder: PathBuf,
+    pub(crate) max_size: Size,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shelf {
+    /// A [`Record`] for each file.
+    Refs,
+    /// What a registry said of one version.
+    Releases,
+    /// What it said of every version of a name.
+    Catalogues,
+    /// A file's attestations, or that it has none.
+    Provenance,
+}
+
+impl Shelf {
+    const ALL: [Self; 4] = [Self::Refs, Self::Releases, Self::Catalogues, Self::Provenance];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Refs => "refs",
+            Self::Releases => "releases",
+            Self::Catalogues => "catalogues",
+            Self::Provenance => "provenance",
+        }
+    }
+}
+
+/// Where something about one package is filed.
+pub(crate) struct Key {
+    pub(crate) package: FileId,
+    /// In hex.
+    pub(crate) digest: String,
+}
+
+/// Every note names its package, so that `pkg purge` can find it.
+#[derive(Serialize, Deserialize)]
+struct Note<P, T> {
+    package: P,
+    value: T,
+}
+
+/// What was learnt of a file when it was fetched.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub(crate) sha256: String,
+    pub(crate) hashes: Vec<Hash>,
+    /// The earliest time at which the registry is known to have had it.
+    pub(crate) dated: Option<Timestamp>,
+    /// What in it would run while it is installed.
+    pub(crate) scripts: Vec<String>,
+}
+
+/// A file whose every byte matched what was expected. Only this module can make one.
+pub(crate) struct Verified {
+    file: File,
+    pub(crate) size: u64,
+    pub(crate) seen: Seen,
+}
+
+/// Enough to know a verified file again without reading it.
+#[derive(Clone)]
+pub(crate) struct Seen {
+    pub(crate) record: Arc<Record>,
+    fingerprint: (u64, u64, i64, i64),
+}
+
+impl Verified {
+    fn new(file: File, record: Arc<Record>) -> io::Result<Self> {
+        let found = file.metadata()?;
+        let fingerprint = (found.ino(), found.len(), found.ctime(), found.ctime_nsec());
+        Ok(Self { file, size: found.len(), seen: Seen { record, fingerprint } })
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub(crate) fn reader(&self) -> io::Result<BufReader<&File>> {
+        from_the_start(&self.file)
+    }
+}
+
+/// A download, which has no name in the store until it has matched.
+pub(crate) struct Incoming {
+    file: StagedFile,
+    hasher: Hasher,
+}
+
+impl Incoming {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.hasher.update(bytes);
+        self.file.write(bytes)
+    }
+}
+
+impl Store {
+    pub(crate) fn open_again(&self, seen: &Seen, expected: &Expected) -> Option<Verified> {
+        let file = File::open(self.folder.join(FILES).join(&seen.record.sha256)).ok()?;
+        let is_unchanged = |now: &Verified| {
+            now.seen.fingerprint == seen.fingerprint && expected.accepts(&seen.record.hashes)
+        };
+        Verified::new(file, seen.record.clone()).ok().filter(is_unchanged)
+    }
+
+    /// Reads the whole file. One that is missing, damaged or pinned differently is simply not there.
+    pub(crate) fn open(&self, key: &Key, expected: &Expected) -> Option<Verified> {
+        let record: Record = self.get(Shelf::Refs, key)?;
+        let named = Hash::from_hex("sha256", &record.sha256)?;
+        let file = File::open(self.folder.join(FILES).join(named.hex())).ok()?;
+        // The fingerprint is taken first, so that a change during the read shows next time.
+        let mut found = Verified::new(file, Arc::new(record)).ok()?;
+        let of_bytes = hasher(&key.package, expected).read(&found.file).ok()?;
+        let hashes = with_go_hash(of_bytes, &found.file, expected);
+        let is_sound = hashes.contains(&named) && expected.accepts(&hashes);
+        Arc::make_mut(&mut found.seen.record).hashes = hashes;
+        is_sound.then_some(found)
+    }
+
+    pub(crate) fn receive(&self, key: &Key, expected: &Expected) -> io::Result<Incoming> {
+        let folder = self.folder.join(FILES);
+        fs::create_dir_all(&folder)?;
+        Ok(Incoming { file: StagedFile::create(&folder)?, hasher: hasher(&key.package, expected) })
+    }
+
+    /// The inner error holds the hashes of a file that didn't match, of which nothing is kept.
+    ///
+    /// Nothing is flushed to the disk: a file that a power loss damages fails its next check.
+    pub(crate) fn commit(
+        &self,
+        incoming: Incoming,
+        key: &Key,
+        expected: &Expected,
+        dated: Option<Timestamp>,
+    ) -> io::Result<Result<Verified, Vec<Hash>>> {
+        let hashes = with_go_hash(incoming.hasher.finish(), incoming.file.as_file(), expected);
+        let name = hashes.iter().find(|hash| hash.algorithm == Algorithm::Sha256).map(Hash::hex);
+        let Some(sha256) = name.filter(|_| expected.accepts(&hashes)) else { return Ok(Err(hashes)) };
+        let scripts = archive::install_scripts(&key.package, from_the_start(incoming.file.as_file())?);
+        self.make_room(incoming.file.as_file().metadata()?.len())?;
+        let file = incoming.file.commit(&sha256)?;
+        let record = Record { sha256, hashes, dated, scripts };
+        self.put(Shelf::Refs, key, &record)?;
+        Verified::new(file, Arc::new(record)).map(Ok)
+    }
+
+    /// Also marks the note as just used, which is what eviction goes by.
+    pub(crate) fn get<T: DeserializeOwned>(&self, shelf: Shelf, key: &Key) -> Option<T> {
+        let path = self.folder.join(shelf.name()).join(&key.digest);
+        let mut file =
+            File::options().read(true).write(true).open(&path).or_else(|_| File::open(&path)).ok()?;
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).ok()?;
+        // This sets the time of change, with a call that the broker's seccomp filter already allows.
+        _ = file.set_len(bytes.len() as u64);
+        serde_json::from_slice::<Note<FileId, T>>(&bytes).ok().map(|note| note.value)
+    }
+
+    pub(crate) fn put<T: Serialize>(&self, shelf: Shelf, key: &Key, value: &T) -> io::Result<()> {
+        let note = serde_json::to_vec(&Note { package: &key.package, value })?;
+        self.make_room(note.len() as u64)?;
+        StagedFile::put(&self.folder.join(shelf.name()), &key.digest, &note)
+    }
+}
+
+/// npm's own tools and attestations go by SHA-512, whatever the pin is.
+fn hasher(package: &FileId, expected: &Expected) -> Hasher {
+    let mut algorithms = expected.algorithms();
+    algorithms.extend((package.ecosystem == outgate_policy::Ecosystem::Npm).then_some(Algorithm::Sha512));
+    Hasher::new(algorithms)
+}
+
+/// A zip that can't be read has no such hash, and so matches no pin.
+fn with_go_hash(mut hashes: Vec<Hash>, file: &File, expected: &Expected) -> Vec<Hash> {
+    let algorithms = expected.algorithms();
+    if algorithms.contains(&Algorithm::GoMod) {
+        let sha256 = hashes.iter().find(|hash| hash.algorithm == Algorithm::Sha256);
+        hashes.extend(sha256.map(archive::go_mod_hash));
+    }
+    if algorithms.contains(&Algorithm::GoModule) {
+        hashes.extend(from_the_start(file).and_then(archive::go_module_hash));
+    }
+    hashes
+}
+
+fn from_the_start(mut file: &File) -> io::Result<BufReader<&File>> {
+    file.rewind().map(|()| BufReader::with_capacity(64 << 10, file))
+}

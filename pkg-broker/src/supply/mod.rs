@@ -1,0 +1,88 @@
+//! Gets what is wanted: from the store if it is there, and otherwise from the registry into it.
+//! It checks hashes and nothing else. The policy's rules are [`crate::Depot`]'s.
+
+mod files;
+mod listings;
+mod slots;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use outgate_brokers::Dialler;
+use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry};
+
+pub(crate) use files::{Supplied, Wanted, in_archive};
+pub(crate) use listings::Freshness;
+pub(crate) use slots::Slots;
+
+use crate::naming::FileId;
+use crate::protocol::{Catalogue, ListedFile, apt};
+use crate::store::{Key, Seen, Store};
+use crate::upstream::Upstream;
+use crate::{Hash, Secrets};
+
+pub(crate) struct Supply {
+    profile: Arc<Profile>,
+    store: Store,
+    pub(crate) upstream: Upstream,
+    files: Slots<Seen>,
+    releases: Slots<Arc<Catalogue>>,
+    catalogues: Slots<Option<Arc<Catalogue>>>,
+    /// Of all that `catalogues` holds.
+    catalogue_weight: AtomicUsize,
+    go_versions: Slots<Option<ListedFile>>,
+    cargo_templates: Slots<String>,
+}
+
+impl Supply {
+    /// With no `dialler` it has only the store.
+    pub(crate) fn new(
+        profile: Arc<Profile>,
+        dialler: Option<Dialler>,
+        folder: PathBuf,
+        secrets: Secrets,
+    ) -> Self {
+        Self {
+            store: Store { folder, max_size: profile.packages.max_store },
+            upstream: Upstream::new(dialler, profile.clone(), secrets),
+            profile,
+            files: Slots::default(),
+            releases: Slots::default(),
+            catalogues: Slots::default(),
+            catalogue_weight: AtomicUsize::default(),
+            go_versions: Slots::default(),
+            cargo_templates: Slots::default(),
+        }
+    }
+
+    /// It covers the credential itself, since two policies may give one name to different secrets.
+    fn key(&self, registry: &Registry, id: &FileId) -> Key {
+        let credential = self.upstream.secrets.header(registry).map_or("", |(_, value)| value);
+        // An index is the same file whether it was asked for by its name or by its hash.
+        let is_index = id.ecosystem == Ecosystem::Apt && !apt::is_binary(&id.file);
+        let name = id.ecosystem.canonical_name(&id.name);
+        let parts =
+            [registry.url.as_str(), credential, &name, &id.version, if is_index { "" } else { &id.file }];
+        Key { package: id.clone(), digest: Hash::sha256_of(parts.join("\n").as_bytes()).hex() }
+    }
+}
+
+pub(crate) fn unlisted(package: &str) -> Refusal {
+    let message = format!("{package} is pinned, but the registry doesn't list it");
+    Refusal::new(Reason::UpstreamFailed, message, "check the registry's url in the policy")
+}
+
+pub(crate) fn not_found(package: &str) -> Refusal {
+    Refusal::new(
+        Reason::PackageNotFound,
+        format!("the registry has no {package}"),
+        "check its name and version",
+    )
+}
+
+pub(crate) fn mismatch(package: &str, found: Option<&Hash>) -> Refusal {
+    let found = found.map(|hash| format!(": the registry's is {hash}")).unwrap_or_default();
+    let fix = "nothing was served; find out why the file changed before you pin it again";
+    Refusal::new(Reason::HashMismatch, format!("{package} doesn't match its pinned hash{found}"), fix)
+}

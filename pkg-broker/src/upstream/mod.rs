@@ -1,0 +1,324 @@
+//! GETs from a registry, through the one dialler. Nothing of a sandbox's request is in them.
+
+mod pacing;
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, HOST, LAST_MODIFIED, LOCATION, USER_AGENT};
+use hyper::{Request, Response, StatusCode};
+use jiff::Timestamp;
+use outgate_brokers::{Dialler, HttpConnection, Recorded, http, upstream_failed};
+use outgate_policy::{Destination, Guard, Profile, Reason, Refusal, Registry, Scheme, Size, Target};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use url::Url;
+
+use self::pacing::{BACK_OFF, Pacing};
+use crate::Secrets;
+use crate::protocol::mail_date;
+
+const MAX_AT_ONCE: usize = 24;
+const MAX_REDIRECTS: usize = 5;
+/// For the answer to begin, and between its pieces. A caching mirror may first fetch the file itself.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// A firewall may forget an older connection without telling either end.
+const MAX_IDLE: Duration = Duration::from_secs(30);
+const MAX_DOCUMENT: Size = Size::mib(256);
+
+pub(crate) struct Upstream {
+    /// `None` when offline.
+    dialler: Option<Dialler>,
+    profile: Arc<Profile>,
+    pub(crate) secrets: Secrets,
+    idle: Mutex<Vec<(Place, HttpConnection, Instant)>>,
+    turns: Semaphore,
+    pacing: Pacing,
+}
+
+type Place = (Scheme, Destination);
+
+/// A registry, and the proof that the decision to ask it is in the trace.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    pub(crate) registry: &'a Registry,
+    pub(crate) recorded: &'a Recorded,
+}
+
+/// Where a body goes as it arrives. Each attempt gets a new one.
+pub(crate) trait Sink {
+    /// Refuses a body that would be this large.
+    fn check_size(&self, size: u64) -> Result<(), Refusal>;
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal>;
+}
+
+impl Sink for Vec<u8> {
+    fn check_size(&self, size: u64) -> Result<(), Refusal> {
+        let too_large = || {
+            Refusal::new(
+                Reason::PackageTooLarge,
+                format!("the registry's listing is over {MAX_DOCUMENT}"),
+                "check the registry",
+            )
+        };
+        (size <= MAX_DOCUMENT.0).then_some(()).ok_or_else(too_large)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        self.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+pub(crate) struct Fetched<S> {
+    pub(crate) body: S,
+    pub(crate) modified: Option<Timestamp>,
+    /// After redirects.
+    url: Url,
+    is_gzipped: bool,
+}
+
+pub(crate) struct Document {
+    pub(crate) url: Url,
+    pub(crate) text: String,
+}
+
+/// A failed attempt.
+struct Setback {
+    refusal: Refusal,
+    may_pass: bool,
+}
+
+impl From<Refusal> for Setback {
+    fn from(refusal: Refusal) -> Self {
+        Self {
+            may_pass: matches!(refusal.reason, Reason::UpstreamFailed | Reason::UpstreamUnreachable),
+            refusal,
+        }
+    }
+}
+
+fn lasting(refusal: Refusal) -> Setback {
+    Setback { refusal, may_pass: false }
+}
+
+impl Upstream {
+    pub(crate) fn new(dialler: Option<Dialler>, profile: Arc<Profile>, secrets: Secrets) -> Self {
+        let turns = Semaphore::new(MAX_AT_ONCE);
+        Self { dialler, profile, secrets, idle: Mutex::default(), turns, pacing: Pacing::default() }
+    }
+
+    pub(crate) fn is_offline(&self) -> bool {
+        self.dialler.is_none()
+    }
+
+    /// Metadata, which may come compressed. `None` if the registry has no such thing.
+    pub(crate) async fn document(
+        &self,
+        source: Source<'_>,
+        url: &Url,
+        accept: &str,
+    ) -> Result<Option<Document>, Refusal> {
+        let Some(fetched) = self.fetch(source, url, Some(accept), || Ok(Vec::new())).await? else {
+            return Ok(None);
+        };
+        let mut bytes = fetched.body;
+        if fetched.is_gzipped {
+            let packed = std::mem::take(&mut bytes);
+            let mut reader = flate2::read::MultiGzDecoder::new(&packed[..]).take(MAX_DOCUMENT.0 + 1);
+            reader.read_to_end(&mut bytes).map_err(|error| upstream_failed(&error))?;
+            bytes.check_size(bytes.len() as u64)?;
+        }
+        let text = String::from_utf8(bytes)
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
+        Ok(Some(Document { url: fetched.url, text }))
+    }
+
+    /// `None` if the registry has no such thing. Without `accept`, a file comes as it is.
+    pub(crate) async fn fetch<S: Sink>(
+        &self,
+        source: Source<'_>,
+        url: &Url,
+        accept: Option<&str>,
+        new_sink: impl Fn() -> Result<S, Refusal>,
+    ) -> Result<Option<Fetched<S>>, Refusal> {
+        let mut pauses = BACK_OFF.into_iter();
+        loop {
+            match (Box::pin(self.attempt(source, url.clone(), accept, &new_sink)).await, pauses.next()) {
+                (Err(Setback { may_pass: true, .. }), Some(pause)) => tokio::time::sleep(pause).await,
+                (result, _) => return result.map_err(|setback| self.scrubbed(setback.refusal)),
+            }
+        }
+    }
+
+    /// A message may name an address that the registry chose.
+    pub(crate) fn scrubbed(&self, refusal: Refusal) -> Refusal {
+        Refusal {
+            message: self.secrets.scrub(refusal.message),
+            fix: self.secrets.scrub(refusal.fix),
+            ..refusal
+        }
+    }
+
+    async fn attempt<S: Sink>(
+        &self,
+        source: Source<'_>,
+        mut url: Url,
+        accept: Option<&str>,
+        new_sink: impl Fn() -> Result<S, Refusal>,
+    ) -> Result<Option<Fetched<S>>, Setback> {
+        for _ in 0..=MAX_REDIRECTS {
+            let place = self.place(source.registry, &url).map_err(lasting)?;
+            let resting = |left: Duration| {
+                failed(&url, &format!("is not to be asked for another {} s", left.as_secs()))
+            };
+            self.pacing.wait(&place.1).await.map_err(|left| lasting(resting(left)))?;
+            let _turn = self.turns.acquire().await.map_err(|error| upstream_failed(&error))?;
+            let (response, connection) = self.send(source, &place, &url, accept).await?;
+            let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+            match (response.status(), header(LOCATION).and_then(|location| url.join(location).ok())) {
+                (StatusCode::OK, _) => {
+                    let modified = header(LAST_MODIFIED).and_then(mail_date);
+                    let is_gzipped = header(CONTENT_ENCODING) == Some("gzip");
+                    let body = drain(response.into_body(), new_sink()?, &url).await?;
+                    self.keep(place, connection);
+                    return Ok(Some(Fetched { body, modified, url, is_gzipped }));
+                }
+                (StatusCode::NOT_FOUND | StatusCode::GONE, _) => return Ok(None),
+                (status, Some(next)) if status.is_redirection() => url = next,
+                (status, _) => {
+                    self.pacing.heed(&place.1, response.headers());
+                    return Err(turned_away(source.registry, &url, status));
+                }
+            }
+        }
+        Err(lasting(failed(&url, "redirects too often")))
+    }
+
+    async fn send(
+        &self,
+        Source { registry, recorded }: Source<'_>,
+        place: &Place,
+        url: &Url,
+        accept: Option<&str>,
+    ) -> Result<(Response<Incoming>, HttpConnection), Refusal> {
+        let dialler = self.dialler.as_ref().ok_or_else(|| offline(&shown(url)))?;
+        let mut request = Request::get(&url[url::Position::BeforePath..url::Position::AfterQuery])
+            .header(HOST, place.1.authority(place.0))
+            .header(USER_AGENT, concat!("outgate/", env!("CARGO_PKG_VERSION")))
+            .header(ACCEPT, accept.unwrap_or("*/*"))
+            .header(ACCEPT_ENCODING, if accept.is_some() { "gzip" } else { "identity" });
+        // An alias is often a shared download host, which must not learn the secret.
+        if let Some((name, value)) =
+            self.secrets.header(registry).filter(|_| url.origin() == registry.url.origin())
+        {
+            request = request.header(name, value);
+        }
+        let request = request.body(http::full("")).map_err(|error| upstream_failed(&error))?;
+        let mut connection = match self.reuse(place).await {
+            Some(connection) => connection,
+            None => {
+                let guard = Guard::for_registry(&self.profile, registry, dialler.own_addresses());
+                dialler.open_http(recorded, guard, place.0, &place.1).await?
+            }
+        };
+        let response =
+            timeout(PATIENCE, connection.sender.send_request(request)).await.map_err(|_| silent(url))?;
+        Ok((response.map_err(|error| upstream_failed(&error))?, connection))
+    }
+
+    /// Metadata and redirects can name any URL. Only the policy's own hosts are contacted.
+    fn place(&self, registry: &Registry, url: &Url) -> Result<Place, Refusal> {
+        let origin = Target::parse(&url.origin().ascii_serialization());
+        let Target { scheme, destination, .. } =
+            origin.map_err(|_| failed(url, "is not an http or https URL"))?;
+        let host = &destination.host;
+        self.profile.check_not_denied(host)?;
+        let has_checksums =
+            registry.checksums.as_ref().is_some_and(|checksums| checksums.origin() == url.origin());
+        if !registry.answers_to(host) && !has_checksums {
+            let message = format!("the registry keeps this on {host}, which the policy doesn't name");
+            let fix = format!("add \"{host}\" to the aliases of [{}]", registry.id);
+            return Err(Refusal::new(Reason::RegistryHostUnknown, message, fix).by(&registry.id));
+        }
+        Ok((scheme, destination))
+    }
+
+    fn keep(&self, place: Place, connection: HttpConnection) {
+        let mut idle = self.idle.lock();
+        if idle.len() == MAX_AT_ONCE {
+            idle.remove(0);
+        }
+        idle.push((place, connection, Instant::now()));
+    }
+
+    async fn reuse(&self, place: &Place) -> Option<HttpConnection> {
+        loop {
+            let mut connection = {
+                let mut idle = self.idle.lock();
+                idle.retain(|(_, _, since)| since.elapsed() < MAX_IDLE);
+                let position = idle.iter().rposition(|(known, ..)| known == place)?;
+                idle.remove(position).1
+            };
+            if connection.sender.ready().await.is_ok() {
+                return Some(connection);
+            }
+        }
+    }
+}
+
+async fn drain<S: Sink>(mut body: Incoming, mut sink: S, url: &Url) -> Result<S, Refusal> {
+    sink.check_size(body.size_hint().lower())?;
+    let mut size = 0;
+    while let Some(frame) = timeout(PATIENCE, body.frame()).await.map_err(|_| silent(url))? {
+        let chunk = frame.map_err(|error| upstream_failed(&error))?.into_data().unwrap_or_default();
+        size += chunk.len() as u64;
+        sink.check_size(size)?;
+        sink.write(&chunk)?;
+    }
+    Ok(sink)
+}
+
+fn turned_away(registry: &Registry, url: &Url, status: StatusCode) -> Setback {
+    let mut refusal = failed(url, &format!("answered {status}"));
+    if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
+        refusal.fix = match &registry.credential {
+            Some(credential) => {
+                format!("check the secret and the header of [credentials.{}]", credential.name)
+            }
+            None => format!("if it is private, name a credential in [{}]", registry.id),
+        };
+    }
+    let is_busy = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT);
+    Setback { refusal, may_pass: is_busy || status.is_server_error() }
+}
+
+/// Without its user name or query, where a registry may put a signature.
+pub(crate) fn shown(url: &Url) -> String {
+    format!("{}{}", url.origin().ascii_serialization(), url.path())
+}
+
+pub(crate) fn failed(url: &Url, what: &str) -> Refusal {
+    Refusal::new(
+        Reason::UpstreamFailed,
+        format!("{} {what}", shown(url)),
+        "check the registry, and its url in the policy",
+    )
+}
+
+pub(crate) fn offline(what: &str) -> Refusal {
+    let message = format!("{what} is not in the store, and this sandbox is offline");
+    Refusal::new(Reason::Offline, message, "run `outgate pkg stage` first")
+}
+
+fn silent(url: &Url) -> Refusal {
+    Refusal::new(
+        Reason::UpstreamTimeout,
+        format!("{} sent nothing for {PATIENCE:?}", shown(url)),
+        "try again",
+    )
+}

@@ -1,0 +1,102 @@
+//! The `[packages]` table: where packages come from, and the rules that each download must pass.
+
+mod compile;
+mod decide;
+mod ecosystem;
+mod selector;
+mod table;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+pub(crate) use compile::compile;
+pub use decide::ProvenanceNeed;
+pub use ecosystem::Ecosystem;
+pub use selector::{Selector, Subject};
+pub(crate) use table::PackagesTable;
+
+use crate::{Credential, Destination, Host, Size};
+
+/// The first segment of a pinned file's path at the mirror door.
+pub const FILES_MIRROR: &str = "files";
+
+#[derive(Debug)]
+pub struct Packages {
+    pub lockfiles: Vec<PathBuf>,
+    pub registries: Vec<Arc<Registry>>,
+    pub files: Vec<PinnedFile>,
+    /// Whether a package with no pin is given one at its first use.
+    pub records_unpinned: bool,
+    pub offline: bool,
+    pub weak_hashes: bool,
+    pub max_file: Size,
+    pub max_store: Size,
+    pub max_bytes_out: Size,
+    pub max_names: usize,
+    pub advisories: Vec<PathBuf>,
+    pub advisory_exceptions: Vec<String>,
+    pub trusted_root: Option<PathBuf>,
+    /// Each with its id.
+    denied: Vec<(Selector, String)>,
+    age_limits: Vec<Restriction<AgeLimit>>,
+    scripts: Restriction<table::Scripts>,
+    provenance: Restriction<table::Provenance>,
+    /// Each with its id.
+    repositories: Vec<(Selector, String, String)>,
+}
+
+/// A setting, and the packages that it doesn't hold for.
+#[derive(Debug, Clone)]
+struct Restriction<T> {
+    id: String,
+    setting: T,
+    exceptions: Vec<Selector>,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum AgeLimit {
+    PublishedBefore(Timestamp),
+    MinAge(Duration),
+}
+
+#[derive(Debug)]
+pub struct Registry {
+    pub id: String,
+    pub name: String,
+    pub ecosystem: Ecosystem,
+    /// Ends in a slash, except for a single file.
+    pub url: url::Url,
+    pub destination: Destination,
+    pub aliases: Vec<Host>,
+    pub credential: Option<Credential>,
+    /// A Go checksum database, since a module proxy states no hashes itself.
+    pub checksums: Option<url::Url>,
+}
+
+/// One file, pinned by its URL and hash. Its origin is a registry that holds nothing else.
+#[derive(Debug)]
+pub struct PinnedFile {
+    pub origin: Arc<Registry>,
+    /// As `algorithm:hex`.
+    pub hash: String,
+}
+
+impl Registry {
+    pub fn hosts(&self) -> impl Iterator<Item = &Host> {
+        [&self.destination.host].into_iter().chain(&self.aliases)
+    }
+
+    pub fn answers_to(&self, host: &Host) -> bool {
+        self.hosts().any(|own| own == host)
+    }
+}
+
+impl Packages {
+    /// The registries, and the origins of single files.
+    pub fn sources(&self) -> impl Iterator<Item = &Arc<Registry>> {
+        self.registries.iter().chain(self.files.iter().map(|file| &file.origin))
+    }
+}

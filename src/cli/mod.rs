@@ -1,0 +1,228 @@
+//! Every command and flag.
+
+mod pkg;
+
+use std::ffi::OsString;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use outgate_policy::DEFAULT_PROFILE;
+use outgate_trace::{Role, SandboxId};
+
+pub(crate) use pkg::{Accept, Pin, PkgCommand, Purge, Stage, Verify};
+
+use crate::settings::Settings;
+
+#[derive(Parser)]
+#[command(name = "outgate", version, about)]
+#[command(after_help = "Exit codes: 0 success, 1 a negative answer, 2 bad input, 3 a failure of Outgate.")]
+pub(crate) struct Cli {
+    #[command(flatten)]
+    pub(crate) settings: Settings,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Tour the four brokers, with upstreams on loopback
+    Demo,
+    /// Write a commented policy from the lockfiles in this folder
+    Init(Init),
+    /// Run a command with the four brokers as its only network
+    #[command(after_help = "Exits as the command did, or with 125 if it could not be started.")]
+    Run(Run),
+    /// Run every role on the [listen] addresses, for a sandbox that something else isolates
+    Up(Up),
+    /// Run one role
+    Serve(Serve),
+    /// Print the settings that point clients at `up`
+    Env(Env),
+    /// Check a policy, or ask it about a URL
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+    /// List, pin, stage and verify packages
+    #[command(subcommand)]
+    Pkg(PkgCommand),
+    /// List sandboxes
+    #[command(subcommand)]
+    Sandbox(SandboxCommand),
+    /// List and release what a sandbox uploaded
+    #[command(subcommand)]
+    Artifacts(ArtifactsCommand),
+    /// Read and verify a sandbox's trace
+    #[command(subcommand)]
+    Trace(TraceCommand),
+    #[command(name = outgate_fence::INIT_COMMAND, hide = true)]
+    FenceInit,
+}
+
+#[derive(Args)]
+pub(crate) struct Init {
+    /// Replace a policy that exists
+    #[arg(long)]
+    pub(crate) force: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct ProfileChoice {
+    /// The policy's profile to use
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_PROFILE)]
+    pub(crate) profile: String,
+}
+
+#[derive(Args)]
+pub(crate) struct PinChoice {
+    #[command(flatten)]
+    pub(crate) choice: ProfileChoice,
+    /// Take pins from this file too; may be repeated
+    #[arg(long = "lockfile", value_name = "FILE")]
+    pub(crate) lockfiles: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct SandboxOptions {
+    #[command(flatten)]
+    pub(crate) pins: PinChoice,
+    /// Record a label with the sandbox; may be repeated
+    #[arg(long = "label", value_name = "K=V", value_parser = label)]
+    pub(crate) labels: Vec<(String, String)>,
+    /// Serve packages from the store alone, and never contact a registry
+    #[arg(long)]
+    pub(crate) offline: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    /// The sandbox's ID, which can be used once [default: generated]
+    #[arg(long)]
+    pub(crate) id: Option<SandboxId>,
+    #[command(flatten)]
+    pub(crate) sandbox: SandboxOptions,
+    /// Kill everything in the sandbox after this long, such as 30m
+    #[arg(long, value_name = "TIME", value_parser = outgate_policy::parse_duration)]
+    pub(crate) ttl: Option<Duration>,
+    /// Pass a variable on, or set one; may be repeated
+    #[arg(long = "env", value_name = "NAME[=VALUE]")]
+    pub(crate) variables: Vec<OsString>,
+    /// Let the command write here as well as in the working folder; may be repeated
+    #[arg(long = "write", value_name = "PATH")]
+    pub(crate) writable: Vec<PathBuf>,
+    /// The command and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub(crate) struct Up {
+    /// Treat every client as this sandbox. An earlier `up` with this ID is continued
+    #[arg(long = "sandbox", value_name = "ID")]
+    pub(crate) id: SandboxId,
+    #[command(flatten)]
+    pub(crate) sandbox: SandboxOptions,
+}
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// control, dns-resolver, pkg-broker, fetch-broker or upload-broker
+    pub(crate) role: Role,
+    /// Roles with the same state folder and instance work together
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub(crate) instance: SandboxId,
+    /// For control: treat every client as this sandbox
+    #[arg(long = "sandbox", value_name = "ID")]
+    pub(crate) id: Option<SandboxId>,
+    #[command(flatten)]
+    pub(crate) sandbox: SandboxOptions,
+    /// Standard input is the link to the process that started this one
+    #[arg(long, hide = true)]
+    pub(crate) supervised: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Env {
+    #[arg(long, value_enum, default_value = "shell")]
+    pub(crate) format: EnvFormat,
+    #[command(flatten)]
+    pub(crate) choice: ProfileChoice,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum EnvFormat {
+    /// `export` lines, for eval
+    Shell,
+    /// Flags for `docker run`
+    Docker,
+    /// Fields for a pod's spec
+    K8s,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum PolicyCommand {
+    /// Check the policy, and say what it allows
+    Check,
+    /// Give the decision for a URL and its rule, without touching the network
+    Explain {
+        url: String,
+        #[arg(long, value_name = "M", default_value = "GET")]
+        method: String,
+        /// What the name resolved to
+        #[arg(long, value_name = "IP", value_parser = address)]
+        address: Option<IpAddr>,
+        #[command(flatten)]
+        choice: ProfileChoice,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum SandboxCommand {
+    /// List the sandboxes in the state folder, oldest first
+    List,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum ArtifactsCommand {
+    /// List a sandbox's uploads
+    List { id: SandboxId },
+    /// Copy a sandbox's uploads to a folder, checking each against its digest
+    Release {
+        id: SandboxId,
+        /// Names or SHA-256 digests [default: all]
+        #[arg(value_name = "ARTIFACT")]
+        chosen: Vec<String>,
+        /// The folder, which is made if need be. Nothing in it is overwritten
+        #[arg(long, value_name = "DIR")]
+        to: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum TraceCommand {
+    /// Print every event, in order of time
+    Show {
+        id: SandboxId,
+        /// Keep printing until the sandbox ends
+        #[arg(long)]
+        follow: bool,
+    },
+    /// Explain each refusal, and what would allow it
+    Why { id: SandboxId },
+    /// Check the chains against their signed heads
+    Verify {
+        id: SandboxId,
+        /// The public key to trust, as a PEM file or in hex [default: the one on record]
+        #[arg(long, value_name = "PUBLIC")]
+        key: Option<String>,
+    },
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
+    pair.map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write a label as KEY=VALUE")
+}
+
+fn address(text: &str) -> Result<IpAddr, &'static str> {
+    outgate_policy::Host::parse(text).and_then(|host| host.address()).ok_or("write an IPv4 or IPv6 address")
+}

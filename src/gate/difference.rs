@@ -1,0 +1,85 @@
+//! How a file has changed: in packages for a lockfile, and otherwise in lines.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use outgate_pkg_broker::{Listing, Package, Status};
+use outgate_policy::decode_text;
+use serde::Serialize;
+use similar::{ChangeTag, TextDiff};
+
+#[derive(Default, Serialize)]
+pub(super) struct Difference {
+    added: Vec<Package>,
+    removed: Vec<Package>,
+    /// The same version, with other hashes.
+    changed: Vec<Package>,
+    /// Where no package shows the change.
+    lines: Vec<String>,
+}
+
+impl Difference {
+    /// `None` stands for a file that is missing.
+    pub(super) fn between(path: &Path, before: Option<&[u8]>, after: Option<&[u8]>) -> Self {
+        let projects = Vec::from_iter(std::env::current_dir());
+        let read = |bytes: Option<&[u8]>| {
+            bytes.map_or(Some(Listing::default()), |bytes| Listing::read_as(path, bytes, &projects).ok())
+        };
+        let mut difference =
+            read(before).zip(read(after)).map(|(before, after)| Self::of(before, after)).unwrap_or_default();
+        if difference.lines().is_empty() {
+            let text = |bytes: Option<&[u8]>| decode_text(bytes.unwrap_or_default());
+            difference.lines = changed_lines(&text(before), &text(after));
+        }
+        difference
+    }
+
+    fn of(before: Listing, after: Listing) -> Self {
+        let identity = |package: &Package| {
+            (package.ecosystem, package.name.clone(), package.version.clone(), package.source.clone())
+        };
+        let mut old: BTreeMap<_, _> =
+            before.packages.into_iter().map(|package| (identity(&package), package)).collect();
+        let mut difference = Self::default();
+        for package in after.packages {
+            match old.remove(&identity(&package)) {
+                None => difference.added.push(package),
+                Some(old) if old.hashes != package.hashes => difference.changed.push(package),
+                Some(_) => {}
+            }
+        }
+        Self { removed: old.into_values().collect(), ..difference }
+    }
+
+    /// The most suspect come first, since a long list is cut.
+    pub(super) fn lines(&self) -> Vec<String> {
+        let describe = |mark: char, package: &Package| {
+            let words = [Some(package.ecosystem.name()), Some(&package.name), package.version.as_deref()];
+            let source = package.source.as_ref().map(|source| format!(" from {source}")).unwrap_or_default();
+            let remark = match package.status {
+                _ if mark == '!' => " (other hashes)",
+                Status::Pinned => "",
+                Status::Unpinned => " (unpinned)",
+                Status::Local => " (local)",
+            };
+            format!("{mark} {}{source}{remark}", words.into_iter().flatten().collect::<Vec<_>>().join(" "))
+        };
+        let groups = [('!', &self.changed), ('+', &self.added), ('-', &self.removed)];
+        let packages = groups
+            .into_iter()
+            .flat_map(|(mark, packages)| packages.iter().map(move |package| describe(mark, package)));
+        packages.chain(self.lines.iter().cloned()).collect()
+    }
+}
+
+fn changed_lines(before: &str, after: &str) -> Vec<String> {
+    const LONGEST: usize = 400;
+    let diff = TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(before, after);
+    let changed = diff.iter_all_changes().filter(|change| change.tag() != ChangeTag::Equal);
+    let line = |change: similar::Change<&str>| {
+        let text = change.value().trim_end();
+        format!("{} {text:.LONGEST$}{}", change.tag(), if text.chars().count() > LONGEST { "…" } else { "" })
+    };
+    changed.map(line).collect()
+}

@@ -1,0 +1,191 @@
+//! The gate. A sandbox may edit the lockfiles in its folder. That changes nothing for it, and
+//! nothing trusts the result until an operator has accepted it, however the run ended.
+
+mod difference;
+mod watched;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use outgate_control::{BadInput, Registry, Standing, State, Watch};
+use outgate_trace::sha256_hex;
+use serde_json::json;
+
+pub(crate) use watched::Watched;
+
+use self::difference::Difference;
+use crate::Answer;
+use crate::cli::Accept;
+use crate::output::{self, quoted};
+use crate::settings::{PolicyFile, Settings};
+
+/// Files with the very bytes that were read from them.
+pub(crate) type Files = BTreeMap<PathBuf, Vec<u8>>;
+
+/// How many lines of a difference a blocked command shows.
+const SHOWN: usize = 40;
+
+/// A file as it is now.
+struct Current {
+    contents: Option<Vec<u8>>,
+    digest: String,
+}
+
+impl Current {
+    fn of(path: &Path) -> Self {
+        let contents = outgate_pkg_broker::read_lockfile(path).ok();
+        Self { digest: contents.as_deref().map_or("unreadable".to_owned(), sha256_hex), contents }
+    }
+}
+
+pub(crate) fn digest(path: &Path) -> String {
+    Current::of(path).digest
+}
+
+/// A file that awaits `pkg accept`.
+struct Change {
+    path: PathBuf,
+    now: Current,
+    /// The oldest first.
+    watches: Vec<Watch>,
+}
+
+impl Change {
+    fn title(&self) -> String {
+        let sandboxes: Vec<_> = self.watches.iter().take(3).map(|watch| watch.sandbox.as_str()).collect();
+        format!("{} was changed while sandbox {} could write it", self.path.display(), sandboxes.join(", "))
+    }
+
+    fn difference(&self, registry: &Registry) -> Result<Difference> {
+        let before = self.watches.first().map(|watch| registry.version(&watch.before)).transpose()?.flatten();
+        Ok(Difference::between(&self.path, before.as_deref(), self.now.contents.as_deref()))
+    }
+}
+
+/// Where two paths lead to one file, it is the same for both.
+fn real(path: &Path) -> PathBuf {
+    let in_real_folder = || Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    path.canonicalize().ok().or_else(in_real_folder).unwrap_or_else(|| path.to_owned())
+}
+
+/// `is_wanted` gets a watched path, and the file that it leads to.
+fn changes(registry: &Registry, is_wanted: impl Fn(&Path, &Path) -> bool) -> Result<Vec<Change>> {
+    let mut changes: BTreeMap<PathBuf, Change> = BTreeMap::new();
+    for mut watch in registry.watches()? {
+        let path = real(&watch.path);
+        // With no `after`, its sandbox is still running, or its `run` was killed.
+        let has_ended = |watch: &Watch| {
+            let record = registry.find(&watch.sandbox.parse().map_err(anyhow::Error::msg)?)?;
+            anyhow::Ok(record.is_some_and(|record| record.status != Standing::Open))
+        };
+        if watch.path.parent().is_some_and(|folder| !folder.exists())
+            && (watch.after.is_some() || has_ended(&watch)?)
+        {
+            registry.settle(&watch.sandbox, &watch.path, None)?;
+            continue;
+        }
+        if !is_wanted(&watch.path, &path) {
+            continue;
+        }
+        // Asked before the file is read, so that the sandbox can't have written it since.
+        let was_killed = watch.after.is_none() && has_ended(&watch)?;
+        let now = Current::of(&watch.path);
+        if was_killed && registry.settle(&watch.sandbox, &watch.path, Some(&now.digest))? {
+            watch.after = Some(now.digest.clone());
+        }
+        if now.digest == watch.before {
+            if watch.after.is_some() && !watch.was_reverted {
+                registry.mark_reverted(&watch)?;
+            }
+        // An edit on top of the sandbox's may keep its lines. After a revert, only its own version does.
+        } else if !watch.was_reverted || watch.after.as_ref() == Some(&now.digest) {
+            changes
+                .entry(path.clone())
+                .or_insert(Change { path, now, watches: Vec::new() })
+                .watches
+                .push(watch);
+        }
+    }
+    Ok(changes.into_values().collect())
+}
+
+/// Fails, having shown the difference, if a sandbox may have written the policy or one of `files`.
+pub(crate) fn check(settings: &Settings, state: &State, policy: &PolicyFile, files: &Files) -> Result<()> {
+    let Some(registry) = Registry::existing(state)? else { return Ok(()) };
+    let read = || files.iter().chain([(&policy.path, &policy.bytes)]);
+    let trusted: Vec<_> = read().map(|(path, _)| real(path)).collect();
+    let changes = changes(&registry, |_, path| trusted.iter().any(|trusted| trusted == path))?;
+    for change in &changes {
+        output::note(format_args!("{}:", change.title()));
+        let lines = change.difference(&registry)?.lines();
+        lines.iter().take(SHOWN).for_each(|line| output::aside(format_args!("  {line}")));
+        if lines.len() > SHOWN {
+            output::aside(format_args!(
+                "  and {} more; `pkg accept --dry-run` shows all",
+                lines.len() - SHOWN
+            ));
+        }
+    }
+    if !changes.is_empty() {
+        let paths: Vec<_> = changes.iter().map(|change| quoted(&change.path.to_string_lossy())).collect();
+        let accept = settings.command(&format!("pkg accept {}", paths.join(" ")));
+        bail!(BadInput(format!(
+            "nothing starts on a change that has not been accepted; undo it, or run `{accept}`"
+        )));
+    }
+    // A sandbox could have changed one for just as long as it took to read it.
+    match read().find(|(path, bytes)| path.is_file() && Current::of(path).contents.as_ref() != Some(bytes)) {
+        Some((path, _)) => {
+            bail!(BadInput(format!("{} changed while it was being read; try again", path.display())))
+        }
+        None => Ok(()),
+    }
+}
+
+/// `pkg accept`.
+pub(crate) fn accept(settings: &Settings, options: &Accept) -> Result<Answer> {
+    let named =
+        options.files.iter().map(|path| Ok(real(&std::path::absolute(path)?))).collect::<Result<Vec<_>>>()?;
+    let policy_folder = std::path::absolute(&settings.policy)?.parent().map(real);
+    let folders: Vec<_> = std::env::current_dir().into_iter().chain(policy_folder).collect();
+    let is_wanted = |watched: &Path, path: &Path| match &named[..] {
+        [] => folders.iter().any(|folder| watched.starts_with(folder) || path.starts_with(folder)),
+        _ => named.iter().any(|named| named == path),
+    };
+    let Some(registry) = Registry::existing(&settings.read_state()?)? else { return Ok(nothing_to_accept()) };
+    let changes = changes(&registry, is_wanted)?;
+    for change in &changes {
+        let difference = change.difference(&registry)?;
+        if settings.json {
+            output::json(&json!({
+                "file": change.path,
+                "sandboxes": change.watches.iter().map(|watch| &watch.sandbox).collect::<Vec<_>>(),
+                "before": change.watches.first().map(|watch| &watch.before),
+                "after": change.now.digest,
+                "difference": difference,
+                "accepted": !options.dry_run,
+            }))?;
+        } else {
+            output::line(format_args!("{}:", change.title()))?;
+            difference.lines().iter().try_for_each(|line| output::line(format_args!("  {line}")))?;
+        }
+        if !options.dry_run {
+            let Current { contents, digest } = &change.now;
+            change.watches.iter().try_for_each(|watch| {
+                registry.accept(watch, digest, contents.as_deref(), &crate::settings::operator())
+            })?;
+            output::note(format_args!("accepted {}", change.path.display()));
+        }
+    }
+    Ok(match changes.is_empty() {
+        true => nothing_to_accept(),
+        false if options.dry_run => Answer::No,
+        false => Answer::Yes,
+    })
+}
+
+fn nothing_to_accept() -> Answer {
+    output::note("no change by a sandbox is waiting here");
+    Answer::Yes
+}

@@ -1,0 +1,154 @@
+//! The commands under `pkg`.
+
+mod pin;
+mod stage;
+mod verify;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use outgate_brokers::{Dialler, Service};
+use outgate_control::{BadInput, State};
+use outgate_fence::Needs;
+use outgate_pkg_broker::{Brief, Depot, Package, PkgBroker, Purge, Status, Used};
+use outgate_policy::{Profile, Size};
+use outgate_trace::{Role, SandboxId};
+use serde_json::json;
+use tokio::runtime::Runtime;
+
+use crate::cli::{self, PkgCommand, ProfileChoice};
+use crate::output::{self, count};
+use crate::settings::{PolicyFile, Settings, read_lockfiles};
+use crate::{Answer, gate};
+
+pub(crate) fn run(settings: &Settings, command: &PkgCommand) -> Result<Answer> {
+    match command {
+        PkgCommand::List { files, choice } => list(settings, files, choice),
+        PkgCommand::Pin(options) => pin::run(settings, options),
+        PkgCommand::Stage(options) => stage::run(settings, options),
+        PkgCommand::Accept(options) => gate::accept(settings, options),
+        PkgCommand::Verify(options) => verify::run(settings, options),
+        PkgCommand::Sbom { id } => sbom(settings, id),
+        PkgCommand::Purge(options) => purge(settings, options),
+    }
+}
+
+fn list(settings: &Settings, files: &[PathBuf], choice: &ProfileChoice) -> Result<Answer> {
+    let listing = if files.is_empty() {
+        let file = settings.read_policy()?;
+        let profile = file.profile(choice)?;
+        let mut listing = file.listing(profile, &[])?;
+        listing.packages.extend(profile.packages.files.iter().map(Package::from));
+        listing
+    } else {
+        read_lockfiles(files, None)?
+    };
+    if settings.json {
+        return listing.packages.iter().try_for_each(output::json).map(|()| Answer::Yes);
+    }
+    let row = |package: &Package| {
+        let about = match (package.note, &package.hashes[..]) {
+            (Some(note), _) => note.to_owned(),
+            (None, [only]) => format!("{:.23}…", only.to_string()),
+            (None, several) => format!("{} hashes", several.len()),
+        };
+        let status = format!("{:?}", package.status).to_lowercase();
+        [
+            package.ecosystem.to_string(),
+            package.name.clone(),
+            package.version.clone().unwrap_or("-".to_owned()),
+            status,
+            about,
+        ]
+    };
+    output::table(["ECOSYSTEM", "NAME", "VERSION", "STATUS", ""], listing.packages.iter().map(row))?;
+    output::note(format_args!(
+        "{} pinned, {} unpinned, {} local",
+        listing.count(Status::Pinned),
+        listing.count(Status::Unpinned),
+        listing.count(Status::Local)
+    ));
+    Ok(Answer::Yes)
+}
+
+/// From here on this process reads a registry's bytes, so it is confined as the broker is.
+fn confined_depot(
+    file: &PolicyFile,
+    state: &State,
+    profile: &Arc<Profile>,
+    brief: Brief,
+) -> Result<(Depot, Runtime)> {
+    let dialler =
+        Dialler::new(file.policy.clone(), outgate_control::survey(&file.policy, file.folder(), Vec::new())?);
+    let threads = std::thread::available_parallelism()?.get();
+    outgate_fence::confine(&Needs {
+        folders: vec![state.store()],
+        dials: true,
+        max_memory: PkgBroker::MAX_MEMORY,
+    })?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    Ok((Depot::new(profile.clone(), Some(dialler), state.store(), brief), runtime))
+}
+
+/// `None`, after a message, if the trace was altered: pins or a bill made from it would look true.
+fn used(settings: &Settings, id: &SandboxId) -> Result<Option<Used>> {
+    let (state, record) = settings.find_sandbox(id)?;
+    let status = crate::trace::verify(&state, id, record.as_ref(), None)?.status;
+    if status == outgate_trace::Status::Altered {
+        output::note(format_args!(
+            "this trace was altered; see `{}`",
+            settings.command(&format!("trace verify {id}"))
+        ));
+        return Ok(None);
+    }
+    if status == outgate_trace::Status::Open {
+        output::note(format_args!("sandbox {id} is still open, so this is what it has used so far"));
+    }
+    let mut used = Used::default();
+    for event in state.evidence().events(id, &[Role::PkgBroker])? {
+        used.add(&event?);
+    }
+    Ok(Some(used))
+}
+
+fn sbom(settings: &Settings, id: &SandboxId) -> Result<Answer> {
+    let Some(bill) = used(settings, id)?.map(|used| used.bill_of_materials(id)) else {
+        return Ok(Answer::No);
+    };
+    if settings.json { output::json(&bill) } else { format!("{bill:#}").lines().try_for_each(output::line) }
+        .map(|()| Answer::Yes)
+}
+
+fn bad_selector(advice: String) -> BadInput {
+    BadInput(advice.replace('\n', "; "))
+}
+
+fn purge(settings: &Settings, options: &cli::Purge) -> Result<Answer> {
+    let (mut packages, mut hashes) = (Vec::new(), Vec::new());
+    for word in &options.chosen {
+        let is_bare_digest = word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+        match if is_bare_digest { format!("sha256:{word}").parse() } else { word.parse() } {
+            Ok(hash) => hashes.push(hash),
+            Err(why) if word.starts_with("sha") && word.contains(':') => {
+                bail!(BadInput(format!("{word}: {why}")))
+            }
+            Err(_) => packages.push(word.parse().map_err(bad_selector)?),
+        }
+    }
+    let what = if options.all { Purge::All } else { Purge::Matching { packages, hashes } };
+    let purged = outgate_pkg_broker::purge(&settings.create_state()?.store(), &what)?;
+    for (package, sha256, size) in &purged.files {
+        match settings.json {
+            true => output::json(&json!({ "package": package, "sha256": sha256, "size": size })),
+            false => output::line(format_args!("{}", package.as_ref().unwrap_or(sha256))),
+        }?;
+    }
+    let bytes = Size(purged.files.iter().map(|(.., size)| size).sum());
+    output::note(format_args!(
+        "removed {} ({bytes}) and {}",
+        count(purged.files.len(), "file"),
+        count(purged.notes, "listing")
+    ));
+    Ok(if purged.files.is_empty() && purged.notes == 0 && !options.all { Answer::No } else { Answer::Yes })
+}

@@ -1,0 +1,63 @@
+//! `pkg stage`.
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use outgate_pkg_broker::{Platforms, Staged};
+use outgate_policy::Size;
+use serde_json::json;
+
+use crate::cli::{PinChoice, ProfileChoice, Stage};
+use crate::output::{self, count};
+use crate::settings::Settings;
+use crate::{Answer, brief, gate};
+
+pub(super) fn run(settings: &Settings, options: &Stage) -> Result<Answer> {
+    let (file, state) = (settings.read_policy()?, settings.create_state()?);
+    let choice = ProfileChoice { profile: options.pins.choice.profile.clone() };
+    let choice = PinChoice { choice, lockfiles: [&options.files[..], &options.pins.lockfiles].concat() };
+    let platforms = if options.all_platforms { Platforms::All } else { Platforms::This };
+    let (profile, (listing, pins)) = (file.profile(&choice.choice)?, file.pins(&choice)?);
+    gate::check(settings, &state, &file, &listing.files)?;
+    let bar = ProgressBar::new(pins.count() as u64)
+        .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")?);
+    let (depot, runtime) =
+        super::confined_depot(&file, &state, profile, brief::gather(&file, &state, profile, pins, false)?)?;
+
+    let (mut total, mut denied, mut failed) = (Staged::default(), 0, 0);
+    let report = |staged: Staged| {
+        bar.set_message(staged.package.clone());
+        bar.inc(1);
+        (total.fetched, total.already_stored) =
+            (total.fetched + staged.fetched, total.already_stored + staged.already_stored);
+        total.bytes += staged.bytes;
+        if let Some(refusal) = &staged.refusal {
+            *(if refusal.reason.fault().is_denial() { &mut denied } else { &mut failed }) += 1;
+            bar.suspend(|| output::note(format_args!("{}: {refusal}", staged.package)));
+        }
+        if settings.json {
+            let (reason, message) =
+                staged.refusal.as_ref().map(|refusal| (refusal.reason.code(), &refusal.message)).unzip();
+            let row = json!({
+                "package": staged.package,
+                "ok": reason.is_none(),
+                "fetched": staged.fetched,
+                "stored": staged.already_stored,
+                "bytes": staged.bytes,
+                "reason": reason,
+                "message": message,
+            });
+            // The rest are still staged if nobody is reading.
+            _ = bar.suspend(|| output::json(&row));
+        }
+    };
+    runtime.block_on(outgate_pkg_broker::stage(depot.into(), platforms, report));
+    bar.finish_and_clear();
+
+    let files = count(total.fetched + total.already_stored, "file");
+    output::note(format_args!(
+        "{files} staged ({}), {} newly fetched; {denied} refused, {failed} failed",
+        Size(total.bytes),
+        total.fetched
+    ));
+    Ok(if denied + failed == 0 { Answer::Yes } else { Answer::No })
+}
