@@ -85,10 +85,14 @@ pub(crate) fn for_packages<'a>(profile: &'a Profile, broker: &str) -> Vec<(&'a s
     variables
 }
 
-/// For `APT_CONFIG`, if the profile has an archive. `proxy` is the package broker's URL, where the
-/// archives' names can't be steered to it.
+/// For `APT_CONFIG`, if the profile has an archive. `proxy` is the package broker's URL, and is
+/// `None` under `run`, where the archives' names are steered to it.
 pub(crate) fn apt(profile: &Profile, pins: &Pins, proxy: Option<&str>) -> Option<String> {
-    let (archives, mut lines) = (registries(profile, Ecosystem::Apt), Vec::new());
+    let archives = registries(profile, Ecosystem::Apt);
+    // Each SRV look-up would show as a refused name.
+    let mut lines = vec!["Acquire::EnableSrvRecords \"false\";\n".to_owned()];
+    // Under `run` there is only one user, so apt has no other to become.
+    lines.extend(proxy.is_none().then(|| "APT::Sandbox::User \"root\";\n".to_owned()));
     for scheme in ["http", "https"] {
         lines.push(format!("Acquire::{scheme}::Timeout \"{PATIENCE_SECONDS}\";\n"));
         let hosts = archives.iter().flat_map(|archive| archive.hosts());

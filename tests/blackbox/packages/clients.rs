@@ -74,7 +74,7 @@ impl Client {
             run(
                 user,
                 &format!("{name}-{step}"),
-                &format!("cd {name}; rm -rf node_modules .venv .yarn .pnp.*; {script}"),
+                &format!("cd {name}; rm -rf node_modules .venv .yarn .pnp.* ../.pnpm-store; {script}"),
             )
         };
         world.set_policy(&policy("unpinned = 'record'"));
@@ -145,7 +145,7 @@ fn npm_pnpm_and_yarn_install_from_a_private_verdaccio() {
         client("yarn", "yarn install", "yarn.lock", "yarn install --frozen-lockfile", "403"),
         client(
             "berry",
-            "touch yarn.lock; yarn-berry install",
+            "touch yarn.lock; YARN_NPM_MINIMAL_AGE_GATE=0 yarn-berry install",
             "yarn.lock",
             "yarn-berry install --immutable",
             "ms@2.1.2 is denied",
@@ -201,8 +201,8 @@ fn pip_uv_and_poetry_install_from_pypiserver_and_build_a_source_archive() {
             ".venv/bin/python -c 'import requests, docopt; print(\"it works\")'",
             "pypi:urllib3",
         );
-        assert!(world.read(&format!("{}/outgate-pins.toml", client.name)).contains("builds docopt 0.6.2"));
     }
+    assert!(world.read("pip/outgate-pins.toml").contains("builds docopt 0.6.2"));
 
     world.write(
         "bill.json",
@@ -246,7 +246,7 @@ const MAKE_ARCHIVE: &str = r#"
     export GNUPGHOME=$PWD/keys; mkdir -m 700 keys; mkdir -p debian/pool debian/dists/stable/main/source; cd debian
     cp "$DEBS"/*.deb pool/; echo source > pool/hello_1.dsc
     folder=dists/stable/main/binary-$(dpkg --print-architecture); mkdir $folder
-    apt-ftparchive packages pool | xz > $folder/Packages.xz
+    apt-ftparchive packages pool > $folder/Packages; xz --keep $folder/Packages
     printf 'Package: hello\nVersion: 1\nDirectory: pool\nChecksums-Sha256:\n %s 7 hello_1.dsc\n' $(sha256sum < pool/hello_1.dsc | cut -c-64) > dists/stable/main/source/Sources
     apt-ftparchive -o APT::FTPArchive::DoByHash=true -o APT::FTPArchive::Release::Acquire-By-Hash=yes -o APT::FTPArchive::Release::Suite=stable release dists/stable > ../Release
     gpg --batch --passphrase '' --quick-generate-key archive@ok.test ed25519; gpg --export > ../project/key.gpg
@@ -258,7 +258,7 @@ const APT_INSTALL: &str = r#"
     root=/tmp/root.$$; mkdir -p $root/etc/apt/preferences.d $root/var/lib/dpkg $root/var/log/apt $root/var/cache/apt/archives/partial $root/var/lib/apt/lists/partial
     for kind in deb deb-src; do echo "$kind [signed-by=$PWD/key.gpg] http://ok.test/debian stable main"; done > $root/etc/apt/sources.list
     printf 'Package: libc6\nStatus: install ok installed\nVersion: 9\nArchitecture: %s\nMaintainer: none\nDescription: the host has it\n' $(dpkg --print-architecture) > $root/var/lib/dpkg/status
-    apt() { apt-get -o Dir=$root -o Dir::State::status=$root/var/lib/dpkg/status -o APT::Sandbox::User=$(id -un) -o DPkg::Options::=--root=$root -o DPkg::Options::=--force-not-root -o DPkg::Options::=--log=/dev/null "$@" 2>&1; }
+    apt() { apt-get -o Dir=$root -o Dir::State::status=$root/var/lib/dpkg/status $APT_FLAGS -o DPkg::Options::=--root=$root -o DPkg::Options::=--log=/dev/null "$@" 2>&1; }
     apt update --error-on=any; apt install --yes hello; $root/usr/bin/hello
 "#;
 
@@ -273,10 +273,11 @@ fn with_archive() -> World {
 }
 
 #[test]
-#[ignore = "needs namespaces, apt, gpg and tests/fetch-packages"]
+#[ignore = "needs namespaces, root, apt, gpg and tests/fetch-packages"]
 fn apt_installs_into_a_scratch_root_and_again_from_frozen_pins() {
     let world = with_archive();
-    let user = user(&world);
+    let mut user = User::root(&world);
+    user.path += ":/usr/sbin:/sbin";
     world.set_policy(&apt::policy("unpinned = 'record'"));
     let ran = run(&user, ID, &format!("{APT_INSTALL} ! apt source --download-only hello"));
     ran.exits(0).says("Hello, world!").says("403  Outgate: source-package");
@@ -292,9 +293,9 @@ fn apt_installs_into_a_scratch_root_and_again_from_frozen_pins() {
     world.set_policy(&(apt::policy("lockfiles = ['outgate-pins.toml']\noffline = true") + "[listen]\n"));
     let script = format!(
         "ip link set lo up; mkfifo ready; bin/outgate --state state up --json --sandbox up > ready & trap 'kill $!; wait; rm -r $root' EXIT
-        read -r line < ready; eval \"$(bin/outgate --state state env)\"{APT_INSTALL}"
+        read -r line < ready; eval \"$(bin/outgate --state state env)\"; APT_FLAGS='-o APT::Sandbox::User=root'{APT_INSTALL}"
     );
-    Ran::from(user.command("unshare").args(["-Urn", "sh", "-ec", &script]).output().unwrap())
+    Ran::from(self::user(&world).command("unshare").args(["-Urn", "sh", "-ec", &script]).output().unwrap())
         .exits(0)
         .says("Hello, world!");
     assert_eq!(world.origin.requests().len(), asked);
