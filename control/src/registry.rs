@@ -234,3 +234,26 @@ fn record(row: &rusqlite::Row<'_>, state: &State) -> rusqlite::Result<Record> {
 fn now() -> String {
     timestamp(SystemTime::now())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_database_of_format_1_keeps_its_watches() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = State::create(folder.path()).unwrap();
+        let rows =
+            "INSERT INTO watched_files VALUES ('box', '/p/Cargo.lock', 'aa', 'bb'); PRAGMA user_version = 1";
+        Connection::open(state.database()).unwrap().execute_batch(&[MIGRATIONS[0], rows].concat()).unwrap();
+
+        let registry = Registry::open(&state).unwrap();
+        let [watch] = &registry.watches().unwrap()[..] else { panic!("one watch was stored") };
+        assert_eq!(
+            (watch.before.as_str(), watch.after.as_deref(), watch.was_reverted),
+            ("aa", Some("bb"), false)
+        );
+        registry.accept(watch, "bb", None, "operator").unwrap();
+        assert!(registry.watches().unwrap().is_empty());
+    }
+}

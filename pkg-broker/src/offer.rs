@@ -86,16 +86,13 @@ impl Depot {
     ) -> Result<Catalogue, Refusal> {
         let (freshness, as_of) = match reach {
             Reach::Pins => return Ok(Catalogue::default()),
-            Reach::Frozen(as_of) => (Freshness::Stored, Some(as_of)),
+            Reach::Frozen(as_of) => (Freshness::Since(as_of), Some(as_of)),
             Reach::Everything => (Freshness::Current, None),
         };
-        let (registry, ecosystem) = (source.registry, source.registry.ecosystem);
+        let ecosystem = source.registry.ecosystem;
         self.rules().decide_name(ecosystem, name)?;
         let whole = self.supply.catalogue(source, name, freshness).await?;
         let whole = whole.ok_or_else(|| supply::not_found(&package_url(ecosystem, name, "")))?;
-        if matches!(ecosystem, Ecosystem::Cargo | Ecosystem::Npm) {
-            self.supply.keep_catalogue(registry, name, &whole)?;
-        }
         let mut files = whole.files.clone();
         if ecosystem == Ecosystem::Go {
             files = self.with_go_dates(source, name, files).await?;
@@ -111,7 +108,7 @@ impl Depot {
             let latest = protocol::latest(ecosystem, files.iter().map(|file| file.version.as_str()));
             files.iter().filter(|file| Some(file.version.as_str()) == latest).try_for_each(judge)?;
         }
-        Ok(Catalogue { files: allowed, tags: whole.tags.clone() })
+        Ok(Catalogue { files: allowed, tags: whole.tags.clone(), as_of: as_of.or(whole.as_of) })
     }
 
     /// A module's list has no dates, so each version is asked about where a rule needs its date.

@@ -12,7 +12,6 @@ use crate::admit::is_installed;
 use crate::hash::Algorithm;
 use crate::lockfile::{FrozenListing, WrittenPin};
 use crate::naming::FileId;
-use crate::offer::Reach;
 use crate::upstream::shown;
 use crate::{Hash, PinsFile};
 
@@ -30,9 +29,9 @@ pub(crate) fn detail(registry: &Registry, id: &FileId, hashes: &[Hash]) -> Map<S
 }
 
 /// Marks the end of a listing that went beyond the pins.
-pub(crate) fn note_whole_listing(permit: &Permit, registry: &Registry, reach: Reach) {
+pub(crate) fn note_whole_listing(permit: &Permit, registry: &Registry, as_of: Timestamp) {
     permit.note("source", shown(&registry.url));
-    permit.note("as_of", if let Reach::Frozen(as_of) = reach { as_of } else { Timestamp::now() }.to_string());
+    permit.note("as_of", as_of.to_string());
 }
 
 pub(crate) fn file_of(event: &Event) -> Option<(FileId, Vec<Hash>)> {

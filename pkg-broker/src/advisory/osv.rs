@@ -64,13 +64,13 @@ pub(super) fn read_cached(path: &Path, cache: &Path) -> Result<Advisories, Strin
         return Ok(known);
     }
 
-    let (mut advisories, mut records) = (Advisories::default(), 0);
+    let mut advisories = Advisories::default();
     for file in &files {
-        records += advisories.add_file(file).map_err(|error| failed(file, &error))?;
+        advisories.add_file(file).map_err(|error| failed(file, &error))?;
     }
-    // An empty folder is more likely a failed download than good news.
-    if records == 0 {
-        return Err(failed(path, &"it holds no advisory"));
+    // That is more likely a failed or mistaken download than good news.
+    if advisories.0.is_empty() {
+        return Err(failed(path, &"it holds no advisory for cargo, Python, npm or go"));
     }
     // Without the cache, the next start is only slower.
     if let Ok(table) = serde_json::to_vec(&advisories) {
@@ -100,12 +100,11 @@ fn find(path: &Path, files: &mut Vec<PathBuf>, stamps: &mut String) -> io::Resul
 }
 
 impl Advisories {
-    /// Returns how many records it had.
-    fn add_file(&mut self, path: &Path) -> io::Result<usize> {
+    fn add_file(&mut self, path: &Path) -> io::Result<()> {
         if path.extension().is_none_or(|extension| extension != "zip") {
             return self.add_json(&fs::read(path)?);
         }
-        let (mut zip, mut records) = (zip::ZipArchive::new(BufReader::new(File::open(path)?))?, 0);
+        let mut zip = zip::ZipArchive::new(BufReader::new(File::open(path)?))?;
         for position in 0..zip.len() {
             let mut entry = zip.by_index(position)?;
             let name = entry.name()?.into_owned();
@@ -113,21 +112,19 @@ impl Advisories {
             if name.ends_with(".json") && !name.contains("/._") {
                 let mut bytes = Vec::new();
                 entry.read_to_end(&mut bytes)?;
-                records +=
-                    self.add_json(&bytes).map_err(|error| io::Error::other(format!("{name}: {error}")))?;
+                self.add_json(&bytes).map_err(|error| io::Error::other(format!("{name}: {error}")))?;
             }
         }
-        Ok(records)
+        Ok(())
     }
 
     /// One record, an array of them, or one a line.
-    fn add_json(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    fn add_json(&mut self, bytes: &[u8]) -> io::Result<()> {
         let text = decode_text(bytes);
         let records: Vec<Record> = match text.trim_start().starts_with('[') {
             true => serde_json::from_str(&text)?,
             false => serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<_, _>>()?,
         };
-        let count = records.len();
         for record in records.into_iter().filter(|record| record.withdrawn.is_none()) {
             let ids: Vec<_> = [record.id].into_iter().chain(record.aliases.into_iter().flatten()).collect();
             for (key, affected) in
@@ -136,7 +133,7 @@ impl Advisories {
                 self.0.entry(key).or_default().push(affected);
             }
         }
-        Ok(count)
+        Ok(())
     }
 }
 

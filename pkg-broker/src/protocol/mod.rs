@@ -86,6 +86,8 @@ pub(crate) struct Catalogue {
     /// npm's `dist-tags`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) tags: BTreeMap<String, String>,
+    /// When the registry said it, for a whole listing.
+    pub(crate) as_of: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -133,11 +135,11 @@ impl Catalogue {
         }
         .ok_or_else(|| upstream::failed(&listing.url, &format!("is not a {ecosystem} listing")))?;
         catalogue.files.retain(|file| is_version(&file.version));
-        Ok(catalogue)
+        Ok(Self { as_of: Some(Timestamp::now()), ..catalogue })
     }
 
     pub(crate) fn of(files: Vec<ListedFile>) -> Self {
-        Self { files, tags: BTreeMap::new() }
+        Self { files, ..Self::default() }
     }
 
     pub(crate) fn release(&self, ecosystem: Ecosystem, version: &str) -> Vec<ListedFile> {

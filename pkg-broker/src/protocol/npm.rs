@@ -82,6 +82,7 @@ pub(super) fn catalogue(listing: &Document) -> Option<Catalogue> {
     Some(Catalogue {
         files: versions.into_iter().filter_map(file).collect(),
         tags: serde_json::from_value(tags).unwrap_or_default(),
+        as_of: None,
     })
 }
 

@@ -77,8 +77,8 @@ impl PkgBroker {
             .offer(ask.source(&permit), name, reach)
             .await
             .map_err(|refusal| permit.fail(refusal))?;
-        if reach != Reach::Pins {
-            used::note_whole_listing(&permit, registry, reach);
+        if let Some(as_of) = offer.as_of {
+            used::note_whole_listing(&permit, registry, as_of);
         }
         Ok((offer, permit))
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use jiff::Timestamp;
 use outgate_brokers::storage_failed;
 use outgate_policy::{Ecosystem, Refusal, Registry};
 use serde::{Deserialize, Serialize};
@@ -23,8 +24,8 @@ const MAX_REMEMBERED: usize = 512 << 20;
 pub(crate) enum Freshness {
     /// As the registry had it when this sandbox first asked.
     Current,
-    /// As the store has it, if it does.
-    Stored,
+    /// As the store has it, if that is no older.
+    Since(Timestamp),
 }
 
 /// One version's files, as the store keeps them.
@@ -55,11 +56,19 @@ impl Supply {
     ) -> Result<Option<Arc<Catalogue>>, Refusal> {
         let key = self.key(source.registry, &FileId::new(source.registry.ecosystem, name, "", ""));
         let get = async {
-            let stored = (freshness == Freshness::Stored)
+            let is_enough = |stored: &Catalogue| matches!(freshness, Freshness::Since(time) if stored.as_of >= Some(time));
+            let stored = (freshness != Freshness::Current)
                 .then(|| block_in_place(|| self.store.get(Shelf::Catalogues, &key)));
-            let catalogue = match stored.flatten() {
+            let catalogue = match stored.flatten().filter(is_enough) {
                 Some(stored) => Some(stored),
-                None => self.read_listing(source, name).await?,
+                None => {
+                    let fetched = self.read_listing(source, name).await?;
+                    // Only these can be frozen.
+                    let keep = |whole| block_in_place(|| self.store.put(Shelf::Catalogues, &key, whole));
+                    let is_kept = matches!(source.registry.ecosystem, Ecosystem::Cargo | Ecosystem::Npm);
+                    fetched.iter().filter(|_| is_kept).try_for_each(keep).map_err(storage_failed)?;
+                    fetched
+                }
             };
             let weight = catalogue.as_ref().map_or(0, Catalogue::weight);
             if self.catalogue_weight.fetch_add(weight, Relaxed) > MAX_REMEMBERED {
@@ -69,17 +78,6 @@ impl Supply {
             Ok(catalogue.map(Arc::new))
         };
         self.catalogues.once(&format!("{} {freshness:?}", key.digest), get).await
-    }
-
-    /// For a listing that `pkg pin --from` may later freeze.
-    pub(crate) fn keep_catalogue(
-        &self,
-        registry: &Registry,
-        name: &str,
-        catalogue: &Catalogue,
-    ) -> Result<(), Refusal> {
-        let key = self.key(registry, &FileId::new(registry.ecosystem, name, "", ""));
-        block_in_place(|| self.store.put(Shelf::Catalogues, &key, catalogue)).map_err(storage_failed)
     }
 
     async fn read_listing(&self, source: Source<'_>, name: &str) -> Result<Option<Catalogue>, Refusal> {
@@ -137,7 +135,16 @@ impl Supply {
                 }
                 _ => {
                     if whole.is_none() {
-                        whole = Some(self.read_listing(source, &pin.name).await?.unwrap_or_default());
+                        // A profile that records is about to want all of it anyway.
+                        whole = Some(match self.profile.packages.records_unpinned {
+                            true => self
+                                .catalogue(source, &pin.name, Freshness::Current)
+                                .await?
+                                .unwrap_or_default(),
+                            false => {
+                                Arc::new(self.read_listing(source, &pin.name).await?.unwrap_or_default())
+                            }
+                        });
                     }
                     whole.iter().flat_map(|whole| whole.release(pin.ecosystem, &pin.version)).collect()
                 }

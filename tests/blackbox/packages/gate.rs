@@ -109,7 +109,7 @@ fn run_does_not_start_on_what_an_earlier_run_wrote() {
 #[ignore = "needs namespaces"]
 fn the_files_behind_the_rules_can_not_be_written_and_a_credential_is_a_placeholder() {
     let world = World::new();
-    world.write("osv/a.json", r#"{"id":"A-1"}"#);
+    world.write("osv/a.json", r#"{"id":"A-1","affected":[{"package":{"ecosystem":"npm","name":"a"}}]}"#);
     let credential =
         "[credentials.corp]\nfrom_env = 'NPM_TOKEN'\nheader = 'Authorization'\nformat = 'Bearer {}'";
     world.set_policy(&format!("[packages]\nadvisories = ['osv']\n[packages.registries.npm]\nurl = 'https://npm.test/'\ncredential = 'corp'\n{credential}"));

@@ -79,6 +79,9 @@ fn advisories_come_from_a_zip_or_a_folder_and_can_be_excused_by_any_of_their_ids
         ["served", "served", "advisory"]
     );
 
+    world.write("other.json", record("A-4", "Maven", "tidy", json!([{ "introduced": "0" }])));
+    world.set_policy(&tables("advisories = ['osv', 'other.json']"));
+    world.outgate("up --sandbox other").exits(2).says("it holds no advisory for");
     world.write("osv/broken.json", "{");
     world.outgate("up --sandbox other").exits(2).says("broken.json");
 }
