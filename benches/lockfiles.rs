@@ -77,12 +77,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             fs::write(&path, text + end)?;
             times.push(fastest_listing(&path, size)?);
         }
-        println!(
-            "{name:18} {:>8.0?} {:>8.0?} {:>6.1}",
-            times[0],
-            times[1],
-            times[1].div_duration_f64(times[0])
-        );
+        let (small, large, ratio) =
+            (times[0].as_millis(), times[1].as_millis(), times[1].div_duration_f64(times[0]));
+        println!("{name:18} {small:>5} ms {large:>5} ms {ratio:>6.1}");
     }
     Ok(())
 }

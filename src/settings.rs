@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -162,10 +163,34 @@ pub(crate) fn missing_registries(pins: &Pins) -> impl Iterator<Item = String> {
     })
 }
 
-pub(crate) fn read_lockfiles(paths: &[PathBuf], policy_folder: Option<&Path>) -> Result<Listing> {
+/// The folders that a sandbox is likely to have had, inside which includes must stay.
+pub(crate) fn projects(policy_folder: Option<&Path>) -> Vec<PathBuf> {
+    std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned)).collect()
+}
+
+/// One of the host's own programs. A project's `.venv/bin` or `node_modules/.bin` is often on the
+/// path, and a sandbox can have written anything there.
+pub(crate) fn host_tool(name: &str, policy_folder: Option<&Path>) -> Command {
     let projects: Vec<_> =
-        std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned)).collect();
-    Ok(Listing::read(paths, &projects).map_err(bad_lockfile)?)
+        projects(policy_folder).iter().filter_map(|folder| folder.canonicalize().ok()).collect();
+    let is_the_hosts = |folder: &PathBuf| {
+        let is_in_a_project = |path: &Path| {
+            projects.iter().any(|project| project.parent().is_some() && path.starts_with(project))
+        };
+        folder.is_absolute()
+            && !is_in_a_project(folder)
+            && folder.canonicalize().is_ok_and(|real| !is_in_a_project(&real))
+    };
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut command = Command::new(name);
+    // An empty path would mean the working folder.
+    let kept = std::env::split_paths(&path).filter(is_the_hosts);
+    command.env("PATH", std::env::join_paths(kept.chain(["/nonexistent".into()])).unwrap_or_default());
+    command
+}
+
+pub(crate) fn read_lockfiles(paths: &[PathBuf], policy_folder: Option<&Path>) -> Result<Listing> {
+    Ok(Listing::read(paths, &projects(policy_folder)).map_err(bad_lockfile)?)
 }
 
 pub(crate) fn bad_lockfile(error: LockfileError) -> BadInput {

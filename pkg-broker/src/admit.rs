@@ -99,6 +99,17 @@ impl Depot {
         self.rules().decide_age(id.subject(), published, Timestamp::now())
     }
 
+    /// A refusal names the version as it was `asked` for, and not a newer one that the sandbox must not learn of.
+    pub(crate) fn judge_age_as(
+        &self,
+        id: &FileId,
+        asked: &str,
+        published: Option<Timestamp>,
+    ) -> Result<(), Refusal> {
+        let as_asked = || self.judge_age(&FileId { version: asked.to_owned(), ..id.clone() }, published);
+        self.judge_age(id, published).map_err(|refusal| as_asked().err().unwrap_or(refusal))
+    }
+
     /// Reads the registry's listing only where the file's address or its date is needed.
     pub(crate) async fn wanted(&self, source: Source<'_>, pin: &Pin, file: &str) -> Result<Wanted, Refusal> {
         let id = pin.id(file);
@@ -114,7 +125,8 @@ impl Depot {
             wanted.listed = release.into_iter().next();
             return Ok(wanted);
         }
-        let listed = release.iter().find(|listed| listed.name == file);
+        let listed =
+            release.iter().filter(|listed| listed.name == file).min_by_key(|listed| !pin.may_match(listed));
         wanted.listed = match listed {
             Some(listed) if pin.may_match(listed) => Some(listed.clone()),
             _ if release.is_empty() => return Err(supply::unlisted(&pin.url())),

@@ -3,10 +3,10 @@
 //! picks one that it can have.
 
 use futures_util::StreamExt;
-use jiff::Timestamp;
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 
 use crate::hash::Expected;
+use crate::lockfile::FrozenListing;
 use crate::naming::{FileId, has_many_files, package_url};
 use crate::pins::Pin;
 use crate::protocol::{self, Catalogue, ListedFile, go};
@@ -17,11 +17,10 @@ use crate::{Depot, Hash};
 const DATES_AT_ONCE: usize = 16;
 
 /// How far past its pins a listing goes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reach {
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Reach<'a> {
     Pins,
-    /// What the registry listed at that time.
-    Frozen(Timestamp),
+    Frozen(&'a FrozenListing),
     Everything,
 }
 
@@ -30,7 +29,7 @@ impl Depot {
         &self,
         source: Source<'_>,
         name: &str,
-        reach: Reach,
+        reach: Reach<'_>,
     ) -> Result<Catalogue, Refusal> {
         let (ecosystem, pins) = (source.registry.ecosystem, self.pins.versions(source.registry, name));
         let pinned = self.pinned(source, &pins).await?;
@@ -48,6 +47,9 @@ impl Depot {
             .files
             .retain(|file| !pins.iter().any(|pin| pin.is_of(&file.version) && pin.expected("").is_some()));
         offer.files.extend(pinned);
+        if let Reach::Frozen(frozen) = reach {
+            offer.tags.clone_from(&frozen.tags);
+        }
         match pins.first() {
             Some(pin) if offer.files.is_empty() && ecosystem != Ecosystem::Go => {
                 Err(supply::unlisted(&pin.url()))
@@ -66,11 +68,13 @@ impl Depot {
         let (catalogue, mut files) = (self.supply.releases(source, pins).await?, Vec::new());
         for pin in pins {
             let mut release = catalogue.release(pin.ecosystem, &pin.version);
+            if release.iter().any(|file| pin.may_match(file)) {
+                release.retain(|file| pin.may_match(file));
+            }
             if !has_many_files(pin.ecosystem) {
+                release.truncate(1);
                 // With the pin's hash, a changed file is refused here and with a reason, not by the client.
                 release.iter_mut().for_each(|file| file.hash = pin.hashes.iter().max().cloned());
-            } else if release.iter().any(|file| pin.may_match(file)) {
-                release.retain(|file| pin.may_match(file));
             }
             files.append(&mut release);
         }
@@ -82,12 +86,12 @@ impl Depot {
         &self,
         source: Source<'_>,
         name: &str,
-        reach: Reach,
+        reach: Reach<'_>,
     ) -> Result<Catalogue, Refusal> {
-        let (freshness, as_of) = match reach {
-            Reach::Pins => return Ok(Catalogue::default()),
-            Reach::Frozen(as_of) => (Freshness::Since(as_of), Some(as_of)),
-            Reach::Everything => (Freshness::Current, None),
+        let freshness = match reach {
+            Reach::Frozen(frozen) if !frozen.versions.is_empty() => Freshness::Holding(&frozen.versions),
+            Reach::Pins | Reach::Frozen(_) => return Ok(Catalogue::default()),
+            Reach::Everything => Freshness::Current,
         };
         let ecosystem = source.registry.ecosystem;
         self.rules().decide_name(ecosystem, name)?;
@@ -97,18 +101,21 @@ impl Depot {
         if ecosystem == Ecosystem::Go {
             files = self.with_go_dates(source, name, files).await?;
         }
-        files.retain(|file| file.published.zip(as_of).is_none_or(|(published, as_of)| published <= as_of));
+        if let Freshness::Holding(versions) = freshness {
+            let versions: std::collections::HashSet<_> = versions.iter().collect();
+            files.retain(|file| versions.contains(&file.version));
+        }
 
         let judge = |file: &ListedFile| {
             let id = FileId::new(ecosystem, name, &file.version, &file.name);
-            self.screen(&id).and_then(|()| self.judge_age(&id, file.published))
+            self.judge_age_as(&id, "", file.published).and_then(|()| self.screen(&id))
         };
         let allowed: Vec<_> = files.iter().filter(|file| judge(file).is_ok()).cloned().collect();
         if allowed.is_empty() {
             let latest = protocol::latest(ecosystem, files.iter().map(|file| file.version.as_str()));
             files.iter().filter(|file| Some(file.version.as_str()) == latest).try_for_each(judge)?;
         }
-        Ok(Catalogue { files: allowed, tags: whole.tags.clone(), as_of: as_of.or(whole.as_of) })
+        Ok(Catalogue { files: allowed, tags: whole.tags.clone() })
     }
 
     /// A module's list has no dates, so each version is asked about where a rule needs its date.
@@ -144,7 +151,12 @@ impl Depot {
             }
         };
         let listed = release.iter().find(|listed| listed.name == id.file || id.ecosystem == Ecosystem::Go);
-        let listed = listed.ok_or_else(|| supply::not_found(&id.url()))?;
+        // A registry that ignores case would otherwise take any number of spellings for one counted
+        // name, and serve a package under one that no advisory uses.
+        let is_spelt_so = |listed: &&ListedFile| {
+            listed.read_metadata::<serde_json::Value>()["name"].as_str().is_none_or(|name| name == id.name)
+        };
+        let listed = listed.filter(is_spelt_so).ok_or_else(|| supply::not_found(&id.url()))?;
         let expected = match id.ecosystem {
             Ecosystem::Go => match self.supply.go_checksum(source, id).await? {
                 Some(hash) => Expected::AllOf(vec![hash]),

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use outgate_policy::{Ecosystem, Host, Packages, Registry};
 use serde::{Deserialize, Serialize};
 
 use crate::hash::{Algorithm, Expected};
+use crate::lockfile::FrozenListing;
 use crate::naming::{FileId, has_many_files, package_url, same_version};
 use crate::protocol::{ListedFile, go};
 use crate::{DEFAULT_CARGO_INDEX, Hash, Listing, Package};
@@ -59,8 +59,8 @@ impl Pin {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Pins {
     by_name: BTreeMap<String, Vec<Pin>>,
-    /// The registries under which a name's whole listing is served, and as of when.
-    frozen: BTreeMap<String, Vec<(String, Timestamp)>>,
+    /// Each with the name of a registry under which it is served.
+    frozen: BTreeMap<String, Vec<(String, FrozenListing)>>,
 }
 
 impl Pins {
@@ -84,7 +84,7 @@ impl Pins {
         for frozen in &listing.frozen {
             let registries = registries_for(frozen.ecosystem, Some(&frozen.source), &policy.registries);
             let entry = pins.frozen.entry(name_key(frozen.ecosystem, &frozen.name)).or_default();
-            entry.extend(registries.iter().map(|registry| (registry.name.clone(), frozen.as_of)));
+            entry.extend(registries.iter().map(|registry| (registry.name.clone(), frozen.clone())));
         }
         pins
     }
@@ -164,13 +164,13 @@ impl Pins {
         versions
     }
 
-    pub(crate) fn frozen_as_of(&self, registry: &Registry, name: &str) -> Option<Timestamp> {
+    pub(crate) fn frozen(&self, registry: &Registry, name: &str) -> Option<&FrozenListing> {
         let all = self.frozen.get(&name_key(registry.ecosystem, name))?;
-        all.iter().filter(|(under, _)| *under == registry.name).map(|(_, as_of)| *as_of).max()
+        all.iter().find(|(under, _)| *under == registry.name).map(|(_, frozen)| frozen)
     }
 
     /// Each name with a frozen listing, and the name of its registry.
-    pub(crate) fn frozen(&self) -> impl Iterator<Item = (&str, &str)> {
+    pub(crate) fn frozen_names(&self) -> impl Iterator<Item = (&str, &str)> {
         let names =
             self.frozen.iter().filter_map(|(key, under)| Some((key.split_once('/')?.1, under.first()?)));
         names.map(|(name, (registry, _))| (name, registry.as_str()))

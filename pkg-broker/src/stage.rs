@@ -56,7 +56,7 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
     let recorded = Recorded::not_for_a_sandbox();
     let listing = async |(name, registry): (&str, &str)| {
         let registry = depot.registry(registry)?;
-        let reach = Reach::Frozen(depot.pins.frozen_as_of(registry, name)?);
+        let reach = Reach::Frozen(depot.pins.frozen(registry, name)?);
         let refusal = depot.unpinned(Source { registry, recorded: &recorded }, name, reach).await.err()?;
         Some(Staged {
             package: package_url(registry.ecosystem, name, ""),
@@ -64,8 +64,11 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
             ..Staged::default()
         })
     };
-    let failures: Vec<_> =
-        futures_util::stream::iter(depot.pins.frozen()).map(listing).buffered(PINS_AT_ONCE).collect().await;
+    let failures: Vec<_> = futures_util::stream::iter(depot.pins.frozen_names())
+        .map(listing)
+        .buffered(PINS_AT_ONCE)
+        .collect()
+        .await;
     failures.into_iter().flatten().for_each(report);
 }
 

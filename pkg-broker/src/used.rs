@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
 use outgate_brokers::Permit;
 use outgate_policy::{Ecosystem, Registry};
 use outgate_trace::{Event, SandboxId};
@@ -12,6 +11,7 @@ use crate::admit::is_installed;
 use crate::hash::Algorithm;
 use crate::lockfile::{FrozenListing, WrittenPin};
 use crate::naming::FileId;
+use crate::protocol::{Catalogue, npm};
 use crate::upstream::shown;
 use crate::{Hash, PinsFile};
 
@@ -28,10 +28,15 @@ pub(crate) fn detail(registry: &Registry, id: &FileId, hashes: &[Hash]) -> Map<S
         .collect()
 }
 
-/// Marks the end of a listing that went beyond the pins.
-pub(crate) fn note_whole_listing(permit: &Permit, registry: &Registry, as_of: Timestamp) {
-    permit.note("source", shown(&registry.url));
-    permit.note("as_of", as_of.to_string());
+/// Notes what a listing showed beyond the pins, for the clients that resolve without downloading.
+pub(crate) fn note_whole_listing(permit: &Permit, registry: &Registry, offer: &Catalogue) {
+    if matches!(registry.ecosystem, Ecosystem::Cargo | Ecosystem::Npm) {
+        permit.note("source", shown(&registry.url));
+        permit.note("versions", offer.files.iter().map(|file| file.version.as_str()).collect::<Value>());
+    }
+    if registry.ecosystem == Ecosystem::Npm {
+        permit.note("tags", json!(npm::tags(offer)));
+    }
 }
 
 pub(crate) fn file_of(event: &Event) -> Option<(FileId, Vec<Hash>)> {
@@ -59,7 +64,8 @@ struct UsedFile {
 #[derive(Default)]
 pub struct Used {
     files: BTreeMap<(FileId, String), UsedFile>,
-    listings: BTreeMap<(Ecosystem, String, String), Timestamp>,
+    /// By package URL and source.
+    listings: BTreeMap<(String, String), FrozenListing>,
     last_time: Option<String>,
 }
 
@@ -71,19 +77,23 @@ impl Used {
             return;
         }
         let source = event.text("source").map(str::to_owned);
+        let field = |key: &str| event.detail.get(key).cloned().unwrap_or_default();
         // It counts even if the client left before the end, since it may have read enough.
         if let (Some(sha256), Some((id, hashes))) = (event.text("sha256"), file_of(event)) {
-            let field = |key: &str| event.detail.get(key).cloned().unwrap_or_default();
             let scripts = serde_json::from_value(field("scripts")).unwrap_or_default();
             let repository = field("provenance")["repository"].as_str().map(str::to_owned);
             self.files.insert(
                 (id, sha256.to_owned()),
                 UsedFile { source, hashes, sha256: sha256.to_owned(), scripts, repository },
             );
-        } else if let (Some(id), Some(source), Some(Ok(as_of))) =
-            (FileId::from_url(&event.target), source, event.text("as_of").map(str::parse))
+        } else if let (Some(FileId { ecosystem, name, .. }), Some(source), Ok(versions)) =
+            (FileId::from_url(&event.target), source, serde_json::from_value(field("versions")))
         {
-            self.listings.entry((id.ecosystem, id.name, source)).or_insert(as_of);
+            let tags = serde_json::from_value(field("tags")).unwrap_or_default();
+            self.listings.insert(
+                (event.target.clone(), source.clone()),
+                FrozenListing { ecosystem, name, source, versions, tags },
+            );
         }
     }
 
@@ -98,20 +108,26 @@ impl Used {
             paths: Vec::from_iter((id.ecosystem == Ecosystem::Apt).then(|| id.file.clone())),
             hashes: used.hashes.clone(),
         };
-        let downloaded: BTreeSet<_> = self.files.keys().map(|(id, _)| (id.ecosystem, &id.name)).collect();
+        let mut downloaded: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        for (id, _) in self.files.keys().filter(|(id, _)| id.ecosystem == Ecosystem::Npm) {
+            downloaded.entry(&id.name).or_default().insert(&id.version);
+        }
         // cargo resolves for every platform and feature, so it may need versions of any crate that it
-        // doesn't download. npm reads about the optional packages of other platforms.
-        let is_needed = |(ecosystem, name, _): &(Ecosystem, String, String)| {
-            *ecosystem == Ecosystem::Cargo
-                || (*ecosystem == Ecosystem::Npm && !downloaded.contains(&(*ecosystem, name)))
-        };
-        let listing = |((ecosystem, name, source), as_of): (&(Ecosystem, String, String), &Timestamp)| {
-            FrozenListing { ecosystem: *ecosystem, name: name.clone(), source: source.clone(), as_of: *as_of }
+        // doesn't download. npm needs the optional packages of other platforms, and otherwise only tags.
+        let listing = |whole: &FrozenListing| {
+            let Some(versions) = downloaded.get(&whole.name).filter(|_| whole.ecosystem == Ecosystem::Npm)
+            else {
+                return Some(whole.clone());
+            };
+            let mut tags = whole.tags.clone();
+            tags.retain(|_, version| versions.contains(version));
+            let says_more = tags.keys().any(|tag| tag != "latest" || versions.len() > 1);
+            says_more.then(|| FrozenListing { versions: Vec::new(), tags, ..whole.clone() })
         };
         let mut file = PinsFile::default();
         file.add(&PinsFile {
             pins: self.files.iter().filter(|((id, _), _)| id.ecosystem != Ecosystem::File).map(pin).collect(),
-            listings: self.listings.iter().filter(|(key, _)| is_needed(key)).map(listing).collect(),
+            listings: self.listings.values().filter_map(listing).collect(),
         });
         file
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use outgate_pkg_broker::{Listing, Package, Status};
+use outgate_pkg_broker::{Listing, Package, PinsFile, Status};
 use outgate_policy::decode_text;
 use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
@@ -15,20 +15,21 @@ pub(super) struct Difference {
     removed: Vec<Package>,
     /// The same version, with other hashes.
     changed: Vec<Package>,
-    /// Where no package shows the change.
+    /// Where the packages may not show all of the change.
     lines: Vec<String>,
 }
 
 impl Difference {
     /// `None` stands for a file that is missing.
     pub(super) fn between(path: &Path, before: Option<&[u8]>, after: Option<&[u8]>) -> Self {
-        let projects = Vec::from_iter(std::env::current_dir());
+        let projects = crate::settings::projects(None);
         let read = |bytes: Option<&[u8]>| {
             bytes.map_or(Some(Listing::default()), |bytes| Listing::read_as(path, bytes, &projects).ok())
         };
         let mut difference =
             read(before).zip(read(after)).map(|(before, after)| Self::of(before, after)).unwrap_or_default();
-        if difference.lines().is_empty() {
+        // A pins file also has listings and paths, which are in no package's row.
+        if difference.lines().is_empty() || after.is_some_and(|bytes| PinsFile::read(path, bytes).is_ok()) {
             let text = |bytes: Option<&[u8]>| decode_text(bytes.unwrap_or_default());
             difference.lines = changed_lines(&text(before), &text(after));
         }

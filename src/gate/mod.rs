@@ -6,10 +6,11 @@ mod watched;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Registry, Standing, State, Watch};
-use outgate_trace::sha256_hex;
+use outgate_control::{BadInput, Record, Registry, Standing, State, Watch};
+use outgate_trace::{sha256_hex, timestamp};
 use serde_json::json;
 
 pub(crate) use watched::Watched;
@@ -25,6 +26,8 @@ pub(crate) type Files = BTreeMap<PathBuf, Vec<u8>>;
 
 /// How many lines of a difference a blocked command shows.
 const SHOWN: usize = 40;
+/// For a change in a folder that is gone.
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// A file as it is now.
 struct Current {
@@ -74,22 +77,22 @@ fn changes(registry: &Registry, is_wanted: impl Fn(&Path, &Path) -> bool) -> Res
     let mut changes: BTreeMap<PathBuf, Change> = BTreeMap::new();
     for mut watch in registry.watches()? {
         let path = real(&watch.path);
-        // With no `after`, its sandbox is still running, or its `run` was killed.
-        let has_ended = |watch: &Watch| {
-            let record = registry.find(&watch.sandbox.parse().map_err(anyhow::Error::msg)?)?;
-            anyhow::Ok(record.is_some_and(|record| record.status != Standing::Open))
+        let record = || registry.find(&watch.sandbox.parse().map_err(anyhow::Error::msg)?);
+        let has_ended = |record: &Record| record.status != Standing::Open;
+        // Not sooner, since a sandbox can make a folder vanish for a while.
+        let is_old = |record: Record| {
+            has_ended(&record) && record.opened < timestamp(SystemTime::now() - FORGOTTEN_AFTER)
         };
-        if watch.path.parent().is_some_and(|folder| !folder.exists())
-            && (watch.after.is_some() || has_ended(&watch)?)
-        {
+        if watch.path.parent().is_some_and(|folder| !folder.exists()) && record()?.is_some_and(is_old) {
             registry.settle(&watch.sandbox, &watch.path, None)?;
             continue;
         }
         if !is_wanted(&watch.path, &path) {
             continue;
         }
-        // Asked before the file is read, so that the sandbox can't have written it since.
-        let was_killed = watch.after.is_none() && has_ended(&watch)?;
+        // With no `after`, its sandbox is still running, or was killed. That is asked before the file
+        // is read, so that the sandbox can't have written it since.
+        let was_killed = watch.after.is_none() && record()?.as_ref().is_some_and(has_ended);
         let now = Current::of(&watch.path);
         if was_killed && registry.settle(&watch.sandbox, &watch.path, Some(&now.digest))? {
             watch.after = Some(now.digest.clone());

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use outgate_control::{Registry, State};
+use outgate_pkg_broker::Listing;
 use outgate_trace::{SandboxId, sha256_hex};
 
 use super::{Current, digest};
 use crate::opening::Opening;
 use crate::output;
-use crate::settings::{DEFAULT_POLICY, PINS_FILE};
+use crate::settings::{DEFAULT_POLICY, PINS_FILE, projects};
 
 pub(crate) struct Watched<'a> {
     registry: Registry,
@@ -28,13 +29,11 @@ impl<'a> Watched<'a> {
     ) -> Result<Self> {
         let (registry, file) = (Registry::open(state)?, opening.file);
         let mut paths: BTreeSet<_> = opening.lockfiles.keys().cloned().collect();
-        for profile in file.policy.profiles.values() {
-            let named: Vec<_> =
-                profile.packages.lockfiles.iter().map(|path| file.folder().join(path)).collect();
-            if !named.iter().all(|path| paths.contains(path)) {
-                // Another profile's files need not be valid, or even there.
-                paths.extend(file.listing(profile, &[]).unwrap_or_default().files.into_keys().chain(named));
-            }
+        let named = file.policy.profiles.values().flat_map(|profile| &profile.packages.lockfiles);
+        for path in
+            named.map(|path| file.folder().join(path)).filter(|path| !opening.lockfiles.contains_key(path))
+        {
+            paths.extend(Listing::files_behind(&path, &projects(Some(file.folder()))));
         }
         if let Some(writable) = writable {
             // A later command would take these two by their names alone.

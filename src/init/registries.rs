@@ -13,6 +13,7 @@ use serde::Serialize;
 use url::Url;
 
 use crate::output;
+use crate::settings::host_tool;
 
 #[derive(Serialize)]
 pub(super) struct Found {
@@ -125,7 +126,7 @@ fn ask(command: &mut Command) -> String {
 
 fn pip() -> Tool {
     // From the root, so that no file of the project can stand in for one of pip's modules.
-    let python = |arguments: &[&str]| ask(Command::new("python3").args(arguments).current_dir("/"));
+    let python = |arguments: &[&str]| ask(host_tool("python3", None).args(arguments).current_dir("/"));
     let script = "from pip._internal.models.index import PyPI as index; \
                   print(index.simple_url, 'https://' + index.file_storage_domain)";
     let defaults: Vec<_> = python(&["-c", script]).split_whitespace().filter_map(parse).collect();
@@ -152,7 +153,7 @@ fn pip() -> Tool {
 
 fn npm() -> Tool {
     let query = || {
-        let mut command = Command::new("npm");
+        let mut command = host_tool("npm", None);
         command.args(["config", "get", "registry", "--no-update-notifier", "--no-workspaces"]);
         command
     };
@@ -176,9 +177,9 @@ fn npm() -> Tool {
 /// would run whatever program that project names.
 fn yarn_default() -> Option<Url> {
     let query = |key: &str| {
-        let mut yarn = Command::new("yarn");
-        yarn.args(["config", "get", key]).current_dir("/").env_clear();
-        yarn.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        let mut yarn = host_tool("yarn", None);
+        let path = yarn.get_envs().find_map(|(_, path)| path.map(std::ffi::OsStr::to_owned));
+        yarn.args(["config", "get", key]).current_dir("/").env_clear().envs(path.map(|path| ("PATH", path)));
         yarn.envs([("COREPACK_ENABLE_NETWORK", "0"), ("YARN_RC_FILENAME", "none")]);
         parse(&ask(yarn.args((key == "registry").then_some("--no-default-rc"))))
     };
@@ -186,7 +187,7 @@ fn yarn_default() -> Option<Url> {
 }
 
 fn go() -> Tool {
-    let proxies = ask(Command::new("go").args(["env", "GOPROXY"]).current_dir("/"));
+    let proxies = ask(host_tool("go", None).args(["env", "GOPROXY"]).current_dir("/"));
     Tool { configured: proxies.split([',', '|']).filter_map(parse).collect(), defaults: Vec::new() }
 }
 

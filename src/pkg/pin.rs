@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
@@ -14,7 +13,7 @@ use outgate_policy::{Ecosystem, Profile, Selector, decode_text};
 
 use crate::cli::Pin;
 use crate::output::{self, count};
-use crate::settings::{PINS_FILE, PolicyFile, Settings, bad_lockfile, read_lockfiles};
+use crate::settings::{PINS_FILE, PolicyFile, Settings, bad_lockfile, host_tool, read_lockfiles};
 use crate::{Answer, brief, gate};
 
 const PYPROJECT: &str = "pyproject.toml";
@@ -127,7 +126,7 @@ fn from_registries(
     }
 
     let projects = projects(&listing, &manifests)?;
-    let python = options.python.clone().or_else(host_python);
+    let python = options.python.clone().or_else(|| host_python(file));
     let brief = brief::gather(file, &state, profile, Pins::new(&listing, &profile.packages), true)?;
     let output = open(output, existing)?;
     let (depot, runtime) = super::confined_depot(file, &state, profile, brief)?;
@@ -204,8 +203,8 @@ fn projects(listing: &Listing, named: &[PathBuf]) -> Result<Vec<Project>> {
     all.into_iter().map(project).collect()
 }
 
-fn host_python() -> Option<PythonTarget> {
-    // From the root, so that no file of the project chooses which program runs.
-    let answer = Command::new("python3").arg("--version").current_dir("/").output().ok()?;
+fn host_python(file: &PolicyFile) -> Option<PythonTarget> {
+    // From the root, so that no `.python-version` of the project chooses which program runs.
+    let answer = host_tool("python3", Some(file.folder())).arg("--version").current_dir("/").output().ok()?;
     String::from_utf8_lossy(&answer.stdout).strip_prefix("Python ")?.parse().ok()
 }

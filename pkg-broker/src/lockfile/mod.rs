@@ -31,6 +31,7 @@ pub(crate) use pins_file::{FrozenListing, WrittenPin};
 use self::format::Format;
 
 const MAX_LOCKFILE: Size = Size::mib(256);
+const MAX_IN_ALL: Size = Size::mib(1024);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}{}: {message}", file.display(), line.map(|line| format!(":{line}")).unwrap_or_default())]
@@ -54,6 +55,9 @@ pub struct Listing {
     pub(crate) constraints: Vec<String>,
     /// Real paths, and whether each was read as constraints.
     seen: BTreeSet<(PathBuf, bool)>,
+    /// Every include, whether or not it could be read.
+    includes: BTreeSet<PathBuf>,
+    bytes_read: u64,
 }
 
 impl Listing {
@@ -76,6 +80,15 @@ impl Listing {
         listing.parse(path, &text_of(path, bytes)?, projects)?;
         package::merge(&mut listing.packages);
         Ok(listing)
+    }
+
+    /// `path` and its includes, as far as it can be read. Some of them may be missing or not valid.
+    pub fn files_behind(path: &Path, projects: &[PathBuf]) -> Vec<PathBuf> {
+        let mut listing = Self::default();
+        if let Ok(Some(text)) = listing.load(path, false) {
+            _ = listing.parse(path, &text, projects);
+        }
+        listing.includes.into_iter().chain([path.to_owned()]).collect()
     }
 
     pub fn count(&self, status: Status) -> usize {
@@ -107,13 +120,18 @@ impl Listing {
     fn load(&mut self, path: &Path, as_constraints: bool) -> Result<Option<String>, LockfileError> {
         let unreadable = |error| at(path, (None, format!("it can't be read: {error}; check the path")));
         let real = path.canonicalize().map_err(unreadable)?;
-        if !self.seen.insert((real.clone(), as_constraints)) {
-            return Ok(None);
-        }
         let bytes = read_lockfile(&real).map_err(unreadable)?;
-        // A file that is read twice must be the same both times, or its digest would cover only one.
-        text_of(path, self.files.entry(std::path::absolute(path).map_err(unreadable)?).or_insert(bytes))
-            .map(Some)
+        self.bytes_read += bytes.len() as u64;
+        if self.bytes_read > MAX_IN_ALL.0 {
+            return Err(at(
+                path,
+                (None, format!("with it the lockfiles come to over {MAX_IN_ALL}; name fewer")),
+            ));
+        }
+        // Each name is kept, since one that is a link today may be a file of its own tomorrow. One that
+        // is read twice must be the same both times, or its digest would cover only one.
+        let bytes = self.files.entry(std::path::absolute(path).map_err(unreadable)?).or_insert(bytes);
+        self.seen.insert((real, as_constraints)).then(|| text_of(path, bytes)).transpose()
     }
 }
 

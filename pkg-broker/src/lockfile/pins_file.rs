@@ -1,9 +1,9 @@
 //! Outgate's own lockfile, which `pkg pin` writes for people to review.
 
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
-use jiff::Timestamp;
 use outgate_policy::Ecosystem;
 use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
@@ -38,15 +38,19 @@ pub(crate) struct WrittenPin {
     pub(crate) hashes: Vec<Hash>,
 }
 
-/// A name that a client read about and didn't download, as a resolver does for other platforms.
-/// Its listing is served as it stood at `as_of`. Its files still need pins.
+/// What a client was shown of a name, and needs again in order to resolve as it did. These versions
+/// are listed, but their files still need pins.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct FrozenListing {
     pub(crate) ecosystem: Ecosystem,
     pub(crate) name: String,
     pub(crate) source: String,
-    pub(crate) as_of: Timestamp,
+    #[serde(default)]
+    pub(crate) versions: Vec<String>,
+    /// npm's `dist-tags`.
+    #[serde(default)]
+    pub(crate) tags: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -159,7 +163,17 @@ impl PinsFile {
         self.listings.extend_from_slice(&other.listings);
         self.listings
             .sort_by_cached_key(|listing| (listing.ecosystem, listing.name.clone(), listing.source.clone()));
-        self.listings.dedup_by(|a, b| (a.ecosystem, &a.name, &a.source) == (b.ecosystem, &b.name, &b.source));
+        self.listings.dedup_by(|next, kept| {
+            let is_same =
+                (next.ecosystem, &next.name, &next.source) == (kept.ecosystem, &kept.name, &kept.source);
+            if is_same {
+                let known: HashSet<_> = kept.versions.iter().cloned().collect();
+                kept.versions.extend(next.versions.drain(..).filter(|version| !known.contains(version)));
+                next.tags.append(&mut kept.tags);
+                std::mem::swap(&mut kept.tags, &mut next.tags);
+            }
+            is_same
+        });
         self.pins.len().saturating_sub(before)
     }
 }
@@ -199,7 +213,12 @@ impl fmt::Display for PinsFile {
             writeln!(f, "\n[[listing]]\necosystem = \"{}\"", listing.ecosystem)?;
             field(f, "name", &listing.name)?;
             field(f, "source", &listing.source)?;
-            field(f, "as_of", &listing.as_of.to_string())?;
+            if !listing.versions.is_empty() {
+                writeln!(f, "versions = {}", Value::from(listing.versions.clone()))?;
+            }
+            if !listing.tags.is_empty() {
+                writeln!(f, "tags = {}", Value::from(listing.tags.clone()))?;
+            }
         }
         Ok(())
     }

@@ -46,7 +46,7 @@ pub(super) fn read(
                     None => return Err(located("this hash has no requirement before it".to_owned())),
                 },
                 Line::Include { path: included, is_constraints: by_constraint } => {
-                    let included = locate(&path, &included, project).map_err(located)?;
+                    let included = locate(listing, &path, &included, project).map_err(located)?;
                     let text = listing.load(&included, is_constraints || by_constraint)?;
                     pending.extend(text.map(|text| (included, text, is_constraints || by_constraint)));
                 }
@@ -70,11 +70,17 @@ pub(super) fn read(
     Ok(())
 }
 
-fn locate(including: &Path, included: &str, project: &Path) -> Result<PathBuf, String> {
+fn locate(
+    listing: &mut Listing,
+    including: &Path,
+    included: &str,
+    project: &Path,
+) -> Result<PathBuf, String> {
     if included.contains("://") {
         return Err("an include from a URL is never fetched; save that file in the project".to_owned());
     }
     let path = including.parent().unwrap_or(Path::new("")).join(included.replace('\\', "/"));
+    listing.includes.extend(std::path::absolute(&path));
     match path.canonicalize() {
         Ok(real) if real.starts_with(project) => Ok(path),
         Ok(_) => Err(format!(

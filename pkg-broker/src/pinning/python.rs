@@ -12,7 +12,7 @@ use super::metadata::{self, Pyproject};
 use super::resolve::{Resolver, unresolved};
 use super::{PACKAGES_AT_ONCE, Pinner, Pinning, Task, to_hash};
 use crate::naming::FileId;
-use crate::protocol::pypi;
+use crate::protocol::{ListedFile, pypi};
 use crate::supply::Freshness;
 use crate::upstream::Source;
 use crate::{Listing, Package, Status};
@@ -218,7 +218,10 @@ impl Pinner<'_> {
             catalogue.map(|whole| whole.release(Ecosystem::Pypi, &release.version)).unwrap_or_default();
         let pins = self.depot.pins.versions(registry, &release.name);
         let pin = pins.iter().find(|pin| pin.is_of(&release.version));
-        files.retain(|file| pin.is_none_or(|pin| pin.may_match(file)));
+        let is_too_new = |file: &ListedFile| {
+            file.published.is_some() && self.depot.judge_age(release, file.published).is_err()
+        };
+        files.retain(|file| pin.is_none_or(|pin| pin.may_match(file)) && !is_too_new(file));
         let has_wheel = files.iter().any(|file| pypi::runs_here(&file.name, Some(target.minor())));
         let Some(sdist) =
             files.iter().find(|file| !file.name.ends_with(".whl")).filter(|_| self.builds_all || !has_wheel)
@@ -241,8 +244,7 @@ impl Pinner<'_> {
 /// An extra may ask for another extra of the project itself, which no registry has.
 fn own_dependencies(Pyproject { project, .. }: Pyproject) -> Vec<String> {
     let is_itself = |line: &String| {
-        line.parse::<pep508_rs::Requirement>()
-            .is_ok_and(|wanted| wanted.name.as_ref() == pypi::normalise(&project.name))
+        pypi::requirement(line).is_some_and(|wanted| wanted.name.as_ref() == pypi::normalise(&project.name))
     };
     let all = project.dependencies.iter().chain(project.optional_dependencies.values().flatten());
     all.filter(|line| !is_itself(line)).cloned().collect()

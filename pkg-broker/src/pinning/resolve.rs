@@ -79,7 +79,7 @@ impl<'a> Resolver<'a> {
         constraints: &[String],
     ) -> Self {
         let mut narrowed: HashMap<String, Ranges<Version>> = HashMap::new();
-        for wanted in constraints.iter().filter_map(|line| line.parse::<Requirement>().ok()) {
+        for wanted in constraints.iter().filter_map(|line| pypi::requirement(line)) {
             if wanted.marker.evaluate(&target.environment, &[]) {
                 let range = narrowed.entry(wanted.name.to_string()).or_insert_with(Ranges::full);
                 *range = range.intersection(&range_of(&wanted));
@@ -308,13 +308,15 @@ impl DependencyProvider for Resolver<'_> {
         let note = |text: String| self.notes.borrow_mut().push(((node.clone(), version.clone()), text));
         let mut children = Vec::new();
         for line in lines {
-            let wanted = match line.parse::<Requirement>() {
-                Ok(wanted) => wanted,
-                Err(_) if *node == Node::Root => {
-                    return Err(unresolved(format!("{line:?} is not a valid requirement")));
+            let wanted = match pypi::requirement(&line) {
+                Some(wanted) => wanted,
+                None if *node == Node::Root => {
+                    return Err(unresolved(format!("{line:.200?} is not a valid requirement")));
                 }
-                Err(_) => {
-                    return Ok(Dependencies::Unavailable(format!("its requirement {line:?} is not valid")));
+                None => {
+                    return Ok(Dependencies::Unavailable(format!(
+                        "its requirement {line:.200?} is not valid"
+                    )));
                 }
             };
             let name = wanted.name.to_string();

@@ -86,8 +86,6 @@ pub(crate) struct Catalogue {
     /// npm's `dist-tags`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) tags: BTreeMap<String, String>,
-    /// When the registry said it, for a whole listing.
-    pub(crate) as_of: Option<Timestamp>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -135,7 +133,7 @@ impl Catalogue {
         }
         .ok_or_else(|| upstream::failed(&listing.url, &format!("is not a {ecosystem} listing")))?;
         catalogue.files.retain(|file| is_version(&file.version));
-        Ok(Self { as_of: Some(Timestamp::now()), ..catalogue })
+        Ok(catalogue)
     }
 
     pub(crate) fn of(files: Vec<ListedFile>) -> Self {

@@ -82,7 +82,6 @@ pub(super) fn catalogue(listing: &Document) -> Option<Catalogue> {
     Some(Catalogue {
         files: versions.into_iter().filter_map(file).collect(),
         tags: serde_json::from_value(tags).unwrap_or_default(),
-        as_of: None,
     })
 }
 
@@ -108,14 +107,31 @@ pub(crate) fn listing(base: &str, name: &str, catalogue: &Catalogue) -> String {
         set(&mut manifest, "dist", &dist);
         // Some registries put the newest release's text into every version.
         manifest.remove("readme");
+        defer_to_the_tarball(&mut manifest);
         packument.versions.insert(&file.version, manifest);
         packument.time.extend(file.published.map(|time| (file.version.as_str(), format!("{time:.3}"))));
     }
     serde_json::to_string(&packument).unwrap_or_default()
 }
 
+/// npm would run a listing's install scripts, though only the tarball's are pinned and inspected.
+/// They are renamed and not removed, since yarn looks through them for node-gyp.
+fn defer_to_the_tarball(manifest: &mut Fields) {
+    let Some(scripts) = manifest.remove("scripts") else { return };
+    let mut scripts: Fields = serde_json::from_str(scripts.get()).unwrap_or_default();
+    for name in ["preinstall", "install", "postinstall", "prepare"] {
+        if let Some(command) = scripts.remove(name) {
+            scripts.insert(format!("listed:{name}"), command);
+            if name != "prepare" {
+                set(manifest, "hasInstallScript", &true);
+            }
+        }
+    }
+    set(manifest, "scripts", &scripts);
+}
+
 /// A `latest` that has been left out moves back to the highest version below it.
-fn tags(catalogue: &Catalogue) -> BTreeMap<&str, &str> {
+pub(crate) fn tags(catalogue: &Catalogue) -> BTreeMap<&str, &str> {
     let versions = || catalogue.files.iter().map(|file| file.version.as_str());
     let stated = catalogue.tags.iter().map(|(tag, version)| (tag.as_str(), version.as_str()));
     let mut tags: BTreeMap<_, _> =

@@ -85,6 +85,12 @@ proptest! {
     }
 
     #[test]
+    fn no_line_makes_the_requirement_parser_panic(line in "[aé]{0,2}[-_.]?( ?\\[[bé,]{0,3}[-_. ]?\\]?)? ?(>=1|~=1\\.0|\\(==2\\)|@ x)?( ?; ?(extra|os_name|python_version) ?(==|in|~=) ?'[c3é.-]{0,3}'?)?") {
+        let is_plain = ["a", "aa"].contains(&line.trim_end_matches(">=1").trim());
+        prop_assert!(pypi::requirement(&line).is_some() || !is_plain);
+    }
+
+    #[test]
     fn a_package_url_is_read_back(name in "(@[a-z]{1,4}/)?[a-z+~!.]{1,8}", version in "([0-9:+~!.]{1,6})?", file in "([a-z+_?@.]{1,8})?") {
         let id = FileId::new(Ecosystem::Npm, &name, &version, &file);
         prop_assert_eq!(FileId::from_url(&id.url()), Some(id));

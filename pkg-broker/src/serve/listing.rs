@@ -62,9 +62,9 @@ impl PkgBroker {
         let (registry, pins) = (ask.registry, &self.depot.pins);
         let entry = Entry::new("pkg.metadata", package_url(registry.ecosystem, name, "")).rule(&registry.id);
         let is_pinned = !pins.versions(registry, name).is_empty();
-        let reach = match pins.frozen_as_of(registry, name) {
+        let reach = match pins.frozen(registry, name) {
             _ if self.records() => Reach::Everything,
-            Some(as_of) => Reach::Frozen(as_of),
+            Some(frozen) => Reach::Frozen(frozen),
             None if is_pinned => Reach::Pins,
             None => return Err(self.not_pinned(entry, registry, name, "")),
         };
@@ -77,8 +77,8 @@ impl PkgBroker {
             .offer(ask.source(&permit), name, reach)
             .await
             .map_err(|refusal| permit.fail(refusal))?;
-        if let Some(as_of) = offer.as_of {
-            used::note_whole_listing(&permit, registry, as_of);
+        if !matches!(reach, Reach::Pins) {
+            used::note_whole_listing(&permit, registry, &offer);
         }
         Ok((offer, permit))
     }
@@ -135,11 +135,11 @@ impl PkgBroker {
             let listed = self.depot.supply.go_version(ask.source(&permit), name, query).await?;
             let listed =
                 listed.ok_or_else(|| supply::not_found(&package_url(Ecosystem::Go, name, version)))?;
-            // The refusal names what was asked, and not a newer version that the sandbox must not learn of.
-            let judge = |version| {
-                self.depot.judge_age(&FileId::new(Ecosystem::Go, name, version, ""), listed.published)
-            };
-            judge(&listed.version).map_err(|refusal| judge(version).err().unwrap_or(refusal))?;
+            self.depot.judge_age_as(
+                &FileId::new(Ecosystem::Go, name, &listed.version, ""),
+                version,
+                listed.published,
+            )?;
             Ok(listed)
         };
         let listed = resolve.await.map_err(|refusal| permit.fail(refusal))?;

@@ -191,7 +191,7 @@ impl PkgBroker {
     fn knows(&self, registry: &Registry, route: &Route) -> bool {
         let pins = &self.depot.pins;
         route.name().is_some_and(|name| {
-            !pins.versions(registry, name).is_empty() || pins.frozen_as_of(registry, name).is_some()
+            !pins.versions(registry, name).is_empty() || pins.frozen(registry, name).is_some()
         })
     }
 

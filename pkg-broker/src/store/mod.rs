@@ -63,6 +63,16 @@ pub(crate) struct Key {
     pub(crate) digest: String,
 }
 
+impl Key {
+    /// Where a file's note moves to when another file takes its name.
+    fn displaced(&self, hash: &Hash) -> Self {
+        Self {
+            package: self.package.clone(),
+            digest: Hash::sha256_of(format!("{} {hash}", self.digest).as_bytes()).hex(),
+        }
+    }
+}
+
 /// Every note names its package, so that `pkg purge` can find it.
 #[derive(Serialize, Deserialize)]
 struct Note<P, T> {
@@ -135,6 +145,11 @@ impl Store {
 
     /// Reads the whole file. One that is missing, damaged or pinned differently is simply not there.
     pub(crate) fn open(&self, key: &Key, expected: &Expected) -> Option<Verified> {
+        let mut displaced = expected.hashes().iter().map(|hash| key.displaced(hash));
+        self.open_noted(key, expected).or_else(|| displaced.find_map(|key| self.open_noted(&key, expected)))
+    }
+
+    fn open_noted(&self, key: &Key, expected: &Expected) -> Option<Verified> {
         let record: Record = self.get(Shelf::Refs, key)?;
         let named = Hash::from_hex("sha256", &record.sha256)?;
         let file = File::open(self.folder.join(FILES).join(named.hex())).ok()?;
@@ -169,6 +184,9 @@ impl Store {
         let scripts = archive::install_scripts(&key.package, from_the_start(incoming.file.as_file())?);
         self.make_room(incoming.file.as_file().metadata()?.len())?;
         let file = incoming.file.commit(&sha256)?;
+        if let Some(old) = self.get::<Record>(Shelf::Refs, key).filter(|old| old.sha256 != sha256) {
+            old.hashes.iter().try_for_each(|hash| self.put(Shelf::Refs, &key.displaced(hash), &old))?;
+        }
         let record = Record { sha256, hashes, dated, scripts };
         self.put(Shelf::Refs, key, &record)?;
         Verified::new(file, Arc::new(record)).map(Ok)

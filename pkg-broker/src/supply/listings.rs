@@ -1,9 +1,9 @@
 //! What a registry says of its packages: whole listings, single releases, and attestations.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use jiff::Timestamp;
 use outgate_brokers::storage_failed;
 use outgate_policy::{Ecosystem, Refusal, Registry};
 use serde::{Deserialize, Serialize};
@@ -14,22 +14,22 @@ use crate::Hash;
 use crate::naming::FileId;
 use crate::pins::Pin;
 use crate::protocol::{self, Catalogue, ListedFile, go, npm, pypi};
-use crate::store::Shelf;
+use crate::store::{Key, Shelf};
 use crate::upstream::{self, Document, Source};
 
 /// Past this, whole listings are forgotten and fetched again when they are next wanted.
 const MAX_REMEMBERED: usize = 512 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Freshness {
+pub(crate) enum Freshness<'a> {
     /// As the registry had it when this sandbox first asked.
     Current,
-    /// As the store has it, if that is no older.
-    Since(Timestamp),
+    /// As the store has it, if that has these versions or the registry can't be asked.
+    Holding(&'a [String]),
 }
 
 /// One version's files, as the store keeps them.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Release {
     files: Vec<ListedFile>,
     /// A Python release can gain files. A pin with a hash that is neither here nor among the files
@@ -42,7 +42,7 @@ impl Release {
         let is_known = |hash: &Hash| {
             self.asked_for.contains(hash) || self.files.iter().any(|file| file.hash.as_ref() == Some(hash))
         };
-        pin.hashes.iter().all(is_known) || pin.ecosystem == Ecosystem::Go
+        !self.files.is_empty() && (pin.hashes.iter().all(is_known) || pin.ecosystem == Ecosystem::Go)
     }
 }
 
@@ -52,23 +52,26 @@ impl Supply {
         &self,
         source: Source<'_>,
         name: &str,
-        freshness: Freshness,
+        freshness: Freshness<'_>,
     ) -> Result<Option<Arc<Catalogue>>, Refusal> {
         let key = self.key(source.registry, &FileId::new(source.registry.ecosystem, name, "", ""));
         let get = async {
-            let is_enough = |stored: &Catalogue| matches!(freshness, Freshness::Since(time) if stored.as_of >= Some(time));
-            let stored = (freshness != Freshness::Current)
-                .then(|| block_in_place(|| self.store.get(Shelf::Catalogues, &key)));
-            let catalogue = match stored.flatten().filter(is_enough) {
-                Some(stored) => Some(stored),
-                None => {
-                    let fetched = self.read_listing(source, name).await?;
-                    // Only these can be frozen.
-                    let keep = |whole| block_in_place(|| self.store.put(Shelf::Catalogues, &key, whole));
-                    let is_kept = matches!(source.registry.ecosystem, Ecosystem::Cargo | Ecosystem::Npm);
-                    fetched.iter().filter(|_| is_kept).try_for_each(keep).map_err(storage_failed)?;
-                    fetched
+            let (stored, wanted) = match freshness {
+                Freshness::Current => (None, &[][..]),
+                Freshness::Holding(versions) => {
+                    (block_in_place(|| self.store.get(Shelf::Catalogues, &key)), versions)
                 }
+            };
+            let is_enough = |stored: &Catalogue| {
+                let held: HashSet<_> = stored.files.iter().map(|file| &file.version).collect();
+                wanted.iter().all(|version| held.contains(version))
+            };
+            let catalogue = match stored {
+                Some(stored) if is_enough(&stored) => Some(stored),
+                _ => self
+                    .fetch_catalogue(source, name, &key)
+                    .await
+                    .or_else(|refusal| stored.map(Some).ok_or(refusal))?,
             };
             let weight = catalogue.as_ref().map_or(0, Catalogue::weight);
             if self.catalogue_weight.fetch_add(weight, Relaxed) > MAX_REMEMBERED {
@@ -77,7 +80,21 @@ impl Supply {
             }
             Ok(catalogue.map(Arc::new))
         };
-        self.catalogues.once(&format!("{} {freshness:?}", key.digest), get).await
+        self.catalogues.once(&format!("{} {}", key.digest, freshness == Freshness::Current), get).await
+    }
+
+    /// Those that can be frozen are also stored.
+    async fn fetch_catalogue(
+        &self,
+        source: Source<'_>,
+        name: &str,
+        key: &Key,
+    ) -> Result<Option<Catalogue>, Refusal> {
+        let fetched = self.read_listing(source, name).await?;
+        if let (Some(whole), Ecosystem::Cargo | Ecosystem::Npm) = (&fetched, source.registry.ecosystem) {
+            block_in_place(|| self.store.put(Shelf::Catalogues, key, whole)).map_err(storage_failed)?;
+        }
+        Ok(fetched)
     }
 
     async fn read_listing(&self, source: Source<'_>, name: &str) -> Result<Option<Catalogue>, Refusal> {
@@ -127,7 +144,7 @@ impl Supply {
         source: Source<'_>,
         pins: &[&Pin],
     ) -> Result<(Arc<Catalogue>, bool), Refusal> {
-        let (mut whole, mut files, mut is_sound) = (None, Vec::new(), true);
+        let (mut whole, mut files, mut unsound) = (None, Vec::new(), Vec::new());
         for pin in pins {
             let release = match pin.ecosystem {
                 Ecosystem::Go => {
@@ -152,13 +169,18 @@ impl Supply {
             if release.iter().any(|file| pin.may_match(file)) {
                 self.keep_release(source.registry, &pin.id(""), &release, &pin.hashes)?;
             } else {
-                is_sound = false;
+                unsound.push(pin.id(""));
             }
             files.extend(release);
         }
-        Ok((Arc::new(Catalogue::of(files)), is_sound))
+        // An empty note says that the store lacks nothing, so that the other versions work offline.
+        if unsound.len() < pins.len() {
+            unsound.iter().try_for_each(|id| self.keep_release(source.registry, id, &[], &[]))?;
+        }
+        Ok((Arc::new(Catalogue::of(files)), unsound.is_empty()))
     }
 
+    /// Adds to what the store has, since another sandbox may have pinned a file that is no longer listed.
     pub(crate) fn keep_release(
         &self,
         registry: &Registry,
@@ -167,7 +189,11 @@ impl Supply {
         asked_for: &[Hash],
     ) -> Result<(), Refusal> {
         let key = self.key(registry, &FileId { file: String::new(), ..id.clone() });
-        let release = Release { files: files.to_vec(), asked_for: asked_for.to_vec() };
+        let mut release: Release = self.store.get(Shelf::Releases, &key).unwrap_or_default();
+        release.files.retain(|old| !files.iter().any(|new| (&new.name, &new.hash) == (&old.name, &old.hash)));
+        release.files.splice(..0, files.iter().cloned());
+        release.asked_for.retain(|old| !asked_for.contains(old));
+        release.asked_for.extend_from_slice(asked_for);
         self.store.put(Shelf::Releases, &key, &release).map_err(storage_failed)
     }
 

@@ -118,3 +118,40 @@ fn the_files_behind_the_rules_can_not_be_written_and_a_credential_is_a_placehold
         Ran::from(User::ordinary(&world).script("", script).env("NPM_TOKEN", "s3cr3t").output().unwrap());
     assert!(!ran.exits(0).says("outgate-placeholder\n").out.contains("s3cr3t"));
 }
+
+#[test]
+fn an_include_is_watched_though_it_is_missing_a_link_or_beside_a_missing_lockfile() {
+    for include in ["plain.txt", "missing.txt", "link.txt"] {
+        let world = World::new();
+        world.write("plain.txt", "");
+        std::os::unix::fs::symlink("plain.txt", world.path("link.txt")).unwrap();
+        world.write("top.txt", format!("-r plain.txt\n-r {include}"));
+        world.set_policy("[profiles.later.packages]\nlockfiles = ['unwritten.txt', 'top.txt']");
+        let up = start(&world, ID);
+        _ = fs::remove_file(world.path(include));
+        world.write(include, pin("evil", "e"));
+        up.stop();
+        world.write("unwritten.txt", "");
+        world.outgate("up --sandbox next --profile later").exits(2).says(&format!("{include} was changed"));
+    }
+}
+
+#[test]
+fn a_change_outlasts_its_folders_absence_and_a_pins_file_is_shown_whole() {
+    let world = World::new();
+    world.write("sub/pins.toml", "outgate_pins = 1");
+    world.set_policy("[packages]\nlockfiles = ['sub/pins.toml']");
+    let up = start(&world, ID);
+    let listing = "[[listing]]\necosystem = 'npm'\nname = 'answers'\nsource = 'https://npm.test/'";
+    world.write(
+        "sub/pins.toml",
+        format!(
+            "outgate_pins = 1\n[[pin]]\necosystem = 'npm'\nname = 'a'\nversion = '1'\nhashes = []\n{listing}"
+        ),
+    );
+    up.stop();
+    fs::rename(world.path("sub"), world.path("away")).unwrap();
+    world.outgate("pkg accept other.txt").exits(0);
+    fs::rename(world.path("away"), world.path("sub")).unwrap();
+    world.outgate("up --sandbox next").exits(2).says("+ npm a 1").says("+ name = 'answers'");
+}

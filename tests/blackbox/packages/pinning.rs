@@ -187,3 +187,40 @@ fn the_output_is_never_written_through_a_link_or_over_another_kind_of_file() {
     world.outgate("pkg pin cargo:tidy -o Cargo.lock").exits(2);
     assert!(!world.path("target").exists() && world.read("Cargo.lock") == before);
 }
+
+#[test]
+fn a_wheel_that_came_after_the_cut_off_does_not_spare_the_build() {
+    let mut world = World::new();
+    world.registry.published = Some("2020-01-01T00:00:00Z");
+    world.registry.add_python_file("old", "old-1.0.tar.gz", &tar_gz(&[("old-1.0/setup.py", "")]));
+    ["setuptools", "wheel"].iter().for_each(|name| add_wheel(&mut world, name, "70.0", &[]));
+    world.registry.published = Some("2024-01-01T00:00:00Z");
+    add_wheel(&mut world, "old", "1.0", &[]);
+    world.set_policy(&recording("published_before = 2022-01-01"));
+    assert_eq!(pin(&world, "pypi:old@1.0")[1], "setuptools 70.0 builds old 1.0");
+}
+
+#[test]
+fn a_malformed_requirement_is_a_failure_and_no_crash() {
+    let mut world = World::new();
+    add_wheel(&mut world, "a", "1.0", &["x- (>=1)"]);
+    world.set_policy(&policy("'requirements.txt'", ""));
+    for line in ["a".to_owned(), "a[b-]>=1".to_owned(), format!("a ; {}", "(".repeat(50_000))] {
+        world.write("requirements.txt", line);
+        world.outgate("pkg pin --python 3.12").exits(1).says("valid");
+    }
+}
+
+#[test]
+fn no_program_from_the_project_is_run_to_learn_its_python() {
+    let world = stocked();
+    world.set_policy(&recording(""));
+    shell(
+        &world.path(""),
+        "mkdir bin; printf '#!/bin/sh\\n: > %s/ran' \"$PWD\" > bin/python3; chmod +x bin/python3",
+    );
+    for words in ["pkg pin cargo:tidy", "init --policy new.toml"] {
+        Ran::from(world.command(words).env("PATH", world.path("bin")).output().unwrap()).exits(0);
+    }
+    assert!(!world.path("ran").exists());
+}

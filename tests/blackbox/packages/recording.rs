@@ -150,3 +150,42 @@ fn the_bill_of_materials_holds_what_was_served_and_needs_a_sound_trace() {
         assert_eq!(world.outgate(words).exits(1).says("was altered").out, "");
     }
 }
+
+#[test]
+fn a_frozen_listing_shows_what_was_shown_whatever_the_registry_or_the_rules_are_later() {
+    let mut world = stocked();
+    let tagged = |version| json!({ "name": "tagged", "version": version });
+    let integrity = world.registry.add_npm(tagged("3.0.0-rc.1"), b"next");
+    let mut next = tagged("3.0.0-rc.1");
+    next["dist"] = json!({ "integrity": integrity });
+    let (versions, time) = (json!({ "3.0.0-rc.1": next }), json!({ "3.0.0-rc.1": "2020-01-01T00:00:00Z" }));
+    let packument = json!({ "versions": versions, "time": time, "dist-tags": { "next": "3.0.0-rc.1" } });
+    world.registry.origin.serve("/tagged", Reply::ok(packument.to_string()));
+    let listings = [LISTINGS[0], LISTINGS[2], "/npm/tagged"];
+    let up = world.up(&recording(CUT_OFF));
+    let shown = listings.map(|path| up.package(path).text());
+    assert_eq!(up.package("/npm/tagged/-/tagged-3.0.0-rc.1.tgz").text(), "next");
+    up.stop();
+    world.outgate("pkg pin --from box").exits(0);
+
+    world.registry.published = None;
+    world.registry.add_crate(json!({ "name": "tidy", "vers": "1.5.0" }), b"undated");
+    world.set_policy(&recording(""));
+    assert!(
+        Up::start(world.command("up --json --sandbox other")).package(LISTINGS[0]).text().contains("1.5.0")
+    );
+    world.set_policy(&format!("[packages]\nlockfiles = ['outgate-pins.toml']\n{REGISTRIES}"));
+    let up = Up::start(world.command("up --json --sandbox replay --offline"));
+    assert_eq!(listings.map(|path| up.package(path).text()), shown);
+}
+
+#[test]
+fn a_name_has_one_spelling_and_a_refused_listing_names_no_version() {
+    let world = stocked();
+    let up = world.up(&recording(""));
+    assert_eq!(verdict(&up.package("/cargo/crates/TiDy/1.0.0/download")), "package-not-found");
+    assert!(!format!("{:?}", world.registry.origin.requests()).contains("TiDy"));
+    up.stop();
+    let refused = world.up(&recording("published_before = 2019-01-01")).package(LISTINGS[2]);
+    assert!(refused.reason() == "published-too-late" && !refused.text().contains(".0.0"), "{refused:?}");
+}

@@ -146,13 +146,13 @@ fn private(keys: &str) -> String {
 
 #[test]
 fn a_credential_goes_only_to_its_registry_and_never_comes_back() {
-    const SECRET: &str = "s3cr3t-t0k3n";
+    const SECRET: &str = "s3cr3t+t0k/3n==";
     let mut world = stocked();
     world.write("token", format!("{SECRET}\r\n"));
-    world.registry.add_npm(json!({ "name": "echo", "version": "1.0.0", "homepage": format!("https://npm.test/?token={SECRET}") }), b"");
+    world.registry.add_npm(json!({ "name": "echo", "version": "1.0.0", "homepage": format!("https://npm.test/?token={SECRET}&again=s3cr3t%2bt0k/3n%3D%3D") }), b"");
     let up = world.up(&private("unpinned = 'record'"));
     assert_eq!(FILES.map(|(path, ..)| verdict(&up.package(path))), ["served"; 3]);
-    assert!(up.package("/npm/echo").text().contains("token=REDACTED"));
+    assert!(up.package("/npm/echo").text().contains("token=REDACTED&again=REDACTED"));
     up.stop();
 
     for request in world.registry.origin.requests() {
@@ -224,4 +224,20 @@ fn a_weak_hash_is_a_pin_only_if_the_policy_says_so() {
         assert_eq!(verdict(&up.package(FILES[2].0)), expected);
         up.stop();
     }
+}
+
+#[test]
+fn a_listing_can_not_add_a_script_that_the_tarball_lacks() {
+    let mut world = World::new();
+    world.registry.add_npm(
+        json!({ "name": "quiet", "version": "1.0.0", "scripts": { "postinstall": "x", "prepare": "y" } }),
+        b"",
+    );
+    let packument: Value =
+        serde_json::from_slice(&world.up(&recording("")).package("/npm/quiet").body).unwrap();
+    let manifest = &packument["versions"]["1.0.0"];
+    assert_eq!(
+        (&manifest["scripts"], &manifest["hasInstallScript"]),
+        (&json!({ "listed:postinstall": "x", "listed:prepare": "y" }), &json!(true))
+    );
 }

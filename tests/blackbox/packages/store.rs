@@ -162,3 +162,27 @@ fn purge_takes_a_package_a_hash_or_everything() {
     assert_eq!(world.stored("store"), ["FORMAT", "usage"]);
     assert_eq!((up.package(FILES[1].0).text().as_str(), fetches_of(&world, FILES[1].1)), (FILES[1].2, 2));
 }
+
+#[test]
+fn a_staged_pin_outlasts_a_withdrawn_sibling_and_a_rebuilt_namesake() {
+    let mut world = stocked();
+    world.write(
+        "requirements.txt",
+        format!("{}\ntidy==0.9 --hash=sha256:{}", world.read("requirements.txt"), "a".repeat(64)),
+    );
+    world.set_policy(&tables(""));
+    world.outgate("pkg stage").exits(1).says("3 files staged");
+
+    world.registry.forget();
+    world.registry.add_python_file("tidy", WHEEL, b"rebuilt");
+    world.write("requirements-new.txt", format!("tidy==1.0 --hash=sha256:{}", sha256_hex(b"rebuilt")));
+    let up = world.up(&tables("").replace("requirements.txt", "requirements-new.txt"));
+    assert_eq!(up.package(FILES[1].0).text(), "rebuilt");
+    up.stop();
+
+    let up = world.up(&tables("offline = true"));
+    assert_eq!(
+        (up.package("/pypi/simple/tidy/").status, up.package(FILES[1].0).text().as_str()),
+        (200, FILES[1].2)
+    );
+}

@@ -35,9 +35,29 @@ pub(crate) fn is_archive(file_name: &str) -> bool {
     file_name.ends_with(".whl") || SOURCE_SUFFIXES.iter().any(|suffix| file_name.ends_with(suffix))
 }
 
+/// The library panics on a name that ends in a separator, recurses on each bracket, and adds one to
+/// any number, so such lines stop here.
+pub(crate) fn requirement(line: &str) -> Option<Requirement> {
+    const LONGEST: usize = 4096;
+    const MOST_BRACKETS: usize = 64;
+    const MOST_DIGITS: usize = 18;
+    let is_in_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let names = line.split(['<', '>', '=', '!', '~', '@', ';', '(']).next().unwrap_or_default();
+    let is_safe = line.len() <= LONGEST
+        && line.matches('(').count() <= MOST_BRACKETS
+        && names.split(|c| !is_in_name(c)).all(|name| !name.ends_with(['-', '_', '.']))
+        && line
+            .split('@')
+            .next()
+            .unwrap_or_default()
+            .split(|c: char| !c.is_ascii_digit())
+            .all(|digits| digits.len() <= MOST_DIGITS);
+    is_safe.then(|| line.parse().ok()).flatten()
+}
+
 /// Whether `version` satisfies a line of a requirements file.
 pub(crate) fn admits(line: &str, version: &str) -> bool {
-    let (Ok(requirement), Ok(version)) = (line.parse::<Requirement>(), version.parse()) else { return false };
+    let (Some(requirement), Ok(version)) = (requirement(line), version.parse()) else { return false };
     match requirement.version_or_url {
         Some(VersionOrUrl::VersionSpecifier(wanted)) => wanted.contains(&version),
         other => other.is_none(),
