@@ -32,8 +32,8 @@ impl<'a> Opening<'a> {
         id: SandboxId,
         options: &'a SandboxOptions,
     ) -> Result<Self> {
-        let (profile, (listing, pins)) = (file.profile(&options.pins.choice)?, file.pins(&options.pins)?);
-        gate::check(settings, state, file, &listing.files)?;
+        let profile = file.profile(&options.pins.choice)?;
+        let (listing, pins) = gate::trusted_pins(settings, state, file, &options.pins)?;
         let brief = brief::gather(file, state, profile, pins, profile.packages.records_unpinned)?;
         Ok(Self { file, id, options, brief, lockfiles: listing.files })
     }

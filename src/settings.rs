@@ -122,6 +122,12 @@ impl PolicyFile {
         Ok(self.policy.profile(&choice.profile).map_err(BadInput)?)
     }
 
+    /// In any profile.
+    pub(crate) fn names_lockfile(&self, path: &Path) -> bool {
+        let mut named = self.policy.profiles.values().flat_map(|profile| &profile.packages.lockfiles);
+        named.any(|named| is_same_file(&self.folder().join(named), path))
+    }
+
     pub(crate) fn listing(&self, profile: &Profile, extra: &[PathBuf]) -> Result<Listing> {
         let named = profile.packages.lockfiles.iter().map(|path| self.folder().join(path));
         read_lockfiles(&named.chain(extra.iter().cloned()).collect::<Vec<_>>(), Some(self.folder()))
@@ -150,6 +156,12 @@ impl PolicyFile {
             ));
         }
         missing_registries(&pins).for_each(output::note);
+        let written = self.folder().join(PINS_FILE);
+        if written.exists() && !listing.files.contains_key(&written) && !self.names_lockfile(&written) {
+            output::note(format_args!(
+                "{PINS_FILE} is not in use; add it to the policy's packages.lockfiles"
+            ));
+        }
         Ok((listing, pins))
     }
 }
@@ -195,4 +207,9 @@ pub(crate) fn read_lockfiles(paths: &[PathBuf], policy_folder: Option<&Path>) ->
 
 pub(crate) fn bad_lockfile(error: LockfileError) -> BadInput {
     BadInput(outgate_trace::escape(&error.to_string()).into_owned())
+}
+
+pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
+    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    real(a) == real(b)
 }

@@ -74,6 +74,7 @@ impl View {
                 Place::Throwaway(File::open(path).doing(format_args!("open {}", path.display()))?),
             ));
         }
+        places.extend(plan.emptied.iter().map(|path| (path.clone(), Place::Private)));
         for path in &plan.writable {
             places.push((path.clone(), Place::Writable(clone_tree(path, WRITABLE)?)));
         }

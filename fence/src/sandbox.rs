@@ -30,6 +30,8 @@ pub struct Plan {
     pub writable: Vec<PathBuf>,
     /// Writes to these go to a layer in memory.
     pub throwaway: Vec<PathBuf>,
+    /// These start empty, in memory.
+    pub emptied: Vec<PathBuf>,
     /// These look empty, and can't be moved or replaced.
     pub hidden: Vec<PathBuf>,
     /// The host's sockets. They are hidden too, but may come and go.

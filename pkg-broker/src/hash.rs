@@ -122,7 +122,8 @@ impl FromStr for Hash {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let hash = text.split_once(':').and_then(|(algorithm, digits)| Self::from_hex(algorithm, digits));
-        hash.ok_or("this is not a whole hash; write sha256: and 64 hex digits")
+        hash.or_else(|| Self::from_integrity(text))
+            .ok_or("this is not a whole hash; write sha256: and 64 hex digits")
     }
 }
 

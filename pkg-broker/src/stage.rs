@@ -32,6 +32,8 @@ pub struct Staged {
     pub already_stored: u64,
     pub bytes: u64,
     pub refusal: Option<Refusal>,
+    /// Their SHA-256.
+    files: Vec<String>,
 }
 
 /// Reports each pin as it finishes, and each frozen listing that fails. One failure doesn't stop the rest.
@@ -49,7 +51,9 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
         }
     };
     let mut results = futures_util::stream::iter(depot.pins.all()).map(start).buffer_unordered(PINS_AT_ONCE);
-    while let Some(staged) = results.next().await {
+    let mut files = Vec::new();
+    while let Some(mut staged) = results.next().await {
+        files.append(&mut staged.files);
         report(staged);
     }
 
@@ -69,7 +73,18 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
         .buffered(PINS_AT_ONCE)
         .collect()
         .await;
-    failures.into_iter().flatten().for_each(report);
+    failures.into_iter().flatten().for_each(&mut report);
+
+    let evicted = files.iter().filter(|sha256| !depot.supply.holds(sha256)).count();
+    if evicted > 0 {
+        let key = depot.profile.key("packages.max_store");
+        let message = format!(
+            "{evicted} of the staged files had to make room for others, within {}",
+            depot.rules().max_store
+        );
+        let refusal = Refusal::new(Reason::PackageTooLarge, message, format!("raise {key}")).by(key);
+        report(Staged { package: "the store".to_owned(), refusal: Some(refusal), ..Staged::default() });
+    }
 }
 
 async fn stage_pin(depot: &Depot, pin: &Pin, platforms: Platforms) -> Result<Staged, Refusal> {
@@ -112,6 +127,7 @@ async fn stage_from(
     for name in names {
         depot.screen(&pin.id(&name))?;
         let admitted = depot.admit(source, &depot.wanted(source, pin, &name).await?).await?;
+        staged.files.push(admitted.file.seen.record.sha256.clone());
         staged.bytes += admitted.file.size;
         *(if admitted.was_stored { &mut staged.already_stored } else { &mut staged.fetched }) += 1;
     }

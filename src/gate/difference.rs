@@ -28,11 +28,16 @@ impl Difference {
         };
         let mut difference =
             read(before).zip(read(after)).map(|(before, after)| Self::of(before, after)).unwrap_or_default();
-        // A pins file also has listings and paths, which are in no package's row.
-        if difference.lines().is_empty() || after.is_some_and(|bytes| PinsFile::read(path, bytes).is_ok()) {
-            let text = |bytes: Option<&[u8]>| decode_text(bytes.unwrap_or_default());
-            difference.lines = changed_lines(&text(before), &text(after));
-        }
+        // Options of a requirements file, and a pins file's listings and paths, are in no package's row.
+        let shows_all =
+            difference.lines().is_empty() || after.is_some_and(|bytes| PinsFile::read(path, bytes).is_ok());
+        let text = |bytes: Option<&[u8]>| decode_text(bytes.unwrap_or_default());
+        let (before, after) = (text(before), text(after));
+        difference.lines = if shows_all {
+            changed_lines(&before, &after)
+        } else {
+            changed_lines(&options(&before), &options(&after))
+        };
         difference
     }
 
@@ -72,6 +77,13 @@ impl Difference {
             .flat_map(|(mark, packages)| packages.iter().map(move |package| describe(mark, package)));
         packages.chain(self.lines.iter().cloned()).collect()
     }
+}
+
+fn options(text: &str) -> String {
+    let is_option = |line: &&str| {
+        line.starts_with('-') && !["- ", "---", "--hash"].iter().any(|other| line.starts_with(other))
+    };
+    text.lines().map(str::trim).filter(is_option).map(|line| format!("{line}\n")).collect()
 }
 
 fn changed_lines(before: &str, after: &str) -> Vec<String> {

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
 use outgate_control::{BadInput, Record, Registry, Standing, State, Watch};
+use outgate_pkg_broker::{Listing, Pins};
 use outgate_trace::{sha256_hex, timestamp};
 use serde_json::json;
 
@@ -17,9 +18,9 @@ pub(crate) use watched::Watched;
 
 use self::difference::Difference;
 use crate::Answer;
-use crate::cli::Accept;
+use crate::cli::{Accept, PinChoice};
 use crate::output::{self, quoted};
-use crate::settings::{PolicyFile, Settings};
+use crate::settings::{PolicyFile, Settings, projects};
 
 /// Files with the very bytes that were read from them.
 pub(crate) type Files = BTreeMap<PathBuf, Vec<u8>>;
@@ -146,6 +147,28 @@ pub(crate) fn check(settings: &Settings, state: &State, policy: &PolicyFile, fil
     }
 }
 
+/// A profile's pins, once their files have passed the gate. If one can't be read because of what a
+/// sandbox did to it, that is the error.
+pub(crate) fn trusted_pins(
+    settings: &Settings,
+    state: &State,
+    file: &PolicyFile,
+    choice: &PinChoice,
+) -> Result<(Listing, Pins)> {
+    let read = file.pins(choice);
+    match &read {
+        Ok((listing, _)) => check(settings, state, file, &listing.files)?,
+        Err(_) => {
+            let named =
+                file.profile(&choice.choice)?.packages.lockfiles.iter().map(|path| file.folder().join(path));
+            let paths = named.flat_map(|path| Listing::files_behind(&path, &projects(Some(file.folder()))));
+            let files = paths.map(|path| (Current::of(&path).contents.unwrap_or_default(), path));
+            check(settings, state, file, &files.map(|(contents, path)| (path, contents)).collect())?;
+        }
+    }
+    read
+}
+
 /// `pkg accept`.
 pub(crate) fn accept(settings: &Settings, options: &Accept) -> Result<Answer> {
     let named =
@@ -156,8 +179,16 @@ pub(crate) fn accept(settings: &Settings, options: &Accept) -> Result<Answer> {
         [] => folders.iter().any(|folder| watched.starts_with(folder) || path.starts_with(folder)),
         _ => named.iter().any(|named| named == path),
     };
-    let Some(registry) = Registry::existing(&settings.read_state()?)? else { return Ok(nothing_to_accept()) };
+    let registry = Registry::open(&settings.create_state()?)?;
     let changes = changes(&registry, is_wanted)?;
+    if let Some(path) =
+        named.iter().find(|path| !path.exists() && !changes.iter().any(|change| change.path == **path))
+    {
+        bail!(BadInput(format!("there is no {}; check the path", path.display())));
+    }
+    if changes.is_empty() {
+        output::note("no change by a sandbox is waiting here");
+    }
     for change in &changes {
         let difference = change.difference(&registry)?;
         if settings.json {
@@ -181,14 +212,5 @@ pub(crate) fn accept(settings: &Settings, options: &Accept) -> Result<Answer> {
             output::note(format_args!("accepted {}", change.path.display()));
         }
     }
-    Ok(match changes.is_empty() {
-        true => nothing_to_accept(),
-        false if options.dry_run => Answer::No,
-        false => Answer::Yes,
-    })
-}
-
-fn nothing_to_accept() -> Answer {
-    output::note("no change by a sandbox is waiting here");
-    Answer::Yes
+    Ok(if options.dry_run && !changes.is_empty() { Answer::No } else { Answer::Yes })
 }

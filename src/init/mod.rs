@@ -94,8 +94,42 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
             count(listing.count(Status::Unpinned), "package")
         ));
     }
+    if lockfiles.is_empty() && !found.is_empty() {
+        output::aside(
+            "  with no lockfile, nothing is served: set unpinned = \"record\", or use `outgate pkg pin`",
+        );
+    }
+    let deeper: Vec<_> =
+        lockfiles_below(Path::new("."), 3).iter().take(10).map(|path| path.display().to_string()).collect();
+    if !deeper.is_empty() {
+        output::aside(format_args!(
+            "  add those of these that you need to packages.lockfiles: {}",
+            deeper.join(", ")
+        ));
+    }
     output::aside("  next: outgate run -- COMMAND");
     Ok(Answer::Yes)
+}
+
+/// They are only pointed out, since such a file may be an example or a test's.
+fn lockfiles_below(folder: &Path, depth: usize) -> Vec<PathBuf> {
+    let is_own = |entry: &fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        entry.file_type().is_ok_and(|kind| kind.is_dir())
+            && !name.starts_with('.')
+            && !["node_modules", "target", "vendor"].contains(&&*name)
+    };
+    let mut found = Vec::new();
+    for entry in
+        fs::read_dir(folder).into_iter().flatten().flatten().filter(|entry| depth > 0 && is_own(entry))
+    {
+        found.extend(
+            LOCKFILES.split_whitespace().map(|name| entry.path().join(name)).filter(|path| path.is_file()),
+        );
+        found.extend(lockfiles_below(&entry.path(), depth - 1));
+    }
+    found.sort();
+    found
 }
 
 /// A file that can't be read is named and left out, so that the policy works as written.

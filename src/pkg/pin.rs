@@ -13,10 +13,13 @@ use outgate_policy::{Ecosystem, Profile, Selector, decode_text};
 
 use crate::cli::Pin;
 use crate::output::{self, count};
-use crate::settings::{PINS_FILE, PolicyFile, Settings, bad_lockfile, host_tool, read_lockfiles};
+use crate::settings::{
+    PINS_FILE, PolicyFile, Settings, bad_lockfile, host_tool, is_same_file, read_lockfiles,
+};
 use crate::{Answer, brief, gate};
 
 const PYPROJECT: &str = "pyproject.toml";
+const MANIFESTS: [&str; 3] = [PYPROJECT, "setup.py", "setup.cfg"];
 
 pub(super) fn run(settings: &Settings, options: &Pin) -> Result<Answer> {
     // Freezing needs only the trace.
@@ -31,12 +34,8 @@ pub(super) fn run(settings: &Settings, options: &Pin) -> Result<Answer> {
         pins = PinsFile::read(path, &bytes).map_err(bad_lockfile)?;
         trusted.insert(std::path::absolute(path)?, bytes);
     }
-    let is_named = |file: &PolicyFile, path: &Path| {
-        let named = file.policy.profiles.values().flat_map(|profile| &profile.packages.lockfiles);
-        named.map(|named| file.folder().join(named)).any(|named| is_same_file(&named, path))
-    };
     let needs_naming =
-        path.as_ref().is_some_and(|path| !file.as_ref().is_some_and(|file| is_named(file, path)));
+        path.as_ref().is_some_and(|path| !file.as_ref().is_some_and(|file| file.names_lockfile(path)));
 
     let (output, pinning) = match (&options.from, &file) {
         (Some(id), _) => {
@@ -63,18 +62,13 @@ pub(super) fn run(settings: &Settings, options: &Pin) -> Result<Answer> {
     }
     if let Some(path) = &path {
         let naming = if needs_naming { ", and add it to the policy's packages.lockfiles" } else { "" };
-        let next = if gained > 0 || needs_naming { format!("; review it{naming}") } else { String::new() };
+        let next = if gained > 0 { format!("; review it{naming}") } else { String::new() };
         output::note(format_args!("{} in {}{next}", count(gained, "new pin"), path.display()));
     }
     if settings.json {
         pinning.pins.rows().try_for_each(|row| output::json(&row))?;
     }
     Ok(if pinning.failures.is_empty() { Answer::Yes } else { Answer::No })
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    real(a) == real(b)
 }
 
 /// Opened ahead, since the process can open nothing once it is confined. A new file is valid at once.
@@ -159,13 +153,13 @@ impl Wanted {
         for word in &options.wanted {
             let path = PathBuf::from(word);
             match path.is_file() {
-                true if path.ends_with(PYPROJECT) => wanted.manifests.push(path),
+                true if MANIFESTS.iter().any(|name| path.ends_with(name)) => wanted.manifests.push(path),
                 true => wanted.lockfiles.push(path),
                 false if word.contains([':', '@']) => {
                     wanted.packages.push(word.parse().map_err(super::bad_selector)?)
                 }
                 false => bail!(BadInput(format!(
-                    "there is no file {word:?}; for a package, write ECOSYSTEM:NAME or NAME@VERSION"
+                    "there is no file {word:?}; for a package, write ECOSYSTEM:NAME@VERSION"
                 ))),
             }
         }
@@ -184,12 +178,9 @@ fn projects(listing: &Listing, named: &[PathBuf]) -> Result<Vec<Project>> {
     let needs_dependencies =
         local.iter().any(|package| package.name == "." || package.name.starts_with(".["));
     let is_python = |path: &&PathBuf| path.ends_with("poetry.lock") || !local.is_empty();
-    let beside = listing
-        .files
-        .keys()
-        .filter(is_python)
-        .map(|path| path.with_file_name(PYPROJECT))
-        .filter(|path| path.is_file());
+    let beside = listing.files.keys().filter(is_python).filter_map(|path| {
+        MANIFESTS.iter().map(|name| path.with_file_name(name)).find(|path| path.is_file())
+    });
     let mut all: std::collections::BTreeMap<_, _> = beside.map(|path| (path, needs_dependencies)).collect();
     for path in named {
         all.insert(std::path::absolute(path)?, true);
@@ -197,7 +188,12 @@ fn projects(listing: &Listing, named: &[PathBuf]) -> Result<Vec<Project>> {
     let here = std::env::current_dir()?;
     let project = |(path, needs_dependencies): (PathBuf, bool)| {
         let file = path.strip_prefix(&here).unwrap_or(&path).display().to_string();
-        let bytes = read_lockfile(&path).map_err(|error| BadInput(format!("{file}: {error}")))?;
+        // With no pyproject.toml, a project has the usual build and states nothing.
+        let stated = Some(path.with_file_name(PYPROJECT))
+            .filter(|path| path.exists())
+            .map(|path| read_lockfile(&path));
+        let bytes =
+            stated.transpose().map_err(|error| BadInput(format!("{file}: {error}")))?.unwrap_or_default();
         Ok(Project { file, text: decode_text(&bytes), needs_dependencies })
     };
     all.into_iter().map(project).collect()

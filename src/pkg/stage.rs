@@ -16,8 +16,8 @@ pub(super) fn run(settings: &Settings, options: &Stage) -> Result<Answer> {
     let choice = ProfileChoice { profile: options.pins.choice.profile.clone() };
     let choice = PinChoice { choice, lockfiles: [&options.files[..], &options.pins.lockfiles].concat() };
     let platforms = if options.all_platforms { Platforms::All } else { Platforms::This };
-    let (profile, (listing, pins)) = (file.profile(&choice.choice)?, file.pins(&choice)?);
-    gate::check(settings, &state, &file, &listing.files)?;
+    let (profile, (_, pins)) =
+        (file.profile(&choice.choice)?, gate::trusted_pins(settings, &state, &file, &choice)?);
     let bar = ProgressBar::new(pins.count() as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")?);
     let (depot, runtime) =

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use outgate_control::{BadInput, State};
 use outgate_fence::{OWN_FOLDER, Plan, Socket};
+use outgate_policy::Profile;
 
 use super::network::RESOLVER;
 use super::variables::TOOLCHAIN_FOLDERS;
@@ -21,6 +22,7 @@ pub(super) fn home() -> Option<PathBuf> {
 
 pub(super) fn plan(
     file: &PolicyFile,
+    profile: &Profile,
     state: &State,
     extra: &[PathBuf],
     sockets: Vec<Socket>,
@@ -63,6 +65,7 @@ pub(super) fn plan(
     let host_sockets = outgate_fence::host_sockets().context("could not list the host's sockets")?;
     Ok(Plan {
         folder,
+        emptied: super::caches::to_empty(&profile.packages, &writable),
         writable,
         throwaway,
         hidden: super::secrets::paths(file, state),

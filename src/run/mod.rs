@@ -1,5 +1,6 @@
 //! `run`: a command inside the fence, with the four brokers as its only network.
 
+mod caches;
 mod files;
 mod network;
 mod secrets;
@@ -36,7 +37,7 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
 
     let profile = file.profile(&options.sandbox.pins.choice)?;
     let sockets = network::sockets(profile);
-    let plan = files::plan(&file, &state, &options.writable, sockets.all().collect())?;
+    let plan = files::plan(&file, profile, &state, &options.writable, sockets.all().collect())?;
     let variables = variables::for_command(&file.policy, profile, &id, &plan.folder, &options.variables)?;
     let instance = Instance::passing(&state)?;
     let mut launch = opening.launch(Kind::Run, &state, &instance.name, sockets)?;

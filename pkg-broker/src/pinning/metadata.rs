@@ -1,10 +1,12 @@
 //! What a Python package needs in order to run and to be built, read from its files.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use serde::Deserialize;
 
 use crate::archive::text_of;
+use crate::protocol::pypi;
 use crate::store::Verified;
 
 /// What pip and uv assume of a project that doesn't say.
@@ -14,7 +16,9 @@ const USUAL_BUILD: [&str; 1] = ["setuptools>=40.8.0"];
 #[serde(default, rename_all = "kebab-case")]
 pub(super) struct Pyproject {
     build_system: BuildSystem,
-    pub(super) project: ProjectTable,
+    project: Option<ProjectTable>,
+    /// An item may also be a table that includes another group.
+    dependency_groups: BTreeMap<String, Vec<toml::Value>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -26,10 +30,11 @@ struct BuildSystem {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub(super) struct ProjectTable {
-    pub(super) name: String,
-    pub(super) dependencies: Vec<String>,
-    pub(super) optional_dependencies: std::collections::BTreeMap<String, Vec<String>>,
+struct ProjectTable {
+    name: String,
+    dependencies: Vec<String>,
+    optional_dependencies: BTreeMap<String, Vec<String>>,
+    dynamic: Vec<String>,
 }
 
 impl Pyproject {
@@ -37,6 +42,26 @@ impl Pyproject {
         toml::from_str(text).map_err(|error| {
             io::Error::other(format!("its pyproject.toml is not valid: {}", error.message()))
         })
+    }
+
+    /// Whether its dependencies are all written out, and none left to its build or to a tool's own table.
+    pub(super) fn states_dependencies(&self) -> bool {
+        self.project
+            .as_ref()
+            .is_some_and(|project| !project.dynamic.iter().any(|field| field.ends_with("dependencies")))
+    }
+
+    /// With every extra and group. One may ask for an extra of the project itself, which no registry has.
+    pub(super) fn dependencies(&self) -> Vec<String> {
+        let own = self.project.iter().flat_map(|project| {
+            project.dependencies.iter().chain(project.optional_dependencies.values().flatten())
+        });
+        let in_groups = self.dependency_groups.values().flatten().filter_map(toml::Value::as_str);
+        let name = self.project.as_ref().map(|project| pypi::normalise(&project.name));
+        let is_itself = |line: &&str| {
+            pypi::requirement(line).is_some_and(|wanted| Some(wanted.name.as_ref()) == name.as_deref())
+        };
+        own.map(String::as_str).chain(in_groups).filter(|line| !is_itself(line)).map(str::to_owned).collect()
     }
 
     /// With what the common backends ask for only once they run.

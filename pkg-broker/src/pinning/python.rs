@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use futures_util::StreamExt;
 use outgate_brokers::Recorded;
-use outgate_policy::{Ecosystem, Reason, Refusal};
+use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 use pep440_rs::Version;
 use pep508_rs::{MarkerEnvironment, MarkerEnvironmentBuilder};
 
@@ -12,7 +12,8 @@ use super::metadata::{self, Pyproject};
 use super::resolve::{Resolver, unresolved};
 use super::{PACKAGES_AT_ONCE, Pinner, Pinning, Task, to_hash};
 use crate::naming::FileId;
-use crate::protocol::{ListedFile, pypi};
+use crate::offer::Reach;
+use crate::protocol::{self, Catalogue, ListedFile, pypi};
 use crate::supply::Freshness;
 use crate::upstream::Source;
 use crate::{Listing, Package, Status};
@@ -107,6 +108,7 @@ impl Pinner<'_> {
             .filter(|package| package.can_be_pinned())
             .flat_map(|package| package.requirements.clone())
             .collect();
+        self.add_other_platforms(&packages, target, tasks, pinning);
         for Project { file, text, needs_dependencies } in projects {
             match Pyproject::parse(text) {
                 Ok(parsed) => {
@@ -115,7 +117,16 @@ impl Pinner<'_> {
                         reason: format!("builds {file}"),
                         is_build: true,
                     });
-                    wanted.extend(needs_dependencies.then(|| own_dependencies(parsed)).into_iter().flatten());
+                    wanted.extend(needs_dependencies.then(|| parsed.dependencies()).into_iter().flatten());
+                    if *needs_dependencies && !parsed.states_dependencies() {
+                        let message = "it leaves its dependencies to its build or to another tool";
+                        let fix =
+                            "lock them with that tool, or run once with unpinned = \"record\" and use --from";
+                        pinning.failures.push((
+                            format!("all that {file} needs"),
+                            Refusal::new(Reason::PackageNotPinned, message, fix),
+                        ));
+                    }
                 }
                 Err(error) => pinning.failures.push((file.clone(), unresolved(error.to_string()))),
             }
@@ -205,6 +216,52 @@ impl Pinner<'_> {
         }
     }
 
+    /// A line whose marker leaves it out here is pinned by itself, so that its file has no gap.
+    fn add_other_platforms(
+        &self,
+        packages: &[&Package],
+        target: &PythonTarget,
+        tasks: &mut Vec<Task>,
+        pinning: &mut Pinning,
+    ) {
+        let is_left_out = |line: &&String| {
+            pypi::requirement(line).is_some_and(|wanted| !wanted.marker.evaluate(&target.environment, &[]))
+        };
+        for package in packages.iter().filter(|package| package.version.is_none()) {
+            for line in package.requirements.iter().filter(is_left_out) {
+                let release = |version: &str| FileId::new(Ecosystem::Pypi, &package.name, version, "");
+                if self.existing.named(&release("")).iter().any(|pin| pypi::admits(line, &pin.version)) {
+                    continue;
+                }
+                let offer = self.runtime.block_on(self.allowed(package.source.as_deref(), &package.name));
+                let files = offer.map(|(_, catalogue)| catalogue.files).unwrap_or_default();
+                let fitting = files
+                    .iter()
+                    .map(|file| file.version.as_str())
+                    .filter(|version| pypi::admits(line, version));
+                match protocol::latest(Ecosystem::Pypi, fitting) {
+                    Some(version) => tasks.push(Task::new(
+                        release(version),
+                        package.source.clone(),
+                        "required on other platforms".to_owned(),
+                    )),
+                    None => pinning.notes.push(format!("left out {line:?}, which is not for this platform")),
+                }
+            }
+        }
+    }
+
+    /// The registry that has a Python package, and those of its files that the rules allow.
+    pub(super) async fn allowed(
+        &self,
+        place: Option<&str>,
+        name: &str,
+    ) -> Result<(&Registry, Catalogue), Refusal> {
+        let registry = self.locate(Ecosystem::Pypi, place, name).await?;
+        let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
+        Ok((registry, self.depot.unpinned(source, name, Reach::Everything).await?))
+    }
+
     /// `None` if a wheel will be installed, or nothing on this platform.
     async fn build_of(
         &self,
@@ -239,13 +296,4 @@ impl Pinner<'_> {
         };
         metadata::build_requirements(&sdist.name, &admitted.file).map(Some).map_err(unreadable)
     }
-}
-
-/// An extra may ask for another extra of the project itself, which no registry has.
-fn own_dependencies(Pyproject { project, .. }: Pyproject) -> Vec<String> {
-    let is_itself = |line: &String| {
-        pypi::requirement(line).is_some_and(|wanted| wanted.name.as_ref() == pypi::normalise(&project.name))
-    };
-    let all = project.dependencies.iter().chain(project.optional_dependencies.values().flatten());
-    all.filter(|line| !is_itself(line)).cloned().collect()
 }

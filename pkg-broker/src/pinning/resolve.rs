@@ -17,8 +17,8 @@ use pubgrub::{
 
 use super::{Pinner, PythonTarget, metadata, to_hash};
 use crate::naming::FileId;
-use crate::offer::Reach;
 use crate::protocol::{ListedFile, pypi};
+use crate::supply::Freshness;
 use crate::upstream::Source;
 
 /// A package with an extra is a package of its own, which depends on the plain one.
@@ -58,7 +58,7 @@ pub(super) struct Resolver<'a> {
     children: RefCell<HashMap<Release, Vec<String>>>,
     /// Each with the release that it is about.
     notes: RefCell<Vec<(Release, String)>>,
-    /// Why a name has no version at all.
+    /// Why a name or a version can't be had.
     absent: RefCell<Vec<String>>,
 }
 
@@ -109,12 +109,18 @@ impl<'a> Resolver<'a> {
         let solution =
             pubgrub::resolve(&self, Node::Root, Version::new([0])).map_err(|error| match error {
                 PubGrubError::NoSolution(mut causes) => {
+                    let mut names: Vec<_> = causes.packages().into_iter().map(ToString::to_string).collect();
+                    names.sort();
                     causes.collapse_no_versions();
-                    let mut parts = self.absent.take();
-                    parts.push(
-                        DefaultStringReporter::report(&causes)
-                            .replace('\n', " ")
-                            .replace("the project 0", "the project"),
+                    let report = DefaultStringReporter::report(&causes)
+                        .replace('\n', " ")
+                        .replace("the project 0", "the project");
+                    let mut parts = vec![report.trim_end_matches('.').to_owned()];
+                    parts.extend(
+                        self.absent
+                            .take()
+                            .into_iter()
+                            .chain(names.iter().filter_map(|name| self.why_fewer(name))),
                     );
                     unresolved(format!(
                         "no versions fit together on Python 3.{}: {}",
@@ -153,11 +159,7 @@ impl<'a> Resolver<'a> {
         if let Some(known) = self.candidates.borrow().get(name) {
             return Ok(known.clone());
         }
-        let found = self.pinner.runtime.block_on(async {
-            let registry = self.pinner.locate(Ecosystem::Pypi, self.index, name).await?;
-            let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
-            Ok::<_, Refusal>((registry, self.pinner.depot.unpinned(source, name, Reach::Everything).await?))
-        });
+        let found = self.pinner.runtime.block_on(self.pinner.allowed(self.index, name));
         let mut candidates = Candidates { registry: None, files: BTreeMap::new() };
         match found {
             Ok((registry, catalogue)) => {
@@ -170,10 +172,33 @@ impl<'a> Resolver<'a> {
                 candidates.registry = Some(registry);
             }
             // Another version of whatever needs it may do without it.
-            Err(refusal) if is_about_the_package(&refusal) => self.absent.borrow_mut().push(refusal.message),
+            Err(refusal) if is_about_the_package(&refusal) => {
+                self.absent.borrow_mut().push(refusal.to_string())
+            }
             Err(refusal) => return Err(refusal),
         }
         Ok(self.candidates.borrow_mut().entry(name.to_owned()).or_insert(Rc::new(candidates)).clone())
+    }
+
+    /// Why the registry's latest version of `name` was not among the candidates, if it wasn't.
+    fn why_fewer(&self, name: &str) -> Option<String> {
+        let (candidates, depot) = (self.candidates.borrow().get(name)?.clone(), self.pinner.depot);
+        let source = Source { registry: candidates.registry?, recorded: &Recorded::not_for_a_sandbox() };
+        let whole =
+            self.pinner.runtime.block_on(depot.supply.catalogue(source, name, Freshness::Current)).ok()??;
+        let latest =
+            crate::protocol::latest(Ecosystem::Pypi, whole.files.iter().map(|file| file.version.as_str()))?;
+        if candidates.files.contains_key(&latest.parse().ok()?) {
+            return None;
+        }
+        let (id, published) = (
+            FileId::new(Ecosystem::Pypi, name, latest, ""),
+            whole.release(Ecosystem::Pypi, latest).first()?.published,
+        );
+        Some(match depot.screen(&id).and_then(|()| depot.judge_age(&id, published)) {
+            Err(refusal) => format!("{} ({})", refusal.message, refusal.rule.unwrap_or_default()),
+            Ok(()) => format!("{name} {latest} has no file for this Python and platform"),
+        })
     }
 
     fn can_install(&self, file: &ListedFile) -> bool {
@@ -198,7 +223,10 @@ impl<'a> Resolver<'a> {
         let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
         let wanted = to_hash(&FileId::new(Ecosystem::Pypi, name, &file.version, &file.name), file, &[]);
         let admitted = match self.pinner.runtime.block_on(self.pinner.depot.admit(source, &wanted)) {
-            Err(refusal) if is_about_the_package(&refusal) => return Ok(Err(refusal.message)),
+            Err(refusal) if is_about_the_package(&refusal) => {
+                self.absent.borrow_mut().push(refusal.to_string());
+                return Ok(Err("under the policy".to_owned()));
+            }
             admitted => admitted?,
         };
         let unknown = || {

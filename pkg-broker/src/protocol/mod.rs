@@ -29,7 +29,7 @@ pub(crate) enum Route {
     Listing {
         name: String,
     },
-    /// What Poetry and go ask about one version. With none, about the latest.
+    /// What Poetry, corepack and go ask about one version. With none, about the latest.
     Details {
         name: String,
         version: Option<String>,
@@ -103,7 +103,7 @@ pub(crate) struct ListedFile {
 }
 
 /// A JSON object whose values pass through unread.
-type Fields = BTreeMap<String, Box<RawValue>>;
+pub(crate) type Fields = BTreeMap<String, Box<RawValue>>;
 
 fn set(fields: &mut Fields, key: &str, value: &impl Serialize) {
     fields.extend(serde_json::value::to_raw_value(value).map(|value| (key.to_owned(), value)));

@@ -20,6 +20,18 @@ pub(super) fn route(segments: &[&str]) -> (Route, usize) {
     {
         return (Route::file(&format!("{scope}/{name}"), version, ""), 5);
     }
+    if let [before @ .., last] = segments
+        && (*last == "latest"
+            || (last.matches('.').count() >= 2 && Ecosystem::Npm.compare_versions(last, last).is_some()))
+        && before.last().is_some_and(|name| !name.starts_with('@'))
+        && let (Route::Listing { name }, used) = by_name(before)
+    {
+        return (Route::Details { name, version: Some((*last).to_owned()) }, used + 1);
+    }
+    by_name(segments)
+}
+
+fn by_name(segments: &[&str]) -> (Route, usize) {
     let dash = segments.iter().position(|segment| *segment == "-");
     let (name, name_segments) = match &segments[..dash.unwrap_or(segments.len())] {
         [.., scope, name] if scope.starts_with('@') => (format!("{scope}/{name}"), 2),
@@ -99,19 +111,23 @@ pub(crate) fn listing(base: &str, name: &str, catalogue: &Catalogue) -> String {
     let mut packument =
         Packument { name, tags: tags(catalogue), versions: BTreeMap::new(), time: BTreeMap::new() };
     for file in &catalogue.files {
-        let mut manifest: Fields = file.read_metadata();
-        let dist = manifest.get("dist").and_then(|dist| serde_json::from_str(dist.get()).ok());
-        let mut dist: Fields = dist.unwrap_or_default();
-        set(&mut dist, "tarball", &format!("{base}{}", tarball_path(name, &file.version)));
-        file.hash.iter().for_each(|hash| set(&mut dist, "integrity", &hash.integrity()));
-        set(&mut manifest, "dist", &dist);
-        // Some registries put the newest release's text into every version.
-        manifest.remove("readme");
-        defer_to_the_tarball(&mut manifest);
-        packument.versions.insert(&file.version, manifest);
+        packument.versions.insert(&file.version, manifest(base, name, file));
         packument.time.extend(file.published.map(|time| (file.version.as_str(), format!("{time:.3}"))));
     }
     serde_json::to_string(&packument).unwrap_or_default()
+}
+
+pub(crate) fn manifest(base: &str, name: &str, file: &ListedFile) -> Fields {
+    let mut manifest: Fields = file.read_metadata();
+    let dist = manifest.get("dist").and_then(|dist| serde_json::from_str(dist.get()).ok());
+    let mut dist: Fields = dist.unwrap_or_default();
+    set(&mut dist, "tarball", &format!("{base}{}", tarball_path(name, &file.version)));
+    file.hash.iter().for_each(|hash| set(&mut dist, "integrity", &hash.integrity()));
+    set(&mut manifest, "dist", &dist);
+    // Some registries put the newest release's text into every version.
+    manifest.remove("readme");
+    defer_to_the_tarball(&mut manifest);
+    manifest
 }
 
 /// npm would run a listing's install scripts, though only the tarball's are pinned and inspected.

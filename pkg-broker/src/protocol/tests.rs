@@ -22,6 +22,12 @@ fn routes_are_known_under_any_prefix() {
             Route::Details { name: "a-b".into(), version: Some("1.0".into()) },
         ),
         (Ecosystem::Npm, "@scope/a", listing("@scope/a")),
+        (Ecosystem::Npm, "@scope/latest", listing("@scope/latest")),
+        (
+            Ecosystem::Npm,
+            "@scope/a/1.0.0",
+            Route::Details { name: "@scope/a".into(), version: Some("1.0.0".into()) },
+        ),
         (Ecosystem::Npm, "@scope/a/-/a-1.0.0-rc.1.tgz", file("@scope/a", "1.0.0-rc.1", "")),
         (Ecosystem::Npm, "@scope/a/-/@scope/a-1.0.0.tgz", file("@scope/a", "1.0.0", "")),
         (Ecosystem::Npm, "download/@scope/a/1.0.0/0123abcd", file("@scope/a", "1.0.0", "")),

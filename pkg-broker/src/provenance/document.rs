@@ -42,6 +42,14 @@ impl Statement {
         self.subject.iter().map(|subject| subject.name.clone())
     }
 
+    pub(super) fn check_algorithm(&self, hash: &Hash) -> Result<(), String> {
+        let mut used = self.subject.iter().flat_map(|subject| subject.digest.keys());
+        match used.clone().next().filter(|_| !used.any(|name| name == hash.algorithm.name())) {
+            Some(other) => Err(format!("it knows its file by {other}; give that digest, or the file")),
+            None => Ok(()),
+        }
+    }
+
     pub(super) fn names_for(&self, hash: &Hash) -> Vec<&str> {
         let is_it = |subject: &&Subject| {
             subject

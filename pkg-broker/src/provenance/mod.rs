@@ -101,6 +101,9 @@ impl TrustedRoot {
         signer: Signer<'_>,
     ) -> Result<Option<Attested>, String> {
         let verify = |attestation: &Attestation| {
+            if let (Signed::Digest(hash), Some(statement)) = (signed, &attestation.statement) {
+                statement.check_algorithm(hash)?;
+            }
             self.check(&attestation.bundle, signed)
                 .map(|result| attested(&result, attestation.statement.as_ref()))
         };

@@ -1,7 +1,10 @@
 //! Tells a client which versions it can have.
 
+use std::sync::Arc;
+
 use hyper::Response;
 use hyper::header::{ACCEPT, HeaderValue, USER_AGENT};
+use outgate_brokers::Permit;
 use outgate_brokers::http::{self, Body};
 use outgate_policy::{Ecosystem, Reason, Refusal};
 use outgate_trace::Entry;
@@ -34,7 +37,7 @@ impl Ask<'_> {
     }
 }
 
-type Permitted<T> = Result<(T, std::sync::Arc<outgate_brokers::Permit>), Refusal>;
+type Permitted<T> = Result<(T, Arc<Permit>), Refusal>;
 
 impl PkgBroker {
     pub(super) async fn listing(&self, ask: &Ask<'_>, name: &str) -> Answer {
@@ -76,7 +79,7 @@ impl PkgBroker {
             .depot
             .offer(ask.source(&permit), name, reach)
             .await
-            .map_err(|refusal| permit.fail(refusal))?;
+            .map_err(|refusal| end_with(&permit, ask, name, refusal))?;
         if !matches!(reach, Reach::Pins) {
             used::note_whole_listing(&permit, registry, &offer);
         }
@@ -90,16 +93,24 @@ impl PkgBroker {
             return Ok(self.send(("application/json", go::info(&listed)), &permit));
         }
         let (offer, permit) = self.offer(ask, name).await?;
-        let version =
-            version.or(protocol::latest(ecosystem, offer.files.iter().map(|file| file.version.as_str())));
+        let tagged = npm::tags(&offer)
+            .get(version.unwrap_or("latest"))
+            .copied()
+            .filter(|_| ecosystem == Ecosystem::Npm);
+        let version = tagged
+            .or(version)
+            .or(protocol::latest(ecosystem, offer.files.iter().map(|file| file.version.as_str())));
         let (version, package) =
             (version.unwrap_or_default(), package_url(ecosystem, name, version.unwrap_or_default()));
         let release = offer.release(ecosystem, version);
-        if !release.is_empty() {
-            return Ok(self.send(
-                ("application/json", pypi::details(&ask.links(), name, version, &release).to_string()),
-                &permit,
-            ));
+        if let Some(first) = release.first() {
+            let body = match ecosystem {
+                Ecosystem::Npm => {
+                    serde_json::to_string(&npm::manifest(&ask.base, name, first)).unwrap_or_default()
+                }
+                _ => pypi::details(&ask.links(), name, version, &release).to_string(),
+            };
+            return Ok(self.send(("application/json", body), &permit));
         }
         if !self.records() {
             return Err(permit.fail(self.unpinned_refusal(&package, ask.registry, name, version)));
@@ -142,18 +153,27 @@ impl PkgBroker {
             )?;
             Ok(listed)
         };
-        let listed = resolve.await.map_err(|refusal| permit.fail(refusal))?;
+        let listed = resolve.await.map_err(|refusal| end_with(&permit, ask, name, refusal))?;
         Ok((listed, permit))
     }
 
-    fn send(
-        &self,
-        (content_type, body): (&'static str, String),
-        permit: &outgate_brokers::Permit,
-    ) -> Response<Body> {
+    fn send(&self, (content_type, body): (&'static str, String), permit: &Permit) -> Response<Body> {
         let body = self.depot.supply.upstream.secrets.scrub(body);
         permit.count_in(body.len() as u64);
         permit.succeed("served");
         typed(content_type, http::full(body))
     }
+}
+
+/// go tries every prefix of a package's path as a module, and clients look for updates of their own.
+/// Neither is a failure when the registry has no such thing.
+fn end_with(permit: &Permit, ask: &Ask<'_>, name: &str, refusal: Refusal) -> Refusal {
+    let ecosystem = ask.registry.ecosystem;
+    if refusal.reason == Reason::PackageNotFound
+        && (ecosystem == Ecosystem::Go || protocol::is_update_check(ecosystem, name))
+    {
+        permit.succeed(super::SIDE_REQUEST);
+        return refusal;
+    }
+    permit.fail(refusal)
 }

@@ -239,7 +239,7 @@ impl PkgBroker {
             Ecosystem::File => format!("add it under [[{}]]", profile.key("packages.files")),
             _ if is_plain && !format!("{name}{version}").contains(['!', '*', '\'', '(', ')']) => {
                 format!(
-                    "add it to a lockfile in {lockfiles}, or run `outgate pkg pin {}`; then start a new sandbox",
+                    "add it to a lockfile in {lockfiles}, or run `outgate pkg pin` (for this one alone, add {}); then start a new sandbox",
                     Subject { ecosystem, name, version }
                 )
             }

@@ -135,6 +135,10 @@ impl Incoming {
 }
 
 impl Store {
+    pub(crate) fn holds(&self, sha256: &str) -> bool {
+        self.folder.join(FILES).join(sha256).exists()
+    }
+
     pub(crate) fn open_again(&self, seen: &Seen, expected: &Expected) -> Option<Verified> {
         let file = File::open(self.folder.join(FILES).join(&seen.record.sha256)).ok()?;
         let is_unchanged = |now: &Verified| {

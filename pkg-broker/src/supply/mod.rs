@@ -56,6 +56,10 @@ impl Supply {
         }
     }
 
+    pub(crate) fn holds(&self, sha256: &str) -> bool {
+        self.store.holds(sha256)
+    }
+
     /// It covers the credential itself, since two policies may give one name to different secrets.
     fn key(&self, registry: &Registry, id: &FileId) -> Key {
         let credential = self.upstream.secrets.header(registry).map_or("", |(_, value)| value);
@@ -77,7 +81,7 @@ pub(crate) fn not_found(package: &str) -> Refusal {
     Refusal::new(
         Reason::PackageNotFound,
         format!("the registry has no {package}"),
-        "check its name and version",
+        "check its name and version, and the registry's url",
     )
 }
 

@@ -223,7 +223,11 @@ impl Upstream {
             Some(connection) => connection,
             None => {
                 let guard = Guard::for_registry(&self.profile, registry, dialler.own_addresses());
-                dialler.open_http(recorded, guard, place.0, &place.1).await?
+                let named = |refusal: Refusal| Refusal {
+                    message: format!("{}: {}", place.1, refusal.message),
+                    ..refusal
+                };
+                dialler.open_http(recorded, guard, place.0, &place.1).await.map_err(named)?
             }
         };
         let response =
@@ -311,7 +315,7 @@ pub(crate) fn failed(url: &Url, what: &str) -> Refusal {
 }
 
 pub(crate) fn offline(what: &str) -> Refusal {
-    let message = format!("{what} is not in the store, and this sandbox is offline");
+    let message = format!("{what} is not in the store or is damaged there, and this sandbox is offline");
     Refusal::new(Reason::Offline, message, "run `outgate pkg stage` first")
 }
 

@@ -6,6 +6,8 @@ use super::table::{Provenance, Scripts};
 use super::{AgeLimit, Packages, Restriction, Subject};
 use crate::{Ecosystem, Reason, Refusal};
 
+const DAY: u64 = 24 * 3600;
+
 /// What the policy asks of one package's provenance.
 #[derive(Debug, Clone, Copy)]
 pub struct ProvenanceNeed<'a> {
@@ -28,6 +30,15 @@ impl<T> Restriction<T> {
 }
 
 impl Packages {
+    /// Whether anything but a missing pin can stop a file.
+    pub fn has_rules(&self) -> bool {
+        let lists =
+            [self.denied.len(), self.age_limits.len(), self.advisories.len(), self.repositories.len()];
+        lists != [0; 4]
+            || self.scripts.setting != Scripts::Record
+            || self.provenance.setting != Provenance::Off
+    }
+
     /// Whether every version of a name is denied, so that not even the name need go upstream.
     pub fn decide_name(&self, ecosystem: Ecosystem, name: &str) -> Result<(), Refusal> {
         let mut whole = self.denied.iter().filter(|(selector, _)| !selector.has_versions());
@@ -65,7 +76,10 @@ impl Packages {
                 (Some(published), AgeLimit::MinAge(age))
                     if published.checked_add(age).ok().is_none_or(|of_age| of_age > now) =>
                 {
-                    let age = humantime::format_duration(age);
+                    let age = match age.as_secs() {
+                        seconds if seconds % DAY == 0 && seconds > 0 => format!("{}d", seconds / DAY),
+                        _ => humantime::format_duration(age).to_string(),
+                    };
                     (
                         Reason::ReleaseTooNew,
                         format!("{subject} was published at {published:.0}, less than {age} ago"),

@@ -80,9 +80,20 @@ impl FromStr for Selector {
             let is_version = Ecosystem::WITH_REGISTRIES.iter().any(is_known)
                 && version.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit())
                 && !version.ends_with(".x");
-            is_version
-                .then(|| (ways, version.to_owned()))
-                .ok_or_else(|| invalid("has no version or range after its @"))
+            if !is_version {
+                return Err(invalid(
+                    "has something after its @ that is not a version or a comparison with one",
+                ));
+            }
+            // To npm and cargo `4` means every 4.x, where here it would be 4.0.0 alone.
+            let is_partial = version.matches('.').count() < 2
+                && !matches!(ecosystem, Some(Ecosystem::Pypi | Ecosystem::Apt));
+            if is_partial && !matches!(ways, [Less] | [Greater, Equal]) {
+                return Err(invalid(
+                    "has only part of a version; give all three numbers, or a range with >= and <",
+                ));
+            }
+            Ok((ways, version.to_owned()))
         };
         let bounds =
             versions.into_iter().flat_map(|all| all.split(',')).map(bound).collect::<Result<_, _>>()?;

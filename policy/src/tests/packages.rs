@@ -87,6 +87,7 @@ fn the_closest_repository_line_wins_and_requires_provenance() {
 fn a_bad_package_rule_is_an_error_that_says_what_to_write() {
     for (tables, expected) in [
         ("[packages]\ndeny = ['npm:a@^1']", "cargo:time@>=0.2"),
+        ("[packages]\ndeny = ['npm:a@4']", "only part of a version"),
         ("[packages]\ndeny = ['gem:a']", "doesn't start with"),
         ("[packages]\nmin_age = 7", "7d"),
         ("[packages]\npublished_before = '01/03/2026'", "year first"),

@@ -151,7 +151,30 @@ fn a_change_outlasts_its_folders_absence_and_a_pins_file_is_shown_whole() {
     );
     up.stop();
     fs::rename(world.path("sub"), world.path("away")).unwrap();
-    world.outgate("pkg accept other.txt").exits(0);
+    world.outgate("pkg accept outgate.toml").exits(0);
+    world.outgate("pkg accept --dry-run typo.txt").exits(2).says("there is no");
     fs::rename(world.path("away"), world.path("sub")).unwrap();
     world.outgate("up --sandbox next").exits(2).says("+ npm a 1").says("+ name = 'answers'");
+}
+
+#[test]
+fn an_added_option_and_a_removed_file_are_shown_too() {
+    let world = world();
+    let up = start(&world, ID);
+    world.write(
+        "requirements.txt",
+        world.read("requirements.txt") + "evil\n--extra-index-url https://no.test/",
+    );
+    world
+        .outgate("pkg accept --dry-run")
+        .exits(1)
+        .says("+ pypi evil")
+        .says("+ --extra-index-url https://no.test/");
+    fs::remove_file(world.path("requirements.txt")).unwrap();
+    up.stop();
+    world
+        .outgate("up --sandbox next")
+        .exits(2)
+        .says("while sandbox box could write it")
+        .says("- pypi kept 1");
 }

@@ -96,6 +96,10 @@ fn plain_requirements_are_resolved_with_markers_extras_constraints_and_the_rules
     );
     world.outgate("pkg list").says("3 pinned, 0 unpinned");
 
+    world.registry.published = Some("2024-01-01T00:00:00Z");
+    add_wheel(&mut world, "lib", "3.0", &[]);
+    world.write("requirements.txt", "lib>=3");
+    world.outgate("pkg pin --python 3.12").exits(1).says("pypi:lib@3.0 was not published before");
     world.write("requirements.txt", "app==2.0\nlib<2");
     world.outgate("pkg pin --python 3.12").exits(1).says("no versions fit together").says("lib");
 }
@@ -223,4 +227,24 @@ fn no_program_from_the_project_is_run_to_learn_its_python() {
         Ran::from(world.command(words).env("PATH", world.path("bin")).output().unwrap()).exits(0);
     }
     assert!(!world.path("ran").exists());
+}
+
+#[test]
+fn what_can_not_be_read_or_is_for_another_platform_is_not_passed_over() {
+    let mut world = World::new();
+    ["setuptools", "wheel", "colorama"].iter().for_each(|name| add_wheel(&mut world, name, "70.0", &[]));
+    world.write("requirements.txt", "colorama ; sys_platform == 'win32'");
+    world.set_policy(&policy("'requirements.txt'", ""));
+    assert_eq!(pin(&world, ""), ["colorama 70.0 required on other platforms"]);
+    world.outgate("pkg list").says("1 pinned, 0 unpinned");
+
+    world.write("setup.py", "");
+    world.write("requirements.txt", "-e .");
+    world
+        .outgate("pkg pin --python 3.12")
+        .exits(1)
+        .says("could not pin all that setup.py needs")
+        .says("2 new pins");
+    world.write("pyproject.toml", "[project]\nname = 'app'\ndynamic = ['dependencies']");
+    world.outgate("pkg pin --python 3.12 pyproject.toml").exits(1).says("unpinned = \"record\"");
 }

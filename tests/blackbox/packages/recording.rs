@@ -36,7 +36,8 @@ fn nothing_tells_of_a_release_after_the_cut_off_and_no_route_serves_it() {
     let response = up.open("packages").request("GET", "files.python.test", &at_its_own_door, b"").unwrap();
     assert_eq!(response.reason(), "published-too-late");
     assert_eq!(up.get(&format!("http://files.python.test{at_its_own_door}")).reason(), "registry-host");
-    assert_eq!(up.package("/npm/@scope/tidy/2.0.0").status, 404);
+    assert_eq!(verdict(&up.package("/npm/@scope/tidy/2.0.0")), "published-too-late");
+    assert!(up.package("/npm/@scope/tidy/latest").text().contains("tidy-1.0.0.tgz"));
 }
 
 #[test]

@@ -128,6 +128,8 @@ fn a_full_store_evicts_what_was_used_longest_ago() {
         [true, false, true, false]
     );
     assert_eq!(get("b"), "served");
+    world.set_policy(&format!("[packages]\nmax_store = 100000\n{}", single_files(&world, &files[..3])));
+    world.outgate("pkg stage").exits(1).says("had to make room").says("raise packages.max_store");
 }
 
 #[test]
