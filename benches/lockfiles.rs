@@ -11,7 +11,7 @@ use base64::engine::general_purpose::STANDARD;
 use outgate_trace::sha256_hex;
 
 const SIZES: [usize; 2] = [5_000, 50_000];
-const RUNS: usize = 5;
+const RUNS: usize = 15;
 
 /// The file's name, its start, one entry, and its end.
 const FORMATS: [(&str, &str, &str, &str); 10] = [
@@ -66,7 +66,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let folder = tempfile::tempdir()?;
     println!("{:18} {:>8} {:>8} {:>6}", "pkg list --json", SIZES[0], SIZES[1], "ratio");
     for (name, start, entry, end) in FORMATS {
-        let (path, mut times) = (folder.path().join(name), Vec::new());
+        let path = |size: usize| folder.path().join(format!("{size}-{name}"));
         for size in SIZES {
             let mut text = start.to_owned();
             for number in 0..size {
@@ -74,8 +74,12 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let named = entry.replace("NAME", &format!("p{digits:.12}")).replace("HEX", &digits);
                 text += &named.replace("BASE64", &STANDARD.encode(hex::decode(&digits)?));
             }
-            fs::write(&path, text + end)?;
-            times.push(fastest_listing(&path, size)?);
+            fs::write(path(size), text + end)?;
+        }
+        // The sizes take turns, so that a slow spell of the machine falls on both.
+        let mut times = [Duration::MAX; 2];
+        for (column, size) in (0..RUNS).flat_map(|_| SIZES.into_iter().enumerate()) {
+            times[column] = times[column].min(time_listing(&path(size), size)?);
         }
         let (small, large, ratio) =
             (times[0].as_millis(), times[1].as_millis(), times[1].div_duration_f64(times[0]));
@@ -84,16 +88,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn fastest_listing(path: &Path, rows: usize) -> Result<Duration, Box<dyn Error>> {
-    let mut fastest = Duration::MAX;
-    for _ in 0..RUNS {
-        let started = Instant::now();
-        let output =
-            Command::new(env!("CARGO_BIN_EXE_outgate")).args(["pkg", "list", "--json"]).arg(path).output()?;
-        fastest = fastest.min(started.elapsed());
-        if output.stdout.iter().filter(|byte| **byte == b'\n').count() != rows {
-            return Err(format!("rows are missing: {}", String::from_utf8_lossy(&output.stderr)).into());
-        }
+fn time_listing(path: &Path, rows: usize) -> Result<Duration, Box<dyn Error>> {
+    let started = Instant::now();
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_outgate")).args(["pkg", "list", "--json"]).arg(path).output()?;
+    let elapsed = started.elapsed();
+    match output.stdout.iter().filter(|byte| **byte == b'\n').count() == rows {
+        true => Ok(elapsed),
+        false => Err(format!("rows are missing: {}", String::from_utf8_lossy(&output.stderr)).into()),
     }
-    Ok(fastest)
 }

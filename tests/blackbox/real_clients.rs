@@ -263,6 +263,28 @@ fn real_tools_work_at_the_mirror_door_with_the_settings_from_env() {
     assert_eq!(world.outgate("trace why box").out, "");
 }
 
+/// cargo locks the Windows crate too, and so needs its listing, but never downloads it.
+#[test]
+#[ignore = "needs namespaces, cargo and tests/fetch-packages"]
+fn cargo_with_no_lockfile_resolves_the_same_from_frozen_pins() {
+    let mut world = World::new();
+    stock_cargo(&mut world);
+    let dependencies = "itoa = { version = '1', registry = 'test' }\n[target.'cfg(windows)'.dependencies]\nwindows-link = { version = '*', registry = 'test' }";
+    world.write("Cargo.toml", world.read("Cargo.toml").replace("itoa = '1'", dependencies));
+    world.write(".cargo/config.toml", "registries.test.index = 'sparse+https://cargo.test/index/'");
+    let mut user = User::ordinary(&world);
+    let _toolchain = user.lend_rust();
+    let build = |flags: &str, keys: &str| {
+        world.set_policy(&format!("[packages]\n{keys}\n{REGISTRIES}"));
+        Ran::from(user.script(flags, "rm Cargo.lock; cargo run").output().unwrap()).exits(0).says("built 42");
+        world.read("Cargo.lock")
+    };
+    let first = build("--id box", "unpinned = 'record'");
+    Ran::from(user.outgate("pkg pin --from box").output().unwrap()).exits(0).says("1 new pin ");
+    assert!(first.contains("windows-link"));
+    assert_eq!(build("--offline", "lockfiles = ['outgate-pins.toml']"), first);
+}
+
 #[test]
 #[ignore = "needs namespaces and python3"]
 fn every_certificate_of_ours_passes_pythons_strict_mode() {
