@@ -122,7 +122,7 @@ impl Depot {
         let catalogue = self.supply.releases(source, &self.pins.versions(source.registry, &pin.name)).await?;
         let release = catalogue.release(pin.ecosystem, &pin.version);
         if pin.ecosystem != Ecosystem::Pypi {
-            wanted.listed = release.into_iter().next();
+            wanted.listed = release.into_iter().min_by_key(|listed| !pin.may_match(listed));
             return Ok(wanted);
         }
         let listed =

@@ -89,8 +89,8 @@ impl Depot {
         reach: Reach<'_>,
     ) -> Result<Catalogue, Refusal> {
         let freshness = match reach {
-            Reach::Frozen(frozen) if !frozen.versions.is_empty() => Freshness::Holding(&frozen.versions),
-            Reach::Pins | Reach::Frozen(_) => return Ok(Catalogue::default()),
+            Reach::Frozen(frozen) => Freshness::Holding(&frozen.versions),
+            Reach::Pins => return Ok(Catalogue::default()),
             Reach::Everything => Freshness::Current,
         };
         let ecosystem = source.registry.ecosystem;

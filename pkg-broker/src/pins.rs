@@ -59,8 +59,8 @@ impl Pin {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Pins {
     by_name: BTreeMap<String, Vec<Pin>>,
-    /// Each with the name of a registry under which it is served.
-    frozen: BTreeMap<String, Vec<(String, FrozenListing)>>,
+    /// Then by the name of each registry under which it is served.
+    frozen: BTreeMap<String, BTreeMap<String, FrozenListing>>,
 }
 
 impl Pins {
@@ -84,7 +84,12 @@ impl Pins {
         for frozen in &listing.frozen {
             let registries = registries_for(frozen.ecosystem, Some(&frozen.source), &policy.registries);
             let entry = pins.frozen.entry(name_key(frozen.ecosystem, &frozen.name)).or_default();
-            entry.extend(registries.iter().map(|registry| (registry.name.clone(), frozen.clone())));
+            for registry in registries {
+                entry
+                    .entry(registry.name.clone())
+                    .and_modify(|known| known.absorb(frozen))
+                    .or_insert_with(|| frozen.clone());
+            }
         }
         pins
     }
@@ -165,14 +170,15 @@ impl Pins {
     }
 
     pub(crate) fn frozen(&self, registry: &Registry, name: &str) -> Option<&FrozenListing> {
-        let all = self.frozen.get(&name_key(registry.ecosystem, name))?;
-        all.iter().find(|(under, _)| *under == registry.name).map(|(_, frozen)| frozen)
+        self.frozen.get(&name_key(registry.ecosystem, name))?.get(&registry.name)
     }
 
     /// Each name with a frozen listing, and the name of its registry.
     pub(crate) fn frozen_names(&self) -> impl Iterator<Item = (&str, &str)> {
-        let names =
-            self.frozen.iter().filter_map(|(key, under)| Some((key.split_once('/')?.1, under.first()?)));
+        let names = self
+            .frozen
+            .iter()
+            .filter_map(|(key, under)| Some((key.split_once('/')?.1, under.first_key_value()?)));
         names.map(|(name, (registry, _))| (name, registry.as_str()))
     }
 }

@@ -1,6 +1,6 @@
 //! What a sandbox was really given, read back from its trace: as pins, and as a bill of materials.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use outgate_brokers::Permit;
 use outgate_policy::{Ecosystem, Registry};
@@ -28,7 +28,8 @@ pub(crate) fn detail(registry: &Registry, id: &FileId, hashes: &[Hash]) -> Map<S
         .collect()
 }
 
-/// Notes what a listing showed beyond the pins, for the clients that resolve without downloading.
+/// Notes what a listing showed beyond the pins, for the clients that resolve with versions that they
+/// never download: those of other platforms, features and dependency groups.
 pub(crate) fn note_whole_listing(permit: &Permit, registry: &Registry, offer: &Catalogue) {
     if matches!(registry.ecosystem, Ecosystem::Cargo | Ecosystem::Npm) {
         permit.note("source", shown(&registry.url));
@@ -108,26 +109,10 @@ impl Used {
             paths: Vec::from_iter((id.ecosystem == Ecosystem::Apt).then(|| id.file.clone())),
             hashes: used.hashes.clone(),
         };
-        let mut downloaded: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        for (id, _) in self.files.keys().filter(|(id, _)| id.ecosystem == Ecosystem::Npm) {
-            downloaded.entry(&id.name).or_default().insert(&id.version);
-        }
-        // cargo resolves for every platform and feature, so it may need versions of any crate that it
-        // doesn't download. npm needs the optional packages of other platforms, and otherwise only tags.
-        let listing = |whole: &FrozenListing| {
-            let Some(versions) = downloaded.get(&whole.name).filter(|_| whole.ecosystem == Ecosystem::Npm)
-            else {
-                return Some(whole.clone());
-            };
-            let mut tags = whole.tags.clone();
-            tags.retain(|_, version| versions.contains(version));
-            let says_more = tags.keys().any(|tag| tag != "latest" || versions.len() > 1);
-            says_more.then(|| FrozenListing { versions: Vec::new(), tags, ..whole.clone() })
-        };
         let mut file = PinsFile::default();
         file.add(&PinsFile {
             pins: self.files.iter().filter(|((id, _), _)| id.ecosystem != Ecosystem::File).map(pin).collect(),
-            listings: self.listings.values().filter_map(listing).collect(),
+            listings: self.listings.values().cloned().collect(),
         });
         file
     }

@@ -43,7 +43,7 @@ pub(crate) struct Pin {
     /// The pins file to add to, or - for standard output [default: outgate-pins.toml, beside the policy]
     #[arg(long, short, value_name = "FILE")]
     pub(crate) output: Option<PathBuf>,
-    /// The sandbox's Python, such as 3.12 [default: that of python3 here]
+    /// The sandbox's Python, such as 3.12 [default: that of the active environment, or of python3]
     #[arg(long, value_name = "VERSION")]
     pub(crate) python: Option<PythonTarget>,
     /// The registry to prefer, for a name that several have

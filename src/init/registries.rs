@@ -125,8 +125,9 @@ fn ask(command: &mut Command) -> String {
 }
 
 fn pip() -> Tool {
-    // From the root, so that no file of the project can stand in for one of pip's modules.
-    let python = |arguments: &[&str]| ask(host_tool("python3", None).args(arguments).current_dir("/"));
+    // From the root and without PYTHONPATH, so that no file of the project can stand in for one of pip's modules.
+    let python =
+        |arguments: &[&str]| ask(host_tool("python3", None).arg("-E").args(arguments).current_dir("/"));
     let script = "from pip._internal.models.index import PyPI as index; \
                   print(index.simple_url, 'https://' + index.file_storage_domain)";
     let defaults: Vec<_> = python(&["-c", script]).split_whitespace().filter_map(parse).collect();

@@ -200,6 +200,13 @@ fn projects(listing: &Listing, named: &[PathBuf]) -> Result<Vec<Project>> {
 }
 
 fn host_python(file: &PolicyFile) -> Option<PythonTarget> {
+    // An active environment's own program is never run, since a sandbox may have written it.
+    if let Some(folder) = std::env::var_os("VIRTUAL_ENV") {
+        let settings = decode_text(&read_lockfile(&Path::new(&folder).join("pyvenv.cfg")).ok()?);
+        let mut pairs = settings.lines().filter_map(|line| line.split_once('='));
+        let (_, version) = pairs.find(|(key, _)| matches!(key.trim(), "version" | "version_info"))?;
+        return version.split(".final").next()?.parse().ok();
+    }
     // From the root, so that no `.python-version` of the project chooses which program runs.
     let answer = host_tool("python3", Some(file.folder())).arg("--version").current_dir("/").output().ok()?;
     String::from_utf8_lossy(&answer.stdout).strip_prefix("Python ")?.parse().ok()

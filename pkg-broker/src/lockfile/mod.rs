@@ -120,14 +120,14 @@ impl Listing {
     fn load(&mut self, path: &Path, as_constraints: bool) -> Result<Option<String>, LockfileError> {
         let unreadable = |error| at(path, (None, format!("it can't be read: {error}; check the path")));
         let real = path.canonicalize().map_err(unreadable)?;
-        let bytes = read_lockfile(&real).map_err(unreadable)?;
-        self.bytes_read += bytes.len() as u64;
+        self.bytes_read = self.bytes_read.saturating_add(fs::metadata(&real).map_err(unreadable)?.len());
         if self.bytes_read > MAX_IN_ALL.0 {
             return Err(at(
                 path,
                 (None, format!("with it the lockfiles come to over {MAX_IN_ALL}; name fewer")),
             ));
         }
+        let bytes = read_lockfile(&real).map_err(unreadable)?;
         // Each name is kept, since one that is a link today may be a file of its own tomorrow. One that
         // is read twice must be the same both times, or its digest would cover only one.
         let bytes = self.files.entry(std::path::absolute(path).map_err(unreadable)?).or_insert(bytes);

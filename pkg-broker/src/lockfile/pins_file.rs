@@ -69,6 +69,16 @@ struct Tables {
     listing: Vec<FrozenListing>,
 }
 
+impl FrozenListing {
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        let known: HashSet<_> = self.versions.iter().cloned().collect();
+        self.versions.extend(other.versions.iter().filter(|version| !known.contains(*version)).cloned());
+        for (tag, version) in &other.tags {
+            self.tags.entry(tag.clone()).or_insert_with(|| version.clone());
+        }
+    }
+}
+
 impl WrittenPin {
     fn package(&self) -> Result<Package, String> {
         if self.ecosystem == Ecosystem::File {
@@ -167,10 +177,7 @@ impl PinsFile {
             let is_same =
                 (next.ecosystem, &next.name, &next.source) == (kept.ecosystem, &kept.name, &kept.source);
             if is_same {
-                let known: HashSet<_> = kept.versions.iter().cloned().collect();
-                kept.versions.extend(next.versions.drain(..).filter(|version| !known.contains(version)));
-                next.tags.append(&mut kept.tags);
-                std::mem::swap(&mut kept.tags, &mut next.tags);
+                kept.absorb(next);
             }
             is_same
         });

@@ -35,11 +35,12 @@ pub(super) fn read(
 ) -> Result<(), LockfileError> {
     let (mut packages, mut index, mut has_extra_index) = (Vec::new(), None, false);
     let mut pending = vec![(path.to_owned(), text.to_owned(), false)];
+    let mut first_error = None;
     while let Some((path, text, is_constraints)) = pending.pop() {
         let mut here: Vec<Package> = Vec::new();
-        for (number, line) in logical_lines(&text) {
+        let mut take = |number: usize, line: &str| {
             let located = |message: String| at(&path, (Some(number), message));
-            match parse_line(&line).map_err(located)? {
+            match parse_line(line).map_err(located)? {
                 Line::Requirement(package) => here.push(package),
                 Line::Hashes(hashes) => match here.last_mut() {
                     Some(package) => package.hashes.extend(hashes),
@@ -54,6 +55,11 @@ pub(super) fn read(
                 Line::ExtraIndex => has_extra_index = true,
                 Line::Nothing => {}
             }
+            Ok(())
+        };
+        // It goes on past a bad line, so that the gate learns of every include.
+        for (number, line) in logical_lines(&text) {
+            first_error = first_error.or(take(number, &line).err());
         }
         // A constraint asks for nothing to be installed, so it counts only for its hashes.
         if is_constraints {
@@ -67,7 +73,7 @@ pub(super) fn read(
         package.source.clone_from(&index);
     }
     listing.packages.extend(packages);
-    Ok(())
+    first_error.map_or(Ok(()), Err)
 }
 
 fn locate(

@@ -15,7 +15,7 @@ use crate::hash::Algorithm;
 /// One block of a yarn 1 file.
 struct Block<'a> {
     line: usize,
-    /// The first of its patterns. They all lead to the same package.
+    /// One of its patterns. They all lead to the same package.
     pattern: &'a str,
     fields: BTreeMap<&'a str, &'a str>,
     /// That of its fields. Lines further in list its dependencies.
@@ -35,7 +35,7 @@ pub(super) fn parse_classic(text: &str) -> Result<Vec<Package>, Fault> {
             (Some(patterns), _) => {
                 blocks.push(Block {
                     line: index + 1,
-                    pattern: first_pattern(patterns),
+                    pattern: telling_pattern(patterns),
                     fields: BTreeMap::new(),
                     indent: None,
                 });
@@ -64,12 +64,10 @@ fn unquoted(text: &str) -> &str {
     text.trim().trim_matches('"')
 }
 
-fn first_pattern(patterns: &str) -> &str {
-    match patterns.strip_prefix('"') {
-        Some(quoted) => quoted.split('"').next(),
-        None => patterns.split(',').next(),
-    }
-    .unwrap_or_default()
+/// An alias has the real name, where `resolutions` has put it in another's place.
+fn telling_pattern(patterns: &str) -> &str {
+    let mut all = patterns.split(',').map(unquoted);
+    all.clone().find(|pattern| pattern.contains("@npm:")).or(all.next()).unwrap_or_default()
 }
 
 /// `@scope/name` and what follows its `@`.

@@ -9,7 +9,7 @@ use pep440_rs::Version;
 use pep508_rs::{MarkerEnvironment, MarkerEnvironmentBuilder};
 
 use super::metadata::{self, Pyproject};
-use super::resolve::{Resolver, unresolved};
+use super::resolve::{Resolver, is_about_the_package, unresolved};
 use super::{PACKAGES_AT_ONCE, Pinner, Pinning, Task, to_hash};
 use crate::naming::FileId;
 use crate::offer::Reach;
@@ -108,7 +108,6 @@ impl Pinner<'_> {
             .filter(|package| package.can_be_pinned())
             .flat_map(|package| package.requirements.clone())
             .collect();
-        self.add_other_platforms(&packages, target, tasks, pinning);
         for Project { file, text, needs_dependencies } in projects {
             match Pyproject::parse(text) {
                 Ok(parsed) => {
@@ -194,7 +193,12 @@ impl Pinner<'_> {
             };
             let fresh: Vec<_> = locked.iter().chain(&*tasks).filter(is_new).collect();
             if fresh.is_empty() {
-                return;
+                if !resolved.is_empty() {
+                    pinning
+                        .notes
+                        .push(format!("resolved for Python 3.{}; --python names another", target.minor()));
+                }
+                return self.add_other_platforms(listing, target, tasks, pinning);
             }
             let builds = futures_util::stream::iter(&fresh)
                 .map(|task| self.build_of(task, target))
@@ -219,7 +223,7 @@ impl Pinner<'_> {
     /// A line whose marker leaves it out here is pinned by itself, so that its file has no gap.
     fn add_other_platforms(
         &self,
-        packages: &[&Package],
+        listing: &Listing,
         target: &PythonTarget,
         tasks: &mut Vec<Task>,
         pinning: &mut Pinning,
@@ -227,18 +231,30 @@ impl Pinner<'_> {
         let is_left_out = |line: &&String| {
             pypi::requirement(line).is_some_and(|wanted| !wanted.marker.evaluate(&target.environment, &[]))
         };
-        for package in packages.iter().filter(|package| package.version.is_none()) {
+        for package in listing.packages.iter().filter(|package| package.version.is_none()) {
             for line in package.requirements.iter().filter(is_left_out) {
                 let release = |version: &str| FileId::new(Ecosystem::Pypi, &package.name, version, "");
-                if self.existing.named(&release("")).iter().any(|pin| pypi::admits(line, &pin.version)) {
+                let chosen = tasks
+                    .iter()
+                    .map(|task| &task.release)
+                    .filter(|id| (id.ecosystem, &id.name) == (Ecosystem::Pypi, &package.name));
+                let written = self.existing.named(&release("")).iter().map(|pin| &pin.version);
+                if chosen.map(|id| &id.version).chain(written).any(|version| pypi::admits(line, version)) {
                     continue;
                 }
-                let offer = self.runtime.block_on(self.allowed(package.source.as_deref(), &package.name));
-                let files = offer.map(|(_, catalogue)| catalogue.files).unwrap_or_default();
-                let fitting = files
-                    .iter()
-                    .map(|file| file.version.as_str())
-                    .filter(|version| pypi::admits(line, version));
+                let files =
+                    match self.runtime.block_on(self.allowed(package.source.as_deref(), &package.name)) {
+                        Ok((_, catalogue)) => catalogue.files,
+                        Err(refusal) if is_about_the_package(&refusal) => Vec::new(),
+                        Err(refusal) => return pinning.failures.push((package.name.clone(), refusal)),
+                    };
+                let is_its = |line: &&String| {
+                    pypi::requirement(line).is_some_and(|limit| limit.name.as_ref() == package.name)
+                };
+                let limits: Vec<_> = listing.constraints.iter().filter(is_its).chain([line]).collect();
+                let versions = files.iter().map(|file| file.version.as_str());
+                let fitting =
+                    versions.filter(|version| limits.iter().all(|limit| pypi::admits(limit, version)));
                 match protocol::latest(Ecosystem::Pypi, fitting) {
                     Some(version) => tasks.push(Task::new(
                         release(version),

@@ -101,7 +101,11 @@ impl Suite {
             "aarch64" => "arm64",
             other => other,
         };
-        let architecture = deb.rsplit(['_', '.']).nth(1).filter(|stated| *stated != "all").unwrap_or(own);
+        // Not every archive names its files as Debian does.
+        let is_known = |stated: &&str| {
+            *stated != "all" && self.indexes.keys().any(|path| path.contains(&format!("binary-{stated}/")))
+        };
+        let architecture = deb.rsplit(['_', '-', '.']).nth(1).filter(is_known).unwrap_or(own);
         let is_for_it = |folder: &&str| {
             let fits = |wanted: &str| folder.ends_with(&format!("binary-{wanted}/"));
             (!folder.contains("binary-") || fits(architecture) || fits("all"))

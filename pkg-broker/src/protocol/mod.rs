@@ -8,7 +8,7 @@ pub(crate) mod pypi;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -68,7 +68,11 @@ pub(crate) fn route(ecosystem: Ecosystem, segments: &[&str]) -> (Route, usize) {
         Ecosystem::Pypi => pypi::route(segments),
         Ecosystem::Npm => npm::route(segments),
         Ecosystem::Go => (go::route(segments), segments.len()),
-        Ecosystem::Apt => (Route::InArchive { path: segments.join("/") }, segments.len()),
+        Ecosystem::Apt => {
+            // A flat archive's paths start with `./`.
+            let named: Vec<_> = segments.iter().copied().filter(|segment| *segment != ".").collect();
+            (Route::InArchive { path: named.join("/") }, segments.len())
+        }
         Ecosystem::File => (Route::Unknown, 0),
     };
     (route, segments.len().saturating_sub(used))
@@ -143,6 +147,10 @@ impl Catalogue {
     pub(crate) fn release(&self, ecosystem: Ecosystem, version: &str) -> Vec<ListedFile> {
         let is_of = |file: &&ListedFile| same_version(ecosystem, &file.version, version);
         self.files.iter().filter(is_of).cloned().collect()
+    }
+
+    pub(crate) fn versions(&self) -> HashSet<&str> {
+        self.files.iter().map(|file| file.version.as_str()).collect()
     }
 
     /// Roughly the memory that it takes.

@@ -154,35 +154,49 @@ impl PkgBroker {
         Ok(suites.iter().find_map(|suite| vouched(suite, path)))
     }
 
+    /// The indexes that apt has fetched come first. A mirror may not carry the others at all.
     async fn deb(&self, source: Source<'_>, path: &str) -> Result<Wanted, Refusal> {
-        for suite in self.suites(source, |_| true).await? {
+        let (suites, fetched) = (
+            self.suites(source, |_| true).await?,
+            self.first_uses.all(source.registry, |id| !apt::is_binary(&id.file)),
+        );
+        let mut indexes = Vec::new();
+        for suite in &suites {
             for forms in suite.indexes_for(path) {
-                if let Some(Deb { name, version, hashes }) =
-                    self.packages(source, &suite, &forms).await?.get(path)
-                {
+                let known = forms.iter().find(|form| fetched.iter().any(|(id, _)| id.name == **form));
+                indexes.extend(known.or(forms.first()).map(|form| (known.is_none(), suite, form.clone())));
+            }
+        }
+        indexes.sort_by_key(|(is_new, ..)| *is_new);
+        let mut first_failure = None;
+        for (_, suite, index) in indexes {
+            match self.packages(source, suite, &index).await.as_ref().map(|packages| packages.get(path)) {
+                Ok(Some(Deb { name, version, hashes })) => {
                     let wanted = Wanted::new(
                         FileId::new(Ecosystem::Apt, name, version, path),
                         Expected::AllOf(hashes.clone()),
                     );
                     return Ok(Wanted { dated: suite.date, ..wanted });
                 }
+                Ok(None) => {}
+                Err(refusal) => _ = first_failure.get_or_insert(refusal.clone()),
             }
         }
         let message = format!("{path} is in none of the indexes that this sandbox has fetched");
-        Err(Refusal::new(Reason::PackageNotPinned, message, "run `apt-get update` in the sandbox first"))
+        Err(first_failure.unwrap_or(Refusal::new(
+            Reason::PackageNotPinned,
+            message,
+            "run `apt-get update` in the sandbox first",
+        )))
     }
 
-    /// `forms` are the paths of one index. The one that apt itself has fetched is in the store.
     async fn packages(
         &self,
         source: Source<'_>,
         suite: &Suite,
-        forms: &[String],
+        index: &str,
     ) -> Result<Arc<HashMap<String, Deb>>, Refusal> {
-        let fetched = self.first_uses.all(source.registry, |id| forms.contains(&id.name));
-        let form =
-            forms.iter().find(|form| fetched.iter().any(|(id, _)| id.name == **form)).or(forms.first());
-        let Some(mut wanted) = form.and_then(|form| vouched(suite, form)) else { return Ok(Arc::default()) };
+        let Some(mut wanted) = vouched(suite, index) else { return Ok(Arc::default()) };
         if let Some(hash) = wanted.expected.hashes().iter().max().filter(|_| suite.is_by_hash) {
             wanted.id.file = apt::by_hash_path(&wanted.id.name, hash);
         }

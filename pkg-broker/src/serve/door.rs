@@ -33,8 +33,18 @@ pub(crate) fn readings<'a>(profile: &'a Profile, target: &Target) -> Vec<Reading
             }
             None => 0,
         };
-        let (route, prefix) =
-            protocol::route(registry.ecosystem, segments.get(skipped..).unwrap_or_default());
+        let inside = segments.get(skipped..).unwrap_or_default();
+        let is_root_known = is_mirror
+            || (shared_path(registry).is_some() && registry.destination.host == target.destination.host);
+        let (route, prefix) = match protocol::route(registry.ecosystem, inside) {
+            // Where the root is known, what stands before a name is the name, and the rest a tag.
+            (Route::Listing { name: tag }, prefix @ 1..)
+                if registry.ecosystem == Ecosystem::Npm && is_root_known =>
+            {
+                (Route::Details { name: inside[..prefix].join("/"), version: Some(tag) }, 0)
+            }
+            read => read,
+        };
         let kept = if is_mirror { 1 } else { skipped + prefix };
         let prefix: String =
             segments.iter().take(kept).map(|segment| format!("{}/", encode(segment))).collect();

@@ -1,6 +1,5 @@
 //! What a registry says of its packages: whole listings, single releases, and attestations.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -63,8 +62,8 @@ impl Supply {
                 }
             };
             let is_enough = |stored: &Catalogue| {
-                let held: HashSet<_> = stored.files.iter().map(|file| &file.version).collect();
-                wanted.iter().all(|version| held.contains(version))
+                let held = stored.versions();
+                wanted.iter().all(|version| held.contains(version.as_str()))
             };
             let catalogue = match stored {
                 Some(stored) if is_enough(&stored) => Some(stored),
@@ -83,7 +82,7 @@ impl Supply {
         self.catalogues.once(&format!("{} {}", key.digest, freshness == Freshness::Current), get).await
     }
 
-    /// Those that can be frozen are also stored.
+    /// Those that can be frozen are also stored, with any version that has since been withdrawn.
     async fn fetch_catalogue(
         &self,
         source: Source<'_>,
@@ -92,7 +91,15 @@ impl Supply {
     ) -> Result<Option<Catalogue>, Refusal> {
         let fetched = self.read_listing(source, name).await?;
         if let (Some(whole), Ecosystem::Cargo | Ecosystem::Npm) = (&fetched, source.registry.ecosystem) {
-            block_in_place(|| self.store.put(Shelf::Catalogues, key, whole)).map_err(storage_failed)?;
+            let keep = || {
+                let (old, mut kept) =
+                    (self.store.get::<Catalogue>(Shelf::Catalogues, key).unwrap_or_default(), whole.clone());
+                let listed = whole.versions();
+                kept.files
+                    .extend(old.files.into_iter().filter(|file| !listed.contains(file.version.as_str())));
+                self.store.put(Shelf::Catalogues, key, &kept)
+            };
+            block_in_place(keep).map_err(storage_failed)?;
         }
         Ok(fetched)
     }

@@ -30,15 +30,6 @@ impl<T> Restriction<T> {
 }
 
 impl Packages {
-    /// Whether anything but a missing pin can stop a file.
-    pub fn has_rules(&self) -> bool {
-        let lists =
-            [self.denied.len(), self.age_limits.len(), self.advisories.len(), self.repositories.len()];
-        lists != [0; 4]
-            || self.scripts.setting != Scripts::Record
-            || self.provenance.setting != Provenance::Off
-    }
-
     /// Whether every version of a name is denied, so that not even the name need go upstream.
     pub fn decide_name(&self, ecosystem: Ecosystem, name: &str) -> Result<(), Refusal> {
         let mut whole = self.denied.iter().filter(|(selector, _)| !selector.has_versions());

@@ -104,3 +104,32 @@ fn freezing_pins_the_release_file_and_only_the_debs_that_were_used() {
     world.outgate("env").exits(0).says("APT_CONFIG");
     assert!(world.read("state/client/apt.conf").contains("Check-Valid-Until \"false\""));
 }
+
+#[test]
+fn a_flat_archive_an_odd_file_name_and_a_component_that_the_mirror_lacks_are_served() {
+    for (folder, index) in [
+        ("./", "Packages"),
+        ("dists/s/", "main/binary-amd64/Packages"),
+        ("dists/s/", "main/binary-arm64/Packages"),
+    ] {
+        let world = World::new();
+        let name = if index.contains("arm64") { "es-1.0.0-arm64.deb" } else { "es-1.0.0-amd64.deb" };
+        let listing =
+            format!("Package: es\nVersion: 1\nFilename: ./{name}\nSHA256: {}\n", sha256_hex(b"deb"));
+        let release = format!(
+            "SHA256:\n {0} 1 absent/binary-all/Packages\n {0} 1 absent/Packages\n {1} 1 {index}\n",
+            "a".repeat(64),
+            sha256_hex(listing.as_bytes())
+        );
+        let upstream = format!("/debian/{}", folder.trim_start_matches("./"));
+        world.origin.serve(&format!("{upstream}InRelease"), Reply::ok(release));
+        world.origin.serve(&format!("{upstream}{index}"), Reply::ok(listing));
+        world.origin.serve(&format!("/debian/{name}"), Reply::ok("deb"));
+        let up = world.up(&policy("unpinned = 'record'"));
+        assert_eq!(
+            [format!("{folder}InRelease"), format!("./{name}")].map(|path| verdict(&get(&up, &path))),
+            ["served"; 2],
+            "{index}"
+        );
+    }
+}

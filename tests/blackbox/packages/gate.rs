@@ -125,7 +125,7 @@ fn an_include_is_watched_though_it_is_missing_a_link_or_beside_a_missing_lockfil
         let world = World::new();
         world.write("plain.txt", "");
         std::os::unix::fs::symlink("plain.txt", world.path("link.txt")).unwrap();
-        world.write("top.txt", format!("-r plain.txt\n-r {include}"));
+        world.write("top.txt", format!("-r unwritten.txt\n-r plain.txt\n-r {include}"));
         world.set_policy("[profiles.later.packages]\nlockfiles = ['unwritten.txt', 'top.txt']");
         let up = start(&world, ID);
         _ = fs::remove_file(world.path(include));

@@ -248,3 +248,20 @@ fn what_can_not_be_read_or_is_for_another_platform_is_not_passed_over() {
     world.write("pyproject.toml", "[project]\nname = 'app'\ndynamic = ['dependencies']");
     world.outgate("pkg pin --python 3.12 pyproject.toml").exits(1).says("unpinned = \"record\"");
 }
+
+#[test]
+fn an_active_environment_gives_the_python_and_another_platforms_line_widens_nothing() {
+    let mut world = World::new();
+    [("backport", "1.0"), ("lib", "1.0"), ("lib", "2.0")]
+        .iter()
+        .for_each(|(name, version)| add_wheel(&mut world, name, version, &[]));
+    world
+        .write("requirements.txt", "backport ; python_version < '3.8'\nlib ; os_name == 'nt'\n-c limits.txt");
+    world.write("limits.txt", "lib<2");
+    world.write(".venv/pyvenv.cfg", "home = /usr/bin\nversion_info = 3.7.1.final.0\n");
+    world.set_policy(&policy("'requirements.txt'", ""));
+    let ran =
+        Ran::from(world.command("pkg pin --json").env("VIRTUAL_ENV", world.path(".venv")).output().unwrap());
+    let rows = ran.exits(0).says("resolved for Python 3.7").rows();
+    assert_eq!((rows.len(), &rows[0]["reason"], &rows[1]["version"]), (2, &json!("required"), &json!("1.0")));
+}

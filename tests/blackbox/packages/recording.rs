@@ -166,9 +166,11 @@ fn a_frozen_listing_shows_what_was_shown_whatever_the_registry_or_the_rules_are_
     let up = world.up(&recording(CUT_OFF));
     let shown = listings.map(|path| up.package(path).text());
     assert_eq!(up.package("/npm/tagged/-/tagged-3.0.0-rc.1.tgz").text(), "next");
+    assert!(up.package("/npm/tagged/next").text().contains("tagged-3.0.0-rc.1.tgz"));
     up.stop();
     world.outgate("pkg pin --from box").exits(0);
 
+    world.registry.forget();
     world.registry.published = None;
     world.registry.add_crate(json!({ "name": "tidy", "vers": "1.5.0" }), b"undated");
     world.set_policy(&recording(""));
@@ -189,4 +191,18 @@ fn a_name_has_one_spelling_and_a_refused_listing_names_no_version() {
     up.stop();
     let refused = world.up(&recording("published_before = 2019-01-01")).package(LISTINGS[2]);
     assert!(refused.reason() == "published-too-late" && !refused.text().contains(".0.0"), "{refused:?}");
+}
+
+#[test]
+fn a_version_that_npm_resolved_but_did_not_download_is_listed_in_the_replay() {
+    let world = stocked();
+    let up = world.up(&recording(""));
+    let shown = up.package(LISTINGS[2]).text();
+    assert_eq!(verdict(&up.package(FILES[2].0)), "served");
+    up.stop();
+    world.outgate("pkg pin --from box").exits(0);
+    let up =
+        world.up(&format!("[packages]\nlockfiles = ['outgate-pins.toml']\noffline = true\n{REGISTRIES}"));
+    assert!(shown.contains("2.0.0") && up.package(LISTINGS[2]).text() == shown);
+    assert_eq!(verdict(&up.package(&FILES[2].0.replace("1.0.0", "2.0.0"))), "package-not-pinned");
 }

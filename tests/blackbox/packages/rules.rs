@@ -244,7 +244,7 @@ fn a_listing_can_not_add_a_script_that_the_tarball_lacks() {
 
 #[test]
 #[ignore = "needs namespaces"]
-fn the_hosts_package_caches_are_no_way_round_a_rule() {
+fn the_hosts_package_caches_are_no_way_round_the_broker() {
     let world = World::new();
     for path in
         ["home/.npm/_cacache/kept", "home/.cache/pip/kept", "cargo/registry/kept", "cargo/config.toml"]
@@ -253,10 +253,11 @@ fn the_hosts_package_caches_are_no_way_round_a_rule() {
     }
     let user = User::ordinary(&world);
     let found = |keys: &str| {
-        world.set_policy(&format!("[packages]\n{keys}"));
+        world.set_policy(keys);
         let mut run = user
             .script("", "touch ~/.npm/new $CARGO_HOME/config.toml; find ~ $CARGO_HOME -name kept | wc -l");
         Ran::from(run.env("CARGO_HOME", world.root().join("cargo")).output().unwrap()).exits(0).out
     };
-    assert_eq!(["", "deny = ['npm:a']", "unpinned = 'record'"].map(found), ["3\n", "0\n", "0\n"]);
+    let only_npm = "[packages.registries.npm]\nurl = 'https://npm.test/'";
+    assert_eq!(["", only_npm, REGISTRIES].map(found), ["3\n", "2\n", "0\n"]);
 }

@@ -42,7 +42,10 @@ pub(super) fn yarn_classic() -> String {
 
 #[test]
 fn a_yarn_header_with_an_alias_is_one_package() {
-    for text in [yarn_classic(), yarn_classic().replace("\"x@npm:c@^5\", c@^5", "c@^5, \"x@npm:c@^5\"")] {
+    let replaced = yarn_classic().replace("\"x@npm:c@^5\", c@^5", "x@^1, \"x@npm:c\"");
+    for text in
+        [replaced, yarn_classic(), yarn_classic().replace("\"x@npm:c@^5\", c@^5", "c@^5, \"x@npm:c@^5\"")]
+    {
         assert_eq!(rows("yarn.lock", &text), ["c 5.0.0 Pinned 2", "lib 0.1.0 Local 0"]);
     }
 }
