@@ -24,10 +24,15 @@ pub struct Watch {
 }
 
 impl Registry {
-    /// Before the sandbox starts, so that the record is there however it ends.
+    /// Before the sandbox starts, so that the record is there however it ends. A resumed sandbox is
+    /// watched from where it first began, unless what it did then has been undone.
     pub fn watch(&self, id: &SandboxId, path: &Path, sha256: &str, contents: Option<&[u8]>) -> Result<()> {
         let values = params![id.as_str(), path.to_string_lossy(), sha256];
-        self.database.execute("INSERT OR REPLACE INTO watched_files VALUES (?, ?, ?, NULL, 0)", values)?;
+        self.database.execute(
+            "INSERT INTO watched_files VALUES (?1, ?2, ?3, NULL, 0) ON CONFLICT DO UPDATE
+             SET before = iif(reverted AND after != ?3, ?3, before), after = NULL, reverted = 0",
+            values,
+        )?;
         contents.map_or(Ok(()), |contents| self.keep_version(sha256, contents))
     }
 
@@ -80,12 +85,13 @@ impl Registry {
             timestamp(SystemTime::now())
         ];
         self.database.execute("INSERT INTO acceptances VALUES (?, ?, ?, ?, ?, ?)", values)?;
-        match watch.after {
-            None => {
-                self.watch(&watch.sandbox.parse().map_err(anyhow::Error::msg)?, &watch.path, sha256, contents)
-            }
-            Some(_) => self.settle(&watch.sandbox, &watch.path, None).map(drop),
+        if watch.after.is_some() {
+            return self.settle(&watch.sandbox, &watch.path, None).map(drop);
         }
+        let values = params![sha256, watch.sandbox, watch.path.to_string_lossy()];
+        self.database
+            .execute("UPDATE watched_files SET before = ? WHERE sandbox = ? AND path = ?", values)?;
+        contents.map_or(Ok(()), |contents| self.keep_version(sha256, contents))
     }
 
     /// The oldest first.

@@ -178,3 +178,26 @@ fn an_added_option_and_a_removed_file_are_shown_too() {
         .says("while sandbox box could write it")
         .says("- pypi kept 1");
 }
+
+#[test]
+fn resuming_a_sandbox_does_not_forget_what_it_did_to_another_profiles_lockfile() {
+    let world = World::new();
+    world.write("grading.txt", "");
+    world.set_policy("[profiles.grading.packages]\nlockfiles = ['grading.txt']");
+    let up = start(&world, ID);
+    world.write("grading.txt", pin("evil", "e"));
+    up.stop();
+    start(&world, ID).stop();
+    world.outgate("pkg stage --profile grading").exits(2).says("+ pypi evil 1");
+
+    // Nor if the change was undone, and has come back.
+    world.write("grading.txt", "");
+    world.outgate("pkg stage --profile grading").exits(0);
+    world.write("grading.txt", pin("evil", "e"));
+    start(&world, ID).stop();
+    world.outgate("pkg stage --profile grading").exits(2).says("+ pypi evil 1");
+
+    world.outgate("pkg accept").exits(0);
+    start(&world, ID).stop();
+    world.outgate("pkg accept --dry-run").exits(0);
+}
