@@ -1,7 +1,7 @@
 //! The variables that `run` sets and `env` prints, whichever way the brokers are reached.
 
 use outgate_pkg_broker::Pins;
-use outgate_policy::{Ecosystem, FILES_MIRROR, Profile, Registry, SecretSource};
+use outgate_policy::{Ecosystem, FILES_MIRROR, Profile, SecretSource};
 
 /// Each client has its own way to be told whom to trust. yarn 1 takes npm's, and must: yarn berry
 /// stops at any `YARN_` variable that it doesn't know.
@@ -51,16 +51,10 @@ pub(crate) fn common(bundle: &str, upload_url: &str) -> Vec<(&'static str, Strin
         .collect()
 }
 
-fn registries(profile: &Profile, ecosystem: Ecosystem) -> Vec<&Registry> {
-    let mut found: Vec<_> = profile.packages.registries.iter().map(|registry| &**registry).collect();
-    found.retain(|registry| registry.ecosystem == ecosystem);
-    found
-}
-
 /// `broker` is the package broker's URL, with no final slash.
 pub(crate) fn for_packages<'a>(profile: &'a Profile, broker: &str) -> Vec<(&'a str, String)> {
     let mut variables = Vec::new();
-    let mut proxies = registries(profile, Ecosystem::Go);
+    let mut proxies: Vec<_> = profile.packages.registries_of(Ecosystem::Go).collect();
     if !proxies.is_empty() {
         // A private module's name then needn't go to a public proxy first.
         proxies.sort_by_key(|registry| registry.credential.is_none());
@@ -88,7 +82,7 @@ pub(crate) fn for_packages<'a>(profile: &'a Profile, broker: &str) -> Vec<(&'a s
 /// For `APT_CONFIG`, if the profile has an archive. `proxy` is the package broker's URL, and is
 /// `None` under `run`, where the archives' names are steered to it.
 pub(crate) fn apt(profile: &Profile, pins: &Pins, proxy: Option<&str>) -> Option<String> {
-    let archives = registries(profile, Ecosystem::Apt);
+    let archives: Vec<_> = profile.packages.registries_of(Ecosystem::Apt).collect();
     // Each SRV look-up would show as a refused name.
     let mut lines = vec!["Acquire::EnableSrvRecords \"false\";\n".to_owned()];
     // Under `run` there is only one user, so apt has no other to become.

@@ -134,8 +134,9 @@ fn no_proxy(profile: &Profile, addresses: &Listen<Vec<IpAddr>>) -> String {
 }
 
 fn mirror(profile: &Profile, broker: &str, ecosystem: Ecosystem) -> Option<String> {
-    let candidates = profile.packages.registries.iter().filter(|registry| registry.ecosystem == ecosystem);
-    candidates
+    profile
+        .packages
+        .registries_of(ecosystem)
         .min_by_key(|registry| registry.name != ecosystem.name())
         .map(|registry| format!("{broker}/{}/", registry.name))
 }

@@ -122,15 +122,20 @@ impl PolicyFile {
         Ok(self.policy.profile(&choice.profile).map_err(BadInput)?)
     }
 
-    /// In any profile.
+    pub(crate) fn lockfiles(&self, profile: &Profile) -> Vec<PathBuf> {
+        profile.packages.lockfiles.iter().map(|path| self.folder().join(path)).collect()
+    }
+
+    pub(crate) fn lockfiles_of_every_profile(&self) -> impl Iterator<Item = PathBuf> {
+        self.policy.profiles.values().flat_map(|profile| self.lockfiles(profile))
+    }
+
     pub(crate) fn names_lockfile(&self, path: &Path) -> bool {
-        let mut named = self.policy.profiles.values().flat_map(|profile| &profile.packages.lockfiles);
-        named.any(|named| is_same_file(&self.folder().join(named), path))
+        self.lockfiles_of_every_profile().any(|named| is_same_file(&named, path))
     }
 
     pub(crate) fn listing(&self, profile: &Profile, extra: &[PathBuf]) -> Result<Listing> {
-        let named = profile.packages.lockfiles.iter().map(|path| self.folder().join(path));
-        read_lockfiles(&named.chain(extra.iter().cloned()).collect::<Vec<_>>(), Some(self.folder()))
+        read_lockfiles(&[&self.lockfiles(profile), extra].concat(), Some(self.folder()))
     }
 
     /// Says what the lockfiles hold that will be refused.

@@ -17,7 +17,7 @@ pub struct Recorded(());
 
 impl Recorded {
     /// For an operator's own command, which acts for no sandbox and so has no trace.
-    pub fn not_for_a_sandbox() -> Self {
+    pub const fn not_for_a_sandbox() -> Self {
         Self(())
     }
 }

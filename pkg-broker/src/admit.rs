@@ -37,15 +37,19 @@ pub(crate) struct Admitted {
 }
 
 impl Admitted {
-    /// The hashes to pin it by, of the kind that its ecosystem's own tools use.
     pub(crate) fn pin(&self, id: &FileId) -> Vec<Hash> {
-        let algorithm = match id.ecosystem {
-            Ecosystem::Npm => Algorithm::Sha512,
-            Ecosystem::Go => go::algorithm_of(&id.file),
-            _ => Algorithm::Sha256,
-        };
-        self.file.seen.record.hashes.iter().filter(|hash| hash.algorithm == algorithm).cloned().collect()
+        native_hashes(&self.file, id).cloned().collect()
     }
+}
+
+/// Those of the kind that its ecosystem's own tools pin and attest it by.
+fn native_hashes<'a>(file: &'a Verified, id: &FileId) -> impl Iterator<Item = &'a Hash> {
+    let algorithm = match id.ecosystem {
+        Ecosystem::Npm => Algorithm::Sha512,
+        Ecosystem::Go => go::algorithm_of(&id.file),
+        _ => Algorithm::Sha256,
+    };
+    file.seen.record.hashes.iter().filter(move |hash| hash.algorithm == algorithm)
 }
 
 /// Whether it is a package's own contents, and not what a client reads in order to choose one.
@@ -173,9 +177,7 @@ impl Depot {
         let verify = |document: &String| {
             let verifier =
                 self.verifier.get_or_init(|| TrustedRoot::new(self.trusted_root.as_deref())).as_ref()?;
-            let algorithm =
-                if id.ecosystem == Ecosystem::Npm { Algorithm::Sha512 } else { Algorithm::Sha256 };
-            let digest = file.seen.record.hashes.iter().find(|hash| hash.algorithm == algorithm);
+            let digest = native_hashes(file, id).next();
             let signer = need.repository.map_or(Signer::Anyone, Signer::Repository);
             verifier.verify_package(document, id, digest.ok_or("the file's hash is not known")?, signer)
         };

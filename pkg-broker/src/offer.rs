@@ -145,10 +145,7 @@ impl Depot {
                 let info = self.supply.go_version(source, &id.name, Some(&id.version)).await?;
                 Vec::from_iter(info.filter(|info| info.version == id.version))
             }
-            _ => {
-                let whole = self.supply.catalogue(source, &id.name, Freshness::Current).await?;
-                whole.map(|whole| whole.release(id.ecosystem, &id.version)).unwrap_or_default()
-            }
+            _ => self.supply.current_release(source, id).await?,
         };
         let listed = release.iter().find(|listed| listed.name == id.file || id.ecosystem == Ecosystem::Go);
         // A registry that ignores case would otherwise take any number of spellings for one counted

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use outgate_brokers::Recorded;
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 
 use crate::Depot;
@@ -57,11 +56,10 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
         report(staged);
     }
 
-    let recorded = Recorded::not_for_a_sandbox();
     let listing = async |(name, registry): (&str, &str)| {
         let registry = depot.registry(registry)?;
         let reach = Reach::Frozen(depot.pins.frozen(registry, name)?);
-        let refusal = depot.unpinned(Source { registry, recorded: &recorded }, name, reach).await.err()?;
+        let refusal = depot.unpinned(Source::for_operator(registry), name, reach).await.err()?;
         Some(Staged {
             package: package_url(registry.ecosystem, name, ""),
             refusal: Some(refusal),
@@ -95,12 +93,7 @@ async fn stage_pin(depot: &Depot, pin: &Pin, platforms: Platforms) -> Result<Sta
             Err(refusal) => _ = first_refusal.get_or_insert(refusal),
         }
     }
-    let fix = format!("add [packages.registries.{}] with its url", pin.ecosystem);
-    Err(first_refusal.unwrap_or(Refusal::new(
-        Reason::RegistryHostUnknown,
-        "the policy names no registry for it",
-        fix,
-    )))
+    Err(first_refusal.unwrap_or_else(|| supply::no_registry(pin.ecosystem)))
 }
 
 async fn stage_from(
@@ -109,7 +102,7 @@ async fn stage_from(
     pin: &Pin,
     platforms: Platforms,
 ) -> Result<Staged, Refusal> {
-    let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
+    let source = Source::for_operator(registry);
     let names = match pin.ecosystem {
         Ecosystem::File => vec![String::new()],
         Ecosystem::Apt => pin.paths.clone(),

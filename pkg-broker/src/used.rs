@@ -57,13 +57,13 @@ pub fn delivers_a_package(event: &Event) -> bool {
 struct UsedFile {
     source: Option<String>,
     hashes: Vec<Hash>,
-    sha256: String,
     scripts: Vec<String>,
     repository: Option<String>,
 }
 
 #[derive(Default)]
 pub struct Used {
+    /// By name and SHA-256.
     files: BTreeMap<(FileId, String), UsedFile>,
     /// By package URL and source.
     listings: BTreeMap<(String, String), FrozenListing>,
@@ -83,10 +83,7 @@ impl Used {
         if let (Some(sha256), Some((id, hashes))) = (event.text("sha256"), file_of(event)) {
             let scripts = serde_json::from_value(field("scripts")).unwrap_or_default();
             let repository = field("provenance")["repository"].as_str().map(str::to_owned);
-            self.files.insert(
-                (id, sha256.to_owned()),
-                UsedFile { source, hashes, sha256: sha256.to_owned(), scripts, repository },
-            );
+            self.files.insert((id, sha256.to_owned()), UsedFile { source, hashes, scripts, repository });
         } else if let (Some(FileId { ecosystem, name, .. }), Some(source), Ok(versions)) =
             (FileId::from_url(&event.target), source, serde_json::from_value(field("versions")))
         {
@@ -133,18 +130,18 @@ impl Used {
             "specVersion": "1.6",
             "version": 1,
             "metadata": metadata,
-            "components": installed.map(|((id, _), used)| component(id, used)).collect::<Vec<_>>(),
+            "components": installed.map(|((id, sha256), used)| component(id, sha256, used)).collect::<Vec<_>>(),
         })
     }
 }
 
-fn component(id: &FileId, used: &UsedFile) -> Value {
+fn component(id: &FileId, sha256: &str, used: &UsedFile) -> Value {
     let sha512 = used
         .hashes
         .iter()
         .filter(|hash| hash.algorithm == Algorithm::Sha512)
         .map(|hash| ("SHA-512", hash.hex()));
-    let hashes = [("SHA-256", used.sha256.clone())].into_iter().chain(sha512);
+    let hashes = [("SHA-256", sha256.to_owned())].into_iter().chain(sha512);
     let references = [("distribution", &used.source), ("vcs", &used.repository)];
     let references =
         references.into_iter().filter_map(|(kind, url)| Some(json!({ "type": kind, "url": url.as_ref()? })));
@@ -153,7 +150,7 @@ fn component(id: &FileId, used: &UsedFile) -> Value {
     let mut component = json!({
         "type": if id.ecosystem == Ecosystem::File { "file" } else { "library" },
         // Two registries may have different files under one package URL.
-        "bom-ref": format!("{}#{:.16}", id.url(), used.sha256),
+        "bom-ref": format!("{}#{sha256:.16}", id.url()),
         "name": id.name,
         "purl": id.url(),
         "hashes": hashes.map(|(algorithm, digits)| json!({ "alg": algorithm, "content": digits })).collect::<Vec<_>>(),

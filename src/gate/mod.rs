@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
 use outgate_control::{BadInput, Record, Registry, Standing, State, Watch};
-use outgate_pkg_broker::{Listing, Pins};
+use outgate_pkg_broker::{Listing, Pins, read_lockfile};
 use outgate_trace::{sha256_hex, timestamp};
 use serde_json::json;
 
@@ -38,7 +38,7 @@ struct Current {
 
 impl Current {
     fn of(path: &Path) -> Self {
-        let contents = outgate_pkg_broker::read_lockfile(path).ok();
+        let contents = read_lockfile(path).ok();
         Self { digest: contents.as_deref().map_or("unreadable".to_owned(), sha256_hex), contents }
     }
 }
@@ -139,7 +139,7 @@ pub(crate) fn check(settings: &Settings, state: &State, policy: &PolicyFile, fil
         )));
     }
     // A sandbox could have changed one for just as long as it took to read it.
-    match read().find(|(path, bytes)| path.is_file() && Current::of(path).contents.as_ref() != Some(bytes)) {
+    match read().find(|(path, bytes)| path.is_file() && read_lockfile(path).ok().as_ref() != Some(bytes)) {
         Some((path, _)) => {
             bail!(BadInput(format!("{} changed while it was being read; try again", path.display())))
         }
@@ -159,10 +159,9 @@ pub(crate) fn trusted_pins(
     match &read {
         Ok((listing, _)) => check(settings, state, file, &listing.files)?,
         Err(_) => {
-            let named =
-                file.profile(&choice.choice)?.packages.lockfiles.iter().map(|path| file.folder().join(path));
+            let named = file.lockfiles(file.profile(&choice.choice)?).into_iter();
             let paths = named.flat_map(|path| Listing::files_behind(&path, &projects(Some(file.folder()))));
-            let files = paths.map(|path| (Current::of(&path).contents.unwrap_or_default(), path));
+            let files = paths.map(|path| (read_lockfile(&path).unwrap_or_default(), path));
             check(settings, state, file, &files.map(|(contents, path)| (path, contents)).collect())?;
         }
     }
@@ -174,7 +173,7 @@ pub(crate) fn accept(settings: &Settings, options: &Accept) -> Result<Answer> {
     let named =
         options.files.iter().map(|path| Ok(real(&std::path::absolute(path)?))).collect::<Result<Vec<_>>>()?;
     let policy_folder = std::path::absolute(&settings.policy)?.parent().map(real);
-    let folders: Vec<_> = std::env::current_dir().into_iter().chain(policy_folder).collect();
+    let folders = projects(policy_folder.as_deref());
     let is_wanted = |watched: &Path, path: &Path| match &named[..] {
         [] => folders.iter().any(|folder| watched.starts_with(folder) || path.starts_with(folder)),
         _ => named.iter().any(|named| named == path),

@@ -29,10 +29,7 @@ impl<'a> Watched<'a> {
     ) -> Result<Self> {
         let (registry, file) = (Registry::open(state)?, opening.file);
         let mut paths: BTreeSet<_> = opening.lockfiles.keys().cloned().collect();
-        let named = file.policy.profiles.values().flat_map(|profile| &profile.packages.lockfiles);
-        for path in
-            named.map(|path| file.folder().join(path)).filter(|path| !opening.lockfiles.contains_key(path))
-        {
+        for path in file.lockfiles_of_every_profile().filter(|path| !opening.lockfiles.contains_key(path)) {
             paths.extend(Listing::files_behind(&path, &projects(Some(file.folder()))));
         }
         if let Some(writable) = writable {

@@ -147,8 +147,7 @@ impl Wanted {
     fn read(options: &Pin, file: &PolicyFile, profile: &Profile) -> Result<Self> {
         let mut wanted = Self::default();
         if options.wanted.is_empty() {
-            wanted.lockfiles =
-                profile.packages.lockfiles.iter().map(|path| file.folder().join(path)).collect();
+            wanted.lockfiles = file.lockfiles(profile);
         }
         for word in &options.wanted {
             let path = PathBuf::from(word);

@@ -25,7 +25,7 @@ const CACHES: [(Ecosystem, &str, &str, &str); 11] = [
 pub(super) fn to_empty(packages: &Packages, writable: &[PathBuf]) -> Vec<PathBuf> {
     let (home, mut found) = (super::files::home(), Vec::new());
     for (ecosystem, variable, usual, caches) in CACHES {
-        if packages.registries.iter().any(|registry| registry.ecosystem == ecosystem) {
+        if packages.registries_of(ecosystem).next().is_some() {
             let moved = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
             for base in home.iter().map(|home| home.join(usual)).chain(moved) {
                 found.extend(

@@ -62,7 +62,7 @@ pub(super) fn for_command(
     let mut own =
         client_settings::common(&format!("{OWN_FOLDER}/{BUNDLE_NAME}"), &format!("http://{UPLOAD_NAME}/"));
     own.extend(client_settings::for_packages(profile, &format!("http://{PACKAGES_NAME}")));
-    if profile.packages.registries.iter().any(|registry| registry.ecosystem == Ecosystem::Apt) {
+    if profile.packages.registries_of(Ecosystem::Apt).next().is_some() {
         own.push(("APT_CONFIG", format!("{OWN_FOLDER}/{APT_CONFIG_NAME}")));
     }
     variables.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));

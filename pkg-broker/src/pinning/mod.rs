@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use outgate_brokers::Recorded;
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry, Selector, Subject};
 use tokio::runtime::Runtime;
 
@@ -119,9 +118,7 @@ impl Pinner<'_> {
         if !is_name(ecosystem, &name) || name.contains('*') {
             return Err(bad("this is not one package's name", "name each package in full"));
         }
-        let (registry, recorded) =
-            (self.locate(ecosystem, None, &name).await?, Recorded::not_for_a_sandbox());
-        let source = Source { registry, recorded: &recorded };
+        let source = Source::for_operator(self.locate(ecosystem, None, &name).await?);
         let version = match (ecosystem, selector.exact_version()) {
             (Ecosystem::Go, Some(version)) => Some(format!("v{}", version.trim_start_matches('v'))),
             (_, exact) => {
@@ -159,10 +156,10 @@ impl Pinner<'_> {
         name: &str,
     ) -> Result<&Registry, Refusal> {
         self.depot.rules().decide_name(ecosystem, name)?;
-        let (candidates, recorded) = (self.candidates(ecosystem, place), Recorded::not_for_a_sandbox());
+        let candidates = self.candidates(ecosystem, place);
         let mut holders = Vec::new();
         for registry in &candidates {
-            let source = Source { registry, recorded: &recorded };
+            let source = Source::for_operator(registry);
             if candidates.len() == 1
                 || self.depot.supply.catalogue(source, name, Freshness::Current).await?.is_some()
             {
@@ -171,10 +168,7 @@ impl Pinner<'_> {
         }
         match holders[..] {
             [only] => Ok(only),
-            [] if candidates.is_empty() => {
-                let fix = format!("add [packages.registries.{ecosystem}] with its url");
-                Err(Refusal::new(Reason::RegistryHostUnknown, "the policy names no registry for it", fix))
-            }
+            [] if candidates.is_empty() => Err(supply::no_registry(ecosystem)),
             [] => Err(supply::not_found(&package_url(ecosystem, name, ""))),
             _ => {
                 let names: Vec<_> = holders.iter().map(|registry| registry.name.as_str()).collect();
@@ -201,7 +195,7 @@ impl Pinner<'_> {
     async fn settle(&self, task: &Task) -> Result<WrittenPin, Refusal> {
         let Task { release, place, .. } = task;
         let registry = self.locate(release.ecosystem, place.as_deref(), &release.name).await?;
-        let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
+        let source = Source::for_operator(registry);
         self.depot.screen(release)?;
         let mut hashes = Vec::new();
         if release.ecosystem == Ecosystem::Go {
@@ -228,9 +222,7 @@ impl Pinner<'_> {
     /// Every file that the rules allow. The error is why the first one is left out, if all are.
     async fn hashes_of_release(&self, source: Source<'_>, task: &Task) -> Result<Vec<Hash>, Refusal> {
         let release = &task.release;
-        let catalogue = self.depot.supply.catalogue(source, &release.name, Freshness::Current).await?;
-        let files =
-            catalogue.map(|whole| whole.release(release.ecosystem, &release.version)).unwrap_or_default();
+        let files = self.depot.supply.current_release(source, release).await?;
         let for_here = pypi::for_this_platform(&files, self.python.as_ref().map(PythonTarget::minor));
         let (mut hashes, mut first_refusal) = (Vec::new(), None);
         for file in &files {

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 
 use futures_util::StreamExt;
-use outgate_brokers::Recorded;
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 use pep440_rs::Version;
 use pep508_rs::{MarkerEnvironment, MarkerEnvironmentBuilder};
@@ -14,7 +13,6 @@ use super::{PACKAGES_AT_ONCE, Pinner, Pinning, Task, to_hash};
 use crate::naming::FileId;
 use crate::offer::Reach;
 use crate::protocol::{self, Catalogue, ListedFile, pypi};
-use crate::supply::Freshness;
 use crate::upstream::Source;
 use crate::{Listing, Package, Status};
 
@@ -143,11 +141,11 @@ impl Pinner<'_> {
             .find(|package| !package.requirements.is_empty())
             .and_then(|package| package.source.clone());
         let mut preferred: HashMap<String, Vec<Version>> = HashMap::new();
-        let locked = packages
+        let locked: Vec<_> = packages
             .iter()
             .filter(|package| package.status == Status::Pinned)
-            .filter_map(|package| Task::of(package));
-        let locked: Vec<_> = locked.map(|task| Task { known: Vec::new(), ..task }).collect();
+            .filter_map(|package| Task::of(package))
+            .collect();
         let written = self
             .existing
             .pins
@@ -274,7 +272,7 @@ impl Pinner<'_> {
         name: &str,
     ) -> Result<(&Registry, Catalogue), Refusal> {
         let registry = self.locate(Ecosystem::Pypi, place, name).await?;
-        let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
+        let source = Source::for_operator(registry);
         Ok((registry, self.depot.unpinned(source, name, Reach::Everything).await?))
     }
 
@@ -285,10 +283,8 @@ impl Pinner<'_> {
         target: &PythonTarget,
     ) -> Result<Option<Vec<String>>, Refusal> {
         let registry = self.locate(Ecosystem::Pypi, place.as_deref(), &release.name).await?;
-        let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
-        let catalogue = self.depot.supply.catalogue(source, &release.name, Freshness::Current).await?;
-        let mut files =
-            catalogue.map(|whole| whole.release(Ecosystem::Pypi, &release.version)).unwrap_or_default();
+        let source = Source::for_operator(registry);
+        let mut files = self.depot.supply.current_release(source, release).await?;
         let pins = self.depot.pins.versions(registry, &release.name);
         let pin = pins.iter().find(|pin| pin.is_of(&release.version));
         let is_too_new = |file: &ListedFile| {

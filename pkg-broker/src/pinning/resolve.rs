@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::rc::Rc;
 
-use outgate_brokers::Recorded;
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 use pep440_rs::{Version, VersionSpecifiers};
 use pep508_rs::{ExtraName, Requirement, VersionOrUrl};
@@ -183,7 +182,7 @@ impl<'a> Resolver<'a> {
     /// Why the registry's latest version of `name` was not among the candidates, if it wasn't.
     fn why_fewer(&self, name: &str) -> Option<String> {
         let (candidates, depot) = (self.candidates.borrow().get(name)?.clone(), self.pinner.depot);
-        let source = Source { registry: candidates.registry?, recorded: &Recorded::not_for_a_sandbox() };
+        let source = Source::for_operator(candidates.registry?);
         let whole =
             self.pinner.runtime.block_on(depot.supply.catalogue(source, name, Freshness::Current)).ok()??;
         let latest =
@@ -220,7 +219,7 @@ impl<'a> Resolver<'a> {
         let Some((registry, file)) = candidates.registry.zip(candidates.files.get(version)) else {
             return Ok(Ok(Vec::new()));
         };
-        let source = Source { registry, recorded: &Recorded::not_for_a_sandbox() };
+        let source = Source::for_operator(registry);
         let wanted = to_hash(&FileId::new(Ecosystem::Pypi, name, &file.version, &file.name), file, &[]);
         let admitted = match self.pinner.runtime.block_on(self.pinner.depot.admit(source, &wanted)) {
             Err(refusal) if is_about_the_package(&refusal) => {

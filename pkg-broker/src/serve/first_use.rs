@@ -27,8 +27,8 @@ impl FirstUses {
         self.names
             .get_mut()
             .extend(event.text(COUNTED).filter(|_| event.outcome == Outcome::Allow).map(str::to_owned));
-        if let ("pkg.pin", Some(rule), Some((id, hashes))) =
-            (&*event.event, &event.rule, used::file_of(event))
+        if event.event == "pkg.pin"
+            && let (Some(rule), Some((id, hashes))) = (&event.rule, used::file_of(event))
         {
             self.pins.get_mut().insert((rule.clone(), id), hashes);
         }

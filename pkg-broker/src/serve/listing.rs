@@ -93,10 +93,10 @@ impl PkgBroker {
             return Ok(self.send(("application/json", go::info(&listed)), &permit));
         }
         let (offer, permit) = self.offer(ask, name).await?;
-        let tagged = npm::tags(&offer)
-            .get(version.unwrap_or("latest"))
-            .copied()
-            .filter(|_| ecosystem == Ecosystem::Npm);
+        let tagged = match ecosystem {
+            Ecosystem::Npm => npm::tags(&offer).get(version.unwrap_or("latest")).copied(),
+            _ => None,
+        };
         let version = tagged
             .or(version)
             .or(protocol::latest(ecosystem, offer.files.iter().map(|file| file.version.as_str())));
@@ -117,8 +117,8 @@ impl PkgBroker {
         }
         // It was left out of the listing, and the rules say why.
         let id = FileId::new(ecosystem, name, version, "");
-        let whole = self.depot.supply.catalogue(ask.source(&permit), name, supply::Freshness::Current).await;
-        let hidden = whole.ok().flatten().and_then(|whole| whole.release(ecosystem, version).pop());
+        let hidden =
+            self.depot.supply.current_release(ask.source(&permit), &id).await.unwrap_or_default().pop();
         let why = hidden
             .and_then(|file| self.depot.screen(&id).and(self.depot.judge_age(&id, file.published)).err());
         Err(permit.fail(why.unwrap_or_else(|| supply::not_found(&package))))

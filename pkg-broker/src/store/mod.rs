@@ -68,7 +68,7 @@ impl Key {
     fn displaced(&self, hash: &Hash) -> Self {
         Self {
             package: self.package.clone(),
-            digest: Hash::sha256_of(format!("{} {hash}", self.digest).as_bytes()).hex(),
+            digest: outgate_trace::sha256_hex(format!("{} {hash}", self.digest).as_bytes()),
         }
     }
 }

@@ -6,7 +6,7 @@ use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 use tokio::task::block_in_place;
 use url::Url;
 
-use super::{Freshness, Supply, mismatch, not_found};
+use super::{Supply, mismatch, not_found};
 use crate::hash::Expected;
 use crate::naming::{FileId, encode};
 use crate::protocol::{self, ListedFile, apt, cargo, go, npm};
@@ -162,10 +162,7 @@ impl Supply {
         Wanted { id, .. }: &Wanted,
     ) -> Result<Option<Url>, Refusal> {
         match id.ecosystem {
-            Ecosystem::Npm => {
-                let catalogue = self.catalogue(source, &id.name, Freshness::Current).await?;
-                Ok(catalogue.and_then(|all| all.release(id.ecosystem, &id.version).pop()?.url))
-            }
+            Ecosystem::Npm => Ok(self.current_release(source, id).await?.pop().and_then(|file| file.url)),
             // A mirror may leave out the by-hash copies of its indexes.
             Ecosystem::Apt if !apt::is_binary(&id.file) => in_archive(source.registry, &id.name).map(Some),
             _ => Ok(None),

@@ -82,6 +82,16 @@ impl Supply {
         self.catalogues.once(&format!("{} {}", key.digest, freshness == Freshness::Current), get).await
     }
 
+    /// The files that the registry lists for `id`'s version, pinned or not.
+    pub(crate) async fn current_release(
+        &self,
+        source: Source<'_>,
+        id: &FileId,
+    ) -> Result<Vec<ListedFile>, Refusal> {
+        let whole = self.catalogue(source, &id.name, Freshness::Current).await?;
+        Ok(whole.map(|whole| whole.release(id.ecosystem, &id.version)).unwrap_or_default())
+    }
+
     /// Those that can be frozen are also stored, with any version that has since been withdrawn.
     async fn fetch_catalogue(
         &self,

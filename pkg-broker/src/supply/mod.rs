@@ -68,8 +68,13 @@ impl Supply {
         let name = id.ecosystem.canonical_name(&id.name);
         let parts =
             [registry.url.as_str(), credential, &name, &id.version, if is_index { "" } else { &id.file }];
-        Key { package: id.clone(), digest: Hash::sha256_of(parts.join("\n").as_bytes()).hex() }
+        Key { package: id.clone(), digest: outgate_trace::sha256_hex(parts.join("\n").as_bytes()) }
     }
+}
+
+pub(crate) fn no_registry(ecosystem: Ecosystem) -> Refusal {
+    let fix = format!("add [packages.registries.{ecosystem}] with its url");
+    Refusal::new(Reason::RegistryHostUnknown, "the policy names no registry for it", fix)
 }
 
 pub(crate) fn unlisted(package: &str) -> Refusal {

@@ -49,6 +49,12 @@ pub(crate) struct Source<'a> {
     pub(crate) recorded: &'a Recorded,
 }
 
+impl<'a> Source<'a> {
+    pub(crate) fn for_operator(registry: &'a Registry) -> Self {
+        Self { registry, recorded: const { &Recorded::not_for_a_sandbox() } }
+    }
+}
+
 /// Where a body goes as it arrives. Each attempt gets a new one.
 pub(crate) trait Sink {
     /// Refuses a body that would be this large.

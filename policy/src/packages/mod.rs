@@ -95,6 +95,10 @@ impl Registry {
 }
 
 impl Packages {
+    pub fn registries_of(&self, ecosystem: Ecosystem) -> impl Iterator<Item = &Arc<Registry>> {
+        self.registries.iter().filter(move |registry| registry.ecosystem == ecosystem)
+    }
+
     /// The registries, and the origins of single files.
     pub fn sources(&self) -> impl Iterator<Item = &Arc<Registry>> {
         self.registries.iter().chain(self.files.iter().map(|file| &file.origin))
