@@ -1,6 +1,7 @@
 //! The variables that `run` sets and `env` prints, whichever way the brokers are reached.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use outgate_pkg_broker::Pins;
 use outgate_policy::{Ecosystem, FILES_MIRROR, PACKAGES_NAME, Profile, UPLOAD_NAME};
@@ -35,13 +36,17 @@ const NO_UPDATE_CHECKS: [(&str, &str); 2] =
 pub(crate) const APT_CONFIG_NAME: &str = "apt.conf";
 pub(crate) const BUNDLE_NAME: &str = "ca-bundle.pem";
 
-/// For a sandbox that has the brokers on its own loopback, as under `run` and `attach`.
-pub(crate) fn when_steered<'a>(bundle: &str, profile: &'a Profile) -> Vec<(&'a str, String)> {
+/// For a sandbox that has the brokers at loopback addresses, as under `run` and `attach`.
+pub(crate) fn when_steered<'a>(
+    bundle: &str,
+    profile: &'a Profile,
+    resolver: Ipv4Addr,
+) -> Vec<(&'a str, String)> {
     let mut variables = common(bundle, &format!("http://{UPLOAD_NAME}/"));
     variables.extend(for_uploads(profile, &format!("http://{UPLOAD_NAME}"), None));
     variables.extend(for_packages(profile, &format!("http://{PACKAGES_NAME}")));
     variables.extend(placeholders(profile));
-    variables.push((outgate_fixtures::BROKERS_VARIABLE, crate::network::brokers().to_string()));
+    variables.push((outgate_fixtures::BROKERS_VARIABLE, crate::network::brokers(resolver).to_string()));
     variables
 }
 

@@ -86,7 +86,7 @@ impl Contents {
             ("policy_sha256", json!(sha256_hex(&file.bytes))),
             ("pins", json!(self.briefs.by_profile.values().map(|brief| brief.pins.count()).sum::<usize>())),
         ];
-        let own = doors.sockets.all().map(Socket::address).chain(others.iter().copied());
+        let own = doors.sockets.all().filter_map(Socket::address).chain(others.iter().copied());
         Ok(Edition {
             policy: file.text.clone(),
             policy_file: file.path.clone(),
@@ -140,8 +140,9 @@ impl Doors {
     }
 
     pub(crate) fn advertised(&self, policy: &Policy, kind: Kind) -> Listen<Vec<IpAddr>> {
-        let mut shared =
-            self.sockets.map(|sockets| sockets.iter().map(|socket| socket.address()).collect::<Vec<_>>());
+        let mut shared = self
+            .sockets
+            .map(|sockets| sockets.iter().filter_map(|socket| socket.address()).collect::<Vec<_>>());
         let is_for_one_host = |ip| {
             self.fetch.tcp_hosts.iter().any(|(_, own)| *own == ip)
                 && !policy.listen.fetch.iter().any(|address| !kind.is_inside() && address.ip() == ip)

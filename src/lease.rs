@@ -121,6 +121,7 @@ fn hand_over(
     let variables = client_settings::when_steered(
         &bundle.to_string_lossy(),
         plain.profile(DEFAULT_PROFILE).map_err(anyhow::Error::msg)?,
+        crate::network::ATTACHED_RESOLVER,
     );
     let at = |ips: &[IpAddr], port| Some(SocketAddr::new(*ips.first()?, port));
     let brokers = Brokers {

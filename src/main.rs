@@ -11,8 +11,10 @@ mod demo;
 mod edition;
 mod env;
 mod evidence;
+mod folder;
 mod gate;
 mod handover;
+mod home;
 mod init;
 mod lease;
 mod manual;
@@ -32,6 +34,7 @@ mod settings;
 mod summary;
 mod trace;
 mod trust;
+mod workspace;
 
 use std::process::ExitCode;
 
@@ -77,11 +80,16 @@ fn main() -> ExitCode {
     })
 }
 
-fn dispatch(Cli { settings, command }: Cli) -> Result<Answer> {
+fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<Answer> {
+    settings.locate_policy(!matches!(command, Command::Init(_)));
+    if let Some(id) = command.existing_sandbox() {
+        settings.resolve_last(id)?;
+    }
     match command {
         Command::Demo => demo::run(&settings),
         Command::Init(options) => init::run(&settings, &options),
         Command::Run(options) => run::run(&settings, &options),
+        Command::Home(command) => home::run(&settings, &command),
         Command::Attach(options) => attach::run(&settings, &options),
         Command::Lease(options) => lease::run(&options),
         Command::Manual { folder } => manual::run(&folder),
@@ -105,6 +113,7 @@ fn dispatch(Cli { settings, command }: Cli) -> Result<Answer> {
             outgate_workers::serve(&outgate_fence::Channel::inherited(outgate_workers::COMMAND)?)?;
             Ok(Answer::Yes)
         }
+        Command::RunWorkspace => workspace::serve(),
         Command::FenceEnter => Ok(outgate_fence::work_inside().map(|()| Answer::Yes)?),
         Command::FenceInit => Ok(Answer::Exit(outgate_fence::init()?)),
     }

@@ -1,32 +1,36 @@
-//! The brokers' addresses inside the fence.
+//! The brokers' addresses inside a sandbox of `run` or `attach`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::Path;
 
-use outgate_brokers::link::FetchDoors;
-use outgate_fence::{LOCAL_IPV6, Socket};
+use outgate_brokers::link::{FetchDoors, HostPorts};
+use outgate_fence::{LOCAL_IPV6, RejectionKind, Socket, has_ipv6};
 use outgate_fixtures::Brokers;
-use outgate_policy::{Host, Listen, Profile};
+use outgate_policy::{Host, Listen, Profile, RunSettings};
 use parking_lot::Mutex;
 
+use crate::cli::Run;
 use crate::edition::Doors;
 
-/// Where every C library looks when it has no `resolv.conf`.
-pub(crate) const RESOLVER: Ipv4Addr = Ipv4Addr::LOCALHOST;
+/// Under `attach`. It is where every C library looks when it has no `resolv.conf`.
+pub(crate) const ATTACHED_RESOLVER: Ipv4Addr = Ipv4Addr::LOCALHOST;
+/// Under `run`, which leaves every port of 127.0.0.1 to the sandbox.
+pub(crate) const FENCED_RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
 /// Counted from 127.0.0.0, and from the start of the fence's IPv6 range.
 const FETCH: u32 = 2;
 const PACKAGES: u32 = 3;
 const UPLOAD: u32 = 4;
 const FIRST_TCP_HOST: u32 = 0x201;
+/// The range of the plain TCP hosts' IPv4 addresses.
+const TCP_HOSTS: (u32, u8) = (0x200, 23);
 
 /// For a client that is given a proxy by hand.
 const PROXY_PORT: u16 = 3128;
 
-pub(crate) fn brokers() -> Brokers {
+pub(crate) fn brokers(resolver: Ipv4Addr) -> Brokers {
     let at = |number, port| Some((ipv4(number), port).into());
     Brokers {
-        dns: Some((RESOLVER, 53).into()),
+        dns: Some((resolver, 53).into()),
         fetch: at(FETCH, PROXY_PORT),
         packages: at(PACKAGES, 80),
         upload: at(UPLOAD, 80),
@@ -34,21 +38,46 @@ pub(crate) fn brokers() -> Brokers {
     }
 }
 
-pub(crate) fn resolv_conf() -> String {
-    format!("nameserver {RESOLVER}\nsearch .\noptions edns0\n")
+/// The addresses that `run` routes to the brokers, although they look like loopback.
+pub(crate) fn broker_ranges() -> Vec<(IpAddr, u8)> {
+    let single = [ipv4(FETCH), ipv4(PACKAGES), ipv4(UPLOAD), FENCED_RESOLVER.into()].map(|ip| (ip, 32));
+    single.into_iter().chain([(ipv4(TCP_HOSTS.0), TCP_HOSTS.1)]).collect()
+}
+
+pub(crate) fn resolv_conf(resolver: Ipv4Addr) -> String {
+    format!("nameserver {resolver}\nsearch .\noptions edns0\n")
 }
 
 fn ipv4(number: u32) -> IpAddr {
     Ipv4Addr::from(0x7f00_0000 + number).into()
 }
 
-/// The hosts that have been given an address of their own. Each keeps it through every switch and reload.
+/// Where the brokers listen for one sandbox.
 #[derive(Default)]
-pub(crate) struct Network(Mutex<Vec<Host>>);
+pub(crate) struct Network {
+    /// The hosts that have been given an address of their own. Each keeps it through every switch and reload.
+    tcp_hosts: Mutex<Vec<Host>>,
+    /// `None` under `attach`.
+    host_ports: Option<HostPorts>,
+    /// The ports among those that flags gave, which no reload takes away.
+    by_flag: BTreeSet<u16>,
+}
 
 impl Network {
+    /// For `run`.
+    pub(crate) fn fenced(host_ports: HostPorts, options: &Run) -> Self {
+        let by_flag = options.publish.iter().chain(&options.forward).copied().collect();
+        Self { host_ports: Some(host_ports), by_flag, ..Self::default() }
+    }
+
+    /// Takes away the ports that a reloaded policy no longer has.
+    pub(crate) fn withdraw_ports(&self, ports: &mut HostPorts, table: &RunSettings) {
+        ports.published.retain(|port| self.by_flag.contains(port) || table.publish.contains(port));
+        ports.forwarded.retain(|port| self.by_flag.contains(port) || table.forward.contains(port));
+    }
+
     fn number_of(&self, host: &Host) -> u32 {
-        let mut known = self.0.lock();
+        let mut known = self.tcp_hosts.lock();
         let position = known.iter().position(|other| other == host).unwrap_or_else(|| {
             known.push(host.clone());
             known.len() - 1
@@ -67,7 +96,7 @@ impl Network {
                 .into_iter()
                 .for_each(|(host, ports)| tcp_hosts.entry(host).or_default().extend(ports));
         }
-        let has_ipv6 = Path::new("/proc/net/if_inet6").exists();
+        let has_ipv6 = has_ipv6();
         let addresses = |number: u32| {
             let ipv6 = has_ipv6.then(|| Ipv6Addr::from(LOCAL_IPV6.to_bits() + u128::from(number)).into());
             [ipv4(number)].into_iter().chain(ipv6)
@@ -86,7 +115,12 @@ impl Network {
             fetch.extend(on(number, &ports | &web_ports));
             doors.tcp_hosts.extend(addresses(number).map(|ip| (host.to_string(), ip)));
         }
-        let resolver = SocketAddr::from((RESOLVER, 53));
+        if let Some(ports) = &self.host_ports {
+            fetch.extend(fence_sockets(ports));
+            doors.host_ports = ports.clone();
+        }
+        let resolver = if self.host_ports.is_some() { FENCED_RESOLVER } else { ATTACHED_RESOLVER };
+        let resolver = SocketAddr::from((resolver, 53));
         let sockets = Listen {
             dns: vec![Socket::Udp(resolver), Socket::Tcp(resolver)],
             fetch,
@@ -95,4 +129,21 @@ impl Network {
         };
         Doors { sockets, fetch: doors }
     }
+}
+
+/// Both addresses of `localhost`, or the one that this kernel has.
+pub(crate) fn loopback_addresses() -> impl Iterator<Item = IpAddr> {
+    [Ipv4Addr::LOCALHOST.into()].into_iter().chain(has_ipv6().then_some(Ipv6Addr::LOCALHOST.into()))
+}
+
+/// The fetch broker's sockets that only `run` has.
+fn fence_sockets(ports: &HostPorts) -> Vec<Socket> {
+    let mut sockets: Vec<_> = RejectionKind::all().into_iter().map(Socket::Rejections).collect();
+    for port in &ports.ever_forwarded {
+        sockets.extend(loopback_addresses().map(|ip| Socket::Forwarded((ip, *port).into())));
+    }
+    if !ports.published.is_empty() {
+        sockets.push(Socket::Visits);
+    }
+    sockets
 }

@@ -108,7 +108,7 @@ impl<'a> Opening<'a> {
             bail!(BadInput(format!("{} changed while it was being read; try again", path.display())));
         }
         let reader = Rereader {
-            settings: Settings { policy: self.file.path.clone(), ..self.settings.clone() },
+            settings: self.settings.clone(),
             state: launch.state.clone(),
             id: self.id.clone(),
             first: self.file.clone(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use outgate_control::{BadInput, Edition, Reader, Reading, Registry, State};
-use outgate_fence::{Inside, Namespace, Socket};
+use outgate_fence::{Namespace, Socket};
 use outgate_pkg_broker::Listing;
 use outgate_policy::{Listen, Place, Policy, SecretSource};
 use outgate_trace::{SandboxId, sha256_hex};
@@ -29,7 +29,7 @@ pub(crate) struct Rereader {
 
 /// How another port can be opened.
 pub(crate) enum Entrances {
-    Fenced(Inside, Network),
+    Fenced(Arc<Namespace>, Network),
     Attached(Arc<Namespace>, Network),
     OnTheHost,
     /// Each broker bound its own, and can bind no more.
@@ -60,9 +60,15 @@ impl Reader for Rereader {
             )));
         }
         let contents = Contents::read(&self.settings, (&file, &self.state), profile, (&[], &self.own))?;
+        let is_fenced = matches!(self.entrances, Entrances::Fenced(..));
+        if anew && is_fenced {
+            crate::gate::check_reach(&self.settings, &self.state, &file)?;
+        }
         let wanted = match (&self.entrances, profile) {
             (Entrances::Fenced(_, network) | Entrances::Attached(_, network), Some(name)) => {
-                network.doors([&**file.policy.profile(name).map_err(BadInput)?])
+                let mut doors = network.doors([&**file.policy.profile(name).map_err(BadInput)?]);
+                network.withdraw_ports(&mut doors.fetch.host_ports, &file.policy.run);
+                doors
             }
             _ => Doors::of_listen(&file, &contents.profiles)?,
         };
@@ -73,7 +79,9 @@ impl Reader for Rereader {
         for ((known, added), wanted) in
             sockets.each_mut().into_iter().zip(descriptors.each_mut()).zip(wanted.sockets.each())
         {
-            let is_new = |socket: &Socket| socket.address().port() != 0 && !known.contains(socket);
+            let is_new = |socket: &Socket| {
+                socket.address().is_some_and(|address| address.port() != 0) && !known.contains(socket)
+            };
             let new: Vec<_> = wanted.iter().copied().filter(is_new).collect();
             for (socket, bound) in new.iter().zip(self.entrances.bind(&new)?) {
                 match bound {
@@ -85,6 +93,12 @@ impl Reader for Rereader {
                 }
             }
         }
+        if anew && is_fenced && file.policy.run != self.first.policy.run {
+            notes.push(
+                "of the changes to [run], only the removal of a port takes effect before the next run"
+                    .to_owned(),
+            );
+        }
         let doors = Doors { sockets, fetch: wanted.fetch };
         let others: Vec<_> = before
             .outside
@@ -92,7 +106,7 @@ impl Reader for Rereader {
             .listeners
             .iter()
             .copied()
-            .filter(|own| !before.sockets.all().any(|socket| socket.address() == *own))
+            .filter(|own| !before.sockets.all().any(|socket| socket.address() == Some(*own)))
             .collect();
         let mut edition = contents.edition(&file, doors, before.advertise.clone(), &others)?;
         if !anew {
@@ -159,12 +173,13 @@ fn guarded(policy: &Policy) -> BTreeSet<&PathBuf> {
 impl Entrances {
     fn bind(&self, sockets: &[Socket]) -> io::Result<Vec<io::Result<OwnedFd>>> {
         let fixed = |socket: &Socket| {
-            Err(io::Error::other(format!("listening on {} takes a restart", socket.address())))
+            Err(io::Error::other(format!(
+                "listening on {} takes a restart",
+                socket.address().map(|address| address.to_string()).unwrap_or_default()
+            )))
         };
         match self {
-            Self::Fenced(..) if sockets.is_empty() => Ok(Vec::new()),
-            Self::Fenced(inside, _) => inside.network()?.bind(sockets),
-            Self::Attached(namespace, _) => namespace.bind(sockets),
+            Self::Fenced(namespace, _) | Self::Attached(namespace, _) => namespace.bind(sockets),
             Self::OnTheHost => Ok(sockets.iter().map(|socket| socket.bind()).collect()),
             Self::Fixed => Ok(sockets.iter().map(fixed).collect()),
         }

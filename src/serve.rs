@@ -65,14 +65,16 @@ pub(crate) fn up(settings: &Settings, options: &Up) -> Result<Answer> {
         Some(_) => {}
         None => waiting.close(),
     })?;
-    let watched = Watched::begin(&state, &opening, None)?;
+    let watched = Watched::begin(&state, &opening)?;
     serving.place.announce(settings.json, &serving.ready);
 
     await_the_end(signals, &serving.desk);
     serving.launcher.close(opening.closing_digests()())?;
-    watched.end(None)?;
+    watched.end(settings)?;
     match opening.kind {
-        Kind::Up => crate::summary::print(settings, &state, &opening.id, "stopped", Detail::new())?,
+        Kind::Up => {
+            crate::summary::print(settings, &state, &opening.id, "stopped", Detail::new(), &[]).map(drop)?
+        }
         _ if settings.json => {}
         _ => output::note("stopped; the sandboxes that were open are paused until the next `up`"),
     }
@@ -163,7 +165,7 @@ fn tcp_addresses(sockets: &Listen<Vec<Socket>>) -> Listen<Vec<SocketAddr>> {
         sockets
             .iter()
             .filter(|socket| matches!(socket, Socket::Tcp(_)))
-            .map(|socket| socket.address())
+            .filter_map(|socket| socket.address())
             .collect()
     })
 }
@@ -301,7 +303,7 @@ fn control_alone(settings: &Settings, options: &Serve) -> Result<()> {
     )?;
     let doors = (Doors::of_listen(&file, &opening.contents.profiles)?, Vec::new());
     let (desk, place) = open_desk(&opening, (&state, &instance), doors, Entrances::Fixed)?;
-    let (watched, digests) = (Watched::begin(&state, &opening, None)?, opening.closing_digests());
+    let (watched, digests) = (Watched::begin(&state, &opening)?, opening.closing_digests());
     output::note("control is waiting for the four brokers; start each with `outgate serve ROLE`");
     let reloading = desk.clone();
     let until = move || {
@@ -309,5 +311,5 @@ fn control_alone(settings: &Settings, options: &Serve) -> Result<()> {
         digests()
     };
     let served = outgate_control::run_alone(&desk, |ready| place.announce(settings.json, &ready), until);
-    served.and(watched.end(None))
+    served.and(watched.end(settings))
 }

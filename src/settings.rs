@@ -1,6 +1,7 @@
 //! The flags that every command takes, and the policy and state folder that they name.
 
 use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -24,8 +25,11 @@ pub(crate) const PINS_FILE: &str = "outgate-pins.toml";
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Options of every command")]
 pub(crate) struct Settings {
-    /// The policy file
-    #[arg(long, global = true, value_name = "FILE", default_value = DEFAULT_POLICY)]
+    /// The policy file [default: outgate.toml, in this folder or the nearest above it]
+    #[arg(long = "policy", global = true, value_name = "FILE")]
+    pub(crate) named_policy: Option<PathBuf>,
+    /// The one that was named, or else the one that [`Settings::locate_policy`] found.
+    #[arg(skip)]
     pub(crate) policy: PathBuf,
     /// The folder for traces, packages and artifacts [default: $XDG_STATE_HOME/outgate]
     #[arg(long, global = true, value_name = "DIR")]
@@ -69,6 +73,53 @@ pub(crate) fn decider(note: Option<String>) -> Decider {
 }
 
 impl Settings {
+    /// With `looks_above`, a policy that this folder lacks is looked for in those above it.
+    pub(crate) fn locate_policy(&mut self, looks_above: bool) {
+        self.policy = self.named_policy.clone().unwrap_or(DEFAULT_POLICY.into());
+        if self.is_policy_named() || !looks_above || self.policy.symlink_metadata().is_ok() {
+            return;
+        }
+        let here = std::env::current_dir().unwrap_or_default();
+        // Anyone can put a file in /tmp, so it must be this user's, root's or that of this folder's owner.
+        let owners = [rustix::process::geteuid().as_raw(), 0, here.metadata().map_or(0, |found| found.uid())];
+        let mut above = here.ancestors().skip(1).map(|folder| folder.join(DEFAULT_POLICY));
+        if let Some(found) =
+            above.find(|path| path.symlink_metadata().is_ok_and(|found| owners.contains(&found.uid())))
+        {
+            self.policy = found;
+        }
+    }
+
+    pub(crate) fn is_policy_named(&self) -> bool {
+        self.named_policy.is_some()
+    }
+
+    /// The places nearer than the policy that was found, at which one would have been taken first.
+    pub(crate) fn policies_passed_over(&self) -> Vec<PathBuf> {
+        let Some(folder) =
+            self.policy.parent().filter(|folder| folder.is_absolute() && !self.is_policy_named())
+        else {
+            return Vec::new();
+        };
+        let here = std::env::current_dir().unwrap_or_default();
+        here.ancestors()
+            .take_while(|nearer| *nearer != folder)
+            .map(|nearer| nearer.join(DEFAULT_POLICY))
+            .collect()
+    }
+
+    /// Replaces `last` with the newest sandbox's ID, unless a sandbox has that name.
+    pub(crate) fn resolve_last(&self, id: &mut SandboxId) -> Result<()> {
+        if id.as_str() != "last" {
+            return Ok(());
+        }
+        let Some(registry) = Registry::existing(&self.read_state()?)? else { return Ok(()) };
+        if let (None, Some(newest)) = (registry.find(id)?, registry.newest()?) {
+            *id = newest.parse().map_err(anyhow::Error::msg)?;
+        }
+        Ok(())
+    }
+
     /// Prints the policy's warnings.
     pub(crate) fn read_policy(&self) -> Result<PolicyFile> {
         let shown = self.policy.display().to_string();
@@ -132,12 +183,34 @@ impl Settings {
         let state = self.state.as_ref().map(|state| format!(" --state {}", quoted(&state.to_string_lossy())));
         format!("outgate {words}{}", state.unwrap_or_default())
     }
+
+    /// The same for a command that reads the policy.
+    pub(crate) fn policy_command(&self, words: &str) -> String {
+        let named =
+            self.named_policy.as_ref().map(|path| format!(" --policy {}", quoted(&path.to_string_lossy())));
+        self.command(&format!("{words}{}", named.unwrap_or_default()))
+    }
 }
 
 impl PolicyFile {
     /// What the policy's paths are relative to.
     pub(crate) fn folder(&self) -> &Path {
         self.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    /// A path of `[run]`, which may start with `~`.
+    pub(crate) fn resolve(&self, path: &Path) -> PathBuf {
+        match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => self.folder().join(path),
+        }
+    }
+
+    /// The roots, advisories and trusted roots that it names. Some are folders.
+    pub(crate) fn rule_files(&self) -> Vec<PathBuf> {
+        let packages = self.policy.profiles.values().map(|profile| &profile.packages);
+        let rules = packages.flat_map(|packages| packages.advisories.iter().chain(&packages.trusted_root));
+        rules.chain(&self.policy.upstream.ca_files).map(|path| self.folder().join(path)).collect()
     }
 
     pub(crate) fn terms(&self) -> Terms {

@@ -60,14 +60,15 @@ pub(crate) fn warn_of_broken_glass(summary: &Summary) {
     summary.break_glass.iter().for_each(|line| output::note(format_args!("BREAK-GLASS: {line}")));
 }
 
-/// On standard error, since standard output is the command's.
+/// On standard error, since standard output is the command's. `more` are further lines, each with its label.
 pub(crate) fn print(
     settings: &Settings,
     state: &State,
     id: &SandboxId,
     ending: &str,
     facts: Detail,
-) -> Result<()> {
+    more: &[(&str, String)],
+) -> Result<Summary> {
     let summary = Summary::read(state, id)?;
     if settings.json {
         #[derive(Serialize)]
@@ -76,10 +77,10 @@ pub(crate) fn print(
             #[serde(flatten)]
             facts: Detail,
             #[serde(flatten)]
-            summary: Summary,
+            summary: &'a Summary,
         }
-        output::aside(outgate_trace::to_json(&Report { sandbox: id, facts, summary })?);
-        return Ok(());
+        output::aside(outgate_trace::to_json(&Report { sandbox: id, facts, summary: &summary })?);
+        return Ok(summary);
     }
     output::note(format_args!("sandbox {id} {ending}"));
     warn_of_broken_glass(&summary);
@@ -109,7 +110,10 @@ pub(crate) fn print(
         ));
         output::aside("           if it was wanted on another port, add that to its rule's ports");
     }
+    for (label, text) in more {
+        output::aside(format_args!("  {label:8} {text}"));
+    }
     let view = if summary.refusals.is_empty() { "show" } else { "why" };
     output::aside(format_args!("  details  {}", settings.command(&format!("trace {view} {id}"))));
-    Ok(())
+    Ok(summary)
 }

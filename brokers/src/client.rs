@@ -35,6 +35,8 @@ pub struct Client {
     pub(crate) is_inside_own_tls: bool,
     pub(crate) has_logged_in: bool,
     pub(crate) token: Option<String>,
+    /// If this is the server of a published port: the connection of the client on the host.
+    pub(crate) visitor: Option<Box<TcpStream>>,
     /// Bytes that were looked at, and are to be read again.
     unread: Bytes,
     origin: Origin,
@@ -83,6 +85,10 @@ impl Client {
     /// Where the broker was reached.
     pub fn local_address(&self) -> SocketAddr {
         SocketAddr::new(self.origin.0.local.ip().to_canonical(), self.origin.0.local.port())
+    }
+
+    pub fn take_visitor(&mut self) -> Option<TcpStream> {
+        self.visitor.take().map(|visitor| *visitor)
     }
 
     pub fn speaks_http2(&self) -> bool {
@@ -138,6 +144,7 @@ impl Origin {
             is_inside_own_tls: false,
             has_logged_in: false,
             token: None,
+            visitor: None,
             unread: Bytes::new(),
             origin: self.clone(),
         }

@@ -40,6 +40,7 @@ pub use client::{Client, Origin, Stream};
 pub use dial::{Dialler, Family, Found, HttpConnection, Route, Speaks, upstream_failed};
 pub use ledger::Budget;
 pub use names::WildcardNames;
+pub use outgate_fence::Rejection;
 pub use permit::{Permit, Recorded, Unwritten};
 pub use places::Place;
 pub use runtime::{ControlSource, run};

@@ -1,6 +1,6 @@
 //! Everything that `control` and a broker say to each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -198,6 +198,17 @@ pub struct FetchDoors {
     pub tcp_hosts: Vec<(String, IpAddr)>,
     /// Of the token that every client must give.
     pub token_sha256: Option<String>,
+    #[serde(default)]
+    pub host_ports: HostPorts,
+}
+
+/// The ports that `run` joins to the host's loopback.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct HostPorts {
+    pub published: BTreeSet<u16>,
+    pub forwarded: BTreeSet<u16>,
+    /// Those that have a listener. A reload can take a port out of `forwarded`, but closes no socket.
+    pub ever_forwarded: BTreeSet<u16>,
 }
 
 /// The host's view of the network, for the dialler.

@@ -2,17 +2,17 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use outgate_fence::Socket;
+use outgate_fence::{Socket, receive_visit};
 use outgate_policy::Refusal;
 use outgate_trace::Role;
 use parking_lot::{Mutex, RwLock};
-use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
 
 use crate::caller::Caller;
 use crate::ledger::trace_failed;
@@ -47,7 +47,7 @@ pub(crate) struct Doors<S: Service> {
     lobby: Lobby,
     turned_away: Places,
     bound: Mutex<Vec<Socket>>,
-    datagram_sockets: Mutex<Vec<(std::net::UdpSocket, SocketAddr)>>,
+    datagram_sockets: Mutex<Vec<(std::net::UdpSocket, Socket)>>,
 }
 
 impl<S: Service> Doors<S> {
@@ -78,8 +78,8 @@ impl<S: Service> Doors<S> {
     pub(crate) fn open(self: &Arc<Self>, kinds: Vec<Socket>, sockets: Vec<OwnedFd>) -> io::Result<()> {
         let mut bound = self.bound.lock();
         for (kind, socket) in kinds.into_iter().zip(sockets).skip(bound.len()) {
-            if let Socket::Udp(address) = kind {
-                self.datagram_sockets.lock().push((socket.try_clone()?.into(), address));
+            if matches!(kind, Socket::Udp(_) | Socket::Rejections(_)) {
+                self.datagram_sockets.lock().push((socket.try_clone()?.into(), kind));
             }
             tokio::spawn(self.clone().serve(kind, socket, None)?);
             bound.push(kind);
@@ -113,29 +113,57 @@ impl<S: Service> Doors<S> {
     ) -> io::Result<BoxFuture<'static, ()>> {
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(match kind {
-            Socket::Tcp(_) => {
+            Socket::Tcp(_) | Socket::Forwarded(_) => {
                 // Each connection inherits it.
                 rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
                 Box::pin(self.accept(TcpListener::from_std(socket.into())?, owner))
             }
-            Socket::Udp(address) => {
-                Box::pin(self.receive(Arc::new(UdpSocket::from_std(socket.into())?), address, owner))
+            Socket::Udp(_) | Socket::Rejections(_) => {
+                Box::pin(self.receive(Arc::new(UdpSocket::from_std(socket.into())?), kind, owner))
             }
+            Socket::Visits => Box::pin(self.accept_visits(UnixDatagram::from_std(socket.into())?, owner)),
         })
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener, owner: Owner<S>) {
         loop {
             match listener.accept().await {
-                Ok((stream, peer)) => drop(tokio::spawn(self.clone().admit(stream, peer, owner.clone()))),
+                Ok((stream, peer)) => {
+                    drop(tokio::spawn(self.clone().admit(stream, peer, None, owner.clone())))
+                }
                 Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
             }
         }
     }
 
-    async fn admit(self: Arc<Self>, stream: TcpStream, peer: SocketAddr, owner: Owner<S>) -> Option<()> {
+    /// The sandbox's server stands in the client's place, since what it sends is what leaves.
+    async fn accept_visits(self: Arc<Self>, socket: UnixDatagram, owner: Owner<S>) {
+        let next = async || {
+            let visit = socket.async_io(Interest::READABLE, || receive_visit(socket.as_fd())).await?;
+            let peer = visit.server.peer_addr()?;
+            let visitor = Box::new(TcpStream::from_std(visit.visitor)?);
+            io::Result::Ok((TcpStream::from_std(visit.server)?, peer, visitor))
+        };
+        loop {
+            match next().await {
+                Ok((server, peer, visitor)) => {
+                    drop(tokio::spawn(self.clone().admit(server, peer, Some(visitor), owner.clone())))
+                }
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
+            }
+        }
+    }
+
+    async fn admit(
+        self: Arc<Self>,
+        stream: TcpStream,
+        peer: SocketAddr,
+        visitor: Option<Box<TcpStream>>,
+        owner: Owner<S>,
+    ) -> Option<()> {
         let (roster, address) = (self.roster(), peer.ip().to_canonical());
         let (mut seat, mut client) = (owner.unwrap_or_else(|| roster.at(address)), Client::new(stream).ok()?);
+        client.visitor = visitor;
         if seat.kind == Tenancy::Strangers && S::ROLE != Role::DnsResolver {
             client.origin().hold(self.turned_away.take(MAX_TURNED_AWAY));
             // Boxed, so that a connection that needs none of this keeps no room for it.
@@ -185,7 +213,7 @@ impl<S: Service> Doors<S> {
     }
 
     /// With no task unless a packet goes upstream: a flood waits in the kernel's bounded queue.
-    async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>, local: SocketAddr, owner: Owner<S>) {
+    async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>, local: Socket, owner: Owner<S>) {
         let (mut packet, mut replies) = (vec![0; MAX_DATAGRAM], Vec::new());
         while socket.readable().await.is_ok() {
             self.take_packets((&socket, local), &owner, &mut packet, &mut replies);
@@ -208,7 +236,7 @@ impl<S: Service> Doors<S> {
     /// Reading and recording are one step under the lock, so that `drain` can wait them out.
     fn take_packets(
         &self,
-        (socket, local): (&Arc<UdpSocket>, SocketAddr),
+        (socket, local): (&Arc<UdpSocket>, Socket),
         owner: &Owner<S>,
         packet: &mut [u8],
         replies: &mut Vec<Reply>,
@@ -235,11 +263,16 @@ impl<S: Service> Doors<S> {
         &self,
         (roster, owner): (&Roster<S>, &Owner<S>),
         packet: &[u8],
-        (peer, local): (SocketAddr, SocketAddr),
+        (peer, local): (SocketAddr, Socket),
     ) -> Option<(Datagram, Caller, Arc<Life>)> {
         let address = peer.ip().to_canonical();
         let service = roster.service(&owner.clone().unwrap_or_else(|| roster.at(address))).ok()?;
-        let process = self.witness.as_ref().and_then(|witness| witness.ask((Socket::Udp(peer), local)));
+        if let Socket::Rejections(kind) = local {
+            service.note_rejection(kind.read(packet, address)?);
+            return None;
+        }
+        let process =
+            self.witness.as_ref().and_then(|witness| witness.ask((Socket::Udp(peer), local.address()?)));
         let life = service.sandbox().life.clone();
         let caller = Caller::new(address, process, None, &life.cut());
         Some((caller.attend_now(|| service.answer_datagram(packet)), caller, life))

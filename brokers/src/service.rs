@@ -12,7 +12,7 @@ use outgate_trace::{Event, Role};
 use serde::de::DeserializeOwned;
 
 use crate::link::FetchDoors;
-use crate::{Certificates, Client, Dialler, Sandbox, Vault};
+use crate::{Certificates, Client, Dialler, Rejection, Sandbox, Vault};
 
 /// One broker's work for one sandbox, under one profile of one policy.
 pub trait Service: Send + Sync + Sized + 'static {
@@ -42,6 +42,9 @@ pub trait Service: Send + Sync + Sized + 'static {
     fn answer_datagram(self: Arc<Self>, _packet: &[u8]) -> Datagram {
         Datagram::Now(None)
     }
+
+    /// The sandbox tried to reach an address where nothing listens, and the kernel turned it away.
+    fn note_rejection(&self, _rejection: Rejection) {}
 
     /// A connection outlives a switch, so each of its requests goes to this.
     fn latest(self: &Arc<Self>) -> Arc<Self> {

@@ -27,6 +27,7 @@ mod stop;
 mod summary;
 mod supervisor;
 mod telemetry;
+mod trust;
 mod watches;
 
 pub use api::{Api, ApiAddresses};
@@ -51,6 +52,7 @@ pub use state::State;
 pub use stop::{Selection, Switched, switch};
 pub use summary::{Refused, Summary};
 pub use supervisor::{run_alone, run_for_launcher};
+pub use trust::identity;
 pub use watches::Watch;
 
 /// A message for the operator. It must not panic if standard error has gone, as `eprintln!` would.

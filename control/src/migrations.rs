@@ -1,7 +1,7 @@
 //! The control database's tables, as each format has added to them.
 
 /// Applied in order. The database's `user_version` counts how many it has had.
-pub(crate) const MIGRATIONS: [&str; 4] = [
+pub(crate) const MIGRATIONS: [&str; 5] = [
     "
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY,
@@ -148,5 +148,31 @@ pub(crate) const MIGRATIONS: [&str; 4] = [
         settled INTEGER NOT NULL
     ) STRICT;
     CREATE INDEX shipments_by_collector ON shipments (settled, collector);
+",
+    "
+    CREATE INDEX sandboxes_by_age ON sandboxes (opened);
+    ALTER TABLE watched_files ADD COLUMN frozen TEXT;
+    CREATE TABLE untrusted_contents (sha256 TEXT PRIMARY KEY, sandbox TEXT NOT NULL, before TEXT NOT NULL) STRICT;
+    INSERT OR IGNORE INTO untrusted_contents
+        SELECT after, sandbox, before FROM watched_files WHERE after NOT IN (before, 'unreadable');
+    CREATE TABLE trusted_files (path TEXT PRIMARY KEY, sha256 TEXT NOT NULL, accepted INTEGER) STRICT;
+    CREATE TABLE writable_folders (
+        sandbox TEXT NOT NULL,
+        path TEXT NOT NULL,
+        identity TEXT NOT NULL,
+        started INTEGER NOT NULL,
+        ended INTEGER,
+        examined INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX writable_folders_by_sandbox ON writable_folders (sandbox);
+    CREATE INDEX writable_folders_by_path ON writable_folders (path, started);
+    CREATE INDEX writable_folders_by_identity ON writable_folders (identity, started);
+    CREATE TABLE accepted_policies (
+        sha256 TEXT NOT NULL,
+        path TEXT NOT NULL,
+        reach TEXT NOT NULL,
+        operator TEXT NOT NULL,
+        time TEXT NOT NULL
+    ) STRICT;
 ",
 ];

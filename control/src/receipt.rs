@@ -29,6 +29,9 @@ pub(crate) struct Receipt {
     ending: &'static str,
     exit_code: Option<u64>,
     timed_out: bool,
+    /// Under `run`: the limits that the command reached, and the files that it changed.
+    limits_reached: Value,
+    files: Value,
     labels: Detail,
     profile: String,
     policy: String,
@@ -139,6 +142,7 @@ impl Receipt {
             v: FORMAT_VERSION,
             sandbox: id.to_string(),
             heads,
+            limits_reached: Value::Array(Vec::new()),
             channels: profile.map(budgets).unwrap_or_default(),
             ..Self::default()
         };
@@ -247,6 +251,10 @@ impl Receipt {
                 self.ending = if ending == "sandbox.close" { "closed" } else { "paused" };
                 self.exit_code = event.number("exit_code");
                 self.timed_out = event.detail.get("timed_out").is_some_and(|flag| flag == true);
+                self.files = event.detail.get("files").cloned().unwrap_or_default();
+                if let Some(reached) = event.detail.get("limits_reached") {
+                    self.limits_reached.clone_from(reached);
+                }
             }
             (STOP_EVENT, _) => self.stops += 1,
             (SCAN_EVENT, Some(handed)) => {

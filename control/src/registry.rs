@@ -209,6 +209,12 @@ impl Registry {
         find(&self.database, &self.state, id.as_str())
     }
 
+    /// The ID of the sandbox that was opened last.
+    pub fn newest(&self) -> Result<Option<String>> {
+        let query = "SELECT id FROM sandboxes WHERE kind != ? ORDER BY opened DESC LIMIT 1";
+        Ok(self.database.query_row(query, [Kind::Appliance.name()], |row| row.get(0)).optional()?)
+    }
+
     /// The oldest first. An appliance's own trace is no sandbox, and is left out.
     pub fn list(&self) -> Result<Vec<Record>> {
         let mut query =

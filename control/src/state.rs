@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::BadInput;
 
-/// Of the folder's layout, of the store and of the quarantine. Each holds its own `FORMAT` file,
+/// Of the folder's layout, of the store, of the quarantine and of the homes. Each holds its own `FORMAT` file,
 /// since a store may be copied or mounted by itself.
 const FORMAT_VERSION: &str = "1";
 
@@ -26,7 +26,7 @@ impl State {
     /// For reading: nothing is created.
     pub fn at(root: &Path) -> Result<Self> {
         let state = Self { root: std::path::absolute(root)? };
-        for folder in [state.root.clone(), state.store(), state.quarantine()] {
+        for folder in [state.root.clone(), state.store(), state.quarantine(), state.homes()] {
             match fs::read_to_string(folder.join("FORMAT")) {
                 Ok(found) if !matches!(found.trim(), FORMAT_VERSION | "") => bail!(BadInput(format!(
                     "{} has format {:?}, and this Outgate reads {FORMAT_VERSION}; upgrade Outgate, or use another --state",
@@ -83,6 +83,20 @@ impl State {
 
     pub fn artifacts(&self) -> Quarantine {
         Quarantine::new(self.quarantine())
+    }
+
+    /// The home folders that `run` keeps for each project.
+    pub fn homes(&self) -> PathBuf {
+        self.root.join("homes")
+    }
+
+    pub fn create_homes(&self) -> io::Result<PathBuf> {
+        let homes = self.homes();
+        private_folder(&homes)?;
+        if !homes.join("FORMAT").exists() {
+            StagedFile::put(&homes, "FORMAT", format!("{FORMAT_VERSION}\n").as_bytes())?;
+        }
+        Ok(homes)
     }
 
     /// What `env` gives to clients. Nothing in it is secret.

@@ -21,19 +21,37 @@ pub struct Watch {
     pub after: Option<String>,
     /// Whether the file has since been seen as it was before.
     pub was_reverted: bool,
+    /// The [`crate::identity`] of the file, if the fence made that read-only.
+    pub frozen: Option<String>,
 }
 
 impl Registry {
+    /// What stands for the digest of a file that is missing or can't be read.
+    pub const UNREADABLE: &str = "unreadable";
+
     /// Before the sandbox starts, so that the record is there however it ends. A resumed sandbox is
     /// watched from where it first began, unless what it did then has been undone.
     pub fn watch(&self, id: &SandboxId, path: &Path, sha256: &str, contents: Option<&[u8]>) -> Result<()> {
         let values = params![id.as_str(), path.to_string_lossy(), sha256];
         self.database.execute(
-            "INSERT INTO watched_files VALUES (?1, ?2, ?3, NULL, 0) ON CONFLICT DO UPDATE
+            "INSERT INTO watched_files VALUES (?1, ?2, ?3, NULL, 0, NULL) ON CONFLICT DO UPDATE
              SET before = iif(reverted AND after != ?3, ?3, before), after = NULL, reverted = 0",
             values,
         )?;
         contents.map_or(Ok(()), |contents| self.keep_version(sha256, contents))
+    }
+
+    pub fn mark_frozen(&self, id: &SandboxId, path: &Path, identity: &str) -> Result<()> {
+        let values = params![id.as_str(), path.to_string_lossy(), identity];
+        self.database
+            .execute("UPDATE watched_files SET frozen = ?3 WHERE sandbox = ?1 AND path = ?2", values)?;
+        Ok(())
+    }
+
+    pub fn is_watched(&self, sandbox: &str, path: &Path) -> Result<bool> {
+        let mut query =
+            self.database.prepare_cached("SELECT 1 FROM watched_files WHERE sandbox = ? AND path = ?")?;
+        Ok(query.exists(params![sandbox, path.to_string_lossy()])?)
     }
 
     fn keep_version(&self, sha256: &str, contents: &[u8]) -> Result<()> {
@@ -61,6 +79,9 @@ impl Registry {
         let unchanged =
             "DELETE FROM watched_files WHERE sandbox = ?1 AND path = ?2 AND (?3 IS NULL OR before = ?3)";
         self.database.execute(unchanged, values)?;
+        if let Some(sha256) = left_as.filter(|sha256| *sha256 != Self::UNREADABLE) {
+            self.distrust(id, path, sha256)?;
+        }
         Ok(self
             .database
             .execute("UPDATE watched_files SET after = ?3 WHERE sandbox = ?1 AND path = ?2", values)?
@@ -76,15 +97,7 @@ impl Registry {
 
     /// A sandbox that is still running stays watched, from these contents on.
     pub fn accept(&self, watch: &Watch, sha256: &str, contents: Option<&[u8]>, operator: &str) -> Result<()> {
-        let values = params![
-            watch.sandbox,
-            watch.path.to_string_lossy(),
-            watch.before,
-            sha256,
-            operator,
-            crate::registry::now()
-        ];
-        self.database.execute("INSERT INTO acceptances VALUES (?, ?, ?, ?, ?, ?)", values)?;
+        self.note_acceptance(&watch.sandbox, &watch.path, &watch.before, sha256, operator)?;
         if watch.after.is_some() {
             return self.settle(&watch.sandbox, &watch.path, None).map(drop);
         }
@@ -92,6 +105,20 @@ impl Registry {
         self.database
             .execute("UPDATE watched_files SET before = ? WHERE sandbox = ? AND path = ?", values)?;
         contents.map_or(Ok(()), |contents| self.keep_version(sha256, contents))
+    }
+
+    pub fn note_acceptance(
+        &self,
+        sandbox: &str,
+        path: &Path,
+        before: &str,
+        after: &str,
+        operator: &str,
+    ) -> Result<()> {
+        let values =
+            params![sandbox, path.to_string_lossy(), before, after, operator, crate::registry::now()];
+        self.database.execute("INSERT INTO acceptances VALUES (?, ?, ?, ?, ?, ?)", values)?;
+        Ok(())
     }
 
     /// The oldest first.
@@ -106,9 +133,8 @@ impl Registry {
         self.select_watches(query, params![path.to_string_lossy(), sha256])
     }
 
-    pub(crate) fn watched_by(&self, id: &SandboxId) -> Result<Vec<PathBuf>> {
-        let watches = self.select_watches("SELECT * FROM watched_files WHERE sandbox = ?", [id.as_str()])?;
-        Ok(watches.into_iter().map(|watch| watch.path).collect())
+    pub fn watches_of(&self, id: &SandboxId) -> Result<Vec<Watch>> {
+        self.select_watches("SELECT * FROM watched_files WHERE sandbox = ?", [id.as_str()])
     }
 
     fn select_watches(&self, query: &str, values: impl rusqlite::Params) -> Result<Vec<Watch>> {
@@ -119,6 +145,7 @@ impl Registry {
                 before: row.get(2)?,
                 after: row.get(3)?,
                 was_reverted: row.get(4)?,
+                frozen: row.get(5)?,
             })
         };
         Ok(self.database.prepare_cached(query)?.query_map(values, watch)?.collect::<Result<_, _>>()?)

@@ -10,7 +10,7 @@ mod resolve;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use outgate_brokers::{Client, Context, Datagram, Dialler, Sandbox, Service, WildcardNames};
@@ -25,6 +25,7 @@ use crate::question::{Malformed, Question};
 /// How much of a malformed packet is kept as evidence.
 const MAX_RECORDED_BYTES: usize = 256;
 const UDP: &str = "udp";
+const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 pub struct DnsResolver {
     sandbox: Arc<Sandbox>,
@@ -153,7 +154,8 @@ impl DnsResolver {
         decision: NameDecision<'_>,
         (entry, transport): (Entry, &str),
     ) -> Result<Vec<IpAddr>, Refusal> {
-        let (addresses, rule) = match decision {
+        let (addresses, rule): (&[IpAddr], _) = match decision {
+            NameDecision::Loopback => (&LOOPBACK, None),
             NameDecision::Allowed(rule) => {
                 let own = host.name().and_then(|name| self.tcp_hosts.get(name));
                 (own.unwrap_or(&self.advertise.fetch), Some(rule.id.as_str()))
@@ -165,7 +167,8 @@ impl DnsResolver {
         let is_wanted = |address: &IpAddr| question.family().is_some_and(|family| family.has(*address));
         let addresses: Vec<_> =
             addresses.iter().copied().filter(is_wanted).take(reply::MAX_ANSWERS).collect();
-        let entry = entry.reason("steered").with("addresses", resolve::texts(&addresses));
+        let reason = if matches!(decision, NameDecision::Loopback) { "loopback" } else { "steered" };
+        let entry = entry.reason(reason).with("addresses", resolve::texts(&addresses));
         let entry = Entry { rule: rule.map(str::to_owned), ..entry };
         let recorded =
             if transport == UDP { self.sandbox.record_packet(entry) } else { self.sandbox.record(entry) };

@@ -23,7 +23,7 @@ pub(crate) fn cover(
     table: &OwnedFd,
 ) -> io::Result<()> {
     let table = io::read_to_string(File::from(table.try_clone()?))?;
-    sys::leave_mount_namespace().doing("make a mount namespace")?;
+    sys::leave_namespace(libc::CLONE_NEWNS).doing("make a mount namespace")?;
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     mount::mount(
         "outgate",

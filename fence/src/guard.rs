@@ -1,5 +1,7 @@
-//! Protection is a mount, and the kernel takes a mount away when the host renames another file over
-//! its name. This notices that.
+//! Notices that a protected file has lost its protection.
+//!
+//! In a writable folder, a file is hidden or frozen by a mount, and the kernel takes that mount away
+//! when the host renames another file over its name.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +15,7 @@ const RECHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 pub(crate) struct Guard {
     table: File,
-    /// Each path, and the mount that is on it.
+    /// Each path, and the mount that it leads to.
     mounts: Vec<(PathBuf, u64)>,
 }
 
@@ -39,5 +41,5 @@ impl Guard {
 }
 
 fn mount_on(path: &Path) -> Option<u64> {
-    statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MNT_ID).ok().map(|found| found.stx_mnt_id)
+    statx(CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok().map(|found| found.stx_mnt_id)
 }

@@ -1,23 +1,18 @@
 //! Looks into a sandbox that is running, to see which process has a socket.
 
 use std::fs;
-use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::process::Pid;
 
-use crate::{Namespace, Socket};
+use crate::Socket;
 
 /// By a process of it. Whoever holds this knows when that one has ended.
 #[derive(Debug, Clone, Copy)]
 pub struct Inside(pub Pid);
 
 impl Inside {
-    pub fn network(self) -> io::Result<Namespace> {
-        Namespace::at(Path::new(&format!("/proc/{}/ns/net", self.0.as_raw_pid())))
-    }
-
     /// The ID, as the sandbox numbers it, and the executable of a process that has `client` open to `server`.
     pub fn process_behind(self, client: Socket, server: SocketAddr) -> Option<(u32, PathBuf)> {
         let (own, protocol) = (
@@ -34,10 +29,8 @@ impl Inside {
             fs::read_to_string(format!("{own}/net/{protocol}{family}")).ok()?.lines().find_map(|line| {
                 let fields: Vec<_> = line.split_whitespace().collect();
                 let (local, remote) = (listed_address(fields.get(1)?)?, listed_address(fields.get(2)?)?);
-                fields
-                    .get(9)
-                    .filter(|_| is(local, client.address()) && is(remote, server))
-                    .map(|inode| format!("socket:[{inode}]"))
+                let is_it = is(local, client.address()?) && is(remote, server);
+                fields.get(9).filter(|_| is_it).map(|inode| format!("socket:[{inode}]"))
             })
         })?;
 

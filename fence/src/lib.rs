@@ -1,37 +1,50 @@
 //! The kernel's side of Outgate: the namespaces around a sandbox, and the confinement of a broker.
 
+mod cgroup;
 mod channel;
 mod confine;
 mod covering;
 mod guard;
 mod init;
 mod inside;
-mod layer;
+mod layout;
 mod mounts;
 mod namespace;
+mod nesting;
+mod netlink;
 mod network;
 mod paths;
+mod plan;
 mod privileges;
+mod publish;
+mod rejections;
+mod root;
 mod sandbox;
 mod seccomp;
-mod snapshot;
+mod socket;
 mod streams;
 mod supervise;
 #[allow(unsafe_code)]
 mod sys;
 mod terminal;
+mod usage;
 
 use std::fmt::Display;
 use std::io;
 
+pub use cgroup::ControlGroup;
 pub use channel::Channel;
 pub use confine::{Confinement, Needs, confine, raise_open_file_limit};
 pub use init::init;
 pub use inside::Inside;
 pub use namespace::{ENTER_COMMAND, Interfaces, Namespace, work_inside};
-pub use network::LOCAL_IPV6;
+pub use network::{LOCAL_IPV6, SANDBOX_ADDRESSES, has_ipv6, is_link_to_brokers};
 pub use paths::{host_sockets, links_on_the_way};
-pub use sandbox::{Ended, INIT_COMMAND, OWN_FOLDER, Plan, Report, Sandbox, Socket, Start};
+pub use plan::{Files, Limits, Mount, OWN_FOLDER, Plan, Source, Start, TEMPORARY_FOLDERS};
+pub use publish::{Visit, receive_visit};
+pub use rejections::{Rejection, RejectionKind};
+pub use sandbox::{Ended, Handles, INIT_COMMAND, Observations, Report, Sandbox};
+pub use socket::Socket;
 pub use sys::keep_descriptors_private;
 
 /// Says which step failed, since an errno alone helps nobody.

@@ -20,7 +20,7 @@ pub const ENTER_COMMAND: &str = "fence-enter";
 const IDLE_TUNNELS: [&str; 9] =
     ["tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"];
 
-pub struct Namespace(File);
+pub struct Namespace(pub(crate) File);
 
 /// The namespace's list of interfaces, which stays up to date.
 pub struct Interfaces {

@@ -86,10 +86,6 @@ impl MountTable {
         Ok(Self(table.split(|byte| *byte == b'\n').filter_map(mount).collect()))
     }
 
-    pub(crate) fn has_mounts_below(&self, folder: &Path) -> bool {
-        self.0.iter().any(|mount| mount.point != folder && mount.point.starts_with(folder))
-    }
-
     /// The other paths at which bind mounts show the same file.
     pub(crate) fn aliases(&self, path: &Path) -> Vec<PathBuf> {
         let rebase = |path: &Path, from: &Path, to: &Path| {

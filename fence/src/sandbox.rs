@@ -1,73 +1,40 @@
 //! A fenced command, as its launcher sees it.
 
-use std::ffi::OsString;
 use std::fs;
 use std::io::{self, IsTerminal};
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Mutex;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, waitpid};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, WaitStatus, waitpid};
 use serde::{Deserialize, Serialize};
 
 use crate::terminal::Terminal;
-use crate::{Channel, sys};
+use crate::{Channel, ControlGroup, Namespace, Plan, Start, sys};
 
 /// The argument with which the launcher starts itself inside the namespaces, to run [`crate::init`].
 pub const INIT_COMMAND: &str = "fence-init";
-
-/// Where the sandbox finds the files that Outgate gives it.
-pub const OWN_FOLDER: &str = "/run/outgate";
-
-/// What the sandbox can see. All paths are absolute.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Plan {
-    pub folder: PathBuf,
-    /// Writes to these reach the host.
-    pub writable: Vec<PathBuf>,
-    /// Writes to these go to a layer in memory.
-    pub throwaway: Vec<PathBuf>,
-    /// These start empty, in memory.
-    pub emptied: Vec<PathBuf>,
-    /// These look empty, and can't be moved or replaced.
-    pub hidden: Vec<PathBuf>,
-    /// Hidden files that the host may rotate. Nothing that it adds to their folders is seen.
-    pub rotating: Vec<PathBuf>,
-    /// The host's sockets. They are hidden too, but may come and go.
-    pub host_sockets: Vec<PathBuf>,
-    /// These can be read, but not changed, moved or replaced.
-    pub frozen: Vec<PathBuf>,
-    /// Bound inside, and handed to the launcher in this order.
-    pub sockets: Vec<Socket>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Socket {
-    Tcp(SocketAddr),
-    Udp(SocketAddr),
-}
-
-/// The rest, which has to wait for the brokers.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Start {
-    pub command: Vec<OsString>,
-    pub variables: Vec<(OsString, OsString)>,
-    /// Read-only contents. A path outside [`OWN_FOLDER`] is replaced only if it exists.
-    pub files: Vec<(Vec<PathBuf>, String)>,
-    /// Files that the command may change, each alone in a private folder.
-    pub seeded: Vec<(PathBuf, Vec<u8>)>,
-    pub ttl: Option<Duration>,
-}
 
 /// What the kernel gave.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
     pub landlock: u32,
-    /// Folders that should have been throwaway but took no overlay.
-    pub read_only: Vec<PathBuf>,
+}
+
+/// What the first process saw while the command ran.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Observations {
+    /// The protected file that the host replaced, if that is why the sandbox was killed.
+    pub exposed: Option<PathBuf>,
+    /// Why a file that was given as a standard stream didn't take all of the output.
+    pub output_lost: Option<String>,
+    pub reached_processes: bool,
+    pub filled_folders: bool,
+    /// The programs that tried to start a sandbox of their own, each followed by its ancestors.
+    pub nesting_programs: Vec<String>,
+    /// The first entries that the command left in /tmp and /var/tmp.
+    pub left_behind: Vec<String>,
 }
 
 /// Each step of the first process is answered with its result or with a message for the user.
@@ -93,18 +60,14 @@ pub(crate) enum Order {
 pub(crate) enum News {
     Stopped { for_the_terminal: bool },
     StillStopped,
-    Exposed(PathBuf),
-    OutputLost(String),
+    Ended(Observations),
 }
 
 #[derive(Debug)]
 pub struct Ended {
     /// The command's exit code, or 128 plus its signal.
     pub code: u8,
-    /// The protected file that the host replaced, if that is why the sandbox was killed.
-    pub exposed: Option<PathBuf>,
-    /// Why a file that was given as a standard stream didn't take all of the output.
-    pub output_lost: Option<String>,
+    pub seen: Observations,
     pub had_terminal: bool,
 }
 
@@ -116,10 +79,18 @@ pub struct Sandbox {
     lends_terminal: bool,
 }
 
+/// What the launcher is handed when the namespaces are ready.
+pub struct Handles {
+    /// In the order of the plan's.
+    pub sockets: Vec<OwnedFd>,
+    /// Where further sockets of the brokers are bound.
+    pub gateway: Arc<Namespace>,
+}
+
 impl Sandbox {
-    /// Makes the namespaces and returns the sockets bound inside them. Dropping the value, or this
-    /// process's death, ends everything in them.
-    pub fn create(plan: &Plan) -> io::Result<(Self, Vec<OwnedFd>)> {
+    /// Makes the namespaces. `published` are listeners on the host, each for the same port inside.
+    /// Dropping the value, or this process's death, ends everything in the namespaces.
+    pub fn create(plan: &Plan, published: Vec<OwnedFd>) -> io::Result<(Self, Handles)> {
         let (ours, theirs) = UnixStream::pair()?;
         let init =
             sys::spawn_in_namespaces(INIT_COMMAND, theirs.as_fd()).map_err(|error| forbidden(&error))?;
@@ -128,25 +99,33 @@ impl Sandbox {
         let lends_terminal = terminal.as_ref().is_some_and(Terminal::can_be_lent);
         let sandbox = Self { channel: ours.into(), sending: Mutex::new(()), init, terminal, lends_terminal };
         let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        sandbox.channel.send(&(plan, Caller { user, group, lends_terminal }), &[])?;
-        let ((), sockets) = sandbox.step()?;
-        Ok((sandbox, sockets))
+        let published: Vec<_> = published.iter().map(AsFd::as_fd).collect();
+        sandbox.channel.send(&(plan, Caller { user, group, lends_terminal }), &published)?;
+        let ((), mut sockets) = sandbox.step()?;
+        let gateway = sockets.pop().ok_or_else(|| io::Error::other("the sandbox has no gateway"))?;
+        Ok((sandbox, Handles { sockets, gateway: Arc::new(Namespace(gateway.into())) }))
     }
 
     /// Returns once the command is running.
-    pub fn start(&self, start: &Start) -> io::Result<Report> {
+    pub fn start(&self, start: &Start, group: &ControlGroup) -> io::Result<Report> {
         if let Some(terminal) =
             self.terminal.as_ref().filter(|terminal| self.lends_terminal && terminal.is_ours())
         {
             // Only a first process that has already failed has no group, and its message says why.
             _ = terminal.lend(self.init);
         }
-        self.send(start);
+        // If the first process has gone, the next receive says so.
+        _ = self.channel.send(start, &group.entrances());
         self.step().map(|(report, _)| report).inspect_err(|_| drop(self.wait()))
     }
 
     pub fn inside(&self) -> crate::Inside {
         crate::Inside(self.init)
+    }
+
+    /// A descriptor that becomes readable once every process inside is gone.
+    pub fn end_notice(&self) -> io::Result<OwnedFd> {
+        Ok(rustix::process::pidfd_open(self.init, PidfdFlags::empty())?)
     }
 
     pub fn signal(&self, signal: i32) {
@@ -157,11 +136,10 @@ impl Sandbox {
     pub fn wait(&self) -> io::Result<Ended> {
         // Only at a keyboard does a stop of the command stop us too, so that the shell gets its turn.
         let keyboard = self.terminal.as_ref().filter(|_| io::stdin().is_terminal());
-        let (mut exposed, mut output_lost) = (None, None);
+        let mut seen = Observations::default();
         while let Ok(news) = self.channel.receive_small() {
             match (news, keyboard) {
-                (News::Exposed(path), _) => exposed = Some(path),
-                (News::OutputLost(cause), _) => output_lost = Some(cause),
+                (News::Ended(observations), _) => seen = observations,
                 (News::Stopped { for_the_terminal: true }, Some(terminal)) if terminal.is_ours() => {
                     self.send(&Order::Resume { in_foreground: true });
                 }
@@ -179,7 +157,7 @@ impl Sandbox {
             .map(|(_, status)| exit_code(status))
             .ok_or_else(|| io::Error::other("the sandbox gave no status"))?;
         self.terminal.iter().for_each(|terminal| terminal.take_back(code > 128));
-        Ok(Ended { code, exposed, output_lost, had_terminal: self.terminal.is_some() })
+        Ok(Ended { code, seen, had_terminal: self.terminal.is_some() })
     }
 
     /// If the first process has gone, the next receive says so.

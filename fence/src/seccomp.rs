@@ -114,14 +114,17 @@ pub(crate) fn for_broker(dials: bool) -> io::Result<()> {
 }
 
 /// `guard_group` is for a sandbox that shares our process group on a kernel that can't scope signals.
-pub(crate) fn for_sandbox(guard_group: bool) -> io::Result<()> {
+/// With `refuses_nesting`, another filter answers for user namespaces, and this one must not overrule it.
+pub(crate) fn for_sandbox(guard_group: bool, refuses_nesting: bool) -> io::Result<()> {
     let mut refused = Calls::default();
     // None of these is confined by a namespace.
     refused.any(&[SYS_add_key, SYS_request_key, SYS_keyctl, SYS_bpf, SYS_syslog, SYS_open_by_handle_at]);
     // A nested user namespace would hand capabilities back.
     refused.any(&[SYS_setns]);
-    refused.when(SYS_unshare, [has(0, CLONE_NEWUSER)]);
-    refused.when(SYS_clone, [has(0, CLONE_NEWUSER)]);
+    if !refuses_nesting {
+        refused.when(SYS_unshare, [has(0, CLONE_NEWUSER)]);
+        refused.when(SYS_clone, [has(0, CLONE_NEWUSER)]);
+    }
     for request in [TIOCSTI, TIOCLINUX, TIOCSETD] {
         refused.when(SYS_ioctl, [equals(1, request)]);
     }

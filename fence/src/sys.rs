@@ -2,12 +2,13 @@
 
 use std::ffi::CString;
 use std::io;
-use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::ptr;
 
 use libc::{c_char, c_int, c_long, c_ulong};
-use rustix::process::Pid;
+use rustix::process::{Pid, Resource, Rlimit};
 
 /// Where the sandbox's first process finds its channel.
 const CHANNEL_FD: c_int = 3;
@@ -80,8 +81,16 @@ pub(crate) fn take_channel() -> io::Result<OwnedFd> {
 
 /// Sets `MOUNT_ATTR_*` flags on a mount and on everything below it.
 pub(crate) fn restrict_mounts(mount: BorrowedFd<'_>, flags: u64) -> io::Result<()> {
+    set_mount_flags(mount, flags, libc::AT_EMPTY_PATH | libc::AT_RECURSIVE)
+}
+
+/// Sets `MOUNT_ATTR_*` flags on one mount alone.
+pub(crate) fn restrict_mount(mount: BorrowedFd<'_>, flags: u64) -> io::Result<()> {
+    set_mount_flags(mount, flags, libc::AT_EMPTY_PATH)
+}
+
+fn set_mount_flags(mount: BorrowedFd<'_>, flags: u64, lookup: c_int) -> io::Result<()> {
     let attributes = libc::mount_attr { attr_set: flags, attr_clr: 0, propagation: 0, userns_fd: 0 };
-    let lookup = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     // SAFETY: the kernel only reads the path and `attributes`, whose size is given.
     check(unsafe {
         libc::syscall(
@@ -96,27 +105,67 @@ pub(crate) fn restrict_mounts(mount: BorrowedFd<'_>, flags: u64) -> io::Result<(
     .map(drop)
 }
 
-/// Brings `lo` up and gives it `extra` as a second address.
-pub(crate) fn raise_loopback(socket: BorrowedFd<'_>, extra: Ipv4Addr) -> io::Result<()> {
-    let request = |name: &[u8], value| {
-        let mut ifr_name = [0; libc::IFNAMSIZ];
-        ifr_name.iter_mut().zip(name).for_each(|(slot, byte)| *slot = *byte as c_char);
-        libc::ifreq { ifr_name, ifr_ifru: value }
+/// Has the command join its control groups, and lower its limit on processes, just before it execs.
+pub(crate) fn limit_child(command: &mut Command, processes: u64, control_groups: Vec<OwnedFd>) {
+    let inherited = rustix::process::getrlimit(Resource::Nproc).maximum;
+    let processes = Some(inherited.map_or(processes, |lower| lower.min(processes)));
+    let apply = move || {
+        for group in &control_groups {
+            rustix::io::write(group, b"0")?;
+        }
+        Ok(rustix::process::setrlimit(Resource::Nproc, Rlimit { current: processes, maximum: processes })?)
     };
-    let up = request(
-        b"lo",
-        libc::__c_anonymous_ifr_ifru { ifru_flags: (libc::IFF_UP | libc::IFF_RUNNING) as i16 },
-    );
-    // A sockaddr_in: two bytes of port, then the address.
-    let mut sa_data = [0; 14];
-    sa_data[2..6].copy_from_slice(&extra.octets().map(|octet| octet as c_char));
-    let ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as u16, sa_data };
-    let alias = request(b"lo:1", libc::__c_anonymous_ifr_ifru { ifru_addr });
-    // SAFETY: each ioctl reads one `ifreq`, and the member of it that was set above.
+    // SAFETY: the closure allocates nothing, takes no lock and makes only system calls.
+    unsafe { command.pre_exec(apply) };
+}
+
+fn program_of(steps: &[libc::sock_filter]) -> libc::sock_fprog {
+    libc::sock_fprog { len: steps.len() as u16, filter: steps.as_ptr().cast_mut() }
+}
+
+/// Lets the socket receive only the packets that this classic BPF program keeps.
+pub(crate) fn attach_socket_filter(socket: BorrowedFd<'_>, steps: &[libc::sock_filter]) -> io::Result<()> {
+    let program = program_of(steps);
+    let size = size_of_val(&program) as libc::socklen_t;
+    // SAFETY: the kernel only reads `program` and the steps that it points at, which outlive the call.
+    check(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_ATTACH_FILTER,
+            (&raw const program).cast(),
+            size,
+        )
+    })
+    .map(drop)
+}
+
+/// Installs a seccomp filter, and returns the descriptor on which its notifications arrive.
+pub(crate) fn install_seccomp_listener(steps: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    let program = program_of(steps);
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+    // SAFETY: the kernel only reads `program` and its steps, and returns a descriptor that nothing else owns.
     unsafe {
-        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const up))?;
-        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFADDR as _, &raw const alias)).map(drop)
+        check(libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program))
+            .map(|fd| OwnedFd::from_raw_fd(fd as c_int))
     }
+}
+
+/// Waits for a system call that the listener's filter has held.
+pub(crate) fn next_seccomp_call(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_notif> {
+    let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+    let mut call = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    // SAFETY: the request's number has the size of `call` in it, and the kernel writes no more than that.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) })?;
+    Ok(call)
+}
+
+/// Makes a held system call fail with `errno`.
+pub(crate) fn fail_seccomp_call(listener: BorrowedFd<'_>, id: u64, errno: c_int) -> io::Result<()> {
+    let answer = libc::seccomp_notif_resp { id, val: 0, error: -errno, flags: 0 };
+    // SAFETY: the kernel only reads `answer`, whose size is in the request's number.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) })
+        .map(drop)
 }
 
 pub(crate) fn is_down(socket: BorrowedFd<'_>, interface: &str) -> bool {
@@ -148,9 +197,10 @@ pub(crate) fn owner_of(namespace: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     }
 }
 
-pub(crate) fn leave_mount_namespace() -> io::Result<()> {
-    // SAFETY: this flag leaves descriptors and memory as they are.
-    check(unsafe { libc::unshare(libc::CLONE_NEWNS) }).map(drop)
+/// Moves this thread to a new namespace of one kind: `CLONE_NEWNS` or `CLONE_NEWNET`.
+pub(crate) fn leave_namespace(kind: c_int) -> io::Result<()> {
+    // SAFETY: these two flags leave descriptors and memory as they are.
+    check(unsafe { libc::unshare(kind & (libc::CLONE_NEWNS | libc::CLONE_NEWNET)) }).map(drop)
 }
 
 /// The kernel's Landlock version, or 0 if it has none.

@@ -147,14 +147,18 @@ impl FetchBroker {
     }
 
     fn budget(&self, rule: &Rule) -> Budget {
-        let profile = &self.sandbox.profile;
         match rule.max_bytes_out {
             Some(limit) => Budget { name: rule.budget_name.clone(), limit, key: rule.id.clone() },
-            None => Budget {
-                name: Budget::SHARED.to_owned(),
-                limit: profile.max_bytes_out,
-                key: profile.key("fetch.max_bytes_out"),
-            },
+            None => self.shared_budget(),
+        }
+    }
+
+    pub(crate) fn shared_budget(&self) -> Budget {
+        let profile = &self.sandbox.profile;
+        Budget {
+            name: Budget::SHARED.to_owned(),
+            limit: profile.max_bytes_out,
+            key: profile.key("fetch.max_bytes_out"),
         }
     }
 }

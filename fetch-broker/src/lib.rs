@@ -18,6 +18,8 @@ pub mod fuzzing;
 mod git;
 mod headers;
 mod hello;
+mod host_ports;
+mod no_route;
 mod outgoing;
 mod pool;
 mod redirect;
@@ -32,12 +34,16 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use outgate_brokers::{Certificates, Client, Context, Dialler, Sandbox, Service, Vault, WildcardNames};
+use outgate_brokers::link::HostPorts;
+use outgate_brokers::{
+    Certificates, Client, Context, Dialler, Rejection, Sandbox, Service, Vault, WildcardNames,
+};
 use outgate_policy::{Host, Scheme};
 use outgate_trace::{Event, Role};
 use parking_lot::Mutex;
 
 use crate::admit::Allowances;
+use crate::no_route::Attempts;
 use crate::redirect::Redirects;
 use crate::screen::Buffers;
 use crate::token::Token;
@@ -55,6 +61,8 @@ pub struct FetchBroker {
     ports: BTreeSet<u16>,
     /// By the address that each is steered to.
     tcp_hosts: HashMap<IpAddr, Host>,
+    host_ports: HostPorts,
+    no_route: Arc<Mutex<Attempts>>,
 }
 
 impl Service for FetchBroker {
@@ -73,16 +81,27 @@ impl Service for FetchBroker {
     }
 
     fn renew(&self, context: Context, (): &()) -> io::Result<Self> {
-        Ok(Self::new(context, self.allowances.clone(), self.redirects.clone(), self.buffers.clone()))
+        let next = Self::new(context, self.allowances.clone(), self.redirects.clone(), self.buffers.clone());
+        Ok(Self { no_route: self.no_route.clone(), ..next })
     }
 
     fn sandbox(&self) -> &Arc<Sandbox> {
         &self.sandbox
     }
 
+    fn note_rejection(&self, rejection: Rejection) {
+        self.record_no_route(rejection);
+    }
+
     /// Here and further in, each phase is boxed, so that a tunnel keeps no room for those that it is past.
     async fn serve(self: Arc<Self>, mut client: Client) {
         // Before any byte is awaited, since in many protocols the server speaks first.
+        if let Some(visitor) = client.take_visitor() {
+            return Box::pin(self.serve_published(client, visitor)).await;
+        }
+        if let Some(port) = self.forwarded_port(&client) {
+            return Box::pin(self.serve_forwarded(client, port)).await;
+        }
         if let Some(destination) = self.plain_tcp_destination(&client) {
             return Box::pin(self.serve_steered_tcp(client, destination)).await;
         }
@@ -108,6 +127,8 @@ impl FetchBroker {
         Self {
             ports: sandbox.profile.fetch_ports(),
             tcp_hosts: tcp_hosts.collect(),
+            host_ports: fetch_doors.host_ports,
+            no_route: Arc::default(),
             token: Token::new(fetch_doors.token_sha256),
             allowances,
             redirects,

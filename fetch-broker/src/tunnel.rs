@@ -77,7 +77,7 @@ impl FetchBroker {
         }
     }
 
-    async fn dial(&self, permit: &Arc<Permit>, route: &Route) -> Result<Relay, Refusal> {
+    pub(crate) async fn dial(&self, permit: &Arc<Permit>, route: &Route) -> Result<Relay, Refusal> {
         let (origin, address) = self.dialler.connect(permit.recorded(), route).await?;
         permit.reached(address);
         Ok(Relay::new(origin, permit.clone()))

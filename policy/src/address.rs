@@ -56,6 +56,11 @@ impl<'a> Guard<'a> {
         Self { profile: Some(profile), own, rule: &registry.id, opened: None }
     }
 
+    /// For a port of the host's loopback that the operator forwarded.
+    pub fn for_host_port(profile: &'a Profile, own: &'a OwnAddresses) -> Self {
+        Self { profile: Some(profile), own, rule: "run.forward", opened: None }
+    }
+
     /// For a bucket to release to, or clamd. They are often private, and denied to the sandbox itself.
     pub fn for_operator(own: &'a OwnAddresses) -> Self {
         Self { profile: None, own, rule: "the policy", opened: None }

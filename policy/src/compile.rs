@@ -63,6 +63,7 @@ impl Policy {
             collector: crate::control::recipient(file.trace.otlp, file.trace.otlp_credential, &compiler)?,
             trace_retention: file.trace.retention.map(|retention| retention.0.0),
             shutdown_grace: file.limits.shutdown_grace.map(|grace| grace.0.0),
+            run: crate::run::compile(file.run)?,
             listen,
             advertise,
             tcp_addresses,

@@ -14,6 +14,8 @@ pub enum NameDecision<'a> {
     Fetch(Option<&'a str>),
     Packages(Option<&'a str>),
     Upload,
+    /// `localhost` or a name below it, which is the sandbox itself (RFC 6761).
+    Loopback,
 }
 
 impl Profile {
@@ -37,6 +39,9 @@ impl Profile {
         match (allowing, redirecting) {
             (Some(rule), _) if !host.is_internal() => Ok(NameDecision::Allowed(rule)),
             (_, Some(rule)) if !host.is_internal() => Ok(NameDecision::Fetch(Some(&rule.id))),
+            _ if host.is("localhost") || host.parents().any(|parent| parent == "localhost") => {
+                Ok(NameDecision::Loopback)
+            }
             _ if is_search_miss => Err(Refusal::new(
                 Reason::SearchSuffix,
                 format!("{host} ends in a search suffix"),

@@ -17,6 +17,7 @@ mod model;
 mod packages;
 mod path;
 mod reason;
+mod run;
 mod target;
 mod text;
 mod units;
@@ -40,6 +41,7 @@ pub use packages::{
     Ecosystem, FILES_MIRROR, Packages, PinnedFile, ProvenanceNeed, Registry, Selector, Subject,
 };
 pub use reason::{Fault, Reason, Refusal};
+pub use run::{HomeKind, RunSettings, parse_memory};
 pub use target::{Destination, Scheme, Target};
 pub use text::decode_text;
 pub use units::{Rate, Size, parse_age, parse_duration};

@@ -12,7 +12,7 @@ use crate::fetch::Denies;
 use crate::host::HostIndex;
 use crate::{
     Api, Approvals, Artifacts, Diagnostic, Host, HostPattern, Kind, Packages, Recipient, Registry, Rule,
-    Scan, Size, Uploads, Upstream,
+    RunSettings, Scan, Size, Uploads, Upstream,
 };
 
 /// The name of the profile that the top level of the file describes.
@@ -25,6 +25,7 @@ pub struct Policy {
     pub digest: String,
     pub profiles: BTreeMap<String, Arc<Profile>>,
     pub credentials: Vec<Credential>,
+    pub run: RunSettings,
     pub listen: Listen<Vec<SocketAddr>>,
     /// What the resolver answers. Empty means the listening address.
     pub advertise: Listen<Vec<IpAddr>>,

@@ -76,6 +76,7 @@ reasons! {
     AddressNotAllowed "address-not-allowed" Policy 403,
     AddressForbidden "address-forbidden" Policy 403,
     OwnAddress "own-address" Policy 403,
+    NoRoute "no-route" Policy 403,
     SearchSuffix "search-suffix" Policy 403,
     NotSupported "not-supported" Policy 403,
     PackageNotPinned "package-not-pinned" Policy 403,

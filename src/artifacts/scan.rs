@@ -14,7 +14,7 @@ use super::{Ambiguity, choose, open_if_sound, print_rows, show};
 use crate::Answer;
 use crate::cli::ScanFiles;
 use crate::output::{self, count};
-use crate::settings::{DEFAULT_POLICY, Settings};
+use crate::settings::Settings;
 
 pub(super) fn again(settings: &Settings, id: &SandboxId, chosen: &[String]) -> Result<Answer> {
     let terms = settings.read_policy()?.terms();
@@ -38,7 +38,7 @@ pub(super) fn again(settings: &Settings, id: &SandboxId, chosen: &[String]) -> R
 
 /// Needs no policy, but heeds one that is there.
 pub(super) fn local(settings: &Settings, options: &ScanFiles) -> Result<Answer> {
-    let has_policy = settings.policy != Path::new(DEFAULT_POLICY) || settings.policy.exists();
+    let has_policy = settings.is_policy_named() || settings.policy.exists();
     let terms = if has_policy { settings.read_policy()?.terms() } else { Terms::defaults()? };
     let profile = terms.policy.profile(&options.choice.profile).map_err(BadInput)?;
     let kind = match (&options.kind, &profile.upload) {

@@ -61,7 +61,7 @@ pub(crate) fn run(settings: &Settings, options: &Attach) -> Result<Answer> {
     };
     let Attachment { state, id, .. } = &attachment;
     receipt.map_or(Ok(()), |place| place.write(state, id))?;
-    crate::summary::print(settings, state, id, &ending.words(), ending.detail())?;
+    crate::summary::print(settings, state, id, &ending.words(), ending.detail(), &[])?;
     Ok(if matches!(ending, Ending::Exposed(_)) { Answer::No } else { Answer::Yes })
 }
 
@@ -94,11 +94,11 @@ impl Attachment<'_> {
         let on_change = move |ready: Option<&_>| _ = ready.is_none().then(|| tell.send(News::Closed));
         let (launcher, ready) = Launcher::start(desk.clone(), instance, witnesses, on_change)?;
 
-        let watched = Watched::begin(&state, &opening, None)?;
+        let watched = Watched::begin(&state, &opening)?;
         self.announce(json!(ready.pids))?;
         let ending = self.wait(self.options.ttl, Some(&desk), || Ok(true))?;
         launcher.close(ending.detail().into_iter().chain(opening.closing_digests()()).collect())?;
-        watched.end(None).map(|()| ending)
+        watched.end(self.settings).map(|()| ending)
     }
 
     /// It has the ports of every profile, since no more can be added after a switch.

@@ -96,7 +96,7 @@ impl Target {
     /// Returns whether its resolver and its system's roots could be replaced.
     pub(super) fn give_settings(&self, roots: &str) -> bool {
         let files = vec![
-            (vec!["/etc/resolv.conf".into()], network::resolv_conf()),
+            (vec!["/etc/resolv.conf".into()], network::resolv_conf(network::ATTACHED_RESOLVER)),
             (outgate_control::USUAL_BUNDLES.map(PathBuf::from).into(), roots.to_owned()),
         ];
         let covered = self.process.map_or(Err(io::Error::other("no process was named")), |process| {
@@ -105,7 +105,7 @@ impl Target {
         let note = |error: &io::Error| {
             output::note(format_args!(
                 "not all of its files could be replaced, since {error}; it needs `nameserver {}` and the settings of `outgate env --attach`",
-                network::RESOLVER
+                network::ATTACHED_RESOLVER
             ))
         };
         covered.inspect_err(note).is_ok()

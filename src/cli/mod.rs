@@ -2,14 +2,14 @@
 
 mod artifacts;
 mod deploying;
+mod existing;
 mod operating;
 mod pkg;
 mod policy;
 mod proving;
+mod run;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use outgate_policy::DEFAULT_PROFILE;
@@ -21,6 +21,7 @@ pub(crate) use operating::{ApprovalsCommand, BreakGlass, Open, SandboxCommand, S
 pub(crate) use pkg::{Accept, Pin, PkgCommand, Purge, Stage, Verify};
 pub(crate) use policy::{Explain, Import, PolicyCommand, Source};
 pub(crate) use proving::{Canary, CanaryPlace, Check, CheckFormat, Report, Review, ReviewFormat, Work};
+pub(crate) use run::{ClearHomes, HomeCommand, Run};
 
 use crate::settings::Settings;
 
@@ -28,7 +29,9 @@ pub(crate) const DEFAULT_INSTANCE: &str = "default";
 
 #[derive(Parser)]
 #[command(name = "outgate", version, about)]
-#[command(after_help = "Exit codes: 0 success, 1 a negative answer, 2 bad input, 3 a failure of Outgate.")]
+#[command(
+    after_help = "`last` stands for the newest sandbox's ID.\nExit codes: 0 success, 1 a negative answer, 2 bad input, 3 a failure of Outgate."
+)]
 pub(crate) struct Cli {
     #[command(flatten)]
     pub(crate) settings: Settings,
@@ -44,7 +47,10 @@ pub(crate) enum Command {
     Init(Init),
     /// Run a command with the four brokers as its only network
     #[command(after_help = "Exits as the command did, or with 125 if it could not be started.")]
-    Run(Run),
+    Run(Box<Run>),
+    /// List and clear the home folders that `run` keeps for each project
+    #[command(subcommand)]
+    Home(HomeCommand),
     /// Give the brokers to a running sandbox that has only loopback
     Attach(Attach),
     /// Run every role on the [listen] addresses, for sandboxes that something else isolates
@@ -96,6 +102,8 @@ pub(crate) enum Command {
     FenceEnter,
     #[command(name = outgate_workers::COMMAND, hide = true)]
     ArtifactWorker,
+    #[command(name = crate::workspace::COMMAND, hide = true)]
+    RunWorkspace,
 }
 
 #[derive(Args)]
@@ -131,33 +139,6 @@ pub(crate) struct SandboxOptions {
     /// Serve packages from the store alone, and never contact a registry
     #[arg(long)]
     pub(crate) offline: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Run {
-    /// The sandbox's ID, which can be used once [default: generated]
-    #[arg(long)]
-    pub(crate) id: Option<SandboxId>,
-    #[command(flatten)]
-    pub(crate) sandbox: SandboxOptions,
-    /// Kill everything in the sandbox after this long, such as 30m
-    #[arg(long, value_name = "TIME", value_parser = outgate_policy::parse_duration)]
-    pub(crate) ttl: Option<Duration>,
-    /// Pass a variable on, or set one; may be repeated
-    #[arg(long = "env", value_name = "NAME[=VALUE]")]
-    pub(crate) variables: Vec<OsString>,
-    /// Let the command write here as well as in the working folder; may be repeated
-    #[arg(long = "write", value_name = "PATH")]
-    pub(crate) writable: Vec<PathBuf>,
-    /// Write the signed receipt here at the end
-    #[arg(long, value_name = "FILE")]
-    pub(crate) receipt: Option<PathBuf>,
-    /// Add the calling process's ID and executable to events
-    #[arg(long)]
-    pub(crate) processes: bool,
-    /// The command and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
-    pub(crate) command: Vec<OsString>,
 }
 
 #[derive(Args)]

@@ -70,7 +70,7 @@ pub(crate) struct Stage {
 
 #[derive(Args)]
 pub(crate) struct Accept {
-    /// [default: every changed file in this folder or the policy's]
+    /// [default: every changed lockfile in this folder or the policy's]
     #[arg(value_name = "FILE")]
     pub(crate) files: Vec<PathBuf>,
     /// Only show the changes, and exit with 1 if there are any

@@ -12,6 +12,12 @@ use super::{Note, ProfileChoice};
 pub(crate) enum PolicyCommand {
     /// Check the policy, and say what it allows
     Check,
+    /// Accept the policy as it is now: a sandbox's change to it, and what it reaches outside the project
+    Accept {
+        /// Only show what is waiting, and exit with 1 if anything is
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Give the decision for a URL and its rule, without touching the network
     Explain(Explain),
     /// Say what can still leave, and which rules don't do what they seem to

@@ -27,8 +27,10 @@ struct Scene {
 pub(crate) fn run(settings: &Settings) -> Result<Answer> {
     let folder = tempfile::tempdir()?;
     let upstreams = stage::Upstreams::start()?;
+    let policy = upstreams.write_project(folder.path())?;
     let own = Settings {
-        policy: upstreams.write_project(folder.path())?,
+        named_policy: Some(policy.clone()),
+        policy,
         state: settings.state.clone().or_else(|| Some(folder.path().join("state"))),
         json: settings.json,
     };

@@ -140,16 +140,17 @@ fn prepare_for_attach(settings: &Settings, options: &Env) -> Result<Setup> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
     let (profile, roots) = (file.profile(&options.choice)?, roots(&file, &state)?);
     let mut files = Files::new(options, state.client_files().join("attach"))?;
-    let mut variables = client_settings::when_steered(&files.add(BUNDLE_NAME, &roots)?, profile);
+    let mut variables =
+        client_settings::when_steered(&files.add(BUNDLE_NAME, &roots)?, profile, network::ATTACHED_RESOLVER);
     variables.extend(files.add_for_tools((&file, profile), &roots, None)?);
     // Docker takes no --dns for some networks, and a file works with every runtime.
     let is_docker = options.format == EnvFormat::Docker;
     if is_docker {
-        files.add_at("resolv.conf", "/etc/resolv.conf", network::resolv_conf())?;
+        files.add_at("resolv.conf", "/etc/resolv.conf", network::resolv_conf(network::ATTACHED_RESOLVER))?;
     }
     Ok(Setup {
         has_no_network: true,
-        ..files.with(variables, (!is_docker).then_some(network::RESOLVER.into()))
+        ..files.with(variables, (!is_docker).then_some(network::ATTACHED_RESOLVER.into()))
     })
 }
 

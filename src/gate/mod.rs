@@ -1,24 +1,27 @@
-//! The gate. A sandbox may edit the lockfiles in its folder. That changes nothing for it, and
-//! nothing trusts the result until an operator has accepted it, however the run ended.
+//! The gate. A sandbox may edit the policies and lockfiles in its folder. That changes nothing for it,
+//! and nothing trusts the result until an operator has accepted it, however the run ended.
 
+mod accept;
+mod changes;
 mod difference;
+mod names;
+mod reach;
 mod watched;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Record, Registry, Standing, State, Watch};
+use outgate_control::{BadInput, Registry, State};
 use outgate_pkg_broker::{Listing, Pins, read_lockfile};
-use outgate_trace::{sha256_hex, timestamp};
-use serde_json::json;
+use outgate_trace::sha256_hex;
 
-pub(crate) use watched::Watched;
-
-use self::difference::Difference;
-use crate::Answer;
-use crate::cli::{Accept, PinChoice};
+pub(crate) use self::accept::{accept_lockfiles, accept_policy};
+use self::changes::{Change, Changes};
+pub(crate) use self::names::{is_gated_by_name, may_be_gated};
+pub(crate) use self::reach::check_reach;
+pub(crate) use self::watched::{Watched, end_run, note_waiting};
+use crate::cli::PinChoice;
 use crate::output::{self, quoted};
 use crate::settings::{PolicyFile, Settings, projects};
 
@@ -27,8 +30,6 @@ pub(crate) type Files = BTreeMap<PathBuf, Vec<u8>>;
 
 /// How many lines of a difference a blocked command shows.
 const SHOWN: usize = 40;
-/// For a change in a folder that is gone.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// A file as it is now.
 struct Current {
@@ -39,32 +40,12 @@ struct Current {
 impl Current {
     fn of(path: &Path) -> Self {
         let contents = read_lockfile(path).ok();
-        Self { digest: contents.as_deref().map_or("unreadable".to_owned(), sha256_hex), contents }
+        Self { digest: contents.as_deref().map_or(Registry::UNREADABLE.to_owned(), sha256_hex), contents }
     }
 }
 
 pub(crate) fn digest(path: &Path) -> String {
     Current::of(path).digest
-}
-
-/// A file that awaits `pkg accept`.
-struct Change {
-    path: PathBuf,
-    now: Current,
-    /// The oldest first.
-    watches: Vec<Watch>,
-}
-
-impl Change {
-    fn title(&self) -> String {
-        let sandboxes: Vec<_> = self.watches.iter().take(3).map(|watch| watch.sandbox.as_str()).collect();
-        format!("{} was changed while sandbox {} could write it", self.path.display(), sandboxes.join(", "))
-    }
-
-    fn difference(&self, registry: &Registry) -> Result<Difference> {
-        let before = self.watches.first().map(|watch| registry.version(&watch.before)).transpose()?.flatten();
-        Ok(Difference::between(&self.path, before.as_deref(), self.now.contents.as_deref()))
-    }
 }
 
 /// Where two paths lead to one file, it is the same for both.
@@ -73,94 +54,63 @@ fn real(path: &Path) -> PathBuf {
     path.canonicalize().ok().or_else(in_real_folder).unwrap_or_else(|| path.to_owned())
 }
 
-/// `is_wanted` gets a watched path, and the file that it leads to.
-fn changes(
-    registry: &Registry,
-    watches: Vec<Watch>,
-    is_wanted: impl Fn(&Path, &Path) -> bool,
-) -> Result<Vec<Change>> {
-    let mut changes: BTreeMap<PathBuf, Change> = BTreeMap::new();
-    for mut watch in watches {
-        let path = real(&watch.path);
-        let record = || registry.find(&watch.sandbox.parse().map_err(anyhow::Error::msg)?);
-        let has_ended = |record: &Record| record.status != Standing::Open;
-        // Not sooner, since a sandbox can make a folder vanish for a while.
-        let is_old = |record: Record| {
-            has_ended(&record) && record.opened < timestamp(SystemTime::now() - FORGOTTEN_AFTER)
-        };
-        if watch.path.parent().is_some_and(|folder| !folder.exists()) && record()?.is_some_and(is_old) {
-            registry.settle(&watch.sandbox, &watch.path, None)?;
-            continue;
-        }
-        if !is_wanted(&watch.path, &path) {
-            continue;
-        }
-        // With no `after`, its sandbox is still running, or was killed. That is asked before the file
-        // is read, so that the sandbox can't have written it since.
-        let was_killed = watch.after.is_none() && record()?.as_ref().is_some_and(has_ended);
-        let now = Current::of(&watch.path);
-        if was_killed && registry.settle(&watch.sandbox, &watch.path, Some(&now.digest))? {
-            watch.after = Some(now.digest.clone());
-        }
-        if now.digest == watch.before {
-            if watch.after.is_some() && !watch.was_reverted {
-                registry.mark_reverted(&watch)?;
-            }
-        // An edit on top of the sandbox's may keep its lines. After a revert, only its own version does.
-        } else if !watch.was_reverted || watch.after.as_ref() == Some(&now.digest) {
-            changes
-                .entry(path.clone())
-                .or_insert(Change { path, now, watches: Vec::new() })
-                .watches
-                .push(watch);
-        }
-    }
-    Ok(changes.into_values().collect())
-}
-
 /// Fails, having shown the difference, if a sandbox may have written the policy or one of `files`.
 pub(crate) fn check(settings: &Settings, state: &State, policy: &PolicyFile, files: &Files) -> Result<()> {
     let Some(registry) = Registry::existing(state)? else { return Ok(()) };
     let read = || files.iter().chain((!policy.is_kept).then_some((&policy.path, &policy.bytes)));
-    let trusted: Vec<_> = read().map(|(path, _)| real(path)).collect();
-    let changes =
-        changes(&registry, registry.watches()?, |_, path| trusted.iter().any(|trusted| trusted == path))?;
-    refuse(settings, &registry, &changes, read())
+    let mut changes = Changes::new(&registry);
+    // A sandbox that removes a subfolder's policy puts the one above it in force there.
+    let in_use: Vec<_> = read().map(|(path, _)| real(path)).chain(settings.policies_passed_over()).collect();
+    changes.add_watched(registry.watches()?, |_, path| in_use.iter().any(|used| used == path))?;
+    for (path, bytes) in read() {
+        changes.add_by_content(path, &sha256_hex(bytes))?;
+        changes.add_by_time(path)?;
+    }
+    policy.rule_files().iter().try_for_each(|path| changes.add_by_time(path))?;
+    refuse(settings, &registry, changes.into_list(), Some(&policy.path), read())
 }
 
 /// The same for one of thousands of sandboxes, whose lockfiles are known only by the paths that they were given by.
 pub(crate) fn check_own(settings: &Settings, registry: &Registry, files: &Files) -> Result<()> {
-    let mut watches = Vec::new();
+    let mut changes = Changes::new(registry);
     for (path, bytes) in files {
+        let digest = sha256_hex(bytes);
         for name in BTreeSet::from([path.clone(), real(path)]) {
-            watches.extend(registry.watches_that_differ(&name, &sha256_hex(bytes))?);
+            changes.add_watched(registry.watches_that_differ(&name, &digest)?, |_, _| true)?;
         }
+        changes.add_by_content(path, &digest)?;
+        changes.add_by_time(path)?;
     }
-    refuse(settings, registry, &changes(registry, watches, |_, _| true)?, files.iter())
+    refuse(settings, registry, changes.into_list(), None, files.iter())
 }
 
 fn refuse<'a>(
     settings: &Settings,
     registry: &Registry,
-    changes: &[Change],
+    changes: Vec<Change>,
+    policy: Option<&Path>,
     mut read: impl Iterator<Item = (&'a PathBuf, &'a Vec<u8>)>,
 ) -> Result<()> {
-    for change in changes {
+    for change in &changes {
         output::note(format_args!("{}:", change.title()));
         let lines = change.difference(registry)?.lines();
         lines.iter().take(SHOWN).for_each(|line| output::aside(format_args!("  {line}")));
         if lines.len() > SHOWN {
-            output::aside(format_args!(
-                "  and {} more; `pkg accept --dry-run` shows all",
-                lines.len() - SHOWN
-            ));
+            output::aside(format_args!("  and {} more; `accept --dry-run` shows all", lines.len() - SHOWN));
         }
     }
     if !changes.is_empty() {
-        let paths: Vec<_> = changes.iter().map(|change| quoted(&change.path.to_string_lossy())).collect();
-        let accept = settings.command(&format!("pkg accept {}", paths.join(" ")));
+        let (policies, others): (Vec<_>, Vec<_>) =
+            changes.iter().partition(|change| policy.is_some_and(|policy| real(policy) == change.path));
+        let paths: Vec<_> = others.iter().map(|change| quoted(&change.path.to_string_lossy())).collect();
+        let mut commands = Vec::new();
+        commands.extend((!policies.is_empty()).then(|| settings.policy_command("policy accept")));
+        commands.extend(
+            (!paths.is_empty()).then(|| settings.command(&format!("pkg accept {}", paths.join(" ")))),
+        );
         bail!(BadInput(format!(
-            "nothing starts on a change that has not been accepted; undo it, or run `{accept}`"
+            "nothing starts on a change that has not been accepted; undo it, or run `{}`",
+            commands.join("` and `")
         )));
     }
     // A sandbox could have changed one for just as long as it took to read it.
@@ -191,50 +141,4 @@ pub(crate) fn trusted_pins(
         }
     }
     read
-}
-
-/// `pkg accept`.
-pub(crate) fn accept(settings: &Settings, options: &Accept) -> Result<Answer> {
-    let named =
-        options.files.iter().map(|path| Ok(real(&std::path::absolute(path)?))).collect::<Result<Vec<_>>>()?;
-    let policy_folder = std::path::absolute(&settings.policy)?.parent().map(real);
-    let folders = projects(policy_folder.as_deref());
-    let is_wanted = |watched: &Path, path: &Path| match &named[..] {
-        [] => folders.iter().any(|folder| watched.starts_with(folder) || path.starts_with(folder)),
-        _ => named.iter().any(|named| named == path),
-    };
-    let registry = Registry::open(&settings.create_state()?)?;
-    let changes = changes(&registry, registry.watches()?, is_wanted)?;
-    if let Some(path) =
-        named.iter().find(|path| !path.exists() && !changes.iter().any(|change| change.path == **path))
-    {
-        bail!(BadInput(format!("there is no {}; check the path", path.display())));
-    }
-    if changes.is_empty() {
-        output::note("no change by a sandbox is waiting here");
-    }
-    for change in &changes {
-        let difference = change.difference(&registry)?;
-        if settings.json {
-            output::json(&json!({
-                "file": change.path,
-                "sandboxes": change.watches.iter().map(|watch| &watch.sandbox).collect::<Vec<_>>(),
-                "before": change.watches.first().map(|watch| &watch.before),
-                "after": change.now.digest,
-                "difference": difference,
-                "accepted": !options.dry_run,
-            }))?;
-        } else {
-            output::line(format_args!("{}:", change.title()))?;
-            difference.lines().iter().try_for_each(|line| output::line(format_args!("  {line}")))?;
-        }
-        if !options.dry_run {
-            let Current { contents, digest } = &change.now;
-            change.watches.iter().try_for_each(|watch| {
-                registry.accept(watch, digest, contents.as_deref(), &crate::settings::operator())
-            })?;
-            output::note(format_args!("accepted {}", change.path.display()));
-        }
-    }
-    Ok(if options.dry_run && !changes.is_empty() { Answer::No } else { Answer::Yes })
 }

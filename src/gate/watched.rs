@@ -4,14 +4,22 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use outgate_control::{Registry, State};
+use outgate_control::{Registry, State, identity};
 use outgate_pkg_broker::Listing;
 use outgate_trace::{SandboxId, sha256_hex};
 
-use super::{Current, digest};
+use super::changes::is_still_frozen;
+use super::names::{is_gated_by_content, is_policy};
+use super::{Current, digest, is_gated_by_name, real};
+use crate::folder::is_within;
 use crate::opening::Opening;
 use crate::output;
-use crate::settings::{DEFAULT_POLICY, PINS_FILE, projects};
+use crate::settings::{PINS_FILE, Settings, projects};
+use crate::workspace::is_generated;
+
+/// How many written files of other names are read to see what they are, and how many new files are watched.
+/// The rest are known by their times.
+const MAX_SNIFFED: usize = 5000;
 
 pub(crate) struct Watched<'a> {
     registry: Registry,
@@ -20,63 +28,151 @@ pub(crate) struct Watched<'a> {
 }
 
 impl<'a> Watched<'a> {
-    /// `writable` is known only under `run`. Elsewhere the sandbox may share any lockfile's folder,
-    /// and keeping the policy out of its reach is the operator's job.
-    pub(crate) fn begin(
-        state: &State,
-        opening: &'a Opening<'a>,
-        writable: Option<&[PathBuf]>,
-    ) -> Result<Self> {
-        let (registry, file) = (Registry::open(state)?, opening.file);
-        let mut paths: BTreeSet<_> = opening.contents.lockfiles.keys().cloned().collect();
-        for path in
-            file.lockfiles_of_every_profile().filter(|path| !opening.contents.lockfiles.contains_key(path))
-        {
-            paths.extend(Listing::files_behind(&path, &projects(Some(file.folder()))));
-        }
-        if let Some(writable) = writable {
-            // A later command would take these two by their names alone.
-            paths.extend([
-                file.path.clone(),
-                file.folder().join(PINS_FILE),
-                std::path::absolute(DEFAULT_POLICY)?,
-            ]);
-            paths.retain(|path| can_change(path, writable));
-        }
-        for path in &paths {
-            let trusted =
-                opening.contents.lockfiles.get(path).or((*path == file.path).then_some(&file.bytes));
-            match trusted {
-                Some(bytes) => registry.watch(&opening.id, path, &sha256_hex(bytes), Some(bytes))?,
-                None => watch_as_it_is(&registry, &opening.id, path)?,
-            }
-        }
-        Ok(Self { registry, opening, paths })
+    /// For `up` and `attach`, whose sandbox may share any lockfile's folder. Keeping the policy out of its
+    /// reach is the operator's job.
+    pub(crate) fn begin(state: &State, opening: &'a Opening<'a>) -> Result<Self> {
+        let watched = Self { registry: Registry::open(state)?, opening, paths: lockfiles_of(opening) };
+        watched.registry.together(|| watched.watch_all()).map(|()| watched)
     }
 
-    /// While the fence held, a change to the `frozen` policy can only have been the operator's.
-    pub(crate) fn end(self, frozen: Option<&Path>) -> Result<()> {
+    /// For `run`, which [`end_run`] ends. `found` are the other files of such names in the `writable` folders.
+    pub(crate) fn begin_run(
+        state: &State,
+        opening: &'a Opening<'a>,
+        writable: &[PathBuf],
+        found: &[PathBuf],
+        started: i64,
+    ) -> Result<()> {
+        let file = opening.file;
+        let mut paths = lockfiles_of(opening);
+        paths.extend([file.path.clone(), file.folder().join(PINS_FILE)]);
+        paths.retain(|path| can_change(path, writable));
+        let named: BTreeSet<_> = paths.iter().map(|path| real(path)).collect();
+        paths.extend(found.iter().filter(|path| !named.contains(*path)).cloned());
+
+        let watched = Self { registry: Registry::open(state)?, opening, paths };
+        let registry = &watched.registry;
+        registry.together(|| {
+            watched.watch_all()?;
+            registry.mark_frozen(&opening.id, &file.path, &identity(&file.path.metadata()?))?;
+            writable.iter().try_for_each(|folder| registry.open_folder(&opening.id, folder, started))
+        })
+    }
+
+    fn watch_all(&self) -> Result<()> {
+        let Opening { id, file, contents, .. } = self.opening;
         for path in &self.paths {
-            let left_as = Some(digest(path)).filter(|_| Some(path.as_path()) != frozen);
-            if self.registry.settle(self.opening.id.as_str(), path, left_as.as_deref())? {
-                output::note(format_args!(
-                    "warning: {} was changed while the sandbox ran; nothing will use it until `outgate pkg accept`",
-                    path.display()
-                ));
+            match contents.lockfiles.get(path).or((*path == file.path).then_some(&file.bytes)) {
+                Some(bytes) => self.registry.watch(id, path, &sha256_hex(bytes), Some(bytes))?,
+                None => {
+                    let Current { contents, digest } = Current::of(path);
+                    self.registry.watch(id, path, &digest, contents.as_deref())?;
+                }
             }
         }
         Ok(())
     }
+
+    pub(crate) fn end(self, settings: &Settings) -> Result<()> {
+        let mut changed = Vec::new();
+        for path in self.paths {
+            if self.registry.settle(self.opening.id.as_str(), &path, Some(&digest(&path)))? {
+                changed.push(path);
+            }
+        }
+        note_waiting(settings, &changed);
+        Ok(())
+    }
 }
 
-fn watch_as_it_is(registry: &Registry, id: &SandboxId, path: &Path) -> Result<()> {
-    let Current { contents, digest } = Current::of(path);
-    registry.watch(id, path, &digest, contents.as_deref())
+/// Every profile's lockfiles and their includes.
+fn lockfiles_of(opening: &Opening<'_>) -> BTreeSet<PathBuf> {
+    let read = &opening.contents.lockfiles;
+    let mut paths: BTreeSet<_> = read.keys().cloned().collect();
+    for path in opening.file.lockfiles_of_every_profile().filter(|path| !read.contains_key(path)) {
+        paths.extend(Listing::files_behind(&path, &projects(Some(opening.file.folder()))));
+    }
+    paths
+}
+
+/// Records what a run left in the watched files, and in the new ones among those that were `written`.
+/// Each of those comes with its path within its writable folder. Returns the files that now wait to be accepted.
+pub(crate) fn end_run<'a>(
+    state: &State,
+    id: &SandboxId,
+    ended: i64,
+    written: impl Iterator<Item = (&'a Path, &'a Path)>,
+) -> Result<Vec<PathBuf>> {
+    let registry = Registry::open(state)?;
+    let watches = registry.watches_of(id)?;
+    let watched: BTreeSet<_> =
+        watches.iter().flat_map(|watch| [watch.path.clone(), real(&watch.path)]).collect();
+    let (by_name, others): (Vec<_>, Vec<_>) = written
+        .filter(|(path, relative)| !watched.contains(*path) && !is_generated(relative))
+        .partition(|(_, relative)| is_gated_by_name(relative));
+    let by_content = others.into_iter().take(MAX_SNIFFED).filter(|(path, _)| is_gated_by_content(path));
+    let is_examined = by_name.len() <= MAX_SNIFFED;
+    let new: Vec<_> = by_name
+        .into_iter()
+        .take(MAX_SNIFFED)
+        .chain(by_content)
+        .map(|(path, _)| (path, digest(path)))
+        .collect();
+    let known: Vec<_> = watches.into_iter().map(|watch| (digest(&watch.path), watch)).collect();
+
+    registry.together(|| {
+        let mut changed = Vec::new();
+        // The operator's own contents are noted first, in case the sandbox has copied them elsewhere.
+        for (now, watch) in known {
+            let is_the_operators = is_still_frozen(&watch) && watch.after.is_none();
+            if now != watch.before && !is_the_operators {
+                changed.push((watch.path, now));
+                continue;
+            }
+            registry.settle(id.as_str(), &watch.path, None)?;
+            if now != Registry::UNREADABLE && registry.untrusted(&now)?.is_none() {
+                registry.trust(&real(&watch.path), &now)?;
+            }
+        }
+        for (path, now) in new {
+            registry.watch(id, path, Registry::UNREADABLE, None)?;
+            changed.push((path.to_owned(), now));
+        }
+        let mut waiting = Vec::new();
+        for (path, now) in changed {
+            if registry.settle(id.as_str(), &path, Some(&now))? {
+                waiting.push(path);
+            }
+        }
+        registry.close_folders(id.as_str(), ended, is_examined)?;
+        Ok(waiting)
+    })
+}
+
+/// Tells the operator which files a later command will stop at.
+pub(crate) fn note_waiting(settings: &Settings, paths: &[PathBuf]) {
+    const SHOWN: usize = 5;
+    for path in paths.iter().take(SHOWN) {
+        let contents = Current::of(path).contents.unwrap_or_default();
+        let accept = match is_policy(&outgate_policy::decode_text(&contents)) {
+            true => format!("policy accept --policy {}", output::quoted(&path.to_string_lossy())),
+            false => "pkg accept".to_owned(),
+        };
+        output::note(format_args!(
+            "warning: {} was changed while the sandbox ran; nothing will use it until `{}`",
+            path.display(),
+            settings.command(&accept)
+        ));
+    }
+    if paths.len() > SHOWN {
+        output::note(format_args!(
+            "warning: so were {}",
+            output::count(paths.len() - SHOWN, "other such file")
+        ));
+    }
 }
 
 fn can_change(path: &Path, writable: &[PathBuf]) -> bool {
     let real = path.ancestors().find_map(|part| part.canonicalize().ok());
-    real.into_iter()
-        .chain(outgate_fence::links_on_the_way(path))
-        .any(|step| writable.iter().any(|root| step.starts_with(root)))
+    real.into_iter().chain(outgate_fence::links_on_the_way(path)).any(|step| is_within(&step, writable))
 }

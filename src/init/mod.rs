@@ -17,7 +17,7 @@ use crate::cli::Init;
 use crate::output::{self, count};
 use crate::settings::{PINS_FILE, Settings, read_lockfiles};
 
-const LOCKFILES: &str = "Cargo.lock package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock uv.lock \
+pub(crate) const LOCKFILES: &str = "Cargo.lock package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock uv.lock \
     poetry.lock go.sum go.work.sum";
 
 const HEAD: &str = r#"# Outgate's policy. Whatever it doesn't allow is refused.

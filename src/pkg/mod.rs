@@ -27,7 +27,7 @@ pub(crate) fn run(settings: &Settings, command: &PkgCommand) -> Result<Answer> {
         PkgCommand::List { files, choice } => list(settings, files, choice),
         PkgCommand::Pin(options) => pin::run(settings, options),
         PkgCommand::Stage(options) => stage::run(settings, options),
-        PkgCommand::Accept(options) => gate::accept(settings, options),
+        PkgCommand::Accept(options) => gate::accept_lockfiles(settings, options),
         PkgCommand::Verify(options) => verify::run(settings, options),
         PkgCommand::Sbom { id } => sbom(settings, id),
         PkgCommand::Purge(options) => purge(settings, options),

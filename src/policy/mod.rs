@@ -21,6 +21,7 @@ use crate::{Answer, brief};
 pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<Answer> {
     match command {
         PolicyCommand::Reload { note } => reload::run(settings, note.note.clone()),
+        PolicyCommand::Accept { dry_run } => crate::gate::accept_policy(settings, *dry_run),
         PolicyCommand::Check => check(settings, &settings.read_policy()?),
         PolicyCommand::Explain(options) => explain::run(settings, &settings.read_policy()?, options),
         PolicyCommand::Lint { profile } => lint::run(settings, &settings.read_policy()?, profile.as_deref()),

@@ -1,110 +1,310 @@
-//! Which files the command may write, read and not see, and which it is given in place of the host's.
+//! Puts the sandbox's file system together: the system, the toolchains, the project and a home of its own.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use outgate_control::{BadInput, State};
-use outgate_fence::{OWN_FOLDER, Plan, Socket};
-use outgate_policy::{Place, Profile};
+use outgate_control::BadInput;
+use outgate_fence::{Files, Mount, OWN_FOLDER, Source, TEMPORARY_FOLDERS, links_on_the_way};
 
-use super::variables::TOOLCHAIN_FOLDERS;
-use crate::client_settings::{APT_CONFIG_NAME, BUNDLE_NAME};
+use super::choices::Choices;
+use super::own_folders::{self, Base};
+use super::project::Project;
+use super::toolchains::{Search, Toolchains};
+use super::{system, tool_settings};
+use crate::folder::{Folder, is_within, key_of};
+use crate::home::{OwnFolder, Seed, Storage};
 use crate::settings::PolicyFile;
-use crate::{output, trust};
+use crate::trust;
+use crate::workspace::{Prepared, state_folders_in};
 
-/// `None` if there is none that could be given a layer of its own.
-pub(super) fn home() -> Option<PathBuf> {
-    std::env::home_dir()?.canonicalize().ok().filter(|home| home.is_dir() && home != Path::new("/"))
+/// Where the sandbox has the folders that last for one run, and that links in its home lead to.
+const CACHES: &str = "/var/cache/outgate";
+
+/// Where the sandbox has a folder of the host's whose own place is taken by a writable one.
+pub(crate) fn host_view(path: &Path) -> PathBuf {
+    Path::new(OWN_FOLDER).join("host").join(path.strip_prefix("/").unwrap_or(path))
 }
 
-pub(super) fn plan(
-    file: &PolicyFile,
-    profile: &Profile,
-    state: &State,
-    extra: &[PathBuf],
-    sockets: Vec<Socket>,
-) -> Result<Plan> {
-    let folder = std::env::current_dir().context("the working folder can't be read")?;
-    if folder.to_str().is_none() {
-        bail!(BadInput(format!("the name of {} is not UTF-8; rename the folder", folder.display())));
-    }
-    let mut writable = vec![folder.clone()];
-    for path in extra {
-        let missing = |error| BadInput(format!("--write {}: {error}; create it first", path.display()));
-        writable.push(path.canonicalize().map_err(missing)?);
-    }
-    extra.iter().try_for_each(|path| check_not_planted("--write", path, &writable))?;
-    if home().is_some_and(|home| writable.contains(&home)) {
-        output::note(
-            "your whole home folder is writable, so the command's changes to it will last; \
-             run from a project folder instead",
+/// The file system while it is being planned.
+pub(super) struct View<'a> {
+    choices: &'a Choices,
+    storage: &'a Storage,
+    home: PathBuf,
+    /// The home folder first.
+    pub(super) own_folders: Vec<OwnFolder>,
+    files: Files,
+    seeds: Vec<(PathBuf, Seed)>,
+}
+
+impl<'a> View<'a> {
+    /// All that doesn't depend on what is in the project.
+    pub(super) fn new(
+        project: &Project,
+        choices: &'a Choices,
+        storage: &'a Storage,
+        command: Option<&std::ffi::OsStr>,
+    ) -> Result<Self> {
+        let home = own_folders::home();
+        let mut view = Self {
+            choices,
+            storage,
+            own_folders: vec![storage.home(&home)],
+            home,
+            files: Files::default(),
+            seeds: Vec::new(),
+        };
+        for folder in Base::MOVABLE.map(|base| base.path(&view.home)).into_iter().collect::<BTreeSet<_>>() {
+            if view.own_folder_of(&folder).is_none() && !view.is_given(&folder) {
+                view.own_folders.push(storage.elsewhere(&folder));
+            }
+        }
+        for OwnFolder { target, store } in &view.own_folders {
+            view.files.mounts.push(Mount { target: target.clone(), source: Source::Writable(store.clone()) });
+        }
+        view.files.mounts.extend(choices.writable.iter().map(|path| Mount::writable(path)));
+        view.files.mounts.extend(choices.readable.iter().map(|path| Mount::read_only(path)));
+        view.files.frozen.extend(
+            choices
+                .readable
+                .iter()
+                .filter(|path| is_within(path, &choices.writable) && !choices.writable.contains(path))
+                .cloned(),
         );
-    }
+        view.files.hidden.extend(choices.readable.iter().flat_map(|path| state_folders_in(path)));
 
-    let mut throwaway = Vec::from_iter(home());
-    for path in
-        TOOLCHAIN_FOLDERS.into_iter().filter_map(|name| fs::canonicalize(std::env::var_os(name)?).ok())
-    {
-        if path.is_dir()
-            && path.parent().is_some()
-            && !writable.iter().chain(&throwaway).any(|known| path.starts_with(known))
+        let named = system::folders();
+        let real: Vec<_> = named.iter().filter_map(|folder| folder.canonicalize().ok()).collect();
+        view.files.mounts.extend(real.iter().map(|folder| Mount::read_only(folder)));
+        view.files.mounts.extend(
+            system::replacements(project.git.as_ref(), &view.home)
+                .into_iter()
+                .filter(|mount| !is_within(&mount.target, &choices.writable)),
+        );
+        view.hide_unless_given(system::hidden());
+
+        let search = Search {
+            home: &view.home,
+            system: &real,
+            own: &view.own_folders,
+            writable: &choices.writable,
+            found: Toolchains::default(),
+            visited: BTreeSet::new(),
+        };
+        let Toolchains { shown, hidden, mut links } = search.run(command);
+        view.hide_unless_given(hidden);
+        shown.iter().for_each(|path| view.show_toolchain(path));
+        let variables = Base::MOVABLE
+            .iter()
+            .chain(&[Base::Home])
+            .filter_map(|base| std::env::var_os(base.names().0))
+            .map(PathBuf::from);
+        for path in named
+            .into_iter()
+            .chain(choices.named.iter().cloned())
+            .chain(variables.filter(|path| path.is_absolute()))
         {
-            throwaway.push(path);
+            links.extend(links_on_the_way(&path));
+        }
+        view.add_links(links);
+        view.seeds.extend(
+            tool_settings::copies(project, &view.home)
+                .into_iter()
+                .map(|(path, text)| (path, Seed::Copy(text))),
+        );
+        view.add_caches()?;
+        view.close_projects_parent();
+        Ok(view)
+    }
+
+    /// Whether the operator has asked for the host's own folder at this path. The sandbox's home overrules a folder above it.
+    fn is_given(&self, path: &Path) -> bool {
+        let mut given = self.choices.writable.iter().chain(&self.choices.readable);
+        given.any(|folder| {
+            path.starts_with(folder) && !(path.starts_with(&self.home) && self.home.starts_with(folder))
+        })
+    }
+
+    fn own_folder_of(&self, path: &Path) -> Option<&OwnFolder> {
+        self.own_folders
+            .iter()
+            .filter(|own| path.starts_with(&own.target))
+            .max_by_key(|own| own.target.as_os_str().len())
+    }
+
+    fn hide_unless_given(&mut self, paths: Vec<PathBuf>) {
+        let paths: Vec<_> =
+            paths.into_iter().filter(|path| !self.is_given(path) && !path.is_symlink()).collect();
+        self.files.hidden.extend(paths);
+    }
+
+    /// The folders that installers write to stay the sandbox's own, with a link to each of the host's entries.
+    fn show_toolchain(&mut self, path: &Path) {
+        let local = self.home.join(".local");
+        let mut install_folders =
+            [Base::CargoHome, Base::GoPath].map(|base| base.path(&self.home).join("bin")).to_vec();
+        install_folders.extend([local.join("bin"), local.join("lib")]);
+        if self.is_given(path) {
+            return;
+        }
+        if !install_folders.iter().any(|folder| folder == path) {
+            if !is_within(path, &install_folders) {
+                self.files.mounts.push(Mount::read_only(path));
+            }
+            return;
+        }
+        self.files.mounts.push(Mount { target: host_view(path), source: Source::ReadOnly(path.to_owned()) });
+        for entry in fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()) {
+            let packages = entry.join("site-packages");
+            if entry.to_str().is_none() || self.files.hidden.contains(&entry) {
+                continue;
+            } else if packages.is_dir() && !entry.join("os.py").exists() {
+                // Python reads the host's `pip install --user` packages after the sandbox's own.
+                self.seeds.push((
+                    packages.join("outgate-host.pth"),
+                    Seed::Copy(format!("{}\n", host_view(&packages).display())),
+                ));
+            } else {
+                let text = fs::read_link(&entry).unwrap_or_else(|_| host_view(&entry));
+                self.seeds.push((entry, Seed::Link(text)));
+            }
         }
     }
 
-    check_single_name(&file.path, &writable)?;
-    let destinations = destinations(file, &writable)?;
-    let profiles = file.policy.profiles.values().map(|profile| &profile.packages);
-    let rules = profiles.flat_map(|packages| packages.advisories.iter().chain(&packages.trusted_root));
-    let rules = rules.map(|path| file.folder().join(path)).filter(|path| path.exists());
-    let named = file.policy.upstream.ca_files.iter().map(|path| file.folder().join(path)).chain(rules);
-    let frozen = named.chain([file.path.clone()]).chain(binary()).collect();
-    let host_sockets = outgate_fence::host_sockets().context("could not list the host's sockets")?;
-    Ok(Plan {
-        folder,
-        emptied: super::caches::to_empty(&profile.packages, &writable),
-        writable,
-        throwaway,
-        hidden: [super::secrets::paths(file, state), destinations].concat(),
-        rotating: super::secrets::credential_files(file).collect(),
-        host_sockets,
-        frozen,
-        sockets,
-    })
-}
-
-/// The folders that artifacts are released to. They would show a sandbox its verdicts, and the work of
-/// others. Only one that exists can be hidden.
-fn destinations(file: &PolicyFile, writable: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut folders = Vec::new();
-    for outlet in &file.policy.artifacts.outlets {
-        let Place::Folder(folder) = &outlet.place else { continue };
-        let (path, key) = (file.folder().join(folder), format!("artifacts.destinations.{}", outlet.name));
-        match fs::create_dir_all(&path) {
-            Ok(()) => check_not_planted(&key, &path, writable).map(|()| folders.push(path))?,
-            // It may be for a reviewer with other rights.
-            Err(error)
-                if error.kind() == std::io::ErrorKind::PermissionDenied
-                    && !writable.iter().any(|root| path.starts_with(root)) => {}
-            Err(error) => bail!(BadInput(format!("{key}, {}: {error}; make it a folder", path.display()))),
+    /// Repeats the host's links on the way to what is shown, so that each is found by its usual name.
+    fn add_links(&mut self, links: BTreeSet<PathBuf>) {
+        for link in links.into_iter().filter(|link| link.to_str().is_some() && link != Path::new("/var/run"))
+        {
+            let is_taken = self.files.mounts.iter().any(|mount| mount.target.starts_with(&link))
+                || self.seeds.iter().any(|(path, seed)| {
+                    path.starts_with(&link) || (link.starts_with(path) && matches!(seed, Seed::Link(_)))
+                });
+            if let Some(text) = fs::read_link(&link).ok().filter(|_| !is_taken && !self.is_given(&link)) {
+                self.files.mounts.push(Mount { target: link, source: Source::Link(text) });
+            }
         }
     }
-    Ok(folders)
-}
 
-/// An earlier sandbox could have put a link in a writable folder, where `option` expects a folder.
-fn check_not_planted(option: &str, path: &Path, writable: &[PathBuf]) -> Result<()> {
-    let real = path.canonicalize()?;
-    let leads_out =
-        |link: &PathBuf| writable.iter().any(|root| link.starts_with(root) && !real.starts_with(root));
-    if outgate_fence::links_on_the_way(&std::path::absolute(path)?).iter().any(leads_out) {
-        let (path, real) = (path.display(), real.display());
-        bail!(BadInput(format!("{option} {path} is a link to {real}; if you mean that, name it directly")));
+    /// Each cache is a link to a folder that lasts for this run, so that the home has no mount that `rm -r` would stop at.
+    fn add_caches(&mut self) -> Result<()> {
+        let store = self.storage.scratch.join("caches");
+        let folder = Folder::create(&store)?;
+        let browser_roots = self.browser_database().0;
+        for path in own_folders::caches(&self.home).into_iter().chain([browser_roots]) {
+            let holds_a_mount = self.files.mounts.iter().any(|mount| mount.target.starts_with(&path));
+            if !self.is_given(&path) && !holds_a_mount {
+                folder.dir().create_dir(key_of(&path))?;
+                self.seeds.push((path.clone(), Seed::Cache(Path::new(CACHES).join(key_of(&path)))));
+            }
+        }
+        self.files.mounts.push(Mount { target: CACHES.into(), source: Source::Writable(store) });
+        Ok(())
     }
-    Ok(())
+
+    /// The folder of Chromium's trust store in the sandbox, and the store's file on the host.
+    pub(super) fn browser_database(&self) -> (PathBuf, PathBuf) {
+        let file = self.home.join(trust::NSS_DATABASE);
+        let folder = file.parent().unwrap_or(&file);
+        (
+            folder.to_owned(),
+            self.storage
+                .scratch
+                .join("caches")
+                .join(key_of(folder))
+                .join(file.file_name().unwrap_or_default()),
+        )
+    }
+
+    /// A write to `../result` must fail, and not land in the sandbox's home or in its /tmp.
+    fn close_projects_parent(&mut self) {
+        let Some(parent) = self.choices.writable.first().and_then(|project| project.parent()) else { return };
+        let is_in_temporary =
+            TEMPORARY_FOLDERS.iter().any(|folder| parent.starts_with(folder) && parent != Path::new(folder));
+        let is_in_own = self.own_folder_of(parent).is_some_and(|own| own.target != parent);
+        let is_for_tools = is_in_own
+            && (parent.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+                || self.seeds.iter().any(|(path, _)| path.starts_with(parent)));
+        let is_mounted =
+            self.is_given(parent) || self.files.mounts.iter().any(|mount| mount.target == parent);
+        if (is_in_temporary || is_in_own) && !is_for_tools && !is_mounted {
+            self.files.mounts.push(Mount { target: parent.to_owned(), source: Source::Empty });
+        }
+    }
+
+    /// Adds what protects the policy, the secrets and git, and makes the sandbox's own folders ready.
+    pub(super) fn finish(
+        &mut self,
+        file: &PolicyFile,
+        secrets: Vec<PathBuf>,
+        prepared: &Prepared,
+    ) -> Result<Files> {
+        check_single_name(&file.path, &self.choices.writable)?;
+        self.files.mounts.extend(prepared.mounts.iter().cloned());
+        self.files.frozen.extend(
+            prepared
+                .frozen
+                .iter()
+                .cloned()
+                .chain(file.rule_files())
+                .chain([file.path.clone()])
+                .chain(binary()),
+        );
+        self.files.guarded.extend(secrets.iter().cloned().chain(binary()));
+        self.files.hidden.extend(secrets.into_iter().chain(prepared.other_state_folders.iter().cloned()));
+        self.files.host_sockets =
+            outgate_fence::host_sockets().context("could not list the host's sockets")?;
+        self.seed_own_folders()?;
+        Ok(std::mem::take(&mut self.files))
+    }
+
+    /// What lies directly in one of the sandbox's own folders is made there by the launcher, and the rest by the fence.
+    fn seed_own_folders(&mut self) -> Result<()> {
+        let mounts = std::mem::take(&mut self.files.mounts);
+        let around = |path: &Path| {
+            let folders =
+                mounts.iter().filter(|mount| path.starts_with(&mount.target) && mount.target != path);
+            folders.max_by_key(|mount| mount.target.as_os_str().len())
+        };
+        let mut seeds = Vec::new();
+        for (path, seed) in std::mem::take(&mut self.seeds) {
+            match (around(&path), seed) {
+                (_, _) if self.is_given(&path) => {}
+                (Some(outer), seed) if self.own_folders.iter().any(|own| own.target == outer.target) => {
+                    seeds.push((outer.target.clone(), path, seed))
+                }
+                (_, Seed::Cache(text)) => {
+                    self.files.mounts.push(Mount { target: path, source: Source::Link(text) })
+                }
+                _ => {}
+            }
+        }
+        for mount in &mounts {
+            let own = around(&mount.target)
+                .filter(|outer| self.own_folders.iter().any(|own| own.target == outer.target));
+            match (own, &mount.source) {
+                (Some(own), Source::Link(text)) => {
+                    seeds.push((own.target.clone(), mount.target.clone(), Seed::Link(text.clone())));
+                    continue;
+                }
+                (Some(own), source) => {
+                    let is_folder =
+                        !matches!(source, Source::ReadOnly(path) | Source::Writable(path) if path.is_file());
+                    seeds.push((own.target.clone(), mount.target.clone(), Seed::MountPoint { is_folder }));
+                }
+                (None, _) => {}
+            }
+            self.files.mounts.push(mount.clone());
+        }
+        for own in &self.own_folders {
+            let inside = seeds.extract_if(.., |(folder, ..)| *folder == own.target);
+            let inside = inside
+                .filter_map(|(_, path, seed)| Some((path.strip_prefix(&own.target).ok()?.to_owned(), seed)));
+            self.storage.seed(own, &inside.collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
 }
 
 /// A mount protects one name of a file, and a hard link is another.
@@ -131,68 +331,4 @@ fn binary() -> impl Iterator<Item = PathBuf> {
             _ => Some(name),
         });
     std::env::current_exe().into_iter().chain(named.and_then(|path| std::path::absolute(path).ok()))
-}
-
-/// The host's files that would send look-ups past the resolver, or not trust the brokers.
-pub(super) fn replacements(authority: &str, roots: &str, apt: Option<String>) -> Vec<(Vec<PathBuf>, String)> {
-    let own = |name: &str| Path::new(OWN_FOLDER).join(name);
-    let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let mut files = vec![
-        (vec![own("ca.pem")], authority.to_owned()),
-        (
-            [own(BUNDLE_NAME)].into_iter().chain(outgate_control::host_bundles()).collect(),
-            format!("{authority}{roots}"),
-        ),
-        (vec!["/etc/resolv.conf".into()], crate::network::resolv_conf()),
-        (vec!["/etc/hosts".into()], format!("127.0.0.1 localhost {host_name}\n::1 localhost\n")),
-    ];
-    files.extend(apt.map(|config| (vec![own(APT_CONFIG_NAME)], config)));
-    files.extend(
-        without_lines("/etc/nsswitch.conf".into(), |line| line.starts_with("hosts:"))
-            .map(|(path, rest)| (path, rest + "hosts: files dns\n")),
-    );
-    // It names the user's mirror as well as their tokens, so it is filtered and not hidden.
-    let holds_secret = |line: &str| {
-        line.split('=')
-            .next()
-            .is_some_and(|key| ["_auth", "_password", "key"].iter().any(|mark| key.contains(mark)))
-    };
-    files.extend(
-        home().and_then(|home| without_lines(home.join(".npmrc").canonicalize().ok()?, holds_secret)),
-    );
-    files
-}
-
-pub(super) fn java_store() -> PathBuf {
-    Path::new(OWN_FOLDER).join("java").join(trust::JAVA_STORE_NAME)
-}
-
-/// For Java and Chromium, which need Outgate's CA only where a host is inspected.
-pub(super) fn trust_stores(
-    file: &PolicyFile,
-    profile: &Profile,
-    authority: &str,
-    roots: &str,
-    writable: &[PathBuf],
-) -> Result<Vec<(PathBuf, Vec<u8>)>> {
-    if !profile.inspects_any() {
-        return Ok(Vec::new());
-    }
-    let mut stores = vec![(java_store(), trust::java_store(&format!("{authority}{roots}")))];
-    let database = home().unwrap_or("/tmp".into()).join(trust::NSS_DATABASE);
-    // Making its folder on the host would change which database the user's own browser opens.
-    if database.parent().is_some_and(Path::exists) || !writable.iter().any(|root| database.starts_with(root))
-    {
-        let named = outgate_control::named_roots(&file.policy, file.folder())?;
-        stores.push((database, trust::nss_database(&format!("{authority}{named}"))?));
-    }
-    Ok(stores)
-}
-
-/// `None` if the file is missing or has no such line.
-fn without_lines(path: PathBuf, is_unwanted: impl Fn(&str) -> bool) -> Option<(Vec<PathBuf>, String)> {
-    let text = outgate_policy::decode_text(&fs::read(&path).ok()?);
-    let kept =
-        text.lines().filter(|line| !is_unwanted(line.trim_start())).map(|line| format!("{line}\n")).collect();
-    text.lines().any(|line| is_unwanted(line.trim_start())).then_some((vec![path], kept))
 }

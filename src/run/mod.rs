@@ -1,54 +1,123 @@
 //! `run`: a command inside the fence, with the four brokers as its only network.
 
-mod caches;
+mod choices;
 mod files;
+mod own_folders;
+mod project;
+mod report;
+mod scrubbing;
 mod secrets;
+mod system;
+mod tool_settings;
+mod toolchains;
 mod variables;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use outgate_brokers::{Process, start_witness};
-use outgate_control::{Detail, Instance, Kind, Launcher};
-use outgate_fence::{Ended, Inside, Sandbox, Start};
-use outgate_trace::{Role, SandboxId};
+use outgate_control::{BadInput, Detail, Instance, Kind, Launcher, State};
+use outgate_fence::{ControlGroup, Ended, Inside, Limits, Observations, Plan, Sandbox, Socket, Start};
+use outgate_trace::{Outcome, Role, SandboxId};
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
+use self::choices::Choices;
+use self::files::View;
+pub(crate) use self::files::host_view;
+pub(crate) use self::project::Project;
+use self::report::Report;
+pub(crate) use self::scrubbing::{without_credentials, without_url_secrets};
 use crate::cli::Run;
-use crate::gate::Watched;
-use crate::network::Network;
+use crate::client_settings::{self, APT_CONFIG_NAME, BUNDLE_NAME};
+use crate::folder::next_file_time;
+use crate::gate::{self, Watched};
+use crate::home::Storage;
+use crate::network::{self, Network};
 use crate::opening::Opening;
 use crate::output::{self, quoted};
+use crate::receipt::ReceiptPlace;
 use crate::rereading::Entrances;
 use crate::settings::Settings;
-use crate::{Answer, NOT_STARTED, client_settings};
+use crate::workspace::{Prepared, Spec, Workspace};
+use crate::{Answer, NOT_STARTED, OWN_FAILURE, trust};
 
 const INTERRUPTED: u8 = 128 + 2;
 const KILLED: u8 = 128 + 9;
+/// Within the sandbox's `/run/outgate`.
+const JAVA_STORE_FOLDER: &str = "java";
+
+/// A run whose brokers are serving, and whose command is yet to start.
+struct Ready<'a> {
+    settings: &'a Settings,
+    options: &'a Run,
+    state: &'a State,
+    opening: &'a Opening<'a>,
+    choices: &'a Choices,
+    view: View<'a>,
+    workspace: &'a Workspace,
+    prepared: Prepared,
+    launcher: Launcher,
+    receipt: Option<ReceiptPlace>,
+}
 
 pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     outgate_fence::keep_descriptors_private()?;
-    let (file, state) = (settings.read_policy()?, settings.create_state()?);
+    let file = settings.read_policy()?;
+    let state = settings.create_state()?;
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
+    let project = Project::around(settings)?;
+    project.check_narrow()?;
+    let storage =
+        Storage::open(&state, &project.root, options.home.or(file.policy.run.home).unwrap_or_default())?;
     let opening = Opening::new(settings, (&file, &state), (Kind::Run, id.clone()), &options.sandbox)?;
-
-    let receipt = options.receipt.as_deref().map(crate::receipt::ReceiptPlace::open).transpose()?;
-
+    gate::check_reach(settings, &state, &file)?;
+    let choices = Choices::new(options, &file, &project)?;
+    let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
     let profile = opening.profile;
     if profile.resolves {
         output::note("dns.mode = \"resolve\" is for `up`; inside the fence, names are steered");
     }
-    let network = Network::default();
-    let doors = network.doors([profile]);
-    let plan = files::plan(&file, profile, &state, &options.writable, doors.sockets.all().collect())?;
-    let variables = variables::for_command(&file.policy, profile, &id, &plan.folder, &options.variables)?;
+    let variables =
+        variables::for_command(&file.policy, profile, &id, &project.working_folder, &choices.variables)?;
     secrets::check_not_given(&opening.contents.secrets, &options.command, &variables)?;
+    let published = listen_on_host(&choices)?;
+
+    let hidden = secrets::paths(&file, &state, &choices)?;
+    let spec = Spec {
+        state: state.clone(),
+        sandbox: id,
+        project: project.root.clone(),
+        writable: choices.writable.clone(),
+        readable: choices.readable.clone(),
+        hidden: hidden.iter().filter_map(|path| path.canonicalize().ok()).collect(),
+        policy: file.path.clone(),
+        scratch: storage.scratch.clone(),
+        kept: storage.kept(),
+        not_applied: storage.not_applied(),
+        git: crate::workspace::Git::find(&choices.writable),
+    };
+    // Before the sandbox, which is then dropped first on the way out of an error.
+    let workspace = Workspace::start(&spec, &storage.lock)?;
+    let mut view = View::new(&project, &choices, &storage, options.command.first().map(|word| &**word))?;
+    let prepared = workspace.prepared()?;
+    prepared.notes.iter().for_each(output::note);
+    let network = Network::fenced(choices.ports.clone(), options);
+    let doors = network.doors([profile]);
+    let plan = Plan {
+        folder: project.working_folder.clone(),
+        files: view.finish(&file, hidden, &prepared)?,
+        broker_ranges: network::broker_ranges(),
+        sockets: doors.sockets.all().collect(),
+        limits: Limits { processes: choices.max_processes, folder_bytes: choices.max_folder_bytes() },
+    };
+
     let instance = Instance::passing(&state)?;
     let mut launch = opening.launch(&state, &instance.name, doors, &[])?;
     launch.has_witnesses = options.processes;
@@ -57,86 +126,189 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     launch.detail.extend(detail(json!({
         "command": words,
         "folder": plan.folder,
-        "writable": plan.writable,
+        "writable": choices.writable,
+        "readable": choices.readable,
+        "home": choices.home,
+        "published": choices.ports.published,
+        "forwarded": choices.ports.forwarded,
         "ttl_ms": options.ttl.map(|ttl| ttl.as_millis() as u64),
     })));
     let roots = launch.edition.outside.roots.clone();
 
-    let (sandbox, descriptors) = Sandbox::create(&plan)?;
+    let (sandbox, handles) = Sandbox::create(&plan, published)?;
     // Only now, so that the command inherits whichever signals we were told to ignore.
     let signals =
         SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
-    let inside = sandbox.inside();
-    let witnesses = witnesses(options.processes.then_some(inside))?;
-    let desk = opening.desk(launch, descriptors, Entrances::Fenced(inside, network))?;
-    let (launcher, ready) = Launcher::start(desk, instance, witnesses, |_| {})?;
+    let witnesses = witnesses(options.processes.then_some(sandbox.inside()))?;
+    let desk = opening.desk(launch, handles.sockets, Entrances::Fenced(handles.gateway, network))?;
+    let (launcher, brokers) = Launcher::start(desk, instance, witnesses, |_| {})?;
+    let ready = Ready {
+        settings,
+        options,
+        state: &state,
+        opening: &opening,
+        choices: &choices,
+        view,
+        workspace: &workspace,
+        prepared,
+        launcher,
+        receipt,
+    };
 
-    let prepared = files::trust_stores(&file, profile, &ready.authority, &roots, &plan.writable)
-        .and_then(|seeded| Ok((seeded, Watched::begin(&state, &opening, Some(&plan.writable))?)));
-    let (seeded, watched) = match prepared {
-        Ok(prepared) => prepared,
-        Err(error) => return launcher.close(detail(json!({ "exit_code": NOT_STARTED }))).and(Err(error)),
-    };
-    let started = Instant::now();
-    let start = Start {
-        command: options.command.clone(),
-        variables,
-        files: files::replacements(
-            &ready.authority,
-            &roots,
-            client_settings::apt(profile, &opening.pins(), None),
-        ),
-        seeded,
-        ttl: options.ttl,
-    };
-    let ended = sandbox.start(&start).map_err(anyhow::Error::from).and_then(|report| {
-        for folder in &report.read_only {
-            output::note(format_args!(
-                "{} is read-only in the sandbox, since its file system takes no overlay",
-                folder.display()
-            ));
-        }
-        launcher.started(detail(json!({ "fence": report })));
-        wait(sandbox, signals)
+    let start = ready.own_files(&brokers.authority, &roots).and_then(|own_files| {
+        ready.begin(&sandbox)?;
+        Ok(Start { command: options.command.clone(), variables, own_files, ttl: options.ttl })
     });
-
-    let (elapsed, end) = (started.elapsed(), ended.as_ref().ok());
-    let (code, exposed) = (end.map_or(NOT_STARTED, |end| end.code), end.and_then(|end| end.exposed.as_ref()));
-    if let Some(cause) = end.and_then(|end| end.output_lost.as_ref()) {
-        output::note(format_args!(
-            "some of the command's output was lost: {cause}; redirect it to a writable file with room"
-        ));
-    }
-    let timed_out = code == KILLED && options.ttl.is_some_and(|ttl| elapsed >= ttl);
-    let facts = detail(json!({
-        "exit_code": code,
-        "duration_ms": elapsed.as_millis() as u64,
-        "timed_out": timed_out,
-        "exposed": exposed,
-    }));
-    let ending = match exposed {
-        Some(path) => format!(
-            "was killed, because the host replaced or removed {} and so lifted its protection,",
-            path.display()
-        ),
-        None if timed_out => "was killed at its --ttl".to_owned(),
-        None => format!("exited with {code}"),
+    let answer = match start {
+        Ok(start) => ready.run_command(sandbox, &start, signals),
+        Err(error) => ready.launcher.close(detail(json!({ "exit_code": NOT_STARTED }))).and(Err(error)),
     };
-    let steps = [
-        launcher.close(facts.clone().into_iter().chain(opening.closing_digests()()).collect()),
-        receipt.map_or(Ok(()), |place| place.write(&state, &id)),
-        end.map_or(Ok(()), |_| {
-            crate::summary::print(settings, &state, &id, &format!("{ending} after {elapsed:.1?}"), facts)
-        }),
-        watched.end(exposed.is_none().then_some(&file.path)),
-    ];
-    // The command has run, so its exit code stands whatever else went wrong.
-    steps.iter().filter_map(|step| step.as_ref().err()).for_each(output::error);
-    if ended?.had_terminal && code == INTERRUPTED {
+    drop(workspace);
+    let (answer, is_interrupted) = answer?;
+    if is_interrupted {
         // A shell breaks out of a loop only if its child dies of Ctrl-C, not if it exits with 130.
         signal_hook::low_level::emulate_default_handler(SIGINT)?;
     }
-    Ok(Answer::Exit(code))
+    Ok(answer)
+}
+
+/// The listeners of the published ports.
+fn listen_on_host(choices: &Choices) -> Result<Vec<OwnedFd>> {
+    let mut listeners = Vec::new();
+    for port in &choices.ports.published {
+        for ip in network::loopback_addresses() {
+            match Socket::Tcp((ip, *port).into()).bind() {
+                Ok(listener) => listeners.push(listener),
+                // The host may have IPv6 turned off.
+                Err(error) if ip.is_ipv6() && error.kind() == std::io::ErrorKind::AddrNotAvailable => {}
+                Err(error) => {
+                    return Err(BadInput(format!(
+                        "port {port} can't be published: {error}; free it, or use another"
+                    ))
+                    .into());
+                }
+            }
+        }
+    }
+    Ok(listeners)
+}
+
+impl Ready<'_> {
+    /// The files of `/run/outgate`. Java and Chromium need Outgate's CA only where a host is inspected.
+    fn own_files(&self, authority: &str, roots: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+        let Opening { file, profile, .. } = self.opening;
+        let bundle = format!("{authority}{roots}");
+        let mut files =
+            vec![("ca.pem".into(), authority.into()), (BUNDLE_NAME.into(), bundle.as_str().into())];
+        files.extend(
+            client_settings::apt(profile, &self.opening.pins(), None)
+                .map(|config| (APT_CONFIG_NAME.into(), config.into())),
+        );
+        if profile.inspects_any() {
+            files.push((
+                PathBuf::from(JAVA_STORE_FOLDER).join(trust::JAVA_STORE_NAME),
+                trust::java_store(&bundle),
+            ));
+            let database = self.view.browser_database().1;
+            if database.parent().is_some_and(|folder| folder.exists()) {
+                let named = outgate_control::named_roots(&file.policy, file.folder())?;
+                std::fs::write(database, trust::nss_database(&format!("{authority}{named}"))?)?;
+            }
+        }
+        Ok(files)
+    }
+
+    /// From here on, a change in a writable folder may be the sandbox's.
+    fn begin(&self, sandbox: &Sandbox) -> Result<()> {
+        let started = next_file_time();
+        Watched::begin_run(
+            self.state,
+            self.opening,
+            &self.choices.writable,
+            &self.prepared.gated_files,
+            started,
+        )?;
+        self.workspace.begin(started, self.view.own_folders.clone(), sandbox.end_notice()?.as_fd())
+    }
+
+    /// Also returns whether Ctrl-C ended the command.
+    fn run_command(
+        self,
+        sandbox: Sandbox,
+        start: &Start,
+        signals: SignalsInfo<WithOrigin>,
+    ) -> Result<(Answer, bool)> {
+        let Self { settings, options, state, opening, choices, .. } = self;
+        let group = ControlGroup::create(choices.max_memory, choices.max_processes);
+        if choices.is_memory_chosen && !group.limits_memory {
+            output::note(
+                "this user can make no control group here, so max_memory limits only the in-memory folders",
+            );
+        }
+        if !report::limits_processes(&group) {
+            output::note(
+                "root can make no control group here, so its processes have no limit; run as another user",
+            );
+        }
+        let started = Instant::now();
+        let ended = sandbox.start(start, &group).map_err(anyhow::Error::from).and_then(|fence| {
+            self.launcher.started(detail(
+                json!({ "fence": fence, "limits": report::limits_in_force(choices, &group) }),
+            ));
+            wait(sandbox, signals)
+        });
+        let elapsed = started.elapsed();
+        let outcome = self.workspace.outcome().inspect_err(output::error).ok();
+
+        let nothing = Observations::default();
+        let seen = ended.as_ref().map_or(&nothing, |end| &end.seen);
+        let code = ended.as_ref().map_or(NOT_STARTED, |end| end.code);
+        if let Some(cause) = &seen.output_lost {
+            output::note(format_args!(
+                "some of the command's output was lost: {cause}; redirect it to a writable file with room"
+            ));
+        }
+        let timed_out = code == KILLED && options.ttl.is_some_and(|ttl| elapsed >= ttl);
+        let home = &self.view.own_folders[0];
+        let report = Report {
+            choices,
+            group: &group,
+            home,
+            code,
+            elapsed,
+            timed_out,
+            seen,
+            outcome: outcome.as_ref(),
+        };
+        let facts = report.facts();
+        // The command has run, so its exit code stands whatever else goes wrong.
+        let closed =
+            self.launcher.close(facts.clone().into_iter().chain(opening.closing_digests()()).collect());
+        let written = self.receipt.map_or(Ok(()), |place| place.write(state, &opening.id));
+        [closed, written].iter().filter_map(|step| step.as_ref().err()).for_each(output::error);
+        let had_terminal = ended.as_ref().is_ok_and(|end| end.had_terminal);
+        if ended.is_err() {
+            return ended.map(|_| (Answer::Exit(code), false));
+        }
+        let summary =
+            crate::summary::print(settings, state, &opening.id, &report.headline(), facts, &report.lines());
+        let summary = summary.inspect_err(output::error).ok();
+        if let Some(outcome) = outcome.as_ref().filter(|_| !settings.json) {
+            gate::note_waiting(settings, &outcome.awaiting_acceptance);
+        }
+
+        let is_saved = outcome.is_some_and(|outcome| outcome.failures.is_empty());
+        // A trace that can't be read doesn't show that nothing was refused.
+        let was_refused = summary.is_none_or(|summary| {
+            summary.unlisted > 0 || summary.refusals.iter().any(|refused| refused.outcome == Outcome::Deny)
+        });
+        let answer = match code {
+            0 if !is_saved => Answer::Exit(OWN_FAILURE),
+            0 if options.fail_on_refusal && was_refused => Answer::No,
+            code => Answer::Exit(code),
+        };
+        Ok((answer, had_terminal && code == INTERRUPTED))
+    }
 }
 
 /// One for each broker, or none.

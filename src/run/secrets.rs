@@ -1,4 +1,4 @@
-//! What the command must not see: Outgate's own secrets, and the well-known ones of other tools.
+//! What the command must not see even in a folder that it is given: Outgate's own files, and the policy's secrets.
 
 use std::ffi::OsString;
 use std::fs;
@@ -7,31 +7,14 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use outgate_brokers::Secrets;
 use outgate_control::{BadInput, State};
-use outgate_policy::SecretSource;
+use outgate_policy::{Place, SecretSource};
 
-use super::files::home;
+use super::choices::{Choices, check_not_planted};
+use super::project::homes;
+use crate::folder::is_within;
 use crate::settings::{PolicyFile, default_state_folder};
 
-const SECRETS_IN_HOME: &str = "
-    .ssh .gnupg .password-store .local/state/outgate .local/share/keyrings .local/share/kwalletd
-    .pki/nssdb .local/share/pki .Xauthority .aws .azure .boto .s3cfg .kube .oci .docker .vault-token .terraform.d
-    .terraformrc .pulumi .netrc .git-credentials .pypirc .pgpass .my.cnf .cargo/credentials
-    .cargo/credentials.toml .gem/credentials .m2/settings.xml .m2/settings-security.xml
-    .gradle/gradle.properties .cache/huggingface/token .cache/huggingface/stored_tokens .mozilla
-    .thunderbird .var/app snap .bash_history .zsh_history .python_history .psql_history .mysql_history";
-
-const SECRETS_IN_CONFIG: &str = "
-    gcloud gh hub glab-cli git/credentials doctl hcloud rclone op sops containers/auth.json
-    pypoetry/auth.toml google-chrome google-chrome-beta chromium BraveSoftware microsoft-edge vivaldi
-    opera mozilla";
-
-/// What root could otherwise read.
-const SECRETS_IN_SYSTEM: &str = "
-    /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/ssl/private /etc/pki/tls/private
-    /etc/kubernetes /etc/ssh/ssh_host_rsa_key /etc/ssh/ssh_host_ecdsa_key /etc/ssh/ssh_host_ed25519_key
-    /var/lib/kubelet /var/lib/docker /var/lib/cloud";
-
-/// Each variable names a file or folder of secrets that is not in its usual place.
+/// Each variable names a file or folder of secrets, which may be in the project.
 const SECRETS_BY_VARIABLE: [&str; 8] = [
     "AWS_SHARED_CREDENTIALS_FILE",
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -43,40 +26,61 @@ const SECRETS_BY_VARIABLE: [&str; 8] = [
     "KUBECONFIG",
 ];
 
-pub(super) fn paths(file: &PolicyFile, state: &State) -> Vec<PathBuf> {
-    let from_variable = |name| {
-        std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute() && path.parent().is_some())
-    };
-    let below = |base: Option<PathBuf>, names: &'static str| {
-        base.into_iter().flat_map(move |base| names.split_whitespace().map(move |name| base.join(name)))
-    };
-
+/// Those that exist, as they are named. Fails if a path that the command is to have is inside one.
+pub(super) fn paths(file: &PolicyFile, state: &State, choices: &Choices) -> Result<Vec<PathBuf>> {
+    let policy = &file.policy;
     let mut hidden = Vec::from_iter([state.root().to_owned()].into_iter().chain(default_state_folder()));
-    let keys =
-        file.policy.signing_key.iter().chain(&file.policy.token_file).chain(file.policy.api.secret_files());
-    hidden.extend(keys.map(|path| file.folder().join(path)).chain(credential_files(file)));
-    for home in home().into_iter().chain(account_home().filter(|other| Some(other) != home().as_ref())) {
-        hidden.extend(below(Some(home.join(".config")), SECRETS_IN_CONFIG));
-        hidden.extend(below(Some(home), SECRETS_IN_HOME));
+    let keys = policy.signing_key.iter().chain(&policy.token_file).chain(policy.api.secret_files());
+    hidden.extend(keys.map(|path| file.folder().join(path)));
+    for credential in &policy.credentials {
+        if let SecretSource::File(path) = &credential.source {
+            let path = file.folder().join(path);
+            if path.exists() {
+                check_not_planted(&format!("credentials.{}", credential.name), &path, &choices.writable)?;
+            }
+            hidden.push(path);
+        }
     }
-    hidden.extend(below(from_variable("XDG_CONFIG_HOME"), SECRETS_IN_CONFIG));
-    hidden.extend(below(from_variable("CARGO_HOME"), "credentials credentials.toml"));
-    hidden.extend(SECRETS_IN_SYSTEM.split_whitespace().map(PathBuf::from));
+    hidden.extend(destinations(file, &choices.writable)?);
+    hidden.extend(SECRETS_BY_VARIABLE.into_iter().filter_map(std::env::var_os).map(PathBuf::from));
     // `KUBECONFIG=/dev/null` is a common way to say "none".
-    hidden.extend(
-        SECRETS_BY_VARIABLE
-            .into_iter()
-            .filter_map(from_variable)
-            .filter(|path| path.is_file() || path.is_dir()),
-    );
-    hidden
+    hidden.retain(|path| path.is_absolute() && path.parent().is_some() && (path.is_file() || path.is_dir()));
+
+    for secret in hidden.iter().filter_map(|path| path.canonicalize().ok()) {
+        if let Some(path) =
+            choices.writable.iter().chain(&choices.readable).find(|path| path.starts_with(&secret))
+        {
+            let (path, secret) = (path.display(), secret.display());
+            bail!(BadInput(format!(
+                "{path} can't be writable or shown: {secret} is hidden from the sandbox; use another folder"
+            )));
+        }
+    }
+    // The home of `HOME` is covered by the sandbox's own. That of the account may be another.
+    let given = [&choices.writable[..], &choices.readable].concat();
+    let own_home = super::own_folders::home();
+    hidden.extend(homes().into_iter().filter(|home| {
+        *home != own_home && is_within(home, &given) && !given.iter().any(|path| path.starts_with(home))
+    }));
+    Ok(hidden)
 }
 
-pub(super) fn credential_files(file: &PolicyFile) -> impl Iterator<Item = PathBuf> {
-    file.policy.credentials.iter().filter_map(|credential| match &credential.source {
-        SecretSource::File(path) => Some(file.folder().join(path)),
-        SecretSource::Variable(_) => None,
-    })
+/// The folders that artifacts are released to. They would show a sandbox its verdicts, and the work of
+/// others. Only one that exists can be hidden.
+fn destinations(file: &PolicyFile, writable: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut folders = Vec::new();
+    for outlet in &file.policy.artifacts.outlets {
+        let Place::Folder(folder) = &outlet.place else { continue };
+        let (path, key) = (file.folder().join(folder), format!("artifacts.destinations.{}", outlet.name));
+        match fs::create_dir_all(&path) {
+            Ok(()) => check_not_planted(&key, &path, writable).map(|()| folders.push(path))?,
+            // It may be for a reviewer with other rights.
+            Err(error)
+                if error.kind() == std::io::ErrorKind::PermissionDenied && !is_within(&path, writable) => {}
+            Err(error) => bail!(BadInput(format!("{key}, {}: {error}; make it a folder", path.display()))),
+        }
+    }
+    Ok(folders)
 }
 
 /// The usual way in is a shell that expands the credential's variable before Outgate starts.
@@ -98,12 +102,4 @@ pub(super) fn check_not_given(
         ))),
         None => Ok(()),
     }
-}
-
-/// A harness often points `HOME` elsewhere, and the user's secrets are then still here.
-fn account_home() -> Option<PathBuf> {
-    let (accounts, uid) =
-        (fs::read_to_string("/etc/passwd").ok()?, rustix::process::geteuid().as_raw().to_string());
-    let own = accounts.lines().find(|account| account.split(':').nth(2) == Some(&uid))?;
-    own.split(':').nth(5).map(PathBuf::from).filter(|home| home.is_absolute())
 }

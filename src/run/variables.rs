@@ -11,6 +11,7 @@ use outgate_fence::OWN_FOLDER;
 use outgate_policy::{Ecosystem, Policy, Profile, SecretSource};
 use outgate_trace::SandboxId;
 
+use super::own_folders::{self, Base, CACHE_VARIABLES};
 use crate::client_settings::{self, APT_CONFIG_NAME, BUNDLE_NAME};
 use crate::{output, trust};
 
@@ -18,25 +19,9 @@ use crate::{output, trust};
 const ORDINARY: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER \
     LANG LANGUAGE LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES LC_MONETARY LC_NUMERIC LC_TIME \
     TERM TERMINFO TERMINFO_DIRS COLORTERM COLUMNS LINES NO_COLOR CLICOLOR CLICOLOR_FORCE FORCE_COLOR \
-    XDG_CONFIG_HOME XDG_DATA_HOME CC CXX LD_LIBRARY_PATH PKG_CONFIG_PATH RUSTUP_TOOLCHAIN RUSTFLAGS RUST_BACKTRACE \
+    GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL CC CXX LD_LIBRARY_PATH PKG_CONFIG_PATH RUSTUP_TOOLCHAIN RUSTFLAGS RUST_BACKTRACE \
     PYTHONPATH PYTHONHOME PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYENV_VERSION VIRTUAL_ENV CONDA_PREFIX \
-    NODE_PATH GOROOT JAVA_HOME";
-
-/// Ordinary too, and each names a folder that a toolchain writes to, which may lie outside the home folder.
-pub(super) const TOOLCHAIN_FOLDERS: [&str; 12] = [
-    "CARGO_HOME",
-    "RUSTUP_HOME",
-    "PYENV_ROOT",
-    "PIP_CACHE_DIR",
-    "UV_CACHE_DIR",
-    "NVM_DIR",
-    "PNPM_HOME",
-    "npm_config_cache",
-    "GOPATH",
-    "GOMODCACHE",
-    "GOCACHE",
-    "XDG_CACHE_HOME",
-];
+    CONDA_EXE CONDA_DEFAULT_ENV PYENV_ROOT UV_PYTHON_INSTALL_DIR NVM_DIR NODE_PATH GOROOT JAVA_HOME";
 
 pub(super) fn for_command(
     policy: &Policy,
@@ -53,20 +38,31 @@ pub(super) fn for_command(
     };
     let ordinary = ORDINARY
         .split_whitespace()
-        .chain(TOOLCHAIN_FOLDERS)
+        .chain(CACHE_VARIABLES)
+        .chain(Base::MOVABLE.map(|base| base.names().0))
         .map(OsString::from)
         .filter(|name| !is_credential(name));
     let mut variables: BTreeMap<_, _> =
         ordinary.filter_map(|name| std::env::var_os(&name).map(|value| (name, value))).collect();
 
-    let mut own = client_settings::when_steered(&format!("{OWN_FOLDER}/{BUNDLE_NAME}"), profile);
+    let mut own = client_settings::when_steered(
+        &format!("{OWN_FOLDER}/{BUNDLE_NAME}"),
+        profile,
+        crate::network::FENCED_RESOLVER,
+    );
+    // Its cache is on another mount than any environment, and it would warn of that at each install.
+    own.push(("UV_LINK_MODE", "copy".to_owned()));
     if profile.packages.registries_of(Ecosystem::Apt).next().is_some() {
         own.push(("APT_CONFIG", format!("{OWN_FOLDER}/{APT_CONFIG_NAME}")));
     }
     variables.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
     variables.extend([("OUTGATE_SANDBOX".into(), id.as_str().into()), ("PWD".into(), folder.into())]);
-    if super::files::home().is_none() {
-        variables.insert("HOME".into(), "/tmp".into());
+    let home = own_folders::home();
+    if variables
+        .get(OsStr::new("HOME"))
+        .is_none_or(|named| !crate::settings::is_same_file(Path::new(named), &home))
+    {
+        variables.insert("HOME".into(), home.into());
     }
 
     for argument in asked {
@@ -93,7 +89,11 @@ pub(super) fn for_command(
     }
     if profile.inspects_any() {
         // The last of two options wins, so one that was asked for comes after ours.
-        let mut options = OsString::from(trust::java_option(&super::files::java_store().to_string_lossy()));
+        let mut options = OsString::from(trust::java_option(&format!(
+            "{OWN_FOLDER}/{}/{}",
+            super::JAVA_STORE_FOLDER,
+            trust::JAVA_STORE_NAME
+        )));
         variables
             .remove(OsStr::new(trust::JAVA_VARIABLE))
             .into_iter()

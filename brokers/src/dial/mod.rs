@@ -7,7 +7,7 @@ mod lookup;
 mod parent;
 
 use std::error::Error;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -121,6 +121,13 @@ impl Dialler {
         Ok(Route { addresses: addresses.map_err(parent::at_the_parent)?, onward: Some(onward) })
     }
 
+    /// The route to a port of this host's loopback, in either family. It never leads through a parent proxy.
+    pub fn route_to_loopback(&self, _: &Recorded, guard: Guard<'_>, port: u16) -> Result<Route, Refusal> {
+        let ipv4 = guard.vet((Ipv4Addr::LOCALHOST, port).into())?;
+        let ipv6 = guard.vet((Ipv6Addr::LOCALHOST, port).into()).ok();
+        Ok(Route { addresses: [ipv4].into_iter().chain(ipv6).collect(), onward: None })
+    }
+
     async fn vetted(
         &self,
         destination: &Destination,
@@ -147,13 +154,19 @@ impl Dialler {
     ) -> BoxFuture<'a, Result<(Stream, SocketAddr), Refusal>> {
         Box::pin(async move {
             let (stream, address) = race(addresses).await?;
-            let stream: Stream = match self.sandbox.clone() {
-                Some(sandbox) => {
-                    Box::new(Abortable::new(stream, sandbox).map_err(|error| upstream_failed(&error))?)
-                }
-                None => Box::new(stream),
-            };
-            Ok((stream, address))
+            Ok((self.wrap(stream).map_err(|error| upstream_failed(&error))?, address))
+        })
+    }
+
+    /// Treats a connection that came from the host as one that was dialled, so that it is cut in the same way.
+    pub fn adopt(&self, _: &Recorded, stream: TcpStream) -> std::io::Result<Stream> {
+        self.wrap(stream)
+    }
+
+    fn wrap(&self, stream: TcpStream) -> std::io::Result<Stream> {
+        Ok(match self.sandbox.clone() {
+            Some(sandbox) => Box::new(Abortable::new(stream, sandbox)?),
+            None => Box::new(stream),
         })
     }
 

@@ -15,7 +15,7 @@ use super::{Control, Notice};
 use crate::error::{Conflict, Failure};
 use crate::orders::Reply;
 use crate::receipt::Receipt;
-use crate::{Decider, Detail, Kind, log};
+use crate::{Decider, Detail, Kind, Registry, log};
 
 const SEAL_RETRY: Duration = Duration::from_secs(5);
 
@@ -150,15 +150,15 @@ impl Control {
         }
         self.sealing.insert(id.clone(), operators);
         let (evidence, notices) = (self.launch.state.evidence(), self.notices.clone());
-        let watched = self.registry.watched_by(id).unwrap_or_default();
+        let watched = self.registry.watches_of(id).unwrap_or_default();
         self.sealers.run(move || {
             let entry =
                 Entry { detail: detail.clone().into(), ..Entry::new("sandbox.close", tenant.id.as_str()) };
             let digest = |path: PathBuf| {
                 let contents = outgate_pkg_broker::read_lockfile(&path);
-                (path, contents.map_or("unreadable".to_owned(), |bytes| sha256_hex(&bytes)))
+                (path, contents.map_or(Registry::UNREADABLE.to_owned(), |bytes| sha256_hex(&bytes)))
             };
-            let lockfiles = watched.into_iter().map(digest).collect();
+            let lockfiles = watched.into_iter().map(|watch| digest(watch.path)).collect();
             let (id, sealed) = (tenant.id.clone(), tenant.seal(&evidence, entry));
             let to_retry =
                 (sealed.result.is_err() && tenant.damage.is_none()).then(|| Box::new((tenant, detail)));

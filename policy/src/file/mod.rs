@@ -17,6 +17,7 @@ pub(crate) use self::values::*;
 use crate::control::{ApiTable, ApprovalsTable, PostUrl};
 use crate::fetch::{FetchTable, TripwiresTable};
 use crate::packages::PackagesTable;
+use crate::run::RunTable;
 use crate::uploads::{Age, ArtifactsTable, ScanTable, UploadTable};
 use crate::{Host, HostPattern, Size};
 
@@ -44,6 +45,7 @@ pub(crate) struct File {
     pub(crate) artifacts: ArtifactsTable,
     /// Other sets of rules, chosen with --profile. They inherit denies and no allow.
     pub(crate) profiles: BTreeMap<Spanned<String>, ProfileTable>,
+    pub(crate) run: RunTable,
     pub(crate) listen: ListenTable,
     pub(crate) upstream: UpstreamTable,
     pub(crate) trace: TraceTable,

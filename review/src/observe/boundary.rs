@@ -140,7 +140,9 @@ fn metadata_routes(ipv4: &str, ipv6: &str) -> Vec<String> {
     });
     // A black hole has no interface.
     let leads_on = |(_, flags, interface): &(u32, u32, &str)| {
-        flags & ROUTE_REJECTS == 0 && !matches!(*interface, "*" | "lo")
+        flags & ROUTE_REJECTS == 0
+            && !matches!(*interface, "*" | "lo")
+            && !outgate_fence::is_link_to_brokers(interface)
     };
     let rank = |route: &(u32, u32, &str)| (route.0, leads_on(route));
     let best = [("IPv4", of_ipv4.max_by_key(rank)), ("IPv6", of_ipv6.max_by_key(rank))];
@@ -164,7 +166,7 @@ fn listening(table: &str) -> Vec<String> {
             .map(IpAddr::from)
             .or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from))
             .ok()?;
-        // `run` puts the brokers on a range that never leaves loopback.
+        // `attach` puts the brokers on a range that never leaves loopback.
         let is_local = ip.to_canonical().is_loopback() || ip.to_string().starts_with("fd6f:7574:6761:");
         (!is_local).then_some(std::net::SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?).to_string())
     };

@@ -1,0 +1,97 @@
+//! The ports that join a sandbox's loopback to the host's: `run --forward` and `run --publish`.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+
+use outgate_brokers::{Budget, Client, Permit, upstream_failed};
+use outgate_policy::{Guard, Host, Reason, Refusal, Size};
+use outgate_trace::Entry;
+use tokio::net::TcpStream;
+
+use crate::FetchBroker;
+use crate::relay::Relay;
+
+/// A development server sends its whole site at each reload, which would soon use up the shared budget.
+const PUBLISHED_BUDGET: Size = Size::mib(16 << 10);
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Forward,
+    Publish,
+}
+
+impl Direction {
+    fn key(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Publish => "publish",
+        }
+    }
+}
+
+impl FetchBroker {
+    /// The port of the host's that this client wants, if it came to a forwarded one.
+    pub(crate) fn forwarded_port(&self, client: &Client) -> Option<u16> {
+        let local = client.local_address();
+        let is_loopback = local.ip() == Ipv4Addr::LOCALHOST || local.ip() == Ipv6Addr::LOCALHOST;
+        (is_loopback && self.host_ports.ever_forwarded.contains(&local.port())).then_some(local.port())
+    }
+
+    /// Relays a client in the sandbox to the same port on the host's loopback.
+    pub(crate) async fn serve_forwarded(&self, client: Client, port: u16) {
+        let Ok(permit) = self.admit_port(Direction::Forward, port, self.shared_budget()) else { return };
+        let guard = Guard::for_host_port(&self.sandbox.profile, self.dialler.own_addresses());
+        let dial = async {
+            let route = self.dialler.route_to_loopback(permit.recorded(), guard, port)?;
+            self.dial(&permit, &route).await
+        };
+        match dial.await {
+            Ok(relay) => relay.run(client, &self.sandbox).await,
+            Err(refusal) => drop(permit.fail(refusal)),
+        }
+    }
+
+    /// Relays a visitor on the host to the sandbox's server, whose answers count as outgoing bytes.
+    pub(crate) async fn serve_published(&self, server: Client, visitor: TcpStream) {
+        let Ok(address) = visitor.local_addr() else { return };
+        let budget =
+            Budget { name: "published".to_owned(), limit: PUBLISHED_BUDGET, key: "run.publish".to_owned() };
+        let Ok(permit) = self.admit_port(Direction::Publish, address.port(), budget) else { return };
+        permit.reached(address);
+        match self.dialler.adopt(permit.recorded(), visitor) {
+            Ok(visitor) => Relay::new(visitor, permit).run(server, &self.sandbox).await,
+            Err(error) => drop(permit.fail(upstream_failed(&error))),
+        }
+    }
+
+    /// Records the decision. No refusal can be put into an unknown protocol, so the caller only closes.
+    fn admit_port(&self, direction: Direction, port: u16, budget: Budget) -> Result<Arc<Permit>, Refusal> {
+        let entry = Entry::new("fetch.tunnel", format!("localhost:{port}"))
+            .rule(format!("run.{} {port}", direction.key()))
+            .with("entrance", direction.key())
+            .with("protocol", "tcp");
+        if let Err(refusal) = self.judge_port(direction, port) {
+            return Err(self.sandbox.refuse(entry, refusal));
+        }
+        let recheck = move |now: &Self, _| now.judge_port(direction, port);
+        self.sandbox.permit((entry, "fetch.end"), Some((budget, 0)), recheck).map(Arc::new)
+    }
+
+    fn judge_port(&self, direction: Direction, port: u16) -> Result<(), Refusal> {
+        let names = Host::parse("localhost")
+            .into_iter()
+            .chain([Host::from(std::net::IpAddr::from(Ipv4Addr::LOCALHOST))]);
+        for host in names {
+            self.sandbox.profile.check_not_denied(&host)?;
+        }
+        let open = match direction {
+            Direction::Forward => &self.host_ports.forwarded,
+            Direction::Publish => &self.host_ports.published,
+        };
+        if open.contains(&port) {
+            return Ok(());
+        }
+        let message = format!("port {port} was taken out of run.{}", direction.key());
+        Err(Refusal::new(Reason::PortNotAllowed, message, "put it back, and reload the policy"))
+    }
+}

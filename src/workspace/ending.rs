@@ -1,0 +1,254 @@
+//! What the workspace process does once the sandbox has ended.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::changes::{Comparison, shown};
+use super::git::{Disarmer, Phase, Substitute};
+use super::process::{Known, Session};
+use super::tree::{Walk, subfolders};
+use super::{Begin, Outcome};
+use crate::folder::{Folder, SET_ASIDE, changed_at};
+use crate::gate;
+use crate::home::OwnFolder;
+
+/// How long the host's git may hold a lock before the rest is left for the next run.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// How many names one note has, and how many notes there are.
+const MAX_NAMES: usize = 8;
+const MAX_NOTES: usize = 50;
+
+impl Session {
+    pub(super) fn end(&mut self, ended: i64, phase: Phase) -> Outcome {
+        let mut outcome = Outcome::default();
+        let Some(Begin { started, own_folders }) = self.known.begin.clone() else { return outcome };
+        if !self.known.is_examined {
+            let written = self.examine(started, &mut outcome);
+            let spec = &self.known.spec;
+            let written = written.iter().map(|path| (path.as_path(), spec.relative(path)));
+            match gate::end_run(&spec.state, &spec.sandbox, ended, written) {
+                Ok(paths) => outcome.awaiting_acceptance = paths,
+                Err(error) => outcome
+                    .failures
+                    .push(format!("the changes to policies and lockfiles were not recorded: {error:#}")),
+            }
+            self.known.is_examined = outcome.failures.is_empty();
+        }
+        // Only now may the host's index name a new submodule, and only if every repository was made safe.
+        self.finish_mirrors(
+            started,
+            if self.known.is_examined { phase } else { Phase::Running },
+            &mut outcome,
+        );
+
+        let spec = &self.known.spec;
+        outcome.written_in_home = own_folders
+            .iter()
+            .flat_map(|folder| written_in(folder, started, spec.kept.starts_with(&spec.scratch)))
+            .take(MAX_NOTES)
+            .collect();
+        outcome.git_notes.truncate(MAX_NOTES);
+        outcome.failures.truncate(MAX_NOTES);
+        outcome
+    }
+
+    /// Finds what changed, and makes the new repositories safe. Returns the files that were written.
+    fn examine(&mut self, started: i64, outcome: &mut Outcome) -> Vec<PathBuf> {
+        let Known { spec, substitutes, git_folders, worktrees, placeholders, .. } = &self.known;
+        let mirrored: Vec<_> = self.mirrors.iter().map(|mirror| mirror.state.host.clone()).collect();
+        let mut disarmer = Disarmer {
+            git: spec.git.as_ref(),
+            writable: &spec.writable,
+            unchecked: &spec.hidden,
+            mirrored: &mirrored,
+            set_aside: Vec::new(),
+        };
+        let mut fail = |path: &Path, what: &str, error: &dyn std::fmt::Display| {
+            outcome.failures.push(format!("{} {what}: {error}", shown(path, &spec.project)));
+        };
+        let mut notes = Vec::new();
+        for mirror in self.mirrors.iter().filter(|mirror| mirror.is_whole()) {
+            if let Err(error) = mirror.adopt_new_folders(&mut disarmer) {
+                fail(&mirror.state.host, "lacks a new worktree or submodule", &error);
+            }
+        }
+        for substitute in substitutes.iter().filter(|substitute| substitute.copy.exists()) {
+            match self.settle(substitute, &mut disarmer) {
+                Ok(note) => notes.extend(note),
+                Err(error) => fail(&substitute.host, "was not written", &error),
+            }
+        }
+
+        let mut comparison = Comparison::new(&spec.project, started, self.listing.take());
+        let roots = spec.roots();
+        let mut written: Vec<_> = roots
+            .iter()
+            .filter(|root| root.is_file())
+            .filter_map(|file| comparison.compare_file(file))
+            .collect();
+        let skipped = [&spec.hidden[..], &mirrored].concat();
+        let unread =
+            Walk { skipped: &skipped, reopen_since: Some(started) }.run(&roots, |folder, entries| {
+                let is_in_git = spec.relative(folder).iter().any(|part| part == ".git");
+                let is_new_worktree = entries.get(".git").is_some() && !worktrees.contains(folder);
+                let is_new_bare = entries.is_git_folder() && !git_folders.contains(folder) && !is_in_git;
+                if is_new_worktree {
+                    comparison.add_repository(&folder.join(".git"));
+                } else if is_new_bare {
+                    comparison.add_repository(folder);
+                }
+                // A repository that was moved here keeps its files' times.
+                let is_known = if entries.is_git_folder() {
+                    git_folders.contains(folder)
+                } else {
+                    worktrees.contains(folder)
+                };
+                if let Err(error) =
+                    disarmer.disarm(folder, folder, &entries, if is_known { started } else { 0 })
+                {
+                    fail(
+                        folder,
+                        "may make the host's git run the sandbox's code, and could not be made safe",
+                        &error,
+                    );
+                }
+                if !is_in_git {
+                    written.extend(comparison.compare(folder, &entries));
+                }
+                subfolders(folder, &entries)
+            });
+        notes.extend(unread.iter().map(|folder| {
+            format!("{} could not be searched for repositories", shown(folder, &spec.project))
+        }));
+        outcome.files = comparison.finish();
+        let unmade: Vec<_> = placeholders.iter().map(|path| shown(path, &spec.project)).collect();
+        outcome.files.added.retain(|path| !unmade.contains(path));
+
+        if !disarmer.set_aside.is_empty() {
+            let names = listed(disarmer.set_aside.iter().map(|path| shown(path, &spec.project)));
+            notes.push(format!(
+                "renamed to end in {SET_ASIDE}, so that the host's git doesn't act on them: {names}"
+            ));
+        }
+        outcome.git_notes = notes;
+        written
+    }
+
+    /// Gives the host a submodule that was checked out, or keeps changed hooks apart. Returns what to say of that.
+    fn settle(
+        &self,
+        Substitute { host, copy, is_submodule }: &Substitute,
+        disarmer: &mut Disarmer<'_>,
+    ) -> io::Result<Option<String>> {
+        let spec = &self.known.spec;
+        let started = self.known.begin.as_ref().map_or(0, |begin| begin.started);
+        if *is_submodule {
+            disarmer.disarm_tree(copy, host)?;
+        }
+        let own = Folder::open(copy)?;
+        let is_written = |path: &Path| {
+            fs::symlink_metadata(copy.join(path)).is_ok_and(|found| changed_at(&found) >= started)
+        };
+        let mut written: Vec<_> =
+            own.tree(Path::new(""), |_| true).into_iter().filter(|(path, _)| is_written(path)).collect();
+        if *is_submodule && !written.is_empty() {
+            fs::create_dir_all(host)?;
+            own.copy_tree(Path::new(""), &Folder::open(host)?)?;
+        }
+        if *is_submodule {
+            return crate::folder::remove_tree(copy).map(|()| None);
+        }
+        written
+            .retain(|(path, found)| !found.is_dir() && own.read(path).ok() != fs::read(host.join(path)).ok());
+        let mut removed =
+            Folder::open(host).map(|theirs| theirs.tree(Path::new(""), |_| true)).unwrap_or_default();
+        removed.retain(|(path, _)| {
+            own.find(path).is_none()
+                && fs::symlink_metadata(host.join(path)).is_ok_and(|found| changed_at(&found) < started)
+        });
+        if written.is_empty() && removed.is_empty() {
+            return Ok(None);
+        }
+        let place = spec.not_applied.join(spec.sandbox.as_str()).join(copy.file_name().unwrap_or_default());
+        own.copy_tree(Path::new(""), &Folder::create(&place)?)?;
+        let names =
+            listed(written.iter().chain(&removed).map(|(path, _)| shown(&host.join(path), &spec.project)));
+        Ok(Some(format!(
+            "the host's git runs {names}, so the sandbox's version is kept apart, in {}",
+            place.display()
+        )))
+    }
+
+    fn finish_mirrors(&mut self, started: i64, phase: Phase, outcome: &mut Outcome) {
+        let deadline = Instant::now() + if phase == Phase::Ended { LOCK_TIMEOUT } else { Duration::ZERO };
+        self.synchronise(phase);
+        while self.mirrors.iter().any(|mirror| mirror.failure.is_some()) && Instant::now() < deadline {
+            std::thread::sleep(RETRY_PAUSE);
+            self.synchronise(phase);
+        }
+        for mirror in &self.mirrors {
+            let folder = shown(&mirror.state.host, &self.known.spec.project);
+            outcome.git_notes.extend(mirror.notes.iter().cloned());
+            outcome.failures.extend(
+                mirror.failure.iter().map(|why| format!("{folder} lacks some of the sandbox's work: {why}")),
+            );
+            if !mirror.is_whole() {
+                outcome.git_notes.push(format!(
+                    "the sandbox broke or deleted its {folder}; the host's is as it was before that"
+                ));
+                continue;
+            }
+            match mirror.keep_own_files(started) {
+                Ok(files) => {
+                    let mut names =
+                        files.into_iter().chain(mirror.state.settings.withheld.iter().cloned()).peekable();
+                    if names.peek().is_some() {
+                        outcome
+                            .git_notes
+                            .push(format!("only sandboxes get these changes to {folder}: {}", listed(names)));
+                    }
+                }
+                Err(error) => outcome
+                    .failures
+                    .push(format!("the sandbox's hooks and settings in {folder} were not saved: {error}")),
+            }
+        }
+    }
+}
+
+/// The first few names, and how many more there are.
+pub(crate) fn listed(names: impl Iterator<Item = String>) -> String {
+    let names: Vec<_> = names.collect();
+    let first: Vec<_> = names.iter().take(MAX_NAMES).map(|name| format!("{name:.200}")).collect();
+    match names.len().saturating_sub(MAX_NAMES) {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}
+
+/// The top entries of one of the sandbox's own folders that hold a change, by the sandbox's paths for them.
+fn written_in(OwnFolder { target, store }: &OwnFolder, started: i64, is_fresh: bool) -> Vec<String> {
+    let is_written =
+        |path: &Path| fs::symlink_metadata(path).is_ok_and(|found| changed_at(&found) >= started);
+    let mut names = Vec::new();
+    for entry in fs::read_dir(store).into_iter().flatten().flatten() {
+        let mut has_change = is_written(&entry.path());
+        // In a kept home, tools are expected to fill the hidden entries. The others may be misplaced results.
+        let is_searched = is_fresh || !entry.file_name().as_encoded_bytes().starts_with(b".");
+        if is_searched && !has_change && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            Walk::default().run(&[entry.path()], |folder, entries| {
+                has_change =
+                    has_change || entries.0.iter().any(|entry| is_written(&folder.join(&entry.name)));
+                if has_change { Vec::new() } else { subfolders(folder, &entries) }
+            });
+        }
+        if has_change && is_searched {
+            names.push(target.join(entry.file_name()).to_string_lossy().into_owned());
+        }
+    }
+    names.sort();
+    names
+}

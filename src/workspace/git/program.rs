@@ -1,0 +1,154 @@
+//! The host's own `git`, which reads configurations and indexes for Outgate.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde::{Deserialize, Serialize};
+
+use super::Repository;
+use super::config::{Config, Setting};
+use crate::folder::is_within;
+
+/// The variables by which git finds the user's settings.
+const VARIABLES: [&str; 5] =
+    ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Git {
+    program: PathBuf,
+    variables: Vec<(String, OsString)>,
+}
+
+/// A setting, and where git found it.
+pub(crate) struct Found {
+    /// `system`, `global`, `local` or `worktree`.
+    pub(crate) scope: String,
+    pub(crate) file: PathBuf,
+    pub(crate) setting: Setting,
+}
+
+impl Git {
+    /// The first on the path that the sandbox could not have written.
+    pub(crate) fn find(writable: &[PathBuf]) -> Option<Self> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let folders =
+            std::env::split_paths(&path).chain(["/usr/bin".into()]).filter(|folder| folder.is_absolute());
+        let program = folders.map(|folder| folder.join("git")).find(|program| {
+            !is_within(program, writable)
+                && program.canonicalize().is_ok_and(|real| real.is_file() && !is_within(&real, writable))
+        })?;
+        let variables = VARIABLES.iter().filter_map(|name| Some((name.to_string(), std::env::var_os(name)?)));
+        Some(Self { program, variables: variables.collect() })
+    }
+
+    /// What `~` means in a setting.
+    pub(crate) fn home(&self) -> Option<&Path> {
+        self.variables.iter().find(|(name, _)| name == "HOME").map(|(_, value)| Path::new(value))
+    }
+
+    /// Outside any repository but the one that is named, so that no other's settings apply.
+    fn command(&self, folder: Option<&Path>) -> Command {
+        let mut command = Command::new(&self.program);
+        command
+            .env_clear()
+            .envs(self.variables.iter().cloned())
+            .env("PATH", "/usr/bin:/bin")
+            .current_dir("/");
+        command.envs(folder.map(|folder| ("GIT_DIR", folder)));
+        command
+    }
+
+    /// Every setting that holds in the repository of this git folder, or outside any, with includes followed.
+    pub(crate) fn settings(&self, folder: Option<&Path>) -> io::Result<Vec<Found>> {
+        let words = ["config", "--list", "--includes", "--show-scope", "--show-origin", "-z"];
+        let listed = output(self.command(folder).args(words), b"")?;
+        let fields: Vec<_> = listed.split(|byte| *byte == 0).collect();
+        let describe = |[scope, origin, setting]: &[&[u8]; 3]| Found {
+            scope: String::from_utf8_lossy(scope).into_owned(),
+            file: std::ffi::OsStr::from_bytes(origin.strip_prefix(b"file:").unwrap_or(origin)).into(),
+            setting: Setting::from_listing(setting),
+        };
+        Ok(fields.as_chunks().0.iter().map(describe).collect())
+    }
+
+    /// Reads a configuration that a sandbox wrote, and follows none of its includes.
+    pub(crate) fn parse_config(&self, text: &[u8]) -> io::Result<Config> {
+        let listed = output(
+            self.command(None).args(["config", "--file", "-", "--no-includes", "--list", "-z"]),
+            text,
+        )?;
+        Ok(listed
+            .split(|byte| *byte == 0)
+            .filter(|field| !field.is_empty())
+            .map(Setting::from_listing)
+            .collect())
+    }
+
+    /// Sets a key in a file of the host's, or with `None` removes it.
+    pub(crate) fn set(&self, file: &Path, key: &str, value: Option<&str>) -> io::Result<()> {
+        let mut command = self.command(None);
+        command.args(["config", "--file"]).arg(file);
+        command.args([if value.is_some() { "--replace-all" } else { "--unset-all" }, "--", key]).args(value);
+        output(&mut command, b"").map(drop)
+    }
+
+    /// Whether a repository began as a clone, and a branch of one of its remotes has had this file.
+    pub(crate) fn came_by_clone(&self, repository: &Repository, file: &Path) -> bool {
+        let ask = |words: &[&std::ffi::OsStr]| {
+            let mut command = self.command(Some(&repository.common));
+            output(command.env("GIT_NO_LAZY_FETCH", "1").arg("--literal-pathspecs").args(words), b"")
+                .unwrap_or_default()
+        };
+        // A clone has this ref from the start, and its logs begin so until they expire.
+        let is_clone = !ask(&["for-each-ref".as_ref(), "refs/remotes/*/HEAD".as_ref()]).is_empty()
+            || std::fs::read(repository.common.join("logs/HEAD"))
+                .is_ok_and(|log| memchr::memmem::find(&log, b"\tclone: from ").is_some());
+        let Ok(path) = file.strip_prefix(&repository.worktree) else { return false };
+        is_clone
+            && !ask(&[
+                "rev-list".as_ref(),
+                "-1".as_ref(),
+                "--remotes".as_ref(),
+                "--".as_ref(),
+                path.as_os_str(),
+            ])
+            .is_empty()
+    }
+
+    /// The paths of the submodules in an index, whose `contents` are in the file `index` of this git folder.
+    pub(crate) fn submodules(&self, folder: &Path, index: &str, contents: &[u8]) -> io::Result<Vec<PathBuf>> {
+        // Most indexes have neither a submodule's mode nor the mark of a split index anywhere in them.
+        let has = |bytes: &[u8]| memchr::memmem::find(contents, bytes).is_some();
+        if !has(&0o160000u32.to_be_bytes()) && !has(b"link\0") && contents.len() < 1 << 24 {
+            return Ok(Vec::new());
+        }
+        let mut command = self.command(Some(folder));
+        command
+            .env("GIT_INDEX_FILE", folder.join(index))
+            .env("GIT_WORK_TREE", "/")
+            .env("GIT_NO_LAZY_FETCH", "1");
+        let listed = output(command.args(["-c", "core.fsmonitor=", "ls-files", "--stage", "-z"]), b"")?;
+        let path_of = |line: &[u8]| {
+            let tab = line.strip_prefix(b"160000 ").and(line.iter().position(|byte| *byte == b'\t'))?;
+            Some(PathBuf::from(std::ffi::OsStr::from_bytes(&line[tab + 1..])))
+        };
+        Ok(listed.split(|byte| *byte == 0).filter_map(path_of).collect())
+    }
+}
+
+fn output(command: &mut Command, input: &[u8]) -> io::Result<Vec<u8>> {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut pipe = child.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let done = std::thread::scope(|scope| {
+        // If git stops reading, its status says why.
+        scope.spawn(move || pipe.write_all(input));
+        child.wait_with_output()
+    })?;
+    match done.status.success() {
+        true => Ok(done.stdout),
+        false => Err(io::Error::other(format!("git said: {}", String::from_utf8_lossy(&done.stderr).trim()))),
+    }
+}
