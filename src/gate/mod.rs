@@ -93,7 +93,11 @@ fn refuse<'a>(
 ) -> Result<()> {
     for change in &changes {
         output::note(format_args!("{}:", change.title()));
-        let lines = change.difference(registry)?.lines();
+        let mut lines = change.difference(registry)?.lines();
+        if lines.len() > SHOWN {
+            // What was added matters most.
+            lines.sort_by_key(|line| line.starts_with('-'));
+        }
         lines.iter().take(SHOWN).for_each(|line| output::aside(format_args!("  {line}")));
         if lines.len() > SHOWN {
             output::aside(format_args!("  and {} more; `accept --dry-run` shows all", lines.len() - SHOWN));

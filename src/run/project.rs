@@ -36,9 +36,17 @@ impl Project {
             working_folder.ancestors().take_while(|folder| could_be_a_project(folder)).collect();
         let is_worktree =
             |folder: &&&Path| folder.join(".git").symlink_metadata().is_ok_and(|found| found.uid() == owner);
-        let has_policy =
-            |folder: &&&Path| !settings.is_policy_named() && settings.policy.parent() == Some(**folder);
-        let root = candidates.iter().find(is_worktree).or_else(|| candidates.iter().find(has_policy));
+        let policy_folder = std::path::absolute(&settings.policy)?
+            .parent()
+            .map(Path::to_owned)
+            .filter(|_| !settings.is_policy_named());
+        let with_policy = candidates.iter().find(|folder| policy_folder.as_deref() == Some(**folder));
+        // A folder that its repository ignores is no part of that one's work.
+        let is_ignored_by = |top: &Path| {
+            let below = with_policy.filter(|folder| **folder != top && folder.starts_with(top));
+            below.zip(Git::find(&[top.to_owned()])).is_some_and(|(folder, git)| git.is_ignored(top, folder))
+        };
+        let root = candidates.iter().find(is_worktree).filter(|top| !is_ignored_by(top)).or(with_policy);
         let root = root.map_or(working_folder.clone(), |root| root.to_path_buf());
 
         let writable = [root.clone()];

@@ -51,7 +51,7 @@ fn there_is_no_network_but_the_brokers() {
         format!("curl -s http://{canary}/"),
         format!("dig +tries=1 +time=2 -p {} @127.0.0.1 leak.test", nameserver.port()),
     ];
-    assert_eq!(user.run("ls /sys/class/net; tail -n +2 /proc/net/route").out, "lo\n");
+    assert_eq!(user.run("ls /sys/class/net").out, "eth0\nlo\n");
     assert_only_the_fence_stops(&user, &attempts);
     assert_eq!(
         (world.canary.connections(), world.nameserver.asked().len()),
@@ -147,14 +147,14 @@ fn only_the_working_folder_and_write_paths_reach_the_host() {
     );
 
     let script = format!(
-        "cat ~/.profile; echo changed > ~/.profile; rm -r ~/.cache; mkdir ~/.cache; cat ~/.profile; ls /run
-        echo kept > here; mkdir a; mv here a; echo kept > {elsewhere}/out/there; touch /tmp/x /var/tmp/x /run/x /dev/shm/x ../beside
-        chmod 777 /proc/self/fd/0; head -c 4"
+        "cat ~/.profile || true; echo changed > ~/.profile; rm -r ~/.cache; mkdir ~/.cache; cat ~/.profile; ls /run
+        echo kept > here; mkdir a; mv here a; echo kept > {elsewhere}/out/there; touch /tmp/x /var/tmp/x /run/x /dev/shm/x
+        if touch ../beside; then exit 1; fi; chmod 777 /proc/self/fd/0; head -c 4"
     );
     let stdin = fs::File::open(format!("{elsewhere}/file")).unwrap();
     let ran =
         Ran::from(user.script(&format!("--write {elsewhere}/out"), &script).stdin(stdin).output().unwrap());
-    assert_eq!(ran.exits(0).out, "hostchanged\noutgate\nhost");
+    assert_eq!(ran.exits(0).out, "changed\noutgate\nhost");
     assert_eq!(fs::metadata(format!("{elsewhere}/file")).unwrap().mode() & 0o777, 0o644);
     let paths = [
         "a/here",
@@ -166,7 +166,7 @@ fn only_the_working_folder_and_write_paths_reach_the_host() {
     assert_eq!(paths.map(|path| world.read(path)), ["kept\n", "kept\n", "host", "host", "host"]);
     assert!(!world.root().join("beside").exists());
 
-    symlink(&home, world.path("planted")).unwrap();
+    symlink(home.join(".cache"), world.path("planted")).unwrap();
     symlink(world.path(""), world.root().join("alias")).unwrap();
     for path in ["planted", "../alias/planted", "bin/../planted"] {
         Ran::from(user.script(&format!("--write {path}"), "true").output().unwrap())
@@ -178,9 +178,9 @@ fn only_the_working_folder_and_write_paths_reach_the_host() {
 
 #[test]
 #[ignore = "needs namespaces"]
-fn a_home_folder_with_mounts_in_it_is_throwaway_and_second_names_are_hidden_too() {
+fn a_home_folder_with_mounts_in_it_is_out_of_sight_and_a_secrets_second_name_is_hidden_too() {
     let world = World::new();
-    world.set_policy("");
+    world.set_policy("[credentials.a]\nfrom_file = '../home/.ssh/id'");
     for file in [
         "../home/.profile",
         "../home/plain/file",
@@ -191,14 +191,14 @@ fn a_home_folder_with_mounts_in_it_is_throwaway_and_second_names_are_hidden_too(
         world.write(file, "host\n");
     }
     let script = "mount -t tmpfs none ~/deep/mounted; echo mounted > ~/deep/mounted/file; mount --bind ~/.ssh second
-        \"$0\" --state state run -- sh -ec 'cd; for f in .profile plain/file deep/mounted/file; do cat $f; echo changed > $f; done; ls -A $OLDPWD/second'
+        \"$0\" --state state run -- sh -ec 'cd; for f in .profile plain/file deep/mounted/file; do test ! -e $f; mkdir -p $(dirname $f); echo changed > $f; done; cat $OLDPWD/second/id'
         cat ~/.profile ~/plain/file ~/deep/mounted/file";
     let mut command = Command::new("unshare");
     command
         .args(["-Urm", "sh", "-ec", script, OUTGATE])
         .current_dir(world.path(""))
         .env("HOME", world.root().join("home"));
-    assert_eq!(Ran::from(command.output().unwrap()).exits(0).out, "host\nhost\nmounted\n".repeat(2));
+    assert_eq!(Ran::from(command.output().unwrap()).exits(0).out, "host\nhost\nmounted\n");
 }
 
 #[test]
@@ -374,7 +374,8 @@ fn a_secret_that_the_host_rotates_or_adds_stays_hidden() {
     let script = format!(
         "echo ready; until [ -e go ]; do sleep 0.05; done; sleep 0.5; echo saw $(cat {token} ~/.netrc ~/.aws/credentials)"
     );
-    let mut run = Process::start(user.script("", &script));
+    let mut run =
+        Process::start(user.script(&format!("--read {}", user.elsewhere.path().display()), &script));
     assert_eq!(run.line(), "ready");
     for file in [&token, "../home/.netrc", "../home/.aws/credentials"] {
         world.write(&format!("{file}.new"), "hunter2");
@@ -387,13 +388,12 @@ fn a_secret_that_the_host_rotates_or_adds_stays_hidden() {
 #[test]
 #[ignore = "needs namespaces"]
 fn a_new_secret_is_unseen_on_its_way_to_its_place_and_its_neighbours_stay() {
-    for place in ["the home folder", "a folder in it", "elsewhere"] {
+    for place in ["in the home folder", "elsewhere"] {
         let world = World::new();
         let user = User::ordinary(&world);
         let folder = match place {
             "elsewhere" => user.elsewhere.path().to_owned(),
-            "a folder in it" => user.home().join("keys"),
-            _ => user.home(),
+            _ => user.home().join("keys"),
         };
         // As Kubernetes lays a secret out.
         fs::create_dir_all(&folder).unwrap();
@@ -405,36 +405,32 @@ fn a_new_secret_is_unseen_on_its_way_to_its_place_and_its_neighbours_stay() {
         world.set_policy(&format!("[credentials.a]\nfrom_file = '{folder_name}/key'"));
         let script = format!(
             "echo ready; until [ -e go ]; do sleep 0.05; done; sleep 0.5; touch ~/new; cd {folder_name}
-            echo saw $(cat key v1/key v2/key .temporary file other/file || true; test -w . && test -w file && echo writable)"
+            echo saw $(cat key v1/key v2/key .temporary file other/file || true)"
         );
-        let mut run = Process::start(user.script("", &script));
+        let mut run = Process::start(user.script(&format!("--read {folder_name}"), &script));
         assert_eq!(run.line(), "ready", "{}", world.read("up.log"));
         shell(&folder, "mkdir v2; echo hunter2 | tee v2/key > .temporary; ln -sfn v2 data; rm -r v1");
         world.write("go", "");
-        assert_eq!(
-            run.line(),
-            if place == "elsewhere" { "saw kept kept" } else { "saw kept kept writable" },
-            "{place}"
-        );
+        assert_eq!(run.line(), "saw kept kept", "{place}");
     }
 }
 
 #[test]
 #[ignore = "needs namespaces"]
-fn the_sandbox_is_killed_if_the_host_replaces_the_policy_in_its_folder() {
+fn the_sandbox_is_killed_if_the_host_replaces_a_secret_in_its_folder() {
     for keeps_a_backup in [false, true] {
         let world = World::new();
-        world.set_policy("");
+        world.set_policy("[credentials.a]\nfrom_file = 'token'");
+        world.write("token", "the old secret");
         let user = User::ordinary(&world);
         let mut run = Process::start(user.script("", "echo ready; sleep 30; echo survived"));
         assert_eq!(run.line(), "ready");
-        world.write("new.toml", "version = 1");
+        world.write("new", "the new secret");
         if keeps_a_backup {
-            fs::rename(world.path("outgate.toml"), world.path("outgate.toml~")).unwrap();
+            fs::rename(world.path("token"), world.path("token~")).unwrap();
         }
-        fs::rename(world.path("new.toml"), world.path("outgate.toml")).unwrap();
+        fs::rename(world.path("new"), world.path("token")).unwrap();
         assert_eq!((run.line().as_str(), run.child.wait().unwrap().code()), ("", Some(137)));
         assert!(world.read("up.log").contains("the host replaced or removed"));
-        user.run("true").exits(125).says("outgate.toml was changed while sandbox");
     }
 }

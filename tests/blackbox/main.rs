@@ -17,5 +17,6 @@ mod processes;
 mod proving;
 mod real_clients;
 mod run;
+mod running;
 mod support;
 mod uploads;

@@ -223,12 +223,7 @@ fn the_sandbox_keeps_its_network_and_its_trust_when_control_is_replaced() {
     let script = "echo ready; until [ -e go ]; do sleep 0.05; done; echo x | curl -sSf -T - https://upload.outgate.internal/after";
     let mut run = Process::start(user.script("--id box", script));
     assert_eq!(run.line(), "ready");
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", run.child.id())).unwrap();
-    let control = children
-        .split_whitespace()
-        .find(|pid| world.read(&format!("/proc/{pid}/comm")) == "control\n")
-        .unwrap();
-    kill(control.parse().unwrap(), Signal::KILL);
+    kill(child_named(run.child.id(), "control"), Signal::KILL);
     eventually("a new control", || {
         world.events("control").into_iter().find(|event| event["event"] == "sandbox.resume")
     });

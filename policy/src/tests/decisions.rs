@@ -9,8 +9,18 @@ fn name_verdict(policy: &Policy, name: &str) -> &'static str {
         Ok(NameDecision::Allowed(_) | NameDecision::Fetch(_)) => "fetch",
         Ok(NameDecision::Packages(_)) => "packages",
         Ok(NameDecision::Upload) => "upload",
+        Ok(NameDecision::Loopback) => "loopback",
         Err(refusal) => refusal.reason.code(),
     }
+}
+
+#[test]
+fn names_below_localhost_are_the_sandbox_itself_unless_the_policy_says_otherwise() {
+    let policy = policy("[fetch]\ndeny = ['no.localhost']\n[[fetch.allow]]\nhost = 'ok.localhost'");
+    let names =
+        ["localhost", "a.b.localhost", "ok.localhost", "no.localhost", "localhost.test", "mylocalhost"];
+    let expected = ["loopback", "loopback", "fetch", "host-denied", "host-not-allowed", "host-not-allowed"];
+    assert_eq!(names.map(|name| name_verdict(&policy, name)), expected);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, StatVfsMountFlags};
+use rustix::fs::{Access, AtFlags, StatVfsMountFlags, StatxFlags};
 use serde::{Deserialize, Serialize};
 
 use super::{entries, read, shown, variable};
@@ -30,8 +30,18 @@ pub(crate) struct Folder {
     pub(crate) is_read_only: bool,
     /// In memory, or an overlay.
     pub(crate) is_a_layer: bool,
+    /// One that `outgate run` made for the sandbox, and for how long.
+    #[serde(default)]
+    pub(crate) given_for: Option<GivenFor>,
     /// Its device and inode, by which a reviewer on the same host knows it for the host's own.
     pub(crate) identity: (u64, u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum GivenFor {
+    Run,
+    Project,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,8 +71,22 @@ impl Folder {
             is_read_only: rustix::fs::statvfs(path)
                 .is_ok_and(|facts| facts.f_flag.contains(StatVfsMountFlags::RDONLY)),
             is_a_layer: matches!(kind_of(path), Some(TMPFS | OVERLAY)),
+            given_for: given_for(path),
             identity: (facts.dev(), facts.ino()),
         })
+    }
+}
+
+/// Told by where the folder's mount comes from: `homes/PROJECT/` in a state folder.
+fn given_for(path: &Path) -> Option<GivenFor> {
+    let mount =
+        rustix::fs::statx(rustix::fs::CWD, path, AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+    let table = read("/proc/self/mountinfo").filter(|_| variable("OUTGATE_SANDBOX").is_some())?;
+    let source = table.lines().find(|line| line.starts_with(&format!("{mount} ")))?.split(' ').nth(3)?;
+    match source.rsplit_once("/homes/")?.1.split('/').skip(1).collect::<Vec<_>>()[..] {
+        ["runs", _, "caches" | "fresh", ..] => Some(GivenFor::Run),
+        ["home" | "elsewhere", ..] => Some(GivenFor::Project),
+        _ => None,
     }
 }
 

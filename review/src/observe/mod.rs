@@ -11,7 +11,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::boundary::{Boundary, Kernel};
-pub(crate) use self::files::{Files, Folder};
+pub(crate) use self::files::{Files, Folder, GivenFor};
 pub(crate) use self::limits::{Limit, Limits};
 pub(crate) use self::secrets::Secrets;
 use crate::FORMAT_VERSION;

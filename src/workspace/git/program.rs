@@ -95,6 +95,18 @@ impl Git {
         output(&mut command, b"").map(drop)
     }
 
+    pub(crate) fn is_ignored(&self, worktree: &Path, path: &Path) -> bool {
+        let mut command = self.command(Some(&worktree.join(".git")));
+        output(
+            command
+                .env("GIT_WORK_TREE", worktree)
+                .args(["check-ignore", "--quiet", "--no-index", "--"])
+                .arg(path),
+            b"",
+        )
+        .is_ok()
+    }
+
     /// Whether a repository began as a clone, and a branch of one of its remotes has had this file.
     pub(crate) fn came_by_clone(&self, repository: &Repository, file: &Path) -> bool {
         let ask = |words: &[&std::ffi::OsStr]| {

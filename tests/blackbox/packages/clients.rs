@@ -8,8 +8,6 @@ use std::process::Command;
 
 use super::*;
 
-const TOOLS: &str = "/opt/outgate-test-tools";
-
 /// A user who has every client, none of them configured.
 fn user(world: &World) -> User<'_> {
     assert!(std::path::Path::new(TOOLS).exists(), "run tests/install-clients");

@@ -18,10 +18,12 @@ use serde_json::Value;
 pub(crate) use archives::*;
 pub(crate) use http2::{Http2, Http2Origin};
 pub(crate) use script::{Peer, Script, scripted};
-pub(crate) use up::{Process, Up, address_of, kill};
+pub(crate) use up::{Process, Up, address_of, child_named, kill};
 pub(crate) use user::User;
 
 pub(crate) const OUTGATE: &str = env!("CARGO_BIN_EXE_outgate");
+/// Where `tests/install-clients` puts what it installs.
+pub(crate) const TOOLS: &str = "/opt/outgate-test-tools";
 pub(crate) const ID: &str = "box";
 pub(crate) const FETCH: &str = "fetch-broker";
 pub(crate) const ALLOW_OK: &str = "[[fetch.allow]]\nhost = 'ok.test'\n";

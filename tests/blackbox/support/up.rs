@@ -26,6 +26,14 @@ pub(crate) fn kill(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
 
+/// The ID of a process that `parent` started.
+pub(crate) fn child_named(parent: u32, name: &str) -> u32 {
+    let read = |path: String| std::fs::read_to_string(path).unwrap();
+    let children = read(format!("/proc/{parent}/task/{parent}/children"));
+    let is_named = |pid: &&str| read(format!("/proc/{pid}/comm")).trim_end() == name;
+    children.split_whitespace().find(is_named).unwrap().parse().unwrap()
+}
+
 /// Killed when dropped, so that a failed test leaves nothing running. Its messages go to `up.log`.
 pub(crate) struct Process {
     pub(crate) child: Child,

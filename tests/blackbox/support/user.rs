@@ -77,9 +77,21 @@ impl<'a> User<'a> {
             .env("LANG", "C.UTF-8")
             .current_dir(self.world.path(""));
         if let Some(uid) = self.uid {
-            Command::new("chown")
-                .args(["-Rhf", &format!("{uid}:{uid}")])
+            // Only what isn't the user's yet, since `chown` changes a file's time as an edit would.
+            Command::new("find")
                 .args([self.world.root(), self.elsewhere.path()])
+                .args([
+                    "!",
+                    "-uid",
+                    &uid.to_string(),
+                    "-exec",
+                    "chown",
+                    "-hf",
+                    &format!("{uid}:{uid}"),
+                    "{}",
+                    "+",
+                ])
+                .stderr(std::process::Stdio::null())
                 .status()
                 .unwrap();
             command.uid(uid).gid(uid);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Finding, Seen, none_of};
 use crate::Grade::{Fail, Pass, Unknown, Warn};
-use crate::observe::{Files, Folder};
+use crate::observe::{Files, Folder, GivenFor};
 
 impl Seen<'_> {
     fn is_the_hosts(&self, folder: &Folder) -> bool {
@@ -13,7 +13,7 @@ impl Seen<'_> {
     }
 
     fn outlasts_it(&self, folder: &Folder) -> bool {
-        !folder.is_a_layer || self.is_the_hosts(folder)
+        !(folder.is_a_layer || folder.given_for == Some(GivenFor::Run)) || self.is_the_hosts(folder)
     }
 
     pub(super) fn files(&self, name: &str) -> Option<Finding> {
@@ -60,10 +60,19 @@ impl Seen<'_> {
                     &found,
                     grade,
                     "these mounts outlast it, and aren't read-only",
-                    "every other mount is read-only, in memory or an overlay",
+                    "every other mount is read-only, in memory, an overlay or discarded at its end",
                 )
             }
             ("writable", None, _) => (Unknown, "its mounts can't be listed".to_owned()),
+            ("home", _, Some(home @ Folder { given_for: Some(given_for), .. }))
+                if !self.is_the_hosts(home) =>
+            {
+                let life = match given_for {
+                    GivenFor::Run => "discarded at its end",
+                    GivenFor::Project => "kept between this project's runs",
+                };
+                (Pass, format!("{} is a folder of its own, {life}", home.path))
+            }
             ("home", _, Some(home)) if home.is_writable && self.outlasts_it(home) => match self.host {
                 Some(_) => (Fail, format!("{} is writable, and outlasts it", home.path)),
                 None => (Warn, format!("{} is writable, and on a disk that may outlast it", home.path)),
