@@ -55,6 +55,16 @@ impl Registry {
         Ok(())
     }
 
+    /// For contents that are in no file yet. Those that an operator accepted since the sandbox opened are left out.
+    pub fn distrust_contents(&self, id: &SandboxId, sha256: &str) -> Result<()> {
+        self.database.execute(
+            "INSERT OR IGNORE INTO untrusted_contents SELECT ?2, ?1, ?3
+             WHERE NOT EXISTS (SELECT 1 FROM acceptances WHERE sandbox = ?1 AND after = ?2)",
+            params![id.as_str(), sha256, Self::UNREADABLE],
+        )?;
+        Ok(())
+    }
+
     pub fn untrusted(&self, sha256: &str) -> Result<Option<Untrusted>> {
         let mut query = self
             .database

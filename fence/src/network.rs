@@ -85,7 +85,7 @@ fn prepare(netlink: &Netlink, end: &Interface) -> io::Result<()> {
     // Every refused datagram gets its ICMP error, however many there are.
     set("ipv4/icmp_ratemask", "0")?;
     if has_ipv6() {
-        set("ipv6/icmp/ratelimit", "0")?;
+        set("ipv6/icmp/ratemask", "0")?;
         // No link-local address, and so no solicitations.
         set(&format!("ipv6/conf/{}/addr_gen_mode", end.name), "1")?;
     }

@@ -20,7 +20,7 @@ pub(crate) use self::accept::{accept_lockfiles, accept_policy};
 use self::changes::{Change, Changes};
 pub(crate) use self::names::{is_gated_by_name, may_be_gated};
 pub(crate) use self::reach::check_reach;
-pub(crate) use self::watched::{Watched, end_run, note_waiting};
+pub(crate) use self::watched::{Watched, distrust, end_run, note_waiting};
 use crate::cli::PinChoice;
 use crate::output::{self, quoted};
 use crate::settings::{PolicyFile, Settings, projects};

@@ -41,6 +41,7 @@ impl<'a> Watched<'a> {
         opening: &'a Opening<'a>,
         writable: &[PathBuf],
         found: &[PathBuf],
+        is_policy_frozen: bool,
         started: i64,
     ) -> Result<()> {
         let file = opening.file;
@@ -54,7 +55,9 @@ impl<'a> Watched<'a> {
         let registry = &watched.registry;
         registry.together(|| {
             watched.watch_all()?;
-            registry.mark_frozen(&opening.id, &file.path, &identity(&file.path.metadata()?))?;
+            if is_policy_frozen {
+                registry.mark_frozen(&opening.id, &file.path, &identity(&file.path.metadata()?))?;
+            }
             writable.iter().try_for_each(|folder| registry.open_folder(&opening.id, folder, started))
         })
     }
@@ -147,6 +150,16 @@ pub(crate) fn end_run<'a>(
         registry.close_folders(id.as_str(), ended, is_examined)?;
         Ok(waiting)
     })
+}
+
+/// Records contents that a sandbox left in git's history.
+pub(crate) fn distrust(state: &State, id: &SandboxId, contents: &[Vec<u8>]) -> Result<()> {
+    if contents.is_empty() {
+        return Ok(());
+    }
+    let registry = Registry::open(state)?;
+    registry
+        .together(|| contents.iter().try_for_each(|bytes| registry.distrust_contents(id, &sha256_hex(bytes))))
 }
 
 /// Tells the operator which files a later command will stop at.

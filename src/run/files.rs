@@ -35,6 +35,8 @@ pub(super) struct View<'a> {
     home: PathBuf,
     /// The home folder first.
     pub(super) own_folders: Vec<OwnFolder>,
+    /// Otherwise only the gate stands between the sandbox's edit of the policy and its use.
+    pub(super) is_policy_frozen: bool,
     files: Files,
     seeds: Vec<(PathBuf, Seed)>,
 }
@@ -43,6 +45,7 @@ impl<'a> View<'a> {
     /// All that doesn't depend on what is in the project.
     pub(super) fn new(
         project: &Project,
+        file: &PolicyFile,
         choices: &'a Choices,
         storage: &'a Storage,
         command: Option<&std::ffi::OsStr>,
@@ -53,6 +56,7 @@ impl<'a> View<'a> {
             storage,
             own_folders: vec![storage.home(&home)],
             home,
+            is_policy_frozen: !project.git_may_replace(&file.path),
             files: Files::default(),
             seeds: Vec::new(),
         };
@@ -248,7 +252,7 @@ impl<'a> View<'a> {
                 .iter()
                 .cloned()
                 .chain(file.rule_files())
-                .chain([file.path.clone()])
+                .chain(self.is_policy_frozen.then(|| file.path.clone()))
                 .chain(binary()),
         );
         self.files.guarded.extend(secrets.iter().cloned().chain(binary()));

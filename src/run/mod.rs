@@ -105,7 +105,8 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     };
     // Before the sandbox, which is then dropped first on the way out of an error.
     let workspace = Workspace::start(&spec, &storage.lock)?;
-    let mut view = View::new(&project, &choices, &storage, options.command.first().map(|word| &**word))?;
+    let mut view =
+        View::new(&project, &file, &choices, &storage, options.command.first().map(|word| &**word))?;
     let prepared = workspace.prepared()?;
     prepared.notes.iter().for_each(output::note);
     let network = Network::fenced(choices.ports.clone(), options);
@@ -226,6 +227,7 @@ impl Ready<'_> {
             self.opening,
             &self.choices.writable,
             &self.prepared.gated_files,
+            self.view.is_policy_frozen,
             started,
         )?;
         self.workspace.begin(started, self.view.own_folders.clone(), sandbox.end_notice()?.as_fd())

@@ -59,6 +59,12 @@ impl Project {
         super::choices::check_narrow(&self.root, "writable", "work in a project's folder")
     }
 
+    /// Whether git inside may have to replace this file, which it couldn't if that were read-only.
+    pub(super) fn git_may_replace(&self, file: &Path) -> bool {
+        let found = self.git.as_ref().zip(self.repository.as_ref());
+        found.is_some_and(|(git, repository)| git.may_replace(repository, file))
+    }
+
     /// Whether the repository was cloned, and one of its remotes has had this file.
     pub(crate) fn came_by_clone(&self, file: &Path) -> bool {
         let found = self.git.as_ref().zip(self.repository.as_ref());

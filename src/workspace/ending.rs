@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::changes::{Comparison, shown};
-use super::git::{Disarmer, Phase, Substitute};
+use super::git::{Disarmer, Mirror, MirrorState, Phase, Substitute};
 use super::process::{Known, Session};
 use super::tree::{Walk, subfolders};
 use super::{Begin, Outcome};
@@ -43,6 +43,11 @@ impl Session {
             if self.known.is_examined { phase } else { Phase::Running },
             &mut outcome,
         );
+        if let Err(error) = self.distrust_committed_files() {
+            outcome
+                .failures
+                .push(format!("the policies and lockfiles in its commits were not recorded: {error:#}"));
+        }
 
         let spec = &self.known.spec;
         outcome.written_in_home = own_folders
@@ -53,6 +58,24 @@ impl Session {
         outcome.git_notes.truncate(MAX_NOTES);
         outcome.failures.truncate(MAX_NOTES);
         outcome
+    }
+
+    /// A later checkout or merge would bring these into a working tree when no sandbox is running.
+    fn distrust_committed_files(&self) -> anyhow::Result<()> {
+        let spec = &self.known.spec;
+        let Some(git) = spec.git.as_ref().filter(|_| self.mirrors.iter().any(Mirror::has_new_objects)) else {
+            return Ok(());
+        };
+        for MirrorState { host, first_tips, .. } in
+            self.mirrors.iter().map(|mirror| &mirror.state).filter(|state| state.has_worktree)
+        {
+            gate::distrust(
+                &spec.state,
+                &spec.sandbox,
+                &git.new_files(host, first_tips, gate::is_gated_by_name)?,
+            )?;
+        }
+        Ok(())
     }
 
     /// Finds what changed, and makes the new repositories safe. Returns the files that were written.

@@ -34,6 +34,8 @@ pub(crate) struct MirrorState {
     pub(crate) submodules: BTreeSet<PathBuf>,
     /// The other git folders inside this one that the sandbox was shown.
     pub(crate) inner_folders: BTreeSet<PathBuf>,
+    /// Where the refs pointed at the start.
+    pub(crate) first_tips: Vec<String>,
     pub(crate) settings: SettingsMirror,
     agreed: BTreeMap<String, Agreed>,
 }
@@ -82,6 +84,7 @@ impl MirrorState {
             has_worktree,
             submodules: BTreeSet::new(),
             inner_folders: BTreeSet::new(),
+            first_tips: Vec::new(),
             settings,
             agreed: BTreeMap::new(),
         }
@@ -127,6 +130,10 @@ impl Mirror {
     /// Whether the copy is still a repository. If the sandbox has deleted it, the host's is left alone.
     pub(crate) fn is_whole(&self) -> bool {
         self.copy.folder.read("HEAD").is_ok_and(|head| is_valid_head(&head))
+    }
+
+    pub(crate) fn has_new_objects(&self) -> bool {
+        !self.sent_objects.is_empty()
     }
 
     /// Reads what has changed on either side, in the order in which it is to be written.

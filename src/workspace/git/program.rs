@@ -57,6 +57,8 @@ impl Git {
             .envs(self.variables.iter().cloned())
             .env("PATH", "/usr/bin:/bin")
             .current_dir("/");
+        // A partial clone fetches no missing object, and no file monitor is started.
+        command.env("GIT_NO_LAZY_FETCH", "1").args(["-c", "core.fsmonitor="]);
         command.envs(folder.map(|folder| ("GIT_DIR", folder)));
         command
     }
@@ -107,27 +109,93 @@ impl Git {
         .is_ok()
     }
 
+    /// Whether a file is tracked and has uncommitted changes, or differs between recent branches, so that
+    /// `git stash` or `git checkout` would have to replace it.
+    pub(crate) fn may_replace(&self, repository: &Repository, file: &Path) -> bool {
+        let Some(path) = file.strip_prefix(&repository.worktree).ok().and_then(Path::to_str) else {
+            return false;
+        };
+        let ask =
+            |words: &[&str], input: &str| self.ask(&repository.folder, words, input).unwrap_or_default();
+        let recent = [
+            "for-each-ref",
+            "--format=%(objectname)",
+            "--sort=-committerdate",
+            "--count=100",
+            "refs/heads",
+            "refs/remotes",
+        ];
+        let tips = ask(&recent, "");
+        let names: String =
+            ["", "HEAD"].into_iter().chain(tips.lines()).map(|tip| format!("{tip}:{path}\n")).collect();
+        let versions = ask(&["cat-file", "--batch-check=%(objectname)"], &names);
+        let is_tracked = versions.lines().take(2).any(|line| !line.ends_with(" missing"));
+        is_tracked && {
+            let on_disk = ask(&["hash-object", "--no-filters", "--", &file.to_string_lossy()], "");
+            versions.lines().any(|version| version != on_disk.trim_end())
+        }
+    }
+
+    /// The commits that the refs of a repository point at.
+    pub(crate) fn tips(&self, folder: &Path) -> io::Result<Vec<String>> {
+        Ok(self
+            .ask(folder, &["for-each-ref", "--format=%(objectname)"], "")?
+            .lines()
+            .map(str::to_owned)
+            .collect())
+    }
+
+    /// The contents of the wanted files that are staged, or are in a commit that none of the earlier `tips` leads to.
+    pub(crate) fn new_files(
+        &self,
+        folder: &Path,
+        tips: &[String],
+        is_wanted: impl Fn(&Path) -> bool,
+    ) -> io::Result<Vec<Vec<u8>>> {
+        const RAW: [&str; 4] = ["--raw", "-z", "--no-abbrev", "--no-renames"];
+        let excluded: String = tips.iter().map(|tip| format!("^{tip}\n")).collect();
+        let commits = self.ask(folder, &["rev-list", "--all", "--ignore-missing", "--stdin"], &excluded)?;
+        let committed = self.ask(
+            folder,
+            &[&["diff-tree", "--stdin", "-r", "-m", "--root", "--no-commit-id"][..], &RAW].concat(),
+            &commits,
+        )?;
+        // It fails where nothing has been committed yet.
+        let staged = self
+            .ask(folder, &[&["diff-index", "--cached"][..], &RAW, &["HEAD"]].concat(), "")
+            .unwrap_or_default();
+
+        // Each change is its two modes, its two hashes and a letter, and then its path.
+        let listed = committed + &staged;
+        let fields: Vec<_> = listed.split('\0').collect();
+        let changes = fields
+            .as_chunks()
+            .0
+            .iter()
+            .filter(|[change, path]| !change.ends_with('D') && is_wanted(Path::new(path)));
+        let blobs: std::collections::BTreeSet<_> =
+            changes.filter_map(|[change, _]| change.split(' ').nth(3)).collect();
+        let read = |blob: &str| output(self.command(Some(folder)).args(["cat-file", "blob", blob]), b"").ok();
+        Ok(blobs.into_iter().filter_map(read).collect())
+    }
+
+    fn ask(&self, folder: &Path, words: &[&str], input: &str) -> io::Result<String> {
+        Ok(String::from_utf8_lossy(&output(self.command(Some(folder)).args(words), input.as_bytes())?)
+            .into_owned())
+    }
+
     /// Whether a repository began as a clone, and a branch of one of its remotes has had this file.
     pub(crate) fn came_by_clone(&self, repository: &Repository, file: &Path) -> bool {
-        let ask = |words: &[&std::ffi::OsStr]| {
-            let mut command = self.command(Some(&repository.common));
-            output(command.env("GIT_NO_LAZY_FETCH", "1").arg("--literal-pathspecs").args(words), b"")
-                .unwrap_or_default()
-        };
-        // A clone has this ref from the start, and its logs begin so until they expire.
-        let is_clone = !ask(&["for-each-ref".as_ref(), "refs/remotes/*/HEAD".as_ref()]).is_empty()
-            || std::fs::read(repository.common.join("logs/HEAD"))
-                .is_ok_and(|log| memchr::memmem::find(&log, b"\tclone: from ").is_some());
-        let Ok(path) = file.strip_prefix(&repository.worktree) else { return false };
+        let finds =
+            |words: &[&str]| self.ask(&repository.common, words, "").is_ok_and(|found| !found.is_empty());
+        // A clone has this ref from the start, and its log begins so until that expires.
+        let log = std::fs::read(repository.common.join("logs/HEAD")).unwrap_or_default();
+        let is_clone = finds(&["for-each-ref", "refs/remotes/*/HEAD"])
+            || memchr::memmem::find(&log, b"\tclone: from ").is_some();
+        let path = file.strip_prefix(&repository.worktree).map(Path::to_string_lossy);
         is_clone
-            && !ask(&[
-                "rev-list".as_ref(),
-                "-1".as_ref(),
-                "--remotes".as_ref(),
-                "--".as_ref(),
-                path.as_os_str(),
-            ])
-            .is_empty()
+            && path
+                .is_ok_and(|path| finds(&["--literal-pathspecs", "rev-list", "-1", "--remotes", "--", &path]))
     }
 
     /// The paths of the submodules in an index, whose `contents` are in the file `index` of this git folder.
@@ -138,11 +206,8 @@ impl Git {
             return Ok(Vec::new());
         }
         let mut command = self.command(Some(folder));
-        command
-            .env("GIT_INDEX_FILE", folder.join(index))
-            .env("GIT_WORK_TREE", "/")
-            .env("GIT_NO_LAZY_FETCH", "1");
-        let listed = output(command.args(["-c", "core.fsmonitor=", "ls-files", "--stage", "-z"]), b"")?;
+        command.env("GIT_INDEX_FILE", folder.join(index)).env("GIT_WORK_TREE", "/");
+        let listed = output(command.args(["ls-files", "--stage", "-z"]), b"")?;
         let path_of = |line: &[u8]| {
             let tab = line.strip_prefix(b"160000 ").and(line.iter().position(|byte| *byte == b'\t'))?;
             Some(PathBuf::from(std::ffi::OsStr::from_bytes(&line[tab + 1..])))

@@ -110,6 +110,8 @@ impl Protection {
             .inner_folders
             .extend(mirrored.iter().filter_map(|inner| inner.strip_prefix(folder).ok()).map(Path::to_owned));
 
+        state.first_tips = git.tips(folder)?;
+
         let is_exposed = |path: &Path| {
             let real = resolved(path);
             let is_redirectable = outgate_fence::links_on_the_way(path)

@@ -179,7 +179,7 @@ fn chat_completions(request: &Value) -> Reply {
 fn mini_swe_agent_does_a_task_in_a_worktree() {
     let (world, model, requirement) = world_with_model("/v1/chat/completions", chat_completions);
     let developer = developer(&world, &requirement, "from_env = 'OPENAI_API_KEY'");
-    let variables = "--env OPENAI_API_BASE=https://model.test/v1 --env MSWEA_CONFIGURED=true";
+    let variables = "--env OPENAI_API_BASE=https://model.test/v1 --env MSWEA_CONFIGURED=true --env MSWEA_COST_TRACKING=ignore_errors";
     let agent =
         "mini --yolo --exit-immediately -m openai/gpt-4o -c mini.yaml -c environment.timeout=150 -t task";
     let ran = developer

@@ -23,7 +23,7 @@ fn everyday_work_is_kept_at_the_top_in_a_subfolder_in_a_worktree_and_in_a_submod
     for (name, folder, start) in [
         ("top", ".", "."),
         ("sub", "sub", "sub"),
-        ("tree", "../tree", "../tree"),
+        ("linked", "../tree", "../tree"),
         ("module", "deps/lib", "deps/lib"),
         ("from-above", "deps/lib", "."),
     ] {

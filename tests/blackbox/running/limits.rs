@@ -11,7 +11,8 @@ fn limits_in_force(developer: &Developer<'_>) -> Value {
 fn an_ordinary_user_and_root_are_both_held_to_their_processes_and_told_of_it() {
     for is_root in [false, true] {
         let world = World::new();
-        let developer = Developer::of(&world, if is_root { User::root(&world) } else { User::ordinary(&world) });
+        let developer =
+            Developer::of(&world, if is_root { User::root(&world) } else { User::ordinary(&world) });
         let fork = |count: u32| {
             developer.run_with(
                 "outgate run --max-processes 20",

@@ -21,7 +21,10 @@ fn what_a_sandbox_wrote_waits_at_any_depth_under_any_name_and_after_a_rename_or_
         "e".repeat(64)
     );
     let start = |before: &str| developer.host(&format!("{before} -- true"));
-    let assert_waiting = |before: &str| drop(start(before).exits(125).says("has not been accepted"));
+    let assert_waiting = |before: &str| {
+        let ran = start(before);
+        assert!(ran.code == 125 && ran.err.contains("has not been accepted"), "{before}: {}", ran.err);
+    };
     let places = [
         "cd service; outgate run",
         "cd a/b/c; outgate run",
@@ -63,7 +66,7 @@ fn a_run_goes_on_under_its_snapshot_when_the_policy_is_saved_or_a_branch_is_chec
     let world = World::new();
     let developer = Developer::with_repository(&world);
     developer.set_policy(ALLOW_OK);
-    developer.host("git add .; git commit -qm open; git checkout -qb closed; sed -i s/\"host = 'ok\"/\"host = 'b.ok\"/ outgate.toml; git commit -qam closed; git checkout -q main").exits(0);
+    developer.host("git add .; git commit -qm open").exits(0);
     let mut run = developer.start(
         "",
         &format!("{PAUSE}; while :; do curl -s https://ok.test/ || printf refused; {PAUSE}; done"),
@@ -74,12 +77,38 @@ fn a_run_goes_on_under_its_snapshot_when_the_policy_is_saved_or_a_branch_is_chec
     };
     // The file that the fence made read-only is still there, so the edit can only be the operator's.
     assert_eq!(outcome_after("echo '# in place' >> outgate.toml; outgate policy reload"), "hello");
-    assert_eq!(outcome_after("git checkout -qf closed"), "hello");
+    assert_eq!(
+        outcome_after(
+            "git checkout -qb closed; sed -i s/\"host = 'ok\"/\"host = 'b.ok\"/ outgate.toml; git commit -qam closed; git checkout -q main; git checkout -q closed"
+        ),
+        "hello"
+    );
     assert_eq!(outcome_after("outgate policy reload 2>&1 | grep 'policy accept'"), "hello");
     assert_eq!(outcome_after("outgate policy accept; outgate policy reload"), "refused");
     kill(run.child().id(), Signal::TERM);
     run.wait().exits(143);
     developer.run("true").exits(0);
+}
+
+#[test]
+#[ignore = "needs namespaces and git"]
+fn git_inside_can_stash_an_edited_policy_and_what_it_commits_waits_when_it_is_checked_out() {
+    let world = World::new();
+    let developer = Developer::with_repository(&world);
+    developer.run("echo >> outgate.toml").exits(2).says("Read-only");
+    developer
+        .run_with(
+            "echo '# mine' >> outgate.toml; outgate run",
+            "git stash -q; git stash pop -q; git commit -qam mine",
+        )
+        .exits(0);
+
+    let script = format!(
+        "git checkout -qb wider; git update-index --cacheinfo 100644,$({WIDER} | git hash-object -w --stdin),outgate.toml; git commit -qm wider; git symbolic-ref HEAD refs/heads/main; git reset -q"
+    );
+    developer.run(&script).exits(0);
+    developer.run("true").exits(0);
+    developer.run_with("git merge -q wider; outgate run", "true").exits(125).says("+ host = \"no.test\"");
 }
 
 #[test]

@@ -96,15 +96,15 @@ fn this_machines_own_toolchains_work_with_no_flag() {
     world.set_policy("");
     world.write("main.rs", "fn main() { println!(\"rust\") }");
     world.write("main.go", "package main\nfunc main() { println(\"go\") }");
-    let script = "rustc main.rs; ./main; cargo --version; go run main.go; uv venv -q; .venv/bin/python -V; python3 -V; aws --version";
+    let script =
+        "rustc main.rs; ./main; cargo --version; go run main.go; uv venv -q; .venv/bin/python -V; python3 -V";
     let mut command = world.command("run -- sh -ec");
-    command.arg(script).env("PATH", format!("{}:{TOOLS}/bin:{TOOLS}/s3/bin", std::env::var("PATH").unwrap()));
-    Ran::from(command.output().unwrap())
-        .exits(0)
-        .says("rust\ncargo 1.")
-        .says("go\n")
-        .says("Python 3")
-        .says("aws-cli/2");
+    command.arg(script).env("PATH", format!("{}:{TOOLS}/bin", std::env::var("PATH").unwrap()));
+    Ran::from(command.output().unwrap()).exits(0).says("rust\ncargo 1.").says("go\n").says("Python 3");
+
+    let mut in_conda = world.command("run -- aws --version");
+    in_conda.env("PATH", format!("{TOOLS}/s3/bin:/usr/bin"));
+    Ran::from(in_conda.output().unwrap()).exits(0).says("aws-cli/2");
 }
 
 #[test]
