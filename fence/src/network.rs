@@ -23,6 +23,9 @@ pub const SANDBOX_ADDRESSES: [IpAddr; 2] = [
     IpAddr::V6(Ipv6Addr::new(0xfd6f, 0x7574, 0x6761, 1, 0, 0, 0, 2)),
 ];
 
+/// The source of the gateway's ICMPv6 errors, which Linux sends only from an address that an interface has.
+const GATEWAY_IPV6: Ipv6Addr = Ipv6Addr::new(0xfd6f, 0x7574, 0x6761, 1, 0, 0, 0, 1);
+
 /// Both ends have it. With ARP off, each sends its frames to its own address, and no first packet waits.
 const HARDWARE_ADDRESS: [u8; 6] = *b"\x02outga";
 const SANDBOX_END: Interface =
@@ -48,6 +51,9 @@ impl Namespaces {
         let addresses: Vec<_> =
             SANDBOX_ADDRESSES.into_iter().filter(|ip| ip.is_ipv4() || has_ipv6()).collect();
         prepare(&gateway, &GATEWAY_END)?;
+        if has_ipv6() {
+            gateway.add_address(GATEWAY_END.index, GATEWAY_IPV6.into())?;
+        }
         move_into_link_name_space(namespaces.sandbox.as_fd(), Some(LinkNameSpaceType::Network))?;
         prepare(&inside, &SANDBOX_END)?;
         set("ipv4/ip_unprivileged_port_start", "0")?;

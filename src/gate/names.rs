@@ -18,11 +18,15 @@ pub(crate) fn may_be_gated(name: &OsStr) -> bool {
     ["toml", "txt", "lock", "json", "yaml", "sum"].iter().any(|known| extension == *known)
 }
 
-/// Whether a file has a name that policies and lockfiles usually have. `path` is relative to a writable folder.
+/// Whether a file is named like a policy or a lockfile, and is not among installed packages or build output.
+/// `path` is relative to a writable folder.
 pub(crate) fn is_gated_by_name(path: &Path) -> bool {
-    let Some(name) = path.file_name().and_then(OsStr::to_str).filter(|_| !is_generated(path)) else {
-        return false;
-    };
+    has_gated_name(path) && !is_generated(path)
+}
+
+/// Whether a file has a name that policies and lockfiles usually have.
+pub(super) fn has_gated_name(path: &Path) -> bool {
+    let Some(name) = path.file_name().and_then(OsStr::to_str) else { return false };
     let is_requirements = (name.ends_with(".txt") || name.ends_with(".lock"))
         && (name.contains("requirements")
             || name.contains("constraints")

@@ -9,7 +9,7 @@ use outgate_pkg_broker::Listing;
 use outgate_trace::{SandboxId, sha256_hex};
 
 use super::changes::is_still_frozen;
-use super::names::{is_gated_by_content, is_policy};
+use super::names::{has_gated_name, is_gated_by_content, is_policy};
 use super::{Current, digest, is_gated_by_name, real};
 use crate::folder::is_within;
 use crate::opening::Opening;
@@ -110,11 +110,16 @@ pub(crate) fn end_run<'a>(
     let watches = registry.watches_of(id)?;
     let watched: BTreeSet<_> =
         watches.iter().flat_map(|watch| [watch.path.clone(), real(&watch.path)]).collect();
-    let (by_name, others): (Vec<_>, Vec<_>) = written
-        .filter(|(path, relative)| !watched.contains(*path) && !is_generated(relative))
-        .partition(|(_, relative)| is_gated_by_name(relative));
+    let (mut generated, written): (Vec<_>, Vec<_>) = written
+        .filter(|(path, _)| !watched.contains(*path))
+        .partition(|(_, relative)| is_generated(relative));
+    // Installed packages bring many lockfiles, which nobody is asked about until one is used.
+    generated.retain(|(path, _)| has_gated_name(path));
+    let unwatched: Vec<_> = generated.iter().take(MAX_SNIFFED).map(|(path, _)| digest(path)).collect();
+    let (by_name, others): (Vec<_>, Vec<_>) =
+        written.into_iter().partition(|(_, relative)| is_gated_by_name(relative));
     let by_content = others.into_iter().take(MAX_SNIFFED).filter(|(path, _)| is_gated_by_content(path));
-    let is_examined = by_name.len() <= MAX_SNIFFED;
+    let is_examined = by_name.len().max(generated.len()) <= MAX_SNIFFED;
     let new: Vec<_> = by_name
         .into_iter()
         .take(MAX_SNIFFED)
@@ -136,6 +141,9 @@ pub(crate) fn end_run<'a>(
             if now != Registry::UNREADABLE && registry.untrusted(&now)?.is_none() {
                 registry.trust(&real(&watch.path), &now)?;
             }
+        }
+        for contents in unwatched.iter().filter(|digest| *digest != Registry::UNREADABLE) {
+            registry.distrust_contents(id, contents)?;
         }
         for (path, now) in new {
             registry.watch(id, path, Registry::UNREADABLE, None)?;

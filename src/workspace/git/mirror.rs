@@ -270,15 +270,14 @@ impl Mirror {
         {
             return Ok(false);
         }
+        // The note is taken back when git has run the commands, or has ended the rebase.
+        let note = format!("the commands in {name} were left out, since the host's git would run them");
+        self.notes.remove(&note);
         if let Some(version) = &mut version
             && let Some(safe) = without_commands(name, &version.contents)
         {
             version.contents = safe;
-            if phase != Phase::Running {
-                self.notes.insert(format!(
-                    "the commands in {name} were left out, since the host's git would run them"
-                ));
-            }
+            self.notes.insert(note);
         }
         let staged = version.as_ref().map(|version| self.host.stage(version)).transpose()?;
         if let (Some(staged), Some(index), "index", Phase::Running) =
