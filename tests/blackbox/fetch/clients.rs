@@ -205,7 +205,7 @@ fn a_musl_program_with_ndots_5_resolves_inside_run() {
     world.set_policy(&format!("{ALLOW_OK}methods = ['GET']"));
     world.write(
         "resolv.conf",
-        "nameserver 127.0.0.1\nsearch a.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5\n",
+        "nameserver 127.0.0.53\nsearch a.svc.cluster.local svc.cluster.local cluster.local\noptions ndots:5\n",
     );
     world.write("find.c", "#include <netdb.h>\nint main(int n, char **v) { struct addrinfo *a; return getaddrinfo(v[1], 0, 0, &a) != 0; }");
     // `run` gives the sandbox a resolv.conf with no search list, so the program is pointed at a pod's.
