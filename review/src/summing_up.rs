@@ -131,7 +131,7 @@ pub(crate) fn evidence_remains(policy: &Policy, areas: &[Area]) -> Vec<String> {
         format!("Signed hash chains and a receipt, in which any change shows. {}", standing("audit.reach")),
         format!("Traces are kept {}. Artifacts are kept {}.", kept(policy.trace_retention), kept(policy.artifacts.retention)),
         policy.collector.as_ref().map_or("No copy of the events leaves the state folder.".to_owned(), |collector| format!("A copy of each event goes to {}.", collector.url)),
-        "Not recorded: bodies, what is inside an unread tunnel, changes to files, and attempts that the fence stops.".to_owned(),
+        "Not recorded: bodies, and what is inside an unread tunnel. Only `outgate run` records changes to files, and attempts that the fence stops.".to_owned(),
     ]
 }
 
