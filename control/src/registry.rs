@@ -328,9 +328,13 @@ mod tests {
     fn a_change_that_waited_in_format_4_is_untrusted_by_its_contents() {
         let folder = tempfile::tempdir().unwrap();
         let state = State::create(folder.path()).unwrap();
-        let rows = "INSERT INTO watched_files VALUES ('box', '/p/a', 'aa', 'bb', 0), ('box', '/p/b', 'cc', 'cc', 0),
+        let rows =
+            "INSERT INTO watched_files VALUES ('box', '/p/a', 'aa', 'bb', 0), ('box', '/p/b', 'cc', 'cc', 0),
             ('box', '/p/c', 'dd', 'unreadable', 0), ('live', '/p/d', 'ee', NULL, 0); PRAGMA user_version = 4";
-        Connection::open(state.database()).unwrap().execute_batch(&(MIGRATIONS[..4].concat() + rows)).unwrap();
+        Connection::open(state.database())
+            .unwrap()
+            .execute_batch(&(MIGRATIONS[..4].concat() + rows))
+            .unwrap();
 
         let registry = Registry::open(&state).unwrap();
         assert_eq!(registry.watches().unwrap().len(), 4);

@@ -198,9 +198,16 @@ impl<'a> View<'a> {
         let browser_roots = self.browser_database().0;
         for path in own_folders::caches(&self.home).into_iter().chain([browser_roots]) {
             let holds_a_mount = self.files.mounts.iter().any(|mount| mount.target.starts_with(&path));
-            if !self.is_given(&path) && !holds_a_mount {
-                folder.dir().create_dir(key_of(&path))?;
-                self.seeds.push((path.clone(), Seed::Cache(Path::new(CACHES).join(key_of(&path)))));
+            if self.is_given(&path) || holds_a_mount {
+                continue;
+            }
+            let key = key_of(&path);
+            folder.dir().create_dir(&key)?;
+            if path == own_folders::yarn_folder(&self.home) {
+                // Yarn's Plug'n'Play loses track of packages whose folder is behind a link.
+                self.files.mounts.push(Mount { target: path, source: Source::Writable(store.join(key)) });
+            } else {
+                self.seeds.push((path, Seed::Cache(Path::new(CACHES).join(key))));
             }
         }
         self.files.mounts.push(Mount { target: CACHES.into(), source: Source::Writable(store) });

@@ -113,3 +113,11 @@ pub(super) fn caches(home: &Path) -> Vec<PathBuf> {
     paths.dedup_by(|inner, outer| inner.starts_with(outer));
     paths
 }
+
+/// The one of the caches in which Yarn 2 and later keep their packages.
+pub(super) fn yarn_folder(home: &Path) -> PathBuf {
+    match from_variable(DataHome.names().0, home) {
+        Some(data) => data.join("yarn/berry"),
+        None => home.join(".yarn/berry"),
+    }
+}

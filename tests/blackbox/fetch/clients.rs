@@ -195,7 +195,12 @@ fn ssh_reaches_a_host_with_a_plain_tcp_rule_and_no_other() {
         .exits(0)
         .says("over ssh\nover IPv6\nhello")
         .says("port 22: Connection refused");
-    assert_eq!(world.events(FETCH).iter().filter(|event| event["detail"]["protocol"] == "tcp").count(), 2);
+    let events = world.events(FETCH);
+    let plain = events.iter().filter(|event| event["detail"]["protocol"] == "tcp");
+    assert_eq!(
+        Vec::from_iter(plain.map(|event| &event["reason"])),
+        ["allowed", "allowed", "no-route", "no-route"]
+    );
 }
 
 #[test]

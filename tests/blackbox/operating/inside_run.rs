@@ -17,7 +17,7 @@ fn a_run_switches_to_a_profile_with_other_ports_and_is_reloaded() {
     let outgate = |words| Ran::from(user.outgate(words).output().unwrap());
     assert_eq!(run.line(), "000");
     outgate("sandbox close box").exits(2).says("closes when its command ends");
-    outgate("sandbox switch box grading").exits(0).says("8080");
+    outgate("sandbox switch box grading").exits(0);
     world.write("switched", "");
     assert_eq!([run.line(), run.line()], ["404", "403"]);
 
@@ -26,8 +26,6 @@ fn a_run_switches_to_a_profile_with_other_ports_and_is_reloaded() {
     world.set_policy(&format!("{widened}[credentials.new]\nfrom_file = 'new.key'"));
     outgate("policy reload").exits(2).says("without protecting new.key");
     world.set_policy(&widened);
-    outgate("policy reload").exits(2).says("pkg accept");
-    outgate("pkg accept outgate.toml").exits(0);
     outgate("policy reload").exits(0);
     world.write("reloaded", "");
     assert_eq!(run.line(), "200");

@@ -77,6 +77,7 @@ impl Client {
         };
         world.set_policy(&policy("unpinned = 'record'"));
         step("lock", lock).exits(0);
+        outgate(user, &format!("pkg accept {name}/{lockfile}")).exits(0);
 
         let (lockfile, pins) = (format!("{name}/{lockfile}"), format!("{name}/outgate-pins.toml"));
         let (before, keys) = (world.read(&lockfile), format!("lockfiles = ['{lockfile}', '{pins}']"));
