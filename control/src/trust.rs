@@ -84,9 +84,13 @@ impl Registry {
         Ok(())
     }
 
+    pub fn forget_distrust(&self, sha256: &str) -> Result<()> {
+        Ok(self.database.execute("DELETE FROM untrusted_contents WHERE sha256 = ?", [sha256]).map(drop)?)
+    }
+
     /// An operator has accepted these contents, here and in any copy. `now` is in nanoseconds.
     pub fn accept_contents(&self, path: &Path, sha256: &str, now: i64) -> Result<()> {
-        self.database.execute("DELETE FROM untrusted_contents WHERE sha256 = ?", [sha256])?;
+        self.forget_distrust(sha256)?;
         let values = params![path.to_string_lossy(), sha256, now];
         self.database.execute("INSERT OR REPLACE INTO trusted_files VALUES (?, ?, ?)", values)?;
         Ok(())

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Subcommand, value_parser};
+use clap::{Args, Subcommand};
 use outgate_policy::{HomeKind, Size};
 use outgate_trace::SandboxId;
 
@@ -40,10 +40,10 @@ pub(crate) struct Run {
     #[arg(long, value_name = "N")]
     pub(crate) max_processes: Option<NonZeroU32>,
     /// Open this port of the sandbox on the host's loopback; may be repeated
-    #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", value_parser = port)]
     pub(crate) publish: Vec<u16>,
     /// Let the command reach this port of the host's loopback; may be repeated
-    #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "PORT", value_parser = port)]
     pub(crate) forward: Vec<u16>,
     /// Exit with 1 if the command succeeded and something was refused
     #[arg(long)]
@@ -78,4 +78,9 @@ pub(crate) struct ClearHomes {
     /// Every one in the state folder
     #[arg(long)]
     pub(crate) all: bool,
+}
+
+fn port(text: &str) -> Result<u16, &'static str> {
+    let number = text.parse().ok().filter(|number| *number > 0);
+    number.ok_or("give one port from 1 to 65535; it has the same number inside and on the host")
 }

@@ -25,12 +25,18 @@ pub(super) struct Change {
     /// The oldest first.
     pub(super) sandboxes: Vec<String>,
     pub(super) watches: Vec<Watch>,
+    /// Whether it is known only by contents that a sandbox wrote, perhaps elsewhere.
+    is_known_by_content: bool,
 }
 
 impl Change {
     pub(super) fn title(&self) -> String {
         let sandboxes: Vec<_> = self.sandboxes.iter().take(3).map(String::as_str).collect();
-        format!("{} was changed while sandbox {} could write it", self.path.display(), sandboxes.join(", "))
+        let (path, sandboxes) = (self.path.display(), sandboxes.join(", "));
+        match self.is_known_by_content && self.watches.is_empty() {
+            true => format!("{path} has contents that were written while sandbox {sandboxes} ran"),
+            false => format!("{path} was changed while sandbox {sandboxes} could write it"),
+        }
     }
 
     pub(super) fn difference(&self, registry: &Registry) -> Result<Difference> {
@@ -61,6 +67,7 @@ impl<'a> Changes<'a> {
             before,
             sandboxes: Vec::new(),
             watches: Vec::new(),
+            is_known_by_content: false,
         };
         let change = self.found.entry(real(path)).or_insert_with_key(new);
         if !change.sandboxes.iter().any(|known| known == sandbox) {
@@ -122,7 +129,7 @@ impl<'a> Changes<'a> {
         let Some(untrusted) = self.registry.untrusted(digest)? else { return Ok(()) };
         // A sandbox may have copied the operator's own file, which makes only the copy suspect.
         if self.registry.trusted(&real(path))?.is_none_or(|trusted| trusted.sha256 != digest) {
-            self.add(path, &untrusted.sandbox, Some(untrusted.before));
+            self.add(path, &untrusted.sandbox, Some(untrusted.before)).is_known_by_content = true;
         }
         Ok(())
     }

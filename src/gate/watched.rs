@@ -103,6 +103,7 @@ fn lockfiles_of(opening: &Opening<'_>) -> BTreeSet<PathBuf> {
 pub(crate) fn end_run<'a>(
     state: &State,
     id: &SandboxId,
+    policy: &Path,
     ended: i64,
     written: impl Iterator<Item = (&'a Path, &'a Path)>,
 ) -> Result<Vec<PathBuf>> {
@@ -130,6 +131,7 @@ pub(crate) fn end_run<'a>(
 
     registry.together(|| {
         let mut changed = Vec::new();
+        let mut in_force = BTreeSet::new();
         // The operator's own contents are noted first, in case the sandbox has copied them elsewhere.
         for (now, watch) in known {
             let is_the_operators = is_still_frozen(&watch) && watch.after.is_none();
@@ -140,8 +142,11 @@ pub(crate) fn end_run<'a>(
             registry.settle(id.as_str(), &watch.path, None)?;
             if now != Registry::UNREADABLE && registry.untrusted(&now)?.is_none() {
                 registry.trust(&real(&watch.path), &now)?;
+                in_force.extend((watch.path.parent() == policy.parent()).then_some(now));
             }
         }
+        // A new copy of what the run was itself under waits where it is, and says nothing against equal files elsewhere.
+        in_force.retain(|digest| !changed.iter().any(|(_, now)| now == digest));
         for contents in unwatched.iter().filter(|digest| *digest != Registry::UNREADABLE) {
             registry.distrust_contents(id, contents)?;
         }
@@ -155,19 +160,27 @@ pub(crate) fn end_run<'a>(
                 waiting.push(path);
             }
         }
+        in_force.iter().try_for_each(|digest| registry.forget_distrust(digest))?;
         registry.close_folders(id.as_str(), ended, is_examined)?;
         Ok(waiting)
     })
 }
 
-/// Records contents that a sandbox left in git's history.
-pub(crate) fn distrust(state: &State, id: &SandboxId, contents: &[Vec<u8>]) -> Result<()> {
-    if contents.is_empty() {
+/// Records contents that a sandbox left in git's history. Committing the operator's own file as it is changes nothing.
+pub(crate) fn distrust(state: &State, id: &SandboxId, files: &[(PathBuf, Vec<u8>)]) -> Result<()> {
+    if files.is_empty() {
         return Ok(());
     }
     let registry = Registry::open(state)?;
-    registry
-        .together(|| contents.iter().try_for_each(|bytes| registry.distrust_contents(id, &sha256_hex(bytes))))
+    registry.together(|| {
+        for (path, contents) in files {
+            let sha256 = sha256_hex(contents);
+            if registry.trusted(path)?.is_none_or(|trusted| trusted.sha256 != sha256) {
+                registry.distrust_contents(id, &sha256)?;
+            }
+        }
+        Ok(())
+    })
 }
 
 /// Tells the operator which files a later command will stop at.

@@ -83,6 +83,7 @@ fn clear(
         return Ok(Answer::No);
     }
     let mut in_use = Vec::new();
+    let mut unfinished = Vec::new();
     for KeptHome { project, folder } in &homes {
         let _turn = take_turn(folder)?;
         finish_dead_runs(state, folder);
@@ -90,11 +91,21 @@ fn clear(
             in_use.push(project.display().to_string());
             continue;
         }
+        if let Some(run) = runs(folder).next().filter(|_| project.exists()) {
+            unfinished.push(run.display().to_string());
+            continue;
+        }
         remove_tree(folder)?;
         match settings.json {
             true => output::json(&json!({ "project": project.to_string_lossy(), "cleared": true }))?,
             false => output::note(format_args!("cleared the home of {}", project.display())),
         }
+    }
+    if !unfinished.is_empty() {
+        bail!(BadInput(format!(
+            "a home with unfinished work was not cleared; put the cause right, or give the work up by removing {}",
+            unfinished.join(" and ")
+        )));
     }
     if !in_use.is_empty() {
         bail!(BadInput(format!(

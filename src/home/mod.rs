@@ -115,7 +115,7 @@ fn finish_dead_runs(state: &State, project_folder: &Path) {
     for scratch in runs(project_folder).filter(|scratch| !is_alive(scratch)) {
         if let Err(error) = crate::workspace::recover(state, &scratch) {
             crate::output::note(format_args!(
-                "what a killed run left is still in {}: {error:#}",
+                "an earlier run's unfinished work is still in {}: {error:#}",
                 scratch.display()
             ));
         }

@@ -24,7 +24,7 @@ pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<Answer> {
         failures.iter().for_each(output::error);
         if outgate_control::is_bad_input(&last) {
             output::note(format_args!(
-                "{} kept the old policy:",
+                "{} kept the old policy",
                 output::count(failures.len() + 1, "instance")
             ));
         }

@@ -77,8 +77,8 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let storage =
         Storage::open(&state, &project.root, options.home.or(file.policy.run.home).unwrap_or_default())?;
     let opening = Opening::new(settings, (&file, &state), (Kind::Run, id.clone()), &options.sandbox)?;
-    gate::check_reach(settings, &state, &file)?;
     let choices = Choices::new(options, &file, &project)?;
+    gate::check_reach(settings, &state, &file)?;
     let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
     let profile = opening.profile;
     if profile.resolves {

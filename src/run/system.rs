@@ -76,8 +76,9 @@ pub(super) fn hidden() -> Vec<PathBuf> {
 pub(super) fn replacements(git: Option<&Git>, home: &Path) -> Vec<Mount> {
     let read = |path: &Path| fs::read(path).ok().map(|bytes| decode_text(&bytes));
     let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let hosts =
-        format!("127.0.0.1 localhost {LOOPBACK_NAMES} {host_name}\n::1 localhost {LOOPBACK_NAMES_IPV6}\n");
+    // A name that has only one kind of address is looked up for the other, and would be refused.
+    let names = format!("localhost {LOOPBACK_NAMES} {host_name}");
+    let hosts = format!("127.0.0.1 {names}\n::1 {names} {LOOPBACK_NAMES_IPV6}\n");
     let mut texts =
         vec![(PathBuf::from("/etc/resolv.conf"), resolv_conf(FENCED_RESOLVER)), ("/etc/hosts".into(), hosts)];
 

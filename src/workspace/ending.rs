@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::changes::{Comparison, shown};
-use super::git::{Disarmer, Mirror, MirrorState, Phase, Substitute};
+use super::git::{Disarmer, Mirror, MirrorState, Phase, Substitute, is_object};
 use super::process::{Known, Session};
 use super::tree::{Walk, subfolders};
 use super::{Begin, Outcome};
-use crate::folder::{Folder, SET_ASIDE, changed_at};
+use crate::folder::{Folder, SET_ASIDE, changed_at, key_of};
 use crate::gate;
 use crate::home::OwnFolder;
 
@@ -29,7 +29,7 @@ impl Session {
             let written = self.examine(started, &mut outcome);
             let spec = &self.known.spec;
             let written = written.iter().map(|path| (path.as_path(), spec.relative(path)));
-            match gate::end_run(&spec.state, &spec.sandbox, ended, written) {
+            match gate::end_run(&spec.state, &spec.sandbox, &spec.policy, ended, written) {
                 Ok(paths) => outcome.awaiting_acceptance = paths,
                 Err(error) => outcome
                     .failures
@@ -66,14 +66,15 @@ impl Session {
         let Some(git) = spec.git.as_ref().filter(|_| self.mirrors.iter().any(Mirror::has_new_objects)) else {
             return Ok(());
         };
-        for MirrorState { host, first_tips, .. } in
-            self.mirrors.iter().map(|mirror| &mirror.state).filter(|state| state.has_worktree)
+        for MirrorState { host, has_worktree, worktree, first_tips, .. } in
+            self.mirrors.iter().map(|mirror| &mirror.state)
         {
-            gate::distrust(
-                &spec.state,
-                &spec.sandbox,
-                &git.new_files(host, first_tips, gate::is_gated_by_name)?,
-            )?;
+            if *has_worktree {
+                let worktree = worktree.as_ref().unwrap_or(host);
+                let files = git.new_files(host, first_tips, gate::is_gated_by_name)?;
+                let files = files.into_iter().map(|(path, contents)| (worktree.join(path), contents));
+                gate::distrust(&spec.state, &spec.sandbox, &files.collect::<Vec<_>>())?;
+            }
         }
         Ok(())
     }
@@ -218,27 +219,69 @@ impl Session {
             outcome.failures.extend(
                 mirror.failure.iter().map(|why| format!("{folder} lacks some of the sandbox's work: {why}")),
             );
-            if !mirror.is_whole() {
-                outcome.git_notes.push(format!(
-                    "the sandbox broke or deleted its {folder}; the host's is as it was before that"
-                ));
-                continue;
-            }
-            match mirror.keep_own_files(started) {
-                Ok(files) => {
-                    let mut names =
-                        files.into_iter().chain(mirror.state.settings.withheld.iter().cloned()).peekable();
-                    if names.peek().is_some() {
-                        outcome
-                            .git_notes
-                            .push(format!("only sandboxes get these changes to {folder}: {}", listed(names)));
-                    }
-                }
+            let notes = match mirror.is_whole() {
+                true => self.keep_the_rest(mirror, &folder, started),
+                false => self.keep_replacement(mirror, &folder).map(|note| vec![note]),
+            };
+            match notes {
+                Ok(notes) => outcome.git_notes.extend(notes),
                 Err(error) => outcome
                     .failures
                     .push(format!("the sandbox's hooks and settings in {folder} were not saved: {error}")),
             }
         }
+    }
+
+    /// Saves what the host's git is not given. Returns what to say of that, and of the refs that have gone.
+    fn keep_the_rest(&self, mirror: &Mirror, folder: &str, started: i64) -> io::Result<Vec<String>> {
+        let spec = &self.known.spec;
+        let Some(git) = &spec.git else { return Ok(Vec::new()) };
+        let mut own = mirror.keep_own_files(started)?;
+        own.extend(mirror.state.settings.withheld.iter().cloned());
+        let mut discarded = mirror.take_worktree_settings(git)?;
+        own.retain(|key| key != "extensions.worktreeconfig");
+        if spec.kept.starts_with(&spec.scratch) {
+            discarded.append(&mut own);
+        }
+        let mut removed = Vec::new();
+        if mirror.has_removed_refs
+            && let Ok(tips) = git.tips(&mirror.state.host)
+        {
+            let gone = mirror.state.first_tips.iter().filter(|(name, _)| !tips.contains_key(*name));
+            removed.extend(gone.map(|(name, object)| format!("{name} (was {object:.12})")));
+        }
+        let notes = [
+            (format!("only sandboxes get these changes to {folder}"), own),
+            (format!("these changes to {folder} were discarded"), discarded),
+            (format!("these refs of {folder} were deleted"), removed),
+        ];
+        let stated = notes.into_iter().filter(|(_, names)| !names.is_empty());
+        Ok(stated.map(|(what, names)| format!("{what}: {}", listed(names.into_iter()))).collect())
+    }
+
+    /// Keeps apart a repository that the sandbox made in the place of the host's. Returns what to say of that.
+    fn keep_replacement(&self, mirror: &Mirror, folder: &str) -> io::Result<String> {
+        let spec = &self.known.spec;
+        let note = format!("the sandbox broke or deleted its {folder}; the host's is as it was before that");
+        if !mirror.is_repository() {
+            return Ok(note);
+        }
+        let place = spec.not_applied.join(spec.sandbox.as_str()).join(key_of(&mirror.state.host));
+        let copy = Folder::open(&mirror.state.copy)?;
+        let kept = Folder::create(&place)?;
+        // Only data, so that the host's git can read it safely.
+        for name in ["objects", "refs"] {
+            kept.dir().create_dir_all(name)?;
+        }
+        for (path, found) in copy.tree(Path::new(""), |_| true) {
+            let is_data = |name: &str| {
+                is_object(name) || name.starts_with("refs/") || ["HEAD", "packed-refs"].contains(&name)
+            };
+            if found.is_file() && path.to_str().is_some_and(is_data) {
+                copy.copy_entry(&path, &kept)?;
+            }
+        }
+        Ok(format!("{note}, and the repository that it made there is kept apart, in {}", place.display()))
     }
 }
 

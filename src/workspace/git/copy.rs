@@ -7,20 +7,20 @@ use outgate_fence::{Mount, Source};
 
 use super::data::scope_of;
 use super::disarm::Disarmer;
-use super::mirror::{Mirror, MirrorState};
+use super::mirror::{MARK_FILE, Mirror, MirrorState};
 use super::program::Found;
-use crate::folder::{Folder, changed_at};
+use crate::folder::{Folder, changed_at, is_within};
 use crate::run::host_view;
 
 /// Files that the sandbox gets as the host has them, and whose changes stay with the sandbox.
 const GIVEN: [&str; 4] = ["commondir", "gitdir", "description", "info/attributes"];
 /// Entries that are mirrored or mounted, or that git makes anew.
 const NOT_KEPT: [&str; 11] = [
+    MARK_FILE,
     "objects",
     "lfs",
     "reftable",
     "modules",
-    "worktrees",
     "config",
     "config.worktree",
     "commondir",
@@ -50,10 +50,7 @@ impl Mirror {
         if has_objects {
             mirror.give_settings(settings)?;
         }
-        let for_worktree = super::settings::shown(settings, "worktree");
-        if !for_worktree.0.is_empty() {
-            mirror.copy.folder.write("config.worktree", for_worktree.render().as_bytes())?;
-        }
+        mirror.give_worktree_settings(settings)?;
         mirror.give_files()?;
         Ok((mirror, mounts))
     }
@@ -106,7 +103,11 @@ impl Mirror {
         self.keep_settings()?;
         let is_own = |path: &Path| {
             let name = path.to_string_lossy();
+            // A worktree in the sandbox's home is one that the host doesn't have.
+            let is_the_hosts_worktree = path.parent() == Some(Path::new("worktrees"))
+                && (self.host.folder.find(path).is_some() || self.state.inner_folders.contains(path));
             (name == "info" || scope_of(&name).is_none())
+                && !is_the_hosts_worktree
                 && !NOT_KEPT.contains(&&*name)
                 && !name.ends_with(".lock")
         };
@@ -125,7 +126,8 @@ impl Mirror {
             };
             if is_written && !is_the_hosts() {
                 self.copy.folder.copy_entry(&path, &Folder::create(&store)?)?;
-                written.push(path.to_string_lossy().into_owned());
+                let named = PathBuf::from_iter(path.iter().take(2));
+                written.push(named.to_string_lossy().into_owned());
             }
         }
         if let Ok(kept) = Folder::open(&store) {
@@ -137,7 +139,16 @@ impl Mirror {
                 }
             }
         }
+        written.sort();
+        written.dedup();
         Ok(written)
+    }
+
+    /// Whether `folder` is the git folder of a worktree that is in no folder of the host's.
+    fn is_only_inside(&self, folder: &Path, disarmer: &Disarmer<'_>) -> bool {
+        let Ok(text) = self.copy.folder.read(folder.join("gitdir")) else { return false };
+        let worktree = self.state.host.join(folder).join(String::from_utf8_lossy(&text).trim_end());
+        !is_within(&super::disarm::resolved(&worktree), disarmer.writable)
     }
 
     /// Gives the host the git folders of the worktrees and submodules that the sandbox added, made safe.
@@ -153,7 +164,7 @@ impl Mirror {
                 folder.components().count() > 1 && self.copy.folder.find(folder.join("HEAD")).is_some();
             if !is_git_folder {
                 pending.extend(self.copy.folder.entries(&folder).into_iter().map(|(path, _)| path));
-            } else if self.host.folder.find(&folder).is_none() {
+            } else if self.host.folder.find(&folder).is_none() && !self.is_only_inside(&folder, disarmer) {
                 disarmer.disarm_tree(&self.state.copy.join(&folder), &self.state.host.join(&folder))?;
                 // git takes the folder for a repository once it has `HEAD`, so that goes last.
                 let mut files = self.copy.folder.tree(&folder, |_| true);

@@ -29,7 +29,7 @@ pub(super) fn scope_of(path: &str) -> Option<Scope> {
 }
 
 /// Whether a file of `objects/` or `lfs/` holds finished contents, which are named by their hash.
-pub(super) fn is_object(path: &str) -> bool {
+pub(crate) fn is_object(path: &str) -> bool {
     let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     match path.split('/').collect::<Vec<_>>()[..] {
         ["objects", "pack", name] => name.split_once('.').is_some_and(|(stem, extension)| {

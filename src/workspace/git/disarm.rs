@@ -78,7 +78,7 @@ impl Disarmer<'_> {
                     }
                 }
             }
-            restore_alternates(&open)?;
+            copy_borrowed_objects(&open, self.mirrored)?;
         }
         for path in unsafe_entries {
             path.parent()
@@ -173,13 +173,32 @@ fn is_read_by_git(path: &Path) -> bool {
     path.iter().next().is_some_and(is_named) && !is_set_aside
 }
 
-/// A clone of the project borrows objects at a path that only the sandbox had.
-fn restore_alternates(folder: &Folder) -> io::Result<()> {
+/// A clone of the project borrows objects at a path that only the sandbox had, so it is given its own copies.
+fn copy_borrowed_objects(clone: &Folder, mirrored: &[PathBuf]) -> io::Result<()> {
     const FILE: &str = "objects/info/alternates";
-    let Ok(text) = folder.read(FILE) else { return Ok(()) };
+    let Ok(text) = clone.read(FILE) else { return Ok(()) };
     let text = String::from_utf8_lossy(&text);
-    let restored = text.replace(&*host_view(Path::new("/")).to_string_lossy(), "/");
-    if restored == text { Ok(()) } else { folder.write(FILE, restored.as_bytes()) }
+    let mut kept = String::new();
+    for line in text.lines() {
+        let Some(lender) =
+            mirrored.iter().find(|folder| host_view(&folder.join("objects")) == Path::new(line))
+        else {
+            kept += &format!("{line}\n");
+            continue;
+        };
+        let lender = Folder::open(lender)?;
+        for (path, _) in lender.tree(Path::new("objects"), |_| true) {
+            if path.to_str().is_some_and(super::data::is_object) && clone.find(&path).is_none() {
+                lender.copy_entry(&path, clone)?;
+            }
+        }
+        kept += &String::from_utf8_lossy(&lender.read(FILE).unwrap_or_default());
+    }
+    match kept.as_str() {
+        same if same == text => Ok(()),
+        "" => clone.remove(FILE),
+        _ => clone.write(FILE, kept.as_bytes()),
+    }
 }
 
 /// The real path of a file that may not exist yet.

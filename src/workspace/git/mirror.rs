@@ -6,13 +6,22 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use outgate_trace::sha256_hex;
 use serde::{Deserialize, Serialize};
 
 use super::Git;
 use super::data::{Scope, is_object, is_valid_head, scope_of, without_commands};
+use super::index::merge_indexes;
 use super::settings::SettingsMirror;
 use super::side::{Side, Version};
+
+/// A file of the copy's own. Once it has gone, the sandbox has deleted the repository, whatever it made in its place.
+pub(super) const MARK_FILE: &str = "outgate-copy";
+/// How long a file must have been gone inside before the host's goes. `rm -r .git` reaches the mark within this.
+const REMOVAL_DELAY: Duration = Duration::from_secs(1);
+const EXCLUDE_FILE: &str = "info/exclude";
 
 /// The digests that a file had on each side when they last agreed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -30,12 +39,16 @@ pub(crate) struct MirrorState {
     pub(crate) kept: PathBuf,
     /// Whether the sandbox has this folder's working tree. If not, its `HEAD` and index are only shown.
     pub(crate) has_worktree: bool,
+    /// That working tree, if it is checked out.
+    pub(crate) worktree: Option<PathBuf>,
     /// The submodules, relative to the working tree, in which the sandbox can plant no repository.
     pub(crate) submodules: BTreeSet<PathBuf>,
     /// The other git folders inside this one that the sandbox was shown.
     pub(crate) inner_folders: BTreeSet<PathBuf>,
     /// Where the refs pointed at the start.
-    pub(crate) first_tips: Vec<String>,
+    pub(crate) first_tips: BTreeMap<String, String>,
+    /// A line that only the copy's `info/exclude` has.
+    pub(crate) exclusion: Option<String>,
     pub(crate) settings: SettingsMirror,
     agreed: BTreeMap<String, Agreed>,
 }
@@ -47,6 +60,12 @@ pub(crate) struct Mirror {
     sent_objects: HashSet<PathBuf>,
     /// The digest of an index that waits for the end of the run.
     held_index: Option<String>,
+    /// The index that both sides' present ones come from.
+    common_index: Option<Version>,
+    /// Since when each file has been gone from the copy alone.
+    removed_since: BTreeMap<String, Instant>,
+    /// Whether a change that could have taken a ref away has gone to the host.
+    pub(crate) has_removed_refs: bool,
     /// What the operator should be told.
     pub(crate) notes: BTreeSet<String>,
     /// Why the last pass left something undone.
@@ -72,6 +91,8 @@ pub(crate) struct Transfer {
     replaces: Option<String>,
     /// What the sandbox had in its place, if the host's version has to overrule that.
     overruled: Option<Version>,
+    /// Whether both sides have changed the file.
+    is_conflict: bool,
 }
 
 impl MirrorState {
@@ -82,9 +103,11 @@ impl MirrorState {
             copy,
             kept,
             has_worktree,
+            worktree: None,
             submodules: BTreeSet::new(),
             inner_folders: BTreeSet::new(),
-            first_tips: Vec::new(),
+            first_tips: BTreeMap::new(),
+            exclusion: None,
             settings,
             agreed: BTreeMap::new(),
         }
@@ -99,6 +122,9 @@ impl Mirror {
             state,
             sent_objects: HashSet::new(),
             held_index: None,
+            common_index: None,
+            removed_since: BTreeMap::new(),
+            has_removed_refs: false,
             notes: BTreeSet::new(),
             failure: None,
         })
@@ -117,9 +143,18 @@ impl Mirror {
             io::Write::write_all(&mut file, &version.contents)?;
             file.set_modified(version.modified)?;
             let digest = Some(version.digest());
+            if name == "index" {
+                self.common_index = Some(version);
+            }
             self.state.agreed.insert(name, Agreed { host: digest.clone(), copy: digest });
         }
-        Ok(())
+        if let Some(line) = &self.state.exclusion {
+            let contents =
+                [line.as_bytes(), &self.copy.folder.read(EXCLUDE_FILE).unwrap_or_default()].concat();
+            self.copy.folder.write(EXCLUDE_FILE, &contents)?;
+            self.state.agreed.entry(EXCLUDE_FILE.to_owned()).or_default().copy = Some(sha256_hex(&contents));
+        }
+        self.copy.folder.write(MARK_FILE, b"")
     }
 
     pub(crate) fn watched_folders(&self) -> impl Iterator<Item = PathBuf> {
@@ -127,8 +162,13 @@ impl Mirror {
         self.host.scanned.iter().chain(&self.copy.scanned).cloned().chain([tables])
     }
 
-    /// Whether the copy is still a repository. If the sandbox has deleted it, the host's is left alone.
+    /// Whether the copy is still the repository that it began as. If the sandbox has deleted it, the host's is left alone.
     pub(crate) fn is_whole(&self) -> bool {
+        self.copy.folder.find(MARK_FILE).is_some() && self.is_repository()
+    }
+
+    /// Whether git would take the copy for a repository, which may be a new one.
+    pub(crate) fn is_repository(&self) -> bool {
         self.copy.folder.read("HEAD").is_ok_and(|head| is_valid_head(&head))
     }
 
@@ -162,8 +202,18 @@ impl Mirror {
         if !self.is_whole() {
             return Vec::new();
         }
-        transfers.sort_by_key(|transfer| {
-            (transfer.version.is_none(), transfer.name != "packed-refs", transfer.name == "index")
+        let removed_before = std::mem::take(&mut self.removed_since);
+        transfers.retain(|Transfer { name, is_outward, version, .. }| {
+            if phase != Phase::Running || !is_outward || version.is_some() {
+                return true;
+            }
+            let since = removed_before.get(name).copied().unwrap_or_else(Instant::now);
+            self.removed_since.insert(name.clone(), since);
+            since.elapsed() > REMOVAL_DELAY
+        });
+        // A commit on top of a new ref with the old index would undo that ref's commit, so the index goes first.
+        transfers.sort_by_key(|Transfer { name, version, .. }| {
+            (version.is_none(), !name.starts_with("sharedindex."), name != "index", name != "packed-refs")
         });
         transfers
     }
@@ -193,6 +243,7 @@ impl Mirror {
             version: from.read(name)?,
             replaces,
             overruled,
+            is_conflict,
         }))
     }
 
@@ -230,7 +281,11 @@ impl Mirror {
     pub(crate) fn apply(&mut self, transfers: Vec<Transfer>, git: &Git, sandbox: &str, phase: Phase) -> bool {
         let mut has_written = false;
         let mut has_packed_refs = true;
+        let mut has_index = true;
         for transfer in transfers {
+            if !has_index && phase == Phase::Running {
+                break;
+            }
             // Until the packed refs have gone over, the removal of a ref's file would lose the ref.
             if transfer.version.is_none() && !has_packed_refs {
                 continue;
@@ -239,6 +294,7 @@ impl Mirror {
                 Ok(is_written) => has_written |= is_written,
                 Err(error) => {
                     has_packed_refs &= transfer.name != "packed-refs";
+                    has_index &= transfer.name != "index";
                     self.failure = Some(format!("{}: {error}", transfer.name));
                 }
             }
@@ -253,12 +309,22 @@ impl Mirror {
             if let Some(overruled) = &transfer.overruled {
                 self.save_overruled(transfer, overruled, sandbox)?;
             }
+            let mut copy = replaces.clone();
             // After the end, nothing reads the copy.
             if phase == Phase::Running {
+                let mut version = version.clone();
+                if let (Some(version), Some(line), EXCLUDE_FILE) =
+                    (&mut version, &self.state.exclusion, &**name)
+                {
+                    version.contents.splice(..0, line.bytes());
+                }
                 let staged = version.as_ref().map(|version| self.copy.stage(version)).transpose()?;
                 self.copy.swap(name, replaces.as_deref(), staged)?;
+                copy = version.as_ref().map(Version::digest);
+                if name == "index" {
+                    self.common_index = version;
+                }
             }
-            let copy = if phase == Phase::Running { digest.clone() } else { replaces.clone() };
             self.agree(name, Agreed { host: digest, copy });
             return Ok(true);
         }
@@ -279,6 +345,20 @@ impl Mirror {
             version.contents = safe;
             self.notes.insert(note);
         }
+        if let (Some(version), Some(line), EXCLUDE_FILE) = (&mut version, &self.state.exclusion, &**name) {
+            let others = version.contents.split_inclusive(|byte| *byte == b'\n');
+            version.contents = others.filter(|other| *other != line.as_bytes()).flatten().copied().collect();
+        }
+        let mut is_merged = false;
+        if let (true, "index", Some(own), Some(common)) =
+            (transfer.is_conflict, &**name, &version, &self.common_index)
+            && let Some(hosts) = self.host.read(name)?
+            // If git can't read one of the three, the sandbox's index is taken as it is.
+            && let Ok(merged) = merge_indexes(git, &self.host, common, &hosts, own)
+        {
+            version = Some(merged);
+            is_merged = true;
+        }
         let staged = version.as_ref().map(|version| self.host.stage(version)).transpose()?;
         if let (Some(staged), Some(index), "index", Phase::Running) =
             (&staged, &version, name.as_str(), phase)
@@ -291,7 +371,13 @@ impl Mirror {
             }
         }
         self.host.swap(name, replaces.as_deref(), staged)?;
-        self.agree(name, Agreed { host: version.as_ref().map(Version::digest), copy: digest });
+        self.has_removed_refs |= name == "packed-refs" || (name.starts_with("refs/") && version.is_none());
+        if name == "index" {
+            self.common_index.clone_from(&transfer.version);
+        }
+        // A merged index counts as a change of the host's, which the next pass carries inside.
+        let host = if is_merged { digest.clone() } else { version.as_ref().map(Version::digest) };
+        self.agree(name, Agreed { host, copy: digest });
         Ok(true)
     }
 

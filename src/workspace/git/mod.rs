@@ -8,6 +8,7 @@ mod config;
 mod copy;
 mod data;
 mod disarm;
+mod index;
 mod locate;
 mod mirror;
 mod program;
@@ -16,6 +17,7 @@ mod settings;
 mod side;
 
 pub(crate) use self::config::Config;
+pub(crate) use self::data::is_object;
 pub(crate) use self::disarm::Disarmer;
 pub(crate) use self::locate::Repository;
 pub(crate) use self::mirror::{Mirror, MirrorState, Phase};

@@ -1,5 +1,6 @@
 //! The host's own `git`, which reads configurations and indexes for Outgate.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -109,8 +110,8 @@ impl Git {
         .is_ok()
     }
 
-    /// Whether a file is tracked and has uncommitted changes, or differs between recent branches, so that
-    /// `git stash` or `git checkout` would have to replace it.
+    /// Whether a file is tracked and has uncommitted changes, or differs between recent branches or commits, so
+    /// that `git stash` or `git checkout` would have to replace it.
     pub(crate) fn may_replace(&self, repository: &Repository, file: &Path) -> bool {
         let Some(path) = file.strip_prefix(&repository.worktree).ok().and_then(Path::to_str) else {
             return false;
@@ -125,7 +126,7 @@ impl Git {
             "refs/heads",
             "refs/remotes",
         ];
-        let tips = ask(&recent, "");
+        let tips = ask(&recent, "") + &ask(&["rev-list", "--max-count=200", "HEAD"], "");
         let names: String =
             ["", "HEAD"].into_iter().chain(tips.lines()).map(|tip| format!("{tip}:{path}\n")).collect();
         let versions = ask(&["cat-file", "--batch-check=%(objectname)"], &names);
@@ -136,24 +137,22 @@ impl Git {
         }
     }
 
-    /// The commits that the refs of a repository point at.
-    pub(crate) fn tips(&self, folder: &Path) -> io::Result<Vec<String>> {
-        Ok(self
-            .ask(folder, &["for-each-ref", "--format=%(objectname)"], "")?
-            .lines()
-            .map(str::to_owned)
-            .collect())
+    /// The object that each ref of a repository points at.
+    pub(crate) fn tips(&self, folder: &Path) -> io::Result<BTreeMap<String, String>> {
+        let listed = self.ask(folder, &["for-each-ref", "--format=%(refname) %(objectname)"], "")?;
+        let pairs = listed.lines().filter_map(|line| line.split_once(' '));
+        Ok(pairs.map(|(name, object)| (name.to_owned(), object.to_owned())).collect())
     }
 
-    /// The contents of the wanted files that are staged, or are in a commit that none of the earlier `tips` leads to.
+    /// The paths and contents of the wanted files that are staged, or are in a commit that none of the earlier `tips` leads to.
     pub(crate) fn new_files(
         &self,
         folder: &Path,
-        tips: &[String],
+        tips: &BTreeMap<String, String>,
         is_wanted: impl Fn(&Path) -> bool,
-    ) -> io::Result<Vec<Vec<u8>>> {
+    ) -> io::Result<Vec<(PathBuf, Vec<u8>)>> {
         const RAW: [&str; 4] = ["--raw", "-z", "--no-abbrev", "--no-renames"];
-        let excluded: String = tips.iter().map(|tip| format!("^{tip}\n")).collect();
+        let excluded: String = tips.values().map(|tip| format!("^{tip}\n")).collect();
         let commits = self.ask(folder, &["rev-list", "--all", "--ignore-missing", "--stdin"], &excluded)?;
         let committed = self.ask(
             folder,
@@ -173,9 +172,14 @@ impl Git {
             .0
             .iter()
             .filter(|[change, path]| !change.ends_with('D') && is_wanted(Path::new(path)));
-        let blobs: std::collections::BTreeSet<_> =
-            changes.filter_map(|[change, _]| change.split(' ').nth(3)).collect();
-        let read = |blob: &str| output(self.command(Some(folder)).args(["cat-file", "blob", blob]), b"").ok();
+        let blobs: BTreeSet<_> =
+            changes.filter_map(|[change, path]| Some((*path, change.split(' ').nth(3)?))).collect();
+        let read = |(path, blob): (&str, &str)| {
+            Some((
+                path.into(),
+                output(self.command(Some(folder)).args(["cat-file", "blob", blob]), b"").ok()?,
+            ))
+        };
         Ok(blobs.into_iter().filter_map(read).collect())
     }
 
@@ -205,14 +209,43 @@ impl Git {
         if !has(&0o160000u32.to_be_bytes()) && !has(b"link\0") && contents.len() < 1 << 24 {
             return Ok(Vec::new());
         }
-        let mut command = self.command(Some(folder));
-        command.env("GIT_INDEX_FILE", folder.join(index)).env("GIT_WORK_TREE", "/");
-        let listed = output(command.args(["ls-files", "--stage", "-z"]), b"")?;
+        let listed = self.list_index(folder, index)?;
         let path_of = |line: &[u8]| {
             let tab = line.strip_prefix(b"160000 ").and(line.iter().position(|byte| *byte == b'\t'))?;
             Some(PathBuf::from(std::ffi::OsStr::from_bytes(&line[tab + 1..])))
         };
         Ok(listed.split(|byte| *byte == 0).filter_map(path_of).collect())
+    }
+
+    /// The records of the file `index` in this git folder, each ending in a zero byte.
+    pub(super) fn list_index(&self, folder: &Path, index: &str) -> io::Result<Vec<u8>> {
+        output(self.on_index(folder, index).args(["ls-files", "--stage", "-z"]), b"")
+    }
+
+    /// Puts records of that form in it.
+    pub(super) fn update_index(&self, folder: &Path, index: &str, records: &[u8]) -> io::Result<()> {
+        output(self.on_index(folder, index).args(["update-index", "-z", "--index-info"]), records).map(drop)
+    }
+
+    fn on_index(&self, folder: &Path, index: &str) -> Command {
+        let mut command = self.command(Some(folder));
+        command.env("GIT_INDEX_FILE", folder.join(index)).env("GIT_WORK_TREE", "/");
+        command.args(["-c", "core.hooksPath=/dev/null"]);
+        command
+    }
+
+    /// Sets a key for the working tree of this git folder alone.
+    pub(super) fn set_for_worktree(&self, folder: &Path, key: &str, value: &str) -> io::Result<()> {
+        self.ask(folder, &["config", "--local", "extensions.worktreeConfig", "true"], "")?;
+        self.set(&folder.join("config.worktree"), key, Some(value))
+    }
+
+    /// Whether a file is neither tracked nor ignored, so that `git clean` and `git stash -u` would remove it.
+    pub(super) fn is_untracked(&self, folder: &Path, worktree: &Path, path: &str) -> bool {
+        let mut command = self.command(Some(folder));
+        command.env("GIT_WORK_TREE", worktree).current_dir(worktree);
+        let words = ["--literal-pathspecs", "ls-files", "--others", "--exclude-standard", "--", path];
+        output(command.args(words), b"").is_ok_and(|listed| !listed.is_empty())
     }
 }
 

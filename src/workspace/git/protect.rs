@@ -111,6 +111,7 @@ impl Protection {
             .extend(mirrored.iter().filter_map(|inner| inner.strip_prefix(folder).ok()).map(Path::to_owned));
 
         state.first_tips = git.tips(folder)?;
+        state.worktree = worktree.map(Path::to_owned);
 
         let is_exposed = |path: &Path| {
             let real = resolved(path);
@@ -139,6 +140,12 @@ impl Protection {
             self.substitute(spec, &resolved(&hooks), false)?;
         }
         if let Some(worktree) = worktree {
+            // The policy is read-only, so git would fail halfway through removing it.
+            let policy = spec.policy.strip_prefix(worktree).ok().and_then(Path::to_str);
+            let is_plain = |path: &&str| !path.contains(['*', '?', '[', '\\', '\n']);
+            state.exclusion = policy
+                .filter(|path| is_plain(path) && git.is_untracked(folder, worktree, path))
+                .map(|path| format!("/{path}\n"));
             let index = fs::read(folder.join("index")).unwrap_or_default();
             for path in git.submodules(folder, "index", &index)? {
                 let place = worktree.join(&path);
@@ -152,7 +159,7 @@ impl Protection {
             }
         }
         if let Some(store) = read_path(&folder.join("objects/info/alternates"), "")
-            .filter(|store| !is_within(store, &spec.readable))
+            .filter(|store| !is_within(store, &spec.readable) && !is_within(store, &spec.writable))
         {
             self.notes.push(format!(
                 "the repository borrows objects from {}; for git to work inside, add that with --read",

@@ -12,6 +12,9 @@ use super::program::Found;
 use super::side::Version;
 
 const FILE: &str = "config";
+const WORKTREE_FILE: &str = "config.worktree";
+/// The keys that `git sparse-checkout` sets. Without them the host's git would not know why files are missing.
+const SPARSE_KEYS: [&str; 3] = ["core.sparsecheckout", "core.sparsecheckoutcone", "index.sparse"];
 /// In the folder that is kept between runs.
 const KEPT_FILE: &str = "settings.json";
 
@@ -28,6 +31,8 @@ pub(crate) struct SettingsMirror {
     own: Config,
     /// What the copy's file had when it was last read or written.
     last: Config,
+    /// The settings of this working tree alone, as the sandbox was given them.
+    for_worktree: Config,
     host_digest: Option<String>,
     copy_digest: Option<String>,
     /// The keys of `own` that this run changed.
@@ -45,7 +50,7 @@ impl SettingsMirror {
 }
 
 /// The settings of one scope as the sandbox gets them.
-pub(super) fn shown(settings: &[Found], scope: &str) -> Config {
+fn shown(settings: &[Found], scope: &str) -> Config {
     settings
         .iter()
         .filter(|found| found.scope == scope)
@@ -65,6 +70,34 @@ impl Mirror {
         self.state.settings.host_digest = self.host.read(FILE)?.map(|version| version.digest());
         self.state.settings.shown = shown(settings, "local");
         self.write_settings()
+    }
+
+    pub(super) fn give_worktree_settings(&mut self, settings: &[Found]) -> io::Result<()> {
+        let given = &mut self.state.settings.for_worktree;
+        *given = shown(settings, "worktree");
+        if given.0.is_empty() {
+            Ok(())
+        } else {
+            self.copy.folder.write(WORKTREE_FILE, given.render().as_bytes())
+        }
+    }
+
+    /// Gives the host a change of the sparse checkout. Returns the working tree's other keys that were changed.
+    pub(crate) fn take_worktree_settings(&self, git: &Git) -> io::Result<Vec<String>> {
+        let Some(version) = self.copy.read(WORKTREE_FILE)?.filter(|_| self.state.has_worktree) else {
+            return Ok(Vec::new());
+        };
+        let mut others = Vec::new();
+        for (key, values) in git.parse_config(&version.contents).unwrap_or_default().0 {
+            match &values[..] {
+                _ if values == self.state.settings.for_worktree.values(&key) => {}
+                [value] if SPARSE_KEYS.contains(&&*key) && ["true", "false"].contains(&&**value) => {
+                    git.set_for_worktree(&self.state.host, &key, value)?;
+                }
+                _ => others.push(key),
+            }
+        }
+        Ok(others)
     }
 
     /// Returns whether either side had changed.

@@ -2,6 +2,7 @@
 
 mod agents;
 mod git;
+mod git_loss;
 mod home;
 mod limits;
 mod network;

@@ -12,6 +12,7 @@ for port in 53, 80, 443, 3128:
         globals()[f"server{port}{family}"] = socket.create_server((name, port), family=family)
     for name in "localhost", "app.localhost", "ip6-localhost", "localhost.localdomain", socket.gethostname():
         socket.create_connection((name, port))
+        socket.getaddrinfo(name, port, socket.AF_INET6)
 socket.socket(type=socket.SOCK_DGRAM).bind(("0.0.0.0", 53))
 import urllib.request
 print(urllib.request.urlopen("http://ok.test/").read().decode())

@@ -66,7 +66,7 @@ fn a_run_goes_on_under_its_snapshot_when_the_policy_is_saved_or_a_branch_is_chec
     let world = World::new();
     let developer = Developer::with_repository(&world);
     developer.set_policy(ALLOW_OK);
-    developer.host("git add .; git commit -qm open").exits(0);
+    developer.host("git add .; git commit -q --amend -m open").exits(0);
     let mut run = developer.start(
         "",
         &format!("{PAUSE}; while :; do curl -s https://ok.test/ || printf refused; {PAUSE}; done"),
