@@ -349,7 +349,8 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let state = State::create(folder.path()).unwrap();
             let rows = format!(
-                "INSERT INTO sandboxes VALUES ('a', 'run', 'p', '{{\"k\":\"v\"}}', '1', 'key', NULL, 1),
+                "INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, instance, sealed)
+                 VALUES ('a', 'run', 'p', '{{\"k\":\"v\"}}', '1', 'key', NULL, 1),
                  ('b', 'up', 'p', '{{}}', '2', 'key', NULL, 1); PRAGMA user_version = {format}"
             );
             let old = MIGRATIONS[..format].concat() + &rows;
