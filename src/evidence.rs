@@ -5,9 +5,8 @@ use std::io::{self, BufReader, BufWriter, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use outgate_control::BadInput;
-use outgate_policy::HoldKind;
-use outgate_trace::{Document, Evidence, PublicKey, Role, SandboxId};
+use outgate_control::{BadInput, DecisionLog, Depth, Registry};
+use outgate_trace::{Document, PublicKey, SandboxId, Status};
 use serde_json::{Value, json};
 
 use crate::settings::Settings;
@@ -18,21 +17,13 @@ const GLASS_WARNING: &str = "BREAK-GLASS was used for this sandbox; its receipt'
 pub(crate) fn export(settings: &Settings, id: &SandboxId, to: Option<&Path>) -> Result<Answer> {
     let (state, record) = settings.find_trace(id)?;
     let public = trace::public_key(record.as_ref(), None)?;
-    let supplied = || {
-        let file = settings.read_policy().ok()?;
-        file.policy.signing_key.as_ref().map(|path| file.folder().join(path))
-    };
-    let Some(key) = outgate_control::signing_key_of(&state, &public, supplied) else {
-        bail!(BadInput(format!(
-            "the key that signed {id} is not here; name the policy that has its trace.signing_key with --policy"
-        )));
-    };
+    let mut decisions = DecisionLog::open(&Registry::open(&state)?, id)?;
+    decisions.offer_key_file(settings.signing_key_file());
+    let key = decisions.key()?;
+    let found = outgate_control::verify(&state, id, record.as_ref(), &public, Depth::Everything)?;
     let write = |out: &mut dyn Write| {
         let mut out = BufWriter::new(out);
-        state
-            .evidence()
-            .export(id, trace::expected(record.as_ref()), &key, &mut out)
-            .and_then(|()| out.flush())
+        state.evidence().export(id, &found, &key, &mut out).and_then(|()| out.flush())
     };
     match to {
         Some(path) => output::replace_file(path, write)?,
@@ -42,11 +33,12 @@ pub(crate) fn export(settings: &Settings, id: &SandboxId, to: Option<&Path>) -> 
         None => write(&mut io::stdout()).context("the bundle was cut short")?,
     }
     output::note(format_args!("verify it with `outgate trace verify --bundle FILE --key {public}`"));
-    if trace::is_altered(&state, id, record.as_ref())? {
-        output::note("warning: this trace was altered, and so is the bundle");
-        return Ok(Answer::No);
+    match found.status {
+        Status::Altered => output::note("warning: this trace was altered, and so is the bundle"),
+        Status::Torn => output::note("warning: this trace was never sealed, so the bundle verifies as torn"),
+        Status::Sealed | Status::Open => {}
     }
-    Ok(Answer::Yes)
+    Ok(if found.status == Status::Altered { Answer::No } else { Answer::Yes })
 }
 
 pub(crate) fn verify_bundle(settings: &Settings, path: &Path, key: &PublicKey) -> Result<Answer> {
@@ -56,11 +48,10 @@ pub(crate) fn verify_bundle(settings: &Settings, path: &Path, key: &PublicKey) -
     }
     let verified = outgate_trace::verify_bundle(BufReader::new(file), key, scratch.path());
     let (id, verification) = verified.with_context(|| format!("could not unpack {}", path.display()))?;
-    let events = id.iter().filter_map(|id| Evidence::new(scratch.path()).events(id, &[Role::Control]).ok());
-    if events.flatten().map_while(Result::ok).any(|event| event.reason == HoldKind::BreakGlass.name()) {
+    if verification.break_glass {
         output::note(GLASS_WARNING);
     }
-    trace::print_verification(settings, id.as_ref(), verification, key)
+    trace::print_verification(settings, id.as_ref(), &verification, key)
 }
 
 pub(crate) fn verify_receipt(settings: &Settings, path: &Path, key: &PublicKey) -> Result<Answer> {

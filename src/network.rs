@@ -44,6 +44,7 @@ pub(crate) fn broker_ranges() -> Vec<(IpAddr, u8)> {
     single.into_iter().chain([(ipv4(TCP_HOSTS.0), TCP_HOSTS.1)]).collect()
 }
 
+/// Without `search .`, glibc would search the domain of the machine's name.
 pub(crate) fn resolv_conf(resolver: Ipv4Addr) -> String {
     format!("nameserver {resolver}\nsearch .\noptions edns0\n")
 }

@@ -12,7 +12,8 @@ use crate::{Answer, cli, output, trace};
 
 pub(crate) fn run(settings: &Settings, cli::Report { id, to, key }: &cli::Report) -> Result<Answer> {
     let (state, record) = settings.find_trace(id)?;
-    let verification = trace::verify(&state, id, record.as_ref(), key.as_deref())?;
+    let verification =
+        trace::verify(&state, id, record.as_ref(), key.as_deref(), outgate_control::Depth::Everything)?;
     let is_altered = verification.status == Status::Altered;
 
     // Until there is a receipt, only the policy knows the budgets, and only if it is the one in force.

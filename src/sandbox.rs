@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use outgate_control::{
-    BadInput, KnownBy, NewSandbox, Opened, Record, Registry, Selection, Shards, Standing, Switched,
+    BadInput, Filter, KnownBy, NewSandbox, Opened, Record, Registry, Selection, Shards, Standing, Switched,
 };
 use outgate_trace::{SandboxId, sha256_hex};
 use serde_json::json;
@@ -19,7 +19,10 @@ pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Answe
     let state = || settings.read_state();
     match command {
         SandboxCommand::Open(options) => open(settings, options)?,
-        SandboxCommand::List => return list(settings),
+        SandboxCommand::List { labels, status } => {
+            let status = serde_json::from_value(json!(status))?;
+            return list(settings, &Filter { labels: labels.clone(), status, ended_since: None });
+        }
         SandboxCommand::Switch { id, profile } => {
             outgate_control::switch_profile(&state()?, id, profile, &decider(None))?
                 .iter()
@@ -73,9 +76,9 @@ pub(crate) fn open_on<T>(
     told
 }
 
-fn list(settings: &Settings) -> Result<Answer> {
+fn list(settings: &Settings, filter: &Filter) -> Result<Answer> {
     let records = Registry::existing(&settings.read_state()?)?
-        .map(|registry| registry.list())
+        .map(|registry| registry.list(filter))
         .transpose()?
         .unwrap_or_default();
     if settings.json {
@@ -97,7 +100,7 @@ fn receipt(settings: &Settings, id: &SandboxId) -> Result<Answer> {
     let why = match record.as_ref().map(|record| record.status) {
         Some(Standing::Open) => "it is still running",
         Some(Standing::Abandoned) => "its trace was never sealed",
-        _ if record.as_ref().is_none_or(|record| record.purged.is_none())
+        _ if record.as_ref().is_none_or(|record| record.check_not_purged(&state).is_ok())
             && crate::trace::is_altered(&state, id, record.as_ref())? =>
         {
             "its trace was altered"

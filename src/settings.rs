@@ -175,7 +175,13 @@ impl Settings {
 
     pub(crate) fn find_trace(&self, id: &SandboxId) -> Result<(State, Option<Record>)> {
         let (state, record) = self.find_sandbox(id)?;
-        record.as_ref().map_or(Ok(()), Record::check_not_purged).map(|()| (state, record))
+        record.as_ref().map_or(Ok(()), |record| record.check_not_purged(&state)).map(|()| (state, record))
+    }
+
+    /// The file of the policy's `trace.signing_key`, if there is a policy and it has one.
+    pub(crate) fn signing_key_file(&self) -> Option<PathBuf> {
+        let file = self.read_policy().ok()?;
+        file.policy.signing_key.as_ref().map(|path| file.folder().join(path))
     }
 
     /// A command for the user to paste, with the state folder that they are using.

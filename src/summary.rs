@@ -1,5 +1,7 @@
 //! What a sandbox did, in a few lines.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use outgate_control::{Detail, Refused, State, Summary};
 use outgate_policy::Size;
@@ -27,21 +29,42 @@ fn verdicts(summary: &Summary) -> String {
     stated.map(|(number, what)| format!("{number} {what}")).collect::<Vec<_>>().join(", ")
 }
 
+fn few(hosts: &BTreeSet<String>) -> String {
+    let mut shown: Vec<_> = hosts.iter().take(SHOWN).cloned().collect();
+    shown.extend((hosts.len() > SHOWN).then(|| format!("and {} more", hosts.len() - SHOWN)));
+    shown.join(", ")
+}
+
 fn allowed(summary: &Summary) -> String {
-    let mut hosts: Vec<_> = summary.hosts.iter().take(SHOWN).cloned().collect();
-    hosts.extend((summary.hosts.len() > SHOWN).then(|| format!("and {} more", summary.hosts.len() - SHOWN)));
     let parts = [
         (summary.packages.len() as u64, count(summary.packages.len(), "package file")),
+        (
+            if summary.packages.is_empty() { summary.package_requests } else { 0 },
+            count(summary.package_requests, "package request"),
+        ),
         (
             summary.requests,
             format!(
                 "{} to {} ({} out)",
                 count(summary.requests, "request"),
-                hosts.join(", "),
+                few(&summary.hosts),
                 Size(summary.bytes_out)
             ),
         ),
+        (
+            summary.attempted.len() as u64,
+            format!("{} looked up or dialled, and not reached", few(&summary.attempted)),
+        ),
+        (summary.visits, format!("{} to a published port", count(summary.visits, "connection"))),
         (summary.uploads, format!("{} ({})", count(summary.uploads, "upload"), Size(summary.uploaded_bytes))),
+        (
+            if summary.uploads == 0 { summary.upload_requests } else { 0 },
+            format!(
+                "{} to the upload broker, with nothing stored",
+                count(summary.upload_requests, "request")
+            ),
+        ),
+        (summary.counts.holds, format!("{} shown to a person", count(summary.counts.holds, "request"))),
     ];
     let parts: Vec<_> = parts.into_iter().filter(|(number, _)| *number > 0).map(|(_, text)| text).collect();
     if parts.is_empty() { "nothing came in or went out".to_owned() } else { parts.join("; ") }
@@ -101,6 +124,12 @@ pub(crate) fn print(
             "           and {} more",
             (summary.refusals.len() - SHOWN) as u64 + summary.unlisted
         ));
+    }
+    if let errors @ 1.. = summary.counts.origin_errors {
+        output::aside(format_args!("  origin   answered {} with 429 or 5xx", count(errors, "request")));
+    }
+    if let quiet @ 1.. = summary.counts.quiet {
+        output::aside(format_args!("  quiet    {} refused, as fetch.quiet says", count(quiet, "attempt")));
     }
     if let Some(host) =
         summary.unreached.first().filter(|_| facts.get("exit_code").is_some_and(|code| code != 0))

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Record, Registry, Standing, State, Summary};
+use outgate_control::{
+    BadInput, DecisionLog, Depth, Record, Registry, SignedDecision, Standing, State, Summary,
+};
 use outgate_policy::{HoldKind, Size};
-use outgate_trace::{Event, Expected, PublicKey, Role, SandboxId, Status, Verification};
+use outgate_trace::{Event, PublicKey, Role, SandboxId, Status, Verification};
 use serde_json::json;
 
 use crate::cli::TraceCommand;
@@ -23,17 +25,22 @@ pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer>
         TraceCommand::Why { id } => if_sound(settings, id, |state| why(settings, state, id)),
         TraceCommand::Verify { id: Some(id), key, .. } => {
             let (state, record) = settings.find_trace(id)?;
-            let verification = verify(&state, id, record.as_ref(), key.as_deref())?;
-            if record.as_ref().is_some_and(|record| record.break_glass) {
+            let verification = verify(&state, id, record.as_ref(), key.as_deref(), Depth::Everything)?;
+            if verification.break_glass {
                 output::note(format_args!("BREAK-GLASS was used for {id}; `trace why` says by whom"));
             }
-            print_verification(
-                settings,
-                Some(id),
-                verification,
-                &public_key(record.as_ref(), key.as_deref())?,
-            )
+            let public = public_key(record.as_ref(), key.as_deref())?;
+            if key.is_none() && outgate_control::own_public_key(&state).as_ref() != Some(&public) {
+                output::note("the key is taken from control.db, which is not signed; name yours with --key");
+            }
+            if record.is_none() {
+                output::note(
+                    "control.db has no record of it, so its artifacts and its last decisions are not checked",
+                );
+            }
+            print_verification(settings, Some(id), &verification, &public)
         }
+        TraceCommand::Decisions { id } => decisions(settings, id),
         TraceCommand::Verify { bundle: Some(path), key, .. } => {
             evidence::verify_bundle(settings, path, &public_key(None, key.as_deref())?)
         }
@@ -60,8 +67,15 @@ pub(crate) fn if_sound(
     print: impl FnOnce(&State) -> Result<Answer>,
 ) -> Result<Answer> {
     let (state, record) = settings.find_trace(id)?;
-    if record.is_none() || !is_altered(&state, id, record.as_ref())? {
-        return print(&state);
+    let found =
+        record.as_ref().map(|record| verify(&state, id, Some(record), None, Depth::Signed)).transpose()?;
+    match found.map(|found| found.status) {
+        Some(Status::Altered) => {}
+        Some(Status::Torn) => {
+            output::note("warning: this trace was never sealed, so its end may be missing");
+            return print(&state);
+        }
+        _ => return print(&state),
     }
     print(&state).err().iter().filter(|error| !error.is::<output::ReaderGone>()).for_each(output::error);
     output::note(format_args!(
@@ -86,6 +100,58 @@ fn show(settings: &Settings, state: &State, id: &SandboxId, follow: bool) -> Res
         }
         std::thread::sleep(FOLLOW_INTERVAL);
         events.resume()?;
+    }
+}
+
+fn decisions(settings: &Settings, id: &SandboxId) -> Result<Answer> {
+    let print = |state: &State| {
+        for decided in DecisionLog::open(&Registry::open(state)?, id)?.read_on()? {
+            match settings.json {
+                true => output::json(&decided)?,
+                false => {
+                    output::line(format_args!("{}  {}", decided.time, describe_decision(&decided.what)))?
+                }
+            }
+        }
+        Ok(Answer::Yes)
+    };
+    // Decisions outlive a trace that retention has removed.
+    match settings.find_sandbox(id)? {
+        (state, Some(record)) if record.check_not_purged(&state).is_err() => print(&state),
+        _ => if_sound(settings, id, print),
+    }
+}
+
+fn describe_decision(decision: &SignedDecision) -> String {
+    let by = |operator: &str, note: &Option<String>| {
+        format!("by {operator}{}", note.as_ref().map(|note| format!(": {note}")).unwrap_or_default())
+    };
+    let about = |about: &outgate_control::About| {
+        format!("{:.12} {}", about.sha256, by(&about.by.operator, &about.by.note))
+    };
+    match decision {
+        SignedDecision::Scan { sha256, report, .. } => format!("scan     {sha256:.12} {}", report.verdict()),
+        SignedDecision::Release { about: artifact, destination } => {
+            format!("release  {} [to {destination}]", about(artifact))
+        }
+        SignedDecision::ReleaseEnd { sha256, location: Some(place), .. } => {
+            format!("copied   {sha256:.12} to {place}")
+        }
+        SignedDecision::ReleaseEnd { sha256, error, .. } => {
+            format!("failed   {sha256:.12} {}", error.as_deref().unwrap_or_default())
+        }
+        SignedDecision::Reject(artifact) => format!("reject   {}", about(artifact)),
+        SignedDecision::Purge(artifact) => format!("purge    {}", about(artifact)),
+        SignedDecision::Redact { sha256, name, operator, .. } => {
+            format!("redact   {sha256:.12} {name} by {operator}")
+        }
+        SignedDecision::Answer { approval } => {
+            let who = by(approval.operator.as_deref().unwrap_or_default(), &approval.note);
+            format!("{:8} {} {who}", approval.status.name(), approval.target)
+        }
+        SignedDecision::Accept { path, after, operator, .. } => {
+            format!("accept   {after:.12} {} by {operator}", path.display())
+        }
     }
 }
 
@@ -160,16 +226,13 @@ pub(crate) fn verify(
     id: &SandboxId,
     record: Option<&Record>,
     key: Option<&str>,
+    depth: Depth,
 ) -> Result<Verification> {
-    Ok(state.evidence().verify(id, &public_key(record, key)?, expected(record)))
+    outgate_control::verify(state, id, record, &public_key(record, key)?, depth)
 }
 
 pub(crate) fn is_altered(state: &State, id: &SandboxId, record: Option<&Record>) -> Result<bool> {
-    Ok(verify(state, id, record, None)?.status == Status::Altered)
-}
-
-pub(crate) fn expected(record: Option<&Record>) -> Expected {
-    record.map_or(Expected::Sealed, Record::expected)
+    Ok(verify(state, id, record, None, Depth::Signed)?.status == Status::Altered)
 }
 
 pub(crate) fn public_key(record: Option<&Record>, given: Option<&str>) -> Result<PublicKey> {
@@ -187,31 +250,27 @@ pub(crate) fn public_key(record: Option<&Record>, given: Option<&str>) -> Result
 pub(crate) fn print_verification(
     settings: &Settings,
     id: Option<&SandboxId>,
-    verification: Verification,
+    verification: &Verification,
     key: &PublicKey,
 ) -> Result<Answer> {
-    let Verification { status, events, unsigned, problems } = verification;
-    let (is_sound, key) = (status != Status::Altered, key.to_string());
+    let Verification { status, paused, events, unsigned, decisions, problems, .. } = verification;
     let printed = if settings.json {
-        output::json(&json!({
-            "sandbox": id,
-            "ok": is_sound,
-            "status": status,
-            "events": events,
-            "unsigned": unsigned,
-            "key": key,
-            "problems": problems,
-        }))
+        output::json(&outgate_control::verification_json(id, verification, key))
     } else {
         let id = id.map_or("the bundle", SandboxId::as_str);
-        let (events, signer) = (count(events, "event"), format!("signed by {key}"));
+        let signer = format!("signed by {key}");
+        let events = match decisions {
+            0 => count(*events, "event"),
+            _ => format!("{} and {}", count(*events, "event"), count(*decisions, "decision")),
+        };
         output::line(match status {
+            Status::Sealed if *paused => format!("{id}: verified and sealed, at a pause: {events}, {signer}"),
             Status::Sealed => format!("{id}: verified and sealed: {events}, {signer}"),
             Status::Open => format!(
                 "{id}: verified, and still open: {events}, {unsigned} not yet signed, the rest {signer}"
             ),
             Status::Torn => format!(
-                "{id}: verified to a crash, not sealed: {events}, {unsigned} never signed, the rest {signer}"
+                "{id}: TORN: it has no seal, so a crash or a cut may have taken its end: {events}, {unsigned} never signed, the rest {signer}"
             ),
             Status::Altered => format!("{id}: FAILED: the trace was altered, or this is not its key"),
         })
@@ -223,7 +282,7 @@ pub(crate) fn print_verification(
         })
     };
     // A reader that stops early must not turn a failure into a success.
-    if is_sound { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+    if status.is_whole() { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
 }
 
 /// The state folder of a sandbox whose trace is to be relied on.

@@ -20,6 +20,7 @@ const MAX_TARGET_BYTES: usize = 1900;
 /// How often a waiting request looks whether its client is still there.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 
+#[derive(Default)]
 pub(crate) struct Approvals {
     grants: Vec<Grant>,
     /// By the grant's ID.
@@ -36,10 +37,6 @@ pub struct Granted {
 }
 
 impl Approvals {
-    pub(crate) fn new(grants: Vec<Grant>) -> Self {
-        Self { grants, used: HashMap::new(), open: HashMap::new(), answered: Arc::default() }
-    }
-
     pub(crate) fn replay(&mut self, event: &Event) {
         if let Some(id) = event.text("grant").filter(|_| event.event == USE_EVENT) {
             *self.used.entry(id.to_owned()).or_default() += 1;
@@ -85,15 +82,28 @@ fn rule_of(grant: &str) -> String {
 }
 
 impl Life {
-    pub(crate) fn set_grants(&self, grants: Vec<Grant>) -> Ending {
+    pub(crate) fn set_grants(self: &Arc<Self>, grants: Vec<Grant>) -> Ending {
         let mut approvals = self.approvals.lock();
         let before = std::mem::replace(&mut approvals.grants, grants);
         let Approvals { grants, open, answered, .. } = &mut *approvals;
-        let new = grants.iter().filter(|grant| !before.iter().any(|known| known.id == grant.id));
-        new.for_each(|grant| drop(open.remove(&grant.hold)));
+        for grant in grants.iter().filter(|grant| !before.iter().any(|known| known.id == grant.id)) {
+            open.remove(&grant.hold);
+            // Its streams end on time, whatever `control` is doing.
+            let life = Arc::downgrade(self);
+            let expires = grant.expires;
+            self.hub.runtime.spawn(async move {
+                crate::seat::sleep_until(expires).await;
+                life.upgrade().map(|life| life.cut_ungranted(&life.approvals.lock()));
+            });
+        }
         answered.notify_waiters();
+        self.cut_ungranted(&approvals)
+    }
+
+    /// Cuts the streams whose grants have expired or been revoked.
+    fn cut_ungranted(&self, approvals: &Approvals) -> Ending {
         self.stakes.lock().recheck_grants(|id| {
-            grants.iter().find(|grant| grant.id == id).map_or_else(|| Some(expired()), refusal_by)
+            approvals.current().find(|grant| grant.id == id).map_or_else(|| Some(expired()), refusal_by)
         })
     }
 

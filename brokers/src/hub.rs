@@ -1,13 +1,16 @@
 //! What all of a broker's sandboxes share: the way to `control`, and the flushing of their chains.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 
-use outgate_policy::Refusal;
-use outgate_trace::{Evidence, Head, Role, SandboxId, flush_files};
+use outgate_policy::{Reason, Refusal};
+use outgate_trace::{Evidence, Flusher, Head, Role, SandboxId};
 use parking_lot::{Mutex, RwLock};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
 use crate::ledger::Tally;
 use crate::life::Life;
@@ -23,7 +26,13 @@ const QUIET_TICKS: u8 = 5;
 pub(crate) struct Hub {
     pub(crate) role: Role,
     pub(crate) evidence: Evidence,
+    pub(crate) runtime: Handle,
     outbox: Sender<FromBroker>,
+    flusher: Flusher,
+    /// Cancelled once clients may be served.
+    pub(crate) started: CancellationToken,
+    /// Whether a flush has taken so long that nothing new may begin until it ends.
+    pub(crate) is_flush_overdue: AtomicBool,
     /// The sandboxes that have had an event since they last rested.
     pub(crate) active: Mutex<Vec<Weak<Life>>>,
     /// The counts of those that have closed since the last report.
@@ -37,18 +46,22 @@ pub(crate) struct Hub {
 }
 
 impl Hub {
-    pub(crate) fn new(role: Role, evidence: Evidence, outbox: Sender<FromBroker>) -> Self {
-        Self {
+    pub(crate) fn new(role: Role, evidence: Evidence, outbox: Sender<FromBroker>) -> io::Result<Self> {
+        Ok(Self {
             role,
+            flusher: Flusher::new(&evidence.folder(role))?,
             evidence,
+            runtime: Handle::current(),
             outbox,
+            started: CancellationToken::new(),
+            is_flush_overdue: false.into(),
             active: Mutex::default(),
             leftovers: Mutex::default(),
             bar: RwLock::default(),
             is_retired: false.into(),
             unrecorded_strangers: 0.into(),
             pipes: Places::default(),
-        }
+        })
     }
 
     /// A `control` that has gone is noticed by the link's reader.
@@ -56,25 +69,59 @@ impl Hub {
         _ = self.outbox.send(news);
     }
 
-    /// Puts these chains on the disk. If that fails, their heads are told only if it is the `last` chance.
-    pub(crate) fn flush(&self, heads: &[(SandboxId, Head)], is_last: bool) -> bool {
-        let paths: Vec<_> = heads.iter().map(|(id, _)| self.evidence.file(self.role, id)).collect();
-        let is_flushed = flush_files(&paths).is_ok();
-        if is_flushed || is_last {
-            heads.chunks(HEADS_AT_ONCE).for_each(|some| self.tell(FromBroker::Flushed(some.to_vec())));
+    /// Why no sandbox may begin anything new.
+    pub(crate) fn refusal(&self) -> Option<Refusal> {
+        if self.is_flush_overdue.load(Relaxed) {
+            let fix = "check the disk that holds Outgate's state folder";
+            return Some(Refusal::new(Reason::TraceFailed, "the disk is not taking the trace", fix));
         }
-        is_flushed
+        self.bar.read().clone()
+    }
+
+    /// Puts what has grown of these chains on the disk, and tells `control` their heads.
+    fn flush(&self, lives: &[Arc<Life>]) {
+        let (grown, files): (Vec<_>, Vec<_>) =
+            lives.iter().filter_map(|life| life.unflushed().map(|(head, file)| ((life, head), file))).unzip();
+        let mut heads = Vec::new();
+        for ((life, head), result) in grown.into_iter().zip(self.flusher.flush(&files)) {
+            if life.note_flush(&head, result) {
+                heads.push((life.id.clone(), head));
+            }
+        }
+        self.report_heads(&heads);
+        for life in lives {
+            life.report_failures();
+        }
+    }
+
+    /// Lets go of these chains, and flushes them. Returns where each ends, or why that is not known.
+    pub(crate) fn close(&self, lives: &[Arc<Life>]) -> Vec<Result<Head, String>> {
+        let mut ends: Vec<_> = lives.iter().map(|life| life.close()).collect();
+        let (positions, files): (Vec<_>, Vec<_>) = ends
+            .iter_mut()
+            .enumerate()
+            .filter_map(|(position, end)| Some((position, end.as_mut().ok()?.1.take()?)))
+            .unzip();
+        for (position, result) in positions.into_iter().zip(self.flusher.flush(&files)) {
+            if let Err(error) = result {
+                ends[position] = Err(error.to_string());
+            }
+        }
+        ends.into_iter().map(|end| end.map(|(head, _)| head)).collect()
+    }
+
+    /// Tells `control` that these chains are on the disk.
+    pub(crate) fn report_heads(&self, heads: &[(SandboxId, Head)]) {
+        for some in heads.chunks(HEADS_AT_ONCE) {
+            self.tell(FromBroker::Flushed(some.to_vec()));
+        }
     }
 
     /// Flushes what has grown, lets quiet sandboxes rest, and reports.
     pub(crate) fn tick(&self) {
         let lives: Vec<Arc<Life>> =
             std::mem::take(&mut *self.active.lock()).iter().filter_map(Weak::upgrade).collect();
-        let (grown, heads): (Vec<_>, Vec<_>) =
-            lives.iter().filter_map(|life| Some((life, (life.id.clone(), life.unreported_head()?)))).unzip();
-        if self.flush(&heads, false) {
-            grown.iter().zip(heads).for_each(|(life, (_, head))| life.note_reported(head));
-        }
+        self.flush(&lives);
 
         let (mut report, mut events) = (Report::default(), HashMap::new());
         let patience = if lives.len() > MANY_ACTIVE { 1 } else { QUIET_TICKS };
@@ -102,6 +149,9 @@ impl Hub {
 
     pub(crate) fn check_descriptors(&self) -> Result<(), Refusal> {
         let spare = std::fs::File::open(self.evidence.folder(self.role));
-        spare.map(drop).map_err(|_| crate::dial::out_of_descriptors())
+        spare.map(drop).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => crate::ledger::evidence_lost("the folder of the traces was removed"),
+            _ => crate::dial::out_of_descriptors(),
+        })
     }
 }

@@ -5,9 +5,10 @@
 //! stream ends. After a crash the ceiling counts as spent.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::io;
 
 use outgate_policy::{Policy, Reason, Refusal, Size, is_tripwire};
-use outgate_trace::{Entry, Event, Head, Outcome, When, Writer, shorten};
+use outgate_trace::{Entry, Event, Head, Outcome, When, Writer, is_loss, shorten};
 
 /// How many refusals `GET /why` lists.
 const RECENT_REFUSALS: usize = 50;
@@ -76,8 +77,15 @@ pub(crate) struct Tally {
 }
 
 pub(crate) struct Ledger {
-    /// `None` once the sandbox is closed.
+    /// `None` once the sandbox is closed, or its chain is lost.
     pub(crate) writer: Option<Writer>,
+    /// What became of the chain, if it no longer holds what was written to it. That is never put right.
+    pub(crate) loss: Option<String>,
+    pub(crate) has_reported_loss: bool,
+    /// How many events could not be written since `control` was last told.
+    pub(crate) unrecorded: u64,
+    /// The last line that [`Ledger::take_back_packets`] has dealt with.
+    taken_back: u64,
     pub(crate) books: Books,
     pub(crate) tally: Tally,
     /// How far `control` knows the chain to be on the disk.
@@ -95,9 +103,13 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub(crate) fn new(writer: Writer, books: Books, reported: Head, max_bytes: Size) -> Self {
+    pub(crate) fn new(writer: Result<Writer, String>, books: Books, reported: Head, max_bytes: Size) -> Self {
         Self {
-            writer: Some(writer),
+            loss: writer.as_ref().err().cloned(),
+            writer: writer.ok(),
+            has_reported_loss: false,
+            unrecorded: 0,
+            taken_back: 0,
             books,
             tally: Tally::default(),
             reported,
@@ -136,11 +148,16 @@ impl Ledger {
 
     /// For the end of something that was let through. There are no more of those than connections.
     pub(crate) fn record_past_cap(&mut self, entry: &mut Entry, when: When) -> Result<(), Refusal> {
-        let writer = self.writer.as_mut().ok_or_else(closed)?;
-        self.last_failure = writer.add(entry, when).map_err(trace_failed).err();
-        self.last_failure.clone().map_or(Ok(()), Err)?;
-        if entry.outcome != Outcome::Allow {
-            writer.last_event().into_iter().for_each(|refusal| self.books.remember(refusal));
+        if let Err(error) = self.writer()?.add(entry, when) {
+            return Err(self.fail(error));
+        }
+        if when != When::Eventually {
+            self.last_failure = None;
+        }
+        if entry.outcome != Outcome::Allow
+            && let Ok(refusal) = self.writer()?.last_event()
+        {
+            self.books.remember(refusal);
         }
         let (tally, kind) = (&mut self.tally, (entry.outcome, entry.reason));
         match tally.events.iter_mut().find(|(known, _)| *known == kind) {
@@ -153,8 +170,36 @@ impl Ledger {
     }
 
     pub(crate) fn catch_up(&mut self) -> Result<(), Refusal> {
-        let written = self.writer.as_mut().ok_or_else(closed)?.catch_up().map_err(trace_failed);
-        written.inspect_err(|failure| self.last_failure = Some(failure.clone()))
+        self.writer()?.catch_up().map_err(|error| self.fail(error))
+    }
+
+    pub(crate) fn writer(&mut self) -> Result<&mut Writer, Refusal> {
+        self.writer.as_mut().ok_or_else(|| self.loss.as_deref().map_or_else(closed, evidence_lost))
+    }
+
+    /// Notes a failure to write or flush. Returns what to tell the sandbox.
+    pub(crate) fn fail(&mut self, error: io::Error) -> Refusal {
+        let refusal = if is_loss(&error) {
+            self.writer = None;
+            evidence_lost(self.loss.get_or_insert(error.to_string()))
+        } else {
+            trace_failed(error)
+        };
+        self.last_failure.insert(refusal).clone()
+    }
+
+    /// The packets whose events wait are about to be refused, so each of those is given an end that says so.
+    pub(crate) fn take_back_packets(&mut self, refusal: &Refusal) {
+        let Some(writer) = &self.writer else { return };
+        let is_answer = |event: &Event| {
+            event.seq > self.taken_back && event.outcome == Outcome::Allow && event.event == "dns.query"
+        };
+        let waiting: Vec<_> = writer.waiting_events().filter(is_answer).collect();
+        self.taken_back = writer.last_seq();
+        for Event { target, request, .. } in waiting {
+            let end = Entry { request: Some(request), ..Entry::new("dns.end", target) };
+            _ = self.record_past_cap(&mut refused(end, refusal), When::Eventually);
+        }
     }
 
     pub(crate) fn check(&self, budget: &Budget, bytes: u64) -> Result<(), Refusal> {
@@ -246,7 +291,8 @@ impl Ledger {
 /// `entry`, marked with the refusal and its remedy.
 pub(crate) fn refused(entry: Entry, refusal: &Refusal) -> Entry {
     let fault = refusal.reason.fault();
-    let is_denial = fault.is_denial() && !matches!(refusal.reason, Reason::ClientGone | Reason::TlsFailed);
+    let is_denial =
+        refusal.reason.is_denial() && !matches!(refusal.reason, Reason::ClientGone | Reason::TlsFailed);
     let outcome = if is_denial { Outcome::Deny } else { Outcome::Error };
     let rule = refusal.rule.clone().or(entry.rule);
     Entry { outcome, reason: refusal.reason.code(), rule, ..entry }
@@ -268,7 +314,20 @@ pub(crate) fn stopped() -> Refusal {
     Refusal::new(Reason::SandboxStopped, message, "an operator can lift that with `outgate resume`")
 }
 
-pub(crate) fn trace_failed(error: std::io::Error) -> Refusal {
+pub(crate) fn shutting_down() -> Refusal {
+    Refusal::new(Reason::ShuttingDown, "Outgate is stopping", "try again once it is back")
+}
+
+pub(crate) fn evidence_lost(what: &str) -> Refusal {
+    let message = format!("some of this sandbox's evidence is lost: {what}");
+    Refusal::new(
+        Reason::TraceFailed,
+        message,
+        "close it and start a new one; nothing may remove a live trace",
+    )
+}
+
+pub(crate) fn trace_failed(error: io::Error) -> Refusal {
     let message = format!("the trace could not be written: {error}");
     Refusal::new(Reason::TraceFailed, message, "make room on the disk that holds Outgate's state folder")
 }

@@ -5,14 +5,14 @@ use std::io;
 use std::sync::Arc;
 
 use outgate_policy::{Policy, Reason, Refusal, is_stopping_tripwire};
-use outgate_trace::{Entry, Event, Head, SandboxId, Stamp, When, Writer};
+use outgate_trace::{Entry, Event, Head, SandboxId, Stamp, Unflushed, When, Writer, is_loss};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio_util::sync::CancellationToken;
 
 use crate::approvals::Approvals;
 use crate::caller::Caller;
 use crate::hub::Hub;
-use crate::ledger::{Books, Ledger, Tally, stopped};
+use crate::ledger::{Books, Ledger, Tally, evidence_lost, stopped};
 use crate::link::{Admission, FromBroker};
 use crate::places::Places;
 use crate::stakes::{Ending, Served, Stakes};
@@ -56,6 +56,7 @@ impl Access {
 }
 
 impl Life {
+    /// The caller then gives it the step, the grants and any withdrawal, which may change while the chain is read.
     pub(crate) fn open(
         hub: &Arc<Hub>,
         (admission, kind): (&Admission, Tenancy),
@@ -69,8 +70,8 @@ impl Life {
             policy: policy.digest.clone(),
         };
         let (mut books, mut unheard) = (Books::default(), None);
-        let mut approvals = Approvals::new(admission.grants.clone());
-        let mut writer = Writer::open(&hub.evidence, stamp, &admission.signed, |event| {
+        let mut approvals = Approvals::default();
+        let opened = Writer::open(&hub.evidence, stamp, &admission.signed, |event| {
             books.replay(event);
             approvals.replay(event);
             // `control` may have died before it could act on a tripwire.
@@ -80,14 +81,17 @@ impl Life {
                 .cloned()
                 .or(unheard.take());
             replay(event);
-        })?;
-        writer.set_step(admission.step.clone());
-        if kind == Tenancy::OneOfMany {
+        });
+        let mut writer = match opened {
+            Err(error) if !is_loss(&error) => return Err(error),
+            opened => opened.map_err(|loss| loss.to_string()),
+        };
+        if let (Ok(writer), Tenancy::OneOfMany) = (&mut writer, kind) {
             writer.rest();
         }
         let withdrawal = match kind {
             Tenancy::Strangers => Some(unknown_client(None)),
-            _ => (admission.is_stopped || unheard.is_some()).then(stopped),
+            _ => unheard.is_some().then(stopped),
         };
         unheard.into_iter().for_each(|rule| hub.tell(FromBroker::Tripped(admission.id.clone(), rule)));
         let life = Arc::new(Self {
@@ -104,9 +108,10 @@ impl Life {
             kind,
         });
         // A crash can have left events that were never signed.
-        if life.unreported_head().is_some() {
+        if life.unflushed().is_some() {
             drop(life.ledger());
         }
+        life.report_failures();
         Ok(life)
     }
 
@@ -122,7 +127,12 @@ impl Life {
     /// Returns the event's request id.
     pub(crate) fn record(self: &Arc<Self>, entry: Entry) -> Result<String, Refusal> {
         let mut entry = Caller::attribute(entry);
-        self.ledger().record(&mut entry, When::Now).map(|()| entry.request.unwrap_or_default())
+        let mut ledger = self.ledger();
+        let recorded = ledger.record(&mut entry, When::Now);
+        if recorded.as_ref().is_err_and(|failure| failure.reason == Reason::TraceFailed) {
+            ledger.unrecorded += 1;
+        }
+        recorded.map(|()| entry.request.unwrap_or_default())
     }
 
     /// An end can wait for the tasks that are ready to run, whose events then share one write with it.
@@ -156,18 +166,47 @@ impl Life {
         }
     }
 
-    pub(crate) fn catch_up(&self) -> Result<(), Refusal> {
-        self.ledger.lock().catch_up()
-    }
-
-    pub(crate) fn unreported_head(&self) -> Option<Head> {
+    /// Writes the events of the packets that wait for their replies. If that fails, those are refused.
+    pub(crate) fn catch_up_on_packets(&self) -> Result<(), Refusal> {
         let mut ledger = self.ledger.lock();
-        _ = ledger.catch_up();
-        ledger.writer.as_ref().map(Writer::head).filter(|head| **head != ledger.reported).cloned()
+        ledger.catch_up().inspect_err(|failure| ledger.take_back_packets(failure))
     }
 
-    pub(crate) fn note_reported(&self, head: Head) {
-        self.ledger.lock().reported = head;
+    /// The head that a flush of this file would put on the disk, if `control` doesn't know it yet.
+    pub(crate) fn unflushed(&self) -> Option<(Head, Unflushed)> {
+        let mut ledger = self.ledger.lock();
+        if let Err(error) = ledger.writer.as_ref()?.check_in_place() {
+            ledger.fail(error);
+        }
+        _ = ledger.catch_up();
+        let writer = ledger.writer.as_ref().filter(|writer| *writer.head() != ledger.reported)?;
+        Some((writer.head().clone(), writer.unflushed()))
+    }
+
+    /// Returns whether the chain is now known to be on the disk up to `head`.
+    pub(crate) fn note_flush(&self, head: &Head, result: io::Result<()>) -> bool {
+        let mut ledger = self.ledger.lock();
+        // Only one of two flushes at once may hear of a failure.
+        let is_flushed = result.map_err(|error| ledger.fail(error)).is_ok() && ledger.loss.is_none();
+        if is_flushed && head.seq > ledger.reported.seq {
+            ledger.reported = head.clone();
+        }
+        is_flushed
+    }
+
+    /// Tells `control` of the events that could not be written. If the chain is lost, it also cuts every stream.
+    pub(crate) fn report_failures(&self) {
+        let mut ledger = self.ledger.lock();
+        let unrecorded = std::mem::take(&mut ledger.unrecorded);
+        let loss = ledger.loss.clone().filter(|_| !std::mem::replace(&mut ledger.has_reported_loss, true));
+        drop(ledger);
+        if unrecorded > 0 {
+            self.hub.tell(FromBroker::Unrecorded(self.id.clone(), unrecorded));
+        }
+        if let Some(loss) = loss {
+            self.withdraw(evidence_lost(&loss));
+            self.hub.tell(FromBroker::Lost(self.id.clone(), loss));
+        }
     }
 
     pub(crate) fn take_tally(&self) -> Tally {
@@ -198,9 +237,8 @@ impl Life {
 
     /// From here on, events carry the new profile and policy, and streams that they don't uphold are cut.
     pub(crate) fn put_in_force(&self, service: Arc<dyn Served>, view: &crate::Sandbox) -> Ending {
-        let (mut stakes, mut ledger) = (self.stakes.lock(), self.ledger.lock());
-        ledger.set_rules(&view.profile.name, &view.policy);
-        drop(ledger);
+        self.ledger.lock().set_rules(&view.profile.name, &view.policy);
+        let mut stakes = self.stakes.lock();
         stakes.latest = Some((Arc::downgrade(&service), view.generation));
         stakes.recheck(&*service)
     }
@@ -211,7 +249,7 @@ impl Life {
 
     /// Why nothing new may begin.
     pub(crate) fn refusal(&self) -> Option<Refusal> {
-        self.withdrawal().or_else(|| self.hub.bar.read().clone())
+        self.withdrawal().or_else(|| self.hub.refusal())
     }
 
     /// It is cancelled by the next withdrawal.
@@ -226,11 +264,11 @@ impl Life {
         self.stakes.lock().all()
     }
 
-    /// If it is stopped already, its connections since then are only being told so, and are left alone.
+    /// If it has no access already, its connections since then are only being told so, and are left alone.
     pub(crate) fn stop(&self) -> Ending {
         match self.withdrawal() {
-            Some(refusal) if refusal.reason == Reason::SandboxStopped => self.stakes.lock().all(),
-            _ => self.withdraw(stopped()),
+            Some(_) => self.stakes.lock().all(),
+            None => self.withdraw(stopped()),
         }
     }
 
@@ -248,20 +286,31 @@ impl Life {
         }
     }
 
+    /// It lifts a stop, and no other withdrawal.
     pub(crate) fn resume(&self) {
-        self.access.write().withdrawal = None;
+        self.access.write().withdrawal.take_if(|refusal| refusal.reason == Reason::SandboxStopped);
     }
 
     pub(crate) fn mark(&self, step: String) {
         self.ledger.lock().writer.as_mut().map(|writer| writer.set_step(Some(step)));
     }
 
-    /// Lets go of the chain. Returns its end, and whether that has yet to be flushed.
-    pub(crate) fn close(&self) -> Option<(Head, bool)> {
+    /// Lets go of the chain. Returns its end, with the file if that has yet to be flushed.
+    pub(crate) fn close(&self) -> Result<(Head, Option<Unflushed>), String> {
+        self.unflushed();
         let mut ledger = self.ledger.lock();
         self.hub.leftovers.lock().push(std::mem::take(&mut ledger.tally));
         _ = ledger.catch_up();
-        let head = ledger.writer.take()?.head().clone();
-        Some((head.clone(), head != ledger.reported))
+        let end = match (ledger.writer.take(), &ledger.loss) {
+            (_, Some(loss)) => Err(loss.clone()),
+            (None, None) => Ok((ledger.reported.clone(), None)),
+            (Some(writer), None) => {
+                ledger.unrecorded += writer.last_seq() - writer.head().seq;
+                Ok((writer.head().clone(), (*writer.head() != ledger.reported).then(|| writer.unflushed())))
+            }
+        };
+        drop(ledger);
+        self.report_failures();
+        end
     }
 }

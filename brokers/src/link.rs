@@ -14,11 +14,18 @@ use serde_json::{Map, Value};
 
 use crate::{Identity, Secrets};
 
+/// How often each end of a link says that it is alive, and after how many seconds of silence the other gives it up.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+pub const MAX_SILENT_SECONDS: u32 = 5;
+
 #[derive(Serialize, Deserialize)]
 pub enum ToBroker {
     /// Always first. Its descriptors are the sockets, unless the broker is to bind them itself, and
     /// then any witness.
     Snapshot(Box<Snapshot>),
+    /// The answer to `Ready`. No client is served before it, so none is served past a stop that is on its way.
+    Serve,
+    Alive,
     /// With the sockets again, among which may be new ones. A sandbox may change its profile in the same step.
     Reload(Box<Rules>, Option<(SandboxId, String)>),
     Renew(Identity),
@@ -39,21 +46,37 @@ pub enum ToBroker {
     /// Cut every stream, and refuse until `Resume`.
     Stop(Vec<SandboxId>),
     Resume(Vec<SandboxId>),
+    /// Cut every stream, and refuse for good, since evidence is lost for this reason.
+    Refuse(SandboxId, String),
+    /// Answer with `CutConfirmed`, once the streams that were cut have ended. It waits for no other order.
+    ConfirmCut(u64),
     /// Answer with `Confirmed`, once all that came before this is in force.
     Confirm(u64),
     /// Cut its streams, record their ends, forget it and answer with `Closed`.
     Close(SandboxId),
     /// Let open streams go on for this long, cut the rest, report every head and answer with `Ended`.
-    End(Duration),
+    End {
+        grace: Duration,
+        is_pause: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum FromBroker {
     Ready(Confinement),
+    /// It could not start, or can't go on.
     Failed(String),
     /// These chains are on the disk up to here.
     Flushed(Vec<(SandboxId, Head)>),
+    Alive {
+        is_flush_overdue: bool,
+    },
     Confirmed(u64),
+    CutConfirmed(u64),
+    /// Its chain has been removed or changed, or could not be flushed.
+    Lost(SandboxId, String),
+    /// So many of its requests were refused, and their events could not be written.
+    Unrecorded(SandboxId, u64),
     /// The sandbox ran into this tripwire, and the broker refuses it until `Resume`.
     Tripped(SandboxId, String),
     Asked(SandboxId, Question),
@@ -108,6 +131,10 @@ pub struct Admission {
     pub is_stopped: bool,
     /// The time of the last `resume`, or empty.
     pub last_resumed: String,
+    /// When its lifetime ends.
+    pub expires: Option<SystemTime>,
+    /// What has been lost of its evidence.
+    pub loss: Option<String>,
     pub signed: Head,
     pub grants: Vec<Grant>,
     pub particulars: Particulars,

@@ -9,17 +9,19 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use outgate_fence::{Socket, receive_visit};
 use outgate_policy::Refusal;
-use outgate_trace::Role;
+use outgate_trace::{Entry, Role};
 use parking_lot::{Mutex, RwLock};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
 
 use crate::caller::Caller;
+use crate::floods::{Floods, REVIEW_INTERVAL, flooding};
 use crate::ledger::trace_failed;
 use crate::life::{Life, Tenancy};
 use crate::lobby::Lobby;
 use crate::places::Places;
-use crate::roster::{Roster, Seat};
+use crate::roster::Roster;
+use crate::seat::Seat;
 use crate::witness::Witness;
 use crate::{Client, Datagram, Service, claim, datagrams};
 
@@ -64,6 +66,15 @@ impl<S: Service> Doors<S> {
 
     pub(crate) fn roster(&self) -> Arc<Roster<S>> {
         self.roster.read().clone()
+    }
+
+    /// The same, once `control` has said that clients may be served.
+    async fn serving_roster(&self) -> Arc<Roster<S>> {
+        let roster = self.roster();
+        if !roster.hub.started.is_cancelled() {
+            Box::pin(roster.hub.started.cancelled()).await;
+        }
+        roster
     }
 
     pub(crate) fn replace(&self, roster: Arc<Roster<S>>) {
@@ -161,7 +172,8 @@ impl<S: Service> Doors<S> {
         visitor: Option<Box<TcpStream>>,
         owner: Owner<S>,
     ) -> Option<()> {
-        let (roster, address) = (self.roster(), peer.ip().to_canonical());
+        let roster = self.serving_roster().await;
+        let address = peer.ip().to_canonical();
         let (mut seat, mut client) = (owner.unwrap_or_else(|| roster.at(address)), Client::new(stream).ok()?);
         client.visitor = visitor;
         if seat.kind == Tenancy::Strangers && S::ROLE != Role::DnsResolver {
@@ -215,12 +227,24 @@ impl<S: Service> Doors<S> {
     /// With no task unless a packet goes upstream: a flood waits in the kernel's bounded queue.
     async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>, local: Socket, owner: Owner<S>) {
         let (mut packet, mut replies) = (vec![0; MAX_DATAGRAM], Vec::new());
-        while socket.readable().await.is_ok() {
-            self.take_packets((&socket, local), &owner, &mut packet, &mut replies);
+        let is_shared = owner.is_none() && matches!(local, Socket::Udp(_)) && self.roster().serves_many();
+        let mut floods = is_shared.then(|| Floods::new(socket.as_fd()));
+        loop {
+            if let Some(floods) = floods.as_mut().filter(|floods| floods.needs_review()) {
+                floods.review(socket.as_fd(), |address| self.roster().at(address).id.clone());
+                if tokio::time::timeout(REVIEW_INTERVAL, socket.readable()).await.is_err() {
+                    continue;
+                }
+            }
+            if socket.readable().await.is_err() {
+                return;
+            }
+            self.serving_roster().await;
+            self.take_packets((&socket, local), &owner, &mut floods, &mut packet, &mut replies);
             let recorded = replies.drain(..).filter_map(|Reply { bytes, asked, peer, life }| {
                 // The first of a sandbox's writes the events of them all. After a failure none waits, so asking
                 // again gets the refusal.
-                if life.catch_up().is_ok() {
+                if life.catch_up_on_packets().is_ok() {
                     return Some((bytes, peer));
                 }
                 match self.answer((&self.roster(), &owner), &asked, (peer, local))? {
@@ -238,12 +262,24 @@ impl<S: Service> Doors<S> {
         &self,
         (socket, local): (&Arc<UdpSocket>, Socket),
         owner: &Owner<S>,
+        floods: &mut Option<Floods>,
         packet: &mut [u8],
         replies: &mut Vec<Reply>,
     ) {
         let roster = self.roster.read();
         for _ in 0..PACKETS_AT_ONCE {
-            let Ok((length, peer)) = socket.try_recv_from(packet) else { break };
+            let Ok((length, peer)) = socket.try_recv_from(packet) else {
+                return floods.iter_mut().for_each(Floods::note_empty_queue);
+            };
+            let sender = peer.ip().to_canonical();
+            if floods.as_mut().is_some_and(|floods| {
+                floods.note_packet(socket.as_fd(), sender, || roster.at(sender).id.clone())
+            }) && let Ok(service) = roster.service(&roster.at(sender))
+            {
+                service
+                    .sandbox()
+                    .refuse(Entry::new("dns.flood", "").with("client", sender.to_string()), flooding());
+            }
             match self.answer((&roster, owner), &packet[..length], (peer, local)) {
                 Some((Datagram::Now(Some(bytes)), _, life)) => {
                     replies.push(Reply { bytes, asked: packet[..length].to_vec(), peer, life })

@@ -11,7 +11,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::caller::Caller;
 use crate::http::{self, MAX_HEAD_BYTES, MAX_HEADERS};
-use crate::roster::{Roster, Seat};
+use crate::roster::Roster;
+use crate::seat::Seat;
 use crate::strangers::unknown_client;
 use crate::token::token_of;
 use crate::{Client, Offer, Sandbox, Service, claim};

@@ -1,39 +1,58 @@
 //! Carries out what `control` says, for as long as the link lasts.
+//!
+//! The thread that reads the link touches no file, so a withdrawal waits for nothing. It hands every order
+//! that could block to another thread.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
 use outgate_fence::{Channel, Confinement};
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::{Head, SandboxId, flush_files};
+use outgate_trace::SandboxId;
+use parking_lot::Mutex;
 
-use crate::Service;
-use crate::ledger::closed;
-use crate::link::{FromBroker, ToBroker};
+use crate::heartbeat::Heartbeat;
+use crate::hub::Hub;
+use crate::ledger::{closed, evidence_lost, shutting_down};
+use crate::link::{FromBroker, MAX_SILENT_SECONDS, ToBroker};
 use crate::listen::Doors;
-use crate::roster::{Roster, Seat};
+use crate::roster::Roster;
 use crate::stakes::Ending;
+use crate::{Crew, Service};
 
-/// The most that a power loss can take from the trace.
-const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
-/// How long cut streams get to record their ends.
+/// How long cut streams get to record their ends before a chain is closed.
 const CUT_GRACE: Duration = Duration::from_secs(4);
+/// A broker whose cut streams last longer than this asks to be replaced.
+const MAX_CUT_TIME: Duration = Duration::from_secs(20);
+const CLOSING_THREADS: usize = 16;
 
 pub(crate) struct Attendant<'a, S: Service> {
     doors: &'a Arc<Doors<S>>,
     roster: Arc<Roster<S>>,
-    /// What has been cut since the last confirmation was asked for.
-    ending: Ending,
+    /// What stops and revocations have cut.
+    cut: Ending,
+    /// What switches and reloads have cut.
+    changed: Arc<Mutex<Ending>>,
+    /// One thread, which keeps the orders that could block in their order.
+    worker: Crew,
+    closers: Crew,
 }
 
 impl<'a, S: Service> Attendant<'a, S> {
     pub(crate) fn new(doors: &'a Arc<Doors<S>>) -> Self {
-        Self { doors, roster: doors.roster(), ending: Ending::default() }
+        Self {
+            doors,
+            roster: doors.roster(),
+            cut: Ending::default(),
+            changed: Arc::default(),
+            worker: Crew::new(1),
+            closers: Crew::new(CLOSING_THREADS),
+        }
     }
 
     /// Returns once `control` has ended the service or been lost. Either way, all is refused from then on.
@@ -46,6 +65,7 @@ impl<'a, S: Service> Attendant<'a, S> {
                 &Refusal::new(Reason::ControlLost, "this broker has lost control", fix),
             );
         }
+        self.roster.hub.started.cancel();
         _ = link.stream().shutdown(std::net::Shutdown::Both);
     }
 
@@ -64,18 +84,16 @@ impl<'a, S: Service> Attendant<'a, S> {
             }
             _ = writing.stream().shutdown(std::net::Shutdown::Both);
         })?;
-        let (hub, (_keeps_ticking, ticks)) = (self.roster.hub.clone(), mpsc::channel::<()>());
-        thread::Builder::new().spawn(move || {
-            while ticks.recv_timeout(FLUSH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                hub.tick();
-            }
-        })?;
-        let (roster, seats) = (self.roster.clone(), self.roster.seats());
+        let _heartbeat = Heartbeat::start(&self.roster.hub, &self.worker)?;
+        let roster = self.roster.clone();
+        let seats = roster.seats();
         if seats.len() > 1 {
             tokio::task::spawn_blocking(move || seats.iter().for_each(|seat| drop(roster.service(seat))));
         }
+        // For a `control` that hangs in the middle of a message.
+        link.stream().set_read_timeout(Some(Duration::from_secs(MAX_SILENT_SECONDS.into())))?;
         loop {
-            match link.receive() {
+            match link.await_message(MAX_SILENT_SECONDS).and_then(|()| link.receive()) {
                 Ok((order, descriptors)) => self.obey(order, descriptors)?,
                 Err(error) => return has_ended.try_recv().map_err(|_| error),
             }
@@ -84,94 +102,135 @@ impl<'a, S: Service> Attendant<'a, S> {
 
     fn obey(&mut self, order: ToBroker, descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let roster = &self.roster;
-        let change =
-            |id: &SandboxId, change: &dyn Fn(&mut crate::link::Admission)| roster.find(id)?.change(change);
         match order {
             ToBroker::Snapshot(_) => return Err(io::ErrorKind::InvalidData.into()),
-            // On a thread of its own, since a stop must still be heard during the grace.
-            ToBroker::End(grace) => {
-                self.doors.drain();
-                let (roster, runtime) = (roster.clone(), tokio::runtime::Handle::current());
-                thread::Builder::new().spawn(move || {
-                    let _inside = runtime.enter();
-                    end(&roster, grace);
-                })?;
-            }
-            ToBroker::Reload(rules, switched) => {
-                let sockets = rules.sockets.clone();
-                self.ending.add(roster.reload(*rules, switched)?);
-                self.doors.open(sockets, descriptors)?;
-            }
-            ToBroker::Renew(identity) => roster.certificates.replace(Some(identity)),
-            ToBroker::Rotate(secrets) => roster.vault.replace(secrets),
-            ToBroker::Pins(digest, text) => roster.keep_pins(digest, text),
-            // If its chain can't be made now, that is tried again for its first client.
-            ToBroker::Open(admission) => drop(roster.service(&roster.admit(*admission))),
-            ToBroker::Doors(id, kinds) => {
-                roster.find(&id).map_or(Ok(()), |seat| self.doors.open_for(&seat, kinds, descriptors))?;
-            }
-            ToBroker::Bind(id, address, secret) => roster.bind(&id, address, secret),
-            ToBroker::Switch(id, profile) => {
-                let renewed = roster.find(&id).map(|seat| roster.renew(&seat, Some(profile)));
-                self.ending.add(renewed.transpose()?.unwrap_or_default());
-            }
-            ToBroker::Mark(id, step) => {
-                change(&id, &|known| known.step = Some(step.clone())).inspect(|life| life.mark(step));
-            }
-            ToBroker::Grants(id, grants) => {
-                let life = change(&id, &|known| known.grants.clone_from(&grants));
-                self.ending.add(life.map(|life| life.set_grants(grants)).unwrap_or_default());
-            }
+            ToBroker::Alive => {}
+            ToBroker::Serve => roster.hub.started.cancel(),
             ToBroker::Stop(ids) => {
-                let lives = ids.iter().filter_map(|id| change(id, &|known| known.is_stopped = true));
-                lives.for_each(|life| self.ending.add(life.stop()));
+                for seat in ids.iter().filter_map(|id| roster.find(id)) {
+                    self.cut.add(seat.stop());
+                }
             }
             ToBroker::Resume(ids) => {
-                let now = outgate_trace::timestamp(std::time::SystemTime::now());
-                let lift = |known: &mut crate::link::Admission| {
-                    (known.is_stopped, known.last_resumed) = (false, now.clone());
-                };
-                ids.iter().filter_map(|id| change(id, &lift)).for_each(|life| life.resume());
+                for seat in ids.iter().filter_map(|id| roster.find(id)) {
+                    seat.resume();
+                }
             }
-            // Without a confirmation, `control` kills a broker that couldn't end every stream.
+            ToBroker::Refuse(id, loss) => {
+                roster.find(&id).map(|seat| seat.refuse_for_good(evidence_lost(&loss)));
+            }
+            ToBroker::Grants(id, grants) => {
+                self.cut.add(roster.find(&id).map(|seat| seat.set_grants(grants)).unwrap_or_default());
+            }
+            ToBroker::ConfirmCut(ticket) => {
+                confirm(&roster.hub, self.cut.remaining(), FromBroker::CutConfirmed(ticket))?;
+            }
+            ToBroker::Close(id) => self.close(id),
+            ToBroker::Pins(digest, text) => roster.keep_pins(digest, text),
+            ToBroker::Bind(id, address, secret) => roster.bind(&id, address, secret),
+            ToBroker::Open(admission) => {
+                let seat = roster.admit(*admission);
+                // If its chain can't be made now, that is tried again for its first client.
+                self.in_order(move |_, roster| {
+                    _ = roster.service(&seat);
+                    Ok(Ending::default())
+                });
+            }
+            ToBroker::Reload(rules, switched) => self.in_order(move |doors, roster| {
+                let sockets = rules.sockets.clone();
+                let ending = roster.reload(*rules, switched)?;
+                doors.open(sockets, descriptors).map(|()| ending)
+            }),
+            ToBroker::Switch(id, profile) => self.in_order(move |_, roster| {
+                roster.find(&id).map_or(Ok(Ending::default()), |seat| roster.renew(&seat, Some(profile)))
+            }),
+            ToBroker::Renew(identity) => self.in_order(move |_, roster| {
+                roster.certificates.replace(Some(identity));
+                Ok(Ending::default())
+            }),
+            ToBroker::Rotate(secrets) => self.in_order(move |_, roster| {
+                roster.vault.replace(secrets);
+                Ok(Ending::default())
+            }),
+            ToBroker::Doors(id, kinds) => self.in_order(move |doors, roster| {
+                roster.find(&id).map_or(Ok(()), |seat| doors.open_for(&seat, kinds, descriptors))?;
+                Ok(Ending::default())
+            }),
+            ToBroker::Mark(id, step) => self.in_order(move |_, roster| {
+                roster.find(&id).inspect(|seat| seat.mark(step));
+                Ok(Ending::default())
+            }),
             ToBroker::Confirm(ticket) => {
-                let (ending, hub) = (std::mem::take(&mut self.ending), roster.hub.clone());
-                aside(ending, move |has_ended| has_ended.then(|| hub.tell(FromBroker::Confirmed(ticket))))?;
+                let mut ending = self.cut.remaining();
+                let changed = self.changed.clone();
+                self.in_order(move |_, roster| {
+                    ending.add(changed.lock().remaining());
+                    confirm(&roster.hub, ending, FromBroker::Confirmed(ticket)).map(|()| Ending::default())
+                });
             }
-            ToBroker::Close(id) => self.close(id)?,
+            ToBroker::End { grace, is_pause } => self.in_order(move |doors, roster| {
+                doors.drain();
+                let roster = roster.clone();
+                thread::Builder::new().spawn(move || {
+                    let _inside = roster.hub.runtime.enter();
+                    end(&roster, grace, is_pause);
+                })?;
+                Ok(Ending::default())
+            }),
         }
         Ok(())
     }
 
-    fn close(&self, id: SandboxId) -> io::Result<()> {
-        let hub = self.roster.hub.clone();
-        let Some(seat) = self.roster.remove(&id) else { return Ok(()) };
-        let life = match self.roster.service(&seat) {
-            Ok(service) => service.sandbox().life.clone(),
-            Err(error) => {
-                hub.tell(FromBroker::Closed(id, Err(error.to_string())));
-                return Ok(());
+    /// Has the worker carry out an order, which returns the streams that it cut. If one fails, the broker is replaced.
+    fn in_order(
+        &self,
+        order: impl FnOnce(&Arc<Doors<S>>, &Arc<Roster<S>>) -> io::Result<Ending> + Send + 'static,
+    ) {
+        let doors = self.doors.clone();
+        let roster = self.roster.clone();
+        let changed = self.changed.clone();
+        self.worker.run(move || {
+            let _inside = roster.hub.runtime.enter();
+            match order(&doors, &roster) {
+                Ok(ending) => changed.lock().add(ending),
+                Err(error) => roster.hub.tell(FromBroker::Failed(error.to_string())),
             }
-        };
-        let ending = life.withdraw(closed());
-        let finish = move || {
-            // The seat keeps the service, which the cut streams may still ask for.
-            let _kept = seat;
+        });
+    }
+
+    fn close(&self, id: SandboxId) {
+        let Some(seat) = self.roster.remove(&id) else { return };
+        let ending = seat.refuse_for_good(closed());
+        let roster = self.roster.clone();
+        self.closers.run(move || {
+            let _inside = roster.hub.runtime.enter();
             ending.wait(CUT_GRACE);
-            let Some((head, needs_flush)) = life.close() else { return };
-            // The lines are written either way, and their head should be signed.
-            _ = flush_files(&Vec::from_iter(needs_flush.then(|| hub.evidence.file(hub.role, &id))));
-            hub.tell(FromBroker::Closed(id, Ok(head)));
-        };
-        thread::Builder::new().spawn(finish).map(drop)
+            let service = roster.service(&seat).map_err(|error| error.to_string());
+            let end =
+                service.and_then(|service| roster.hub.close(&[service.sandbox().life.clone()]).remove(0));
+            roster.hub.tell(FromBroker::Closed(id, end));
+        });
     }
 }
 
-fn end<S: Service>(roster: &Roster<S>, grace: Duration) {
+/// Sends `answer` once the streams have ended. It waits on a thread of its own, so that the next order needn't.
+fn confirm(hub: &Arc<Hub>, ending: Ending, answer: FromBroker) -> io::Result<()> {
+    if ending.is_empty() {
+        hub.tell(answer);
+        return Ok(());
+    }
+    let hub = hub.clone();
+    let wait = move || match ending.wait(MAX_CUT_TIME) {
+        true => hub.tell(answer),
+        false => hub.tell(FromBroker::Failed(format!("streams that were cut lasted {MAX_CUT_TIME:?}"))),
+    };
+    thread::Builder::new().spawn(wait).map(drop)
+}
+
+fn end<S: Service>(roster: &Roster<S>, grace: Duration, is_pause: bool) {
     let mut open = Ending::default();
     if !grace.is_zero() {
-        let refusal = Refusal::new(Reason::ShuttingDown, "Outgate is stopping", "try again once it is back");
-        *roster.hub.bar.write() = Some(refusal);
+        *roster.hub.bar.write() = Some(shutting_down());
     }
     for seat in roster.seats() {
         match roster.service(&seat) {
@@ -180,36 +239,39 @@ fn end<S: Service>(roster: &Roster<S>, grace: Duration) {
         }
     }
     open.wait(grace);
-    withdraw_all(roster, &closed());
+    // A sandbox that goes on afterwards has met an outage.
+    withdraw_all(roster, &if is_pause { shutting_down() } else { closed() });
     roster.hub.tick();
-    roster.hub.flush(&retire(roster), true);
+    retire(roster);
     roster.hub.tell(FromBroker::Ended);
 }
 
 fn withdraw_all<S: Service>(roster: &Roster<S>, refusal: &Refusal) {
     *roster.hub.bar.write() = Some(refusal.clone());
     let mut ending = Ending::default();
-    let lives = roster.seats().into_iter().filter_map(|seat| seat.life());
-    lives.for_each(|life| ending.add(life.withdraw(refusal.clone())));
+    for life in roster.seats().iter().filter_map(|seat| seat.life()) {
+        ending.add(life.withdraw(refusal.clone()));
+    }
     ending.wait(CUT_GRACE);
 }
 
-/// Waits on a thread of its own where there is something to wait for, so that the next order needn't.
-fn aside<T>(ending: Ending, then: impl FnOnce(bool) -> T + Send + 'static) -> io::Result<()> {
-    if ending.is_empty() {
-        then(true);
-        return Ok(());
-    }
-    thread::Builder::new().spawn(move || drop(then(ending.wait(CUT_GRACE)))).map(drop)
-}
-
-/// Lets go of every chain, and returns the heads that have not been reported.
-pub(crate) fn retire<S: Service>(roster: &Roster<S>) -> Vec<(SandboxId, Head)> {
-    roster.hub.is_retired.store(true, Relaxed);
-    let close = |seat: Arc<Seat<S>>| {
+/// Lets go of every chain, and tells `control` where each ends.
+pub(crate) fn retire<S: Service>(roster: &Roster<S>) {
+    let hub = &roster.hub;
+    hub.is_retired.store(true, Relaxed);
+    let mut lives = Vec::new();
+    for seat in roster.seats() {
         seat.gone.cancel();
-        let (head, needs_flush) = seat.life()?.close()?;
-        needs_flush.then(|| (seat.id.clone(), head))
-    };
-    roster.seats().into_iter().filter_map(close).collect()
+        // This waits for a chain that is being read.
+        let _service = seat.service.lock();
+        lives.extend(seat.life().cloned());
+    }
+    let mut heads = Vec::new();
+    for (life, end) in lives.iter().zip(hub.close(&lives)) {
+        match end {
+            Ok(head) => heads.push((life.id.clone(), head)),
+            Err(loss) => hub.tell(FromBroker::Lost(life.id.clone(), loss)),
+        }
+    }
+    hub.report_heads(&heads);
 }

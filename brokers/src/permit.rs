@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use outgate_policy::{Reason, Refusal};
+use outgate_policy::{Fault, Reason, Refusal};
 use outgate_trace::{Entry, Notes, Outcome, When, Writer};
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -187,7 +187,9 @@ impl Permit {
             Some(Ok(reason)) => end.reason(reason),
             Some(Err(refusal)) => refused(end, &refusal),
             None => match self.check_upheld().err().unwrap_or_else(client_gone) {
-                cause if progress.needs_result || cause.reason == Reason::ControlLost => refused(end, &cause),
+                cause if progress.needs_result || cause.reason.fault() == Fault::Broker => {
+                    refused(end, &cause)
+                }
                 cause => end.reason(cause.reason.code()),
             },
         };
@@ -195,17 +197,23 @@ impl Permit {
         let may_wait = when == When::Soon && end.outcome == Outcome::Allow && self.check_upheld().is_ok();
         let mut ledger = self.life.ledger();
         let has_company = self.budget.as_ref().is_some_and(|budget| ledger.close_stream(budget, &mut end));
-        match may_wait && has_company {
+        let recorded = match may_wait && has_company {
             true => self.life.record_end_soon(&mut ledger, &mut end),
             false => ledger.record_past_cap(&mut end, When::Now),
+        };
+        if let Err(failure) = &recorded {
+            // Its decision must not be left as the last word. One that had to be recorded now has failed.
+            let mut end = if when == When::Now { refused(end, failure) } else { end };
+            _ = ledger.record_past_cap(&mut end, When::Eventually);
         }
+        recorded
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         let end = std::mem::replace(&mut self.end, Entry::new("", ""));
-        // If the end can't be written, the lease stays in the trace and so counts as spent.
+        // Until the end is written, the lease stays in the trace and so counts as spent.
         _ = self.record_end(end, When::Soon);
     }
 }

@@ -11,12 +11,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use outgate_policy::{Listen, Policy};
 use outgate_trace::{Role, SandboxId};
-use parking_lot::{Mutex, RwLock};
-use tokio_util::sync::CancellationToken;
+use parking_lot::RwLock;
 
 use crate::hub::Hub;
 use crate::life::{Life, Tenancy};
 use crate::link::{Admission, FetchDoors, Particulars, Rules, Snapshot, Tether};
+use crate::seat::Seat;
 use crate::stakes::Ending;
 use crate::{Certificates, Context, Dialler, Sandbox, Service, Vault};
 
@@ -50,23 +50,6 @@ struct Index<S> {
     pins: HashMap<String, Arc<str>>,
 }
 
-pub(crate) struct Seat<S> {
-    pub(crate) id: SandboxId,
-    pub(crate) kind: Tenancy,
-    /// Cancelled once nothing more is to be accepted for it.
-    pub(crate) gone: CancellationToken,
-    pins: Option<Arc<str>>,
-    occupant: Mutex<Occupant<S>>,
-}
-
-struct Occupant<S> {
-    /// Kept up to date until the chain has been read.
-    admission: Admission,
-    service: Option<Arc<S>>,
-    /// What is wrong with its chain. Reading that again would not help.
-    damage: Option<String>,
-}
-
 impl<S: Service> InForce<S> {
     fn read(rules: Rules, certificates: &Certificates, vault: &Arc<Vault>) -> io::Result<Arc<Self>> {
         let policy = Arc::new(Policy::parse(&rules.policy).map_err(|error| io::Error::other(error.message))?);
@@ -81,25 +64,6 @@ impl<S: Service> InForce<S> {
             fetch_doors: rules.fetch_doors,
             stock,
         }))
-    }
-}
-
-impl<S: Service> Seat<S> {
-    fn new(admission: Admission, kind: Tenancy, pins: Option<Arc<str>>) -> Arc<Self> {
-        let (id, occupant) = (admission.id.clone(), Occupant { admission, service: None, damage: None });
-        Arc::new(Self { id, kind, gone: CancellationToken::new(), pins, occupant: Mutex::new(occupant) })
-    }
-
-    /// `None` until its chain has been read.
-    pub(crate) fn life(&self) -> Option<Arc<Life>> {
-        self.change(|_| {})
-    }
-
-    /// The caller makes the same change to the life, if there is one yet.
-    pub(crate) fn change(&self, change: impl FnOnce(&mut Admission)) -> Option<Arc<Life>> {
-        let mut occupant = self.occupant.lock();
-        change(&mut occupant.admission);
-        occupant.service.as_ref().map(|service| service.sandbox().life.clone())
     }
 }
 
@@ -148,7 +112,7 @@ impl<S: Service> Roster<S> {
 
     pub(crate) fn bind(&self, id: &SandboxId, address: IpAddr, secret: String) {
         let Some(seat) = self.find(id) else { return };
-        seat.change(|known| known.particulars.bind(address, secret));
+        seat.admission.lock().particulars.bind(address, secret);
         self.index.write().by_address.insert(address, seat);
     }
 
@@ -158,13 +122,13 @@ impl<S: Service> Roster<S> {
 
     pub(crate) fn with_claim(&self, sha256: &str) -> Option<(SandboxId, Particulars)> {
         let seat = self.index.read().by_claim.get(sha256).cloned()?;
-        Some((seat.id.clone(), seat.occupant.lock().admission.particulars.clone()))
+        Some((seat.id.clone(), seat.admission.lock().particulars.clone()))
     }
 
     /// From here on its address and token are a stranger's.
     pub(crate) fn remove(&self, id: &SandboxId) -> Option<Arc<Seat<S>>> {
         let seat = self.find(id).filter(|seat| seat.kind == Tenancy::OneOfMany)?;
-        let known_by = seat.occupant.lock().admission.particulars.clone();
+        let known_by = seat.admission.lock().particulars.clone();
         let mut index = self.index.write();
         known_by.addresses.iter().for_each(|address| drop(index.by_address.remove(address)));
         known_by.token_sha256.iter().for_each(|digest| drop(index.by_token.remove(digest)));
@@ -177,6 +141,10 @@ impl<S: Service> Roster<S> {
 
     pub(crate) fn find(&self, id: &SandboxId) -> Option<Arc<Seat<S>>> {
         self.index.read().by_id.get(id).cloned()
+    }
+
+    pub(crate) fn serves_many(&self) -> bool {
+        self.own.kind == Tenancy::Strangers
     }
 
     /// The own seat, if no other has this address.
@@ -197,31 +165,26 @@ impl<S: Service> Roster<S> {
 
     /// Reads the seat's chain, if that has not been done.
     pub(crate) fn service(&self, seat: &Seat<S>) -> io::Result<Arc<S>> {
-        if let Some(service) = seat.occupant.try_lock().and_then(|occupant| occupant.service.clone()) {
+        if let Some(service) = seat.service.try_lock().and_then(|service| service.clone()) {
             return Ok(service);
         }
-        tokio::task::block_in_place(|| {
-            let mut occupant = seat.occupant.lock();
-            match (&occupant.service, &occupant.damage) {
-                (Some(service), _) => return Ok(service.clone()),
-                (None, Some(damage)) => return Err(io::Error::other(damage.clone())),
-                _ if self.hub.is_retired.load(Relaxed) => return Err(io::Error::other("it has been closed")),
-                (None, None) => {}
-            }
-            let woken = self.wake(seat, &occupant.admission);
-            let lasting = woken.as_ref().err().filter(|error| error.kind() == io::ErrorKind::InvalidData);
-            occupant.damage = lasting.map(io::Error::to_string);
-            Ok(occupant.service.insert(woken?).clone())
+        tokio::task::block_in_place(|| match &mut *seat.service.lock() {
+            Some(service) => Ok(service.clone()),
+            None if self.hub.is_retired.load(Relaxed) => Err(io::Error::other("it has been closed")),
+            absent => Ok(absent.insert(self.wake(seat)?).clone()),
         })
     }
 
-    fn wake(&self, seat: &Seat<S>, admission: &Admission) -> io::Result<Arc<S>> {
-        let (in_force, mut history) = (self.in_force.read().clone(), S::History::default());
+    fn wake(&self, seat: &Seat<S>) -> io::Result<Arc<S>> {
+        let in_force = self.in_force.read().clone();
+        let admission = seat.admission.lock().clone();
+        let mut history = S::History::default();
         let replay = |event: &_| S::replay(&mut history, event);
-        let life = Life::open(&self.hub, (admission, seat.kind), &in_force.policy, replay)?;
-        let context = self.context(&in_force, (seat, admission), &life, 0)?;
+        let life = Life::open(&self.hub, (&admission, seat.kind), &in_force.policy, replay)?;
+        let context = self.context(&in_force, (seat, &admission), &life, 0)?;
         let service = Arc::new(S::open(context, &in_force.stock, history)?);
         life.put_in_force(service.clone(), service.sandbox());
+        seat.occupy(&life);
         Ok(service)
     }
 
@@ -237,12 +200,15 @@ impl<S: Service> Roster<S> {
     }
 
     pub(crate) fn renew(&self, seat: &Seat<S>, profile: Option<String>) -> io::Result<Ending> {
-        let (mut occupant, in_force) = (seat.occupant.lock(), self.in_force.read().clone());
-        let Occupant { admission, service, .. } = &mut *occupant;
-        admission.profile = profile.unwrap_or_else(|| admission.profile.clone());
-        let Some(service) = service else { return Ok(Ending::default()) };
-        let (life, generation) = (service.sandbox().life.clone(), service.sandbox().generation + 1);
-        let context = self.context(&in_force, (seat, admission), &life, generation)?;
+        let mut service = seat.service.lock();
+        let in_force = self.in_force.read().clone();
+        if let Some(profile) = profile {
+            seat.admission.lock().profile = profile;
+        }
+        let Some(service) = &mut *service else { return Ok(Ending::default()) };
+        let admission = seat.admission.lock().clone();
+        let life = service.sandbox().life.clone();
+        let context = self.context(&in_force, (seat, &admission), &life, service.sandbox().generation + 1)?;
         let renewed = Arc::new(service.renew(context, &in_force.stock)?);
         let ending = life.put_in_force(renewed.clone(), renewed.sandbox());
         *service = renewed;

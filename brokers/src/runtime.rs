@@ -132,6 +132,6 @@ fn open<S: Service>(
     vault: Arc<Vault>,
 ) -> io::Result<(Arc<Roster<S>>, Receiver<FromBroker>)> {
     let (outbox, news) = mpsc::channel();
-    let hub = Arc::new(Hub::new(S::ROLE, Evidence::new(&snapshot.state), outbox));
+    let hub = Arc::new(Hub::new(S::ROLE, Evidence::new(&snapshot.state), outbox)?);
     Ok((Roster::open(snapshot, hub, vault)?, news))
 }

@@ -8,7 +8,7 @@ use outgate_policy::{Limits, Policy, Profile, Reason, Refusal};
 use outgate_trace::{Entry, Role, SandboxId, When};
 
 use crate::caller::Caller;
-use crate::ledger::{closed, refused, trace_failed};
+use crate::ledger::{closed, refused};
 use crate::life::Life;
 use crate::places::Place;
 use crate::stakes::{Basis, Recheck};
@@ -160,7 +160,7 @@ impl Sandbox {
 
     pub(crate) fn health(&self) -> Result<(), Refusal> {
         let refusal = self.life.refusal().filter(|refusal| refusal.reason != Reason::UnknownClient);
-        refusal.or_else(|| self.life.hub.bar.read().clone()).map_or(Ok(()), Err)?;
+        refusal.or_else(|| self.life.hub.refusal()).map_or(Ok(()), Err)?;
         self.life.ledger().last_failure.clone().map_or(Ok(()), Err)?;
         self.life.hub.check_descriptors()
     }
@@ -180,7 +180,10 @@ impl Sandbox {
 
     /// Puts the chain on the disk.
     pub fn flush(&self) -> Result<(), Refusal> {
-        let file = self.life.ledger().writer.as_mut().ok_or_else(closed)?.file();
-        file.and_then(|file| file.sync_data()).map_err(trace_failed)
+        let mut ledger = self.life.ledger();
+        ledger.catch_up()?;
+        let file = ledger.writer()?.unflushed();
+        drop(ledger);
+        file.flush().map_err(|error| self.life.ledger().fail(error))
     }
 }

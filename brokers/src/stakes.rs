@@ -106,6 +106,12 @@ impl Ending {
         self.0.extend(more.0);
     }
 
+    /// Forgets those that have ended, and returns the rest.
+    pub(crate) fn remaining(&mut self) -> Self {
+        self.0.retain(|stream| stream.strong_count() > 0);
+        Self(self.0.clone())
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

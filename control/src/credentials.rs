@@ -3,17 +3,20 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use outgate_brokers::Secrets;
 use outgate_policy::{Credential, Outlet, Place, Policy, Profile, SecretSource, decode_text};
 use outgate_trace::{Entry, Outcome, Role};
+use parking_lot::Mutex;
 
 use crate::BadInput;
 
 /// A file must read the same twice in a row, so that half a write is never taken for a secret.
 pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const FIRST_READING_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_SECRET_BYTES: u64 = 64 << 10;
 
 /// Those that `role` sends.
@@ -100,25 +103,61 @@ pub(crate) struct Rotation {
 struct Watched {
     credential: Credential,
     path: PathBuf,
-    last_read: Result<String, String>,
+    reading: Arc<Mutex<Reading>>,
+}
+
+/// What a file's thread last found.
+enum Reading {
+    NotYet,
+    /// The secret, or why there is none.
+    Found(Result<String, String>),
+    /// A pipe can be read only once, and the launcher has done that.
+    Stream,
+}
+
+/// Reads one file again and again, until nobody wants it. A mount that hangs then holds up nothing else.
+fn watch(path: &Path, reading: &Weak<Mutex<Reading>>) {
+    let is_a_stream = path.starts_with("/dev/fd")
+        || path.starts_with("/dev/stdin")
+        || fs::metadata(path).is_ok_and(|found| !found.is_file());
+    if is_a_stream {
+        reading.upgrade().inspect(|reading| *reading.lock() = Reading::Stream);
+        return;
+    }
+    let mut last = read_plain(path);
+    while let Some(reading) = reading.upgrade() {
+        let now = read_plain(path);
+        if now == last {
+            *reading.lock() = Reading::Found(now.clone());
+        }
+        last = now;
+        drop(reading);
+        std::thread::sleep(CHECK_INTERVAL);
+    }
 }
 
 impl Rotation {
-    /// `secrets` are as the launcher read them, which may be long ago. A pipe can be read only once.
-    pub(crate) fn new(secrets: Secrets, credentials: &[&Credential], folder: &Path) -> Self {
-        let watch = |credential: &&Credential| {
-            let SecretSource::File(path) = &credential.source else { return None };
+    /// `secrets` are as the launcher read them, which may be long ago.
+    pub(crate) fn new(secrets: Secrets, credentials: &[&Credential], folder: &Path) -> std::io::Result<Self> {
+        let mut files = Vec::new();
+        for credential in credentials {
+            let SecretSource::File(path) = &credential.source else { continue };
             let path = folder.join(path);
-            let is_a_stream = path.starts_with("/dev/fd")
-                || path.starts_with("/dev/stdin")
-                || fs::metadata(&path).is_ok_and(|found| !found.is_file());
-            (!is_a_stream).then(|| Watched {
-                credential: (*credential).clone(),
-                last_read: read_plain(&path),
-                path,
-            })
-        };
-        Self { secrets, files: credentials.iter().filter_map(watch).collect() }
+            let reading = Arc::new(Mutex::new(Reading::NotYet));
+            let shared = Arc::downgrade(&reading);
+            files.push(Watched { credential: (*credential).clone(), path: path.clone(), reading });
+            std::thread::Builder::new().spawn(move || watch(&path, &shared))?;
+        }
+        Ok(Self { secrets, files })
+    }
+
+    /// Waits briefly until each file has been read, so that a restarted `control` hands out no old secret.
+    pub(crate) fn await_first_readings(&self) {
+        let deadline = Instant::now() + FIRST_READING_TIMEOUT;
+        let is_unread = |file: &Watched| matches!(*file.reading.lock(), Reading::NotYet);
+        while self.files.iter().any(is_unread) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub(crate) fn has_files(&self) -> bool {
@@ -128,12 +167,10 @@ impl Rotation {
     /// An event for each credential that has changed. One whose file has gone is withdrawn.
     pub(crate) fn check(&mut self) -> Vec<Entry> {
         let mut changes = Vec::new();
-        for Watched { credential, path, last_read } in &mut self.files {
-            if std::mem::replace(last_read, read_plain(path)) != *last_read {
-                continue;
-            }
+        for Watched { credential, path, reading } in &self.files {
+            let Reading::Found(found) = &*reading.lock() else { continue };
             let before = self.secrets.header_value(credential).ok();
-            let added = last_read.clone().and_then(|secret| Ok(self.secrets.add(credential, &secret)?));
+            let added = found.clone().and_then(|secret| Ok(self.secrets.add(credential, &secret)?));
             let entry = Entry::new("credential.rotate", &credential.name);
             match added {
                 Ok(()) if self.secrets.header_value(credential).ok() != before => changes.push(entry),
@@ -153,7 +190,7 @@ impl Rotation {
     }
 }
 
-/// Opening a pipe that was put in the file's place would block `control`.
+/// Opening a pipe that was put in the file's place would block its thread for good.
 fn read_plain(path: &Path) -> Result<String, String> {
     match fs::metadata(path).map_err(|error| error.to_string())?.is_file() {
         true => read(path),

@@ -11,8 +11,8 @@ use outgate_policy::{Listen, Policy};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Failure, is_bad_input};
-use crate::orders::{self, Errand, LONG_PATIENCE, Order, Reply, Task};
+use crate::error::{Failure, Incomplete, is_bad_input};
+use crate::orders::{self, Errand, LONG_PATIENCE, Order, Task};
 use crate::{BadInput, Decider, Edition, Instance, Kind, Launch, State};
 
 const SOCKET: &str = "launcher";
@@ -97,8 +97,7 @@ impl Desk {
         let serving = Arc::downgrade(&desk);
         orders::listen(listener, move |request, _, operator| {
             let Some(desk) = serving.upgrade() else { return false };
-            let reply: Reply = desk.answer(request).map_err(Failure::from);
-            _ = operator.send(&reply, &[]);
+            operator.answer(operator.accept().and_then(|()| desk.answer(request)).map_err(Failure::from));
             true
         })?;
         Ok(desk)
@@ -170,8 +169,8 @@ impl Desk {
         let descriptors: Vec<_> = sockets.each().into_iter().flatten().map(AsFd::as_fd).collect();
         let done =
             Errand { descriptors: &descriptors, ..order.errand() }.to_one::<()>(&self.state, &self.instance);
-        // After any other failure `control` may have it, so the next one must too.
-        if !done.as_ref().is_err_and(is_bad_input) {
+        // The next `control` gets it only if this one took it.
+        if done.as_ref().err().is_none_or(|error| error.is::<Incomplete>()) {
             let profile = switch_to.unwrap_or(before.profile);
             *self.held.lock() = Held { launch: Launch { edition, profile, ..before }, policy, sockets };
         }

@@ -17,6 +17,17 @@ pub(crate) struct Conflict(pub(crate) String);
 #[error("{0}")]
 pub(crate) struct NotFound(pub(crate) String);
 
+/// An order has taken effect, but part of it could not be confirmed or stored.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Incomplete(pub(crate) String);
+
+impl Incomplete {
+    pub(crate) fn hung(role: outgate_trace::Role) -> Self {
+        Self(format!("that is on record, but {role} did not answer; kill it, which cuts its streams"))
+    }
+}
+
 pub fn is_bad_input(error: &Error) -> bool {
     error.is::<BadInput>() || error.is::<Conflict>() || error.is::<NotFound>()
 }
@@ -26,6 +37,7 @@ pub(crate) enum Failure {
     BadInput(String),
     Conflict(String),
     NotFound(String),
+    Incomplete(String),
     Own(String),
 }
 
@@ -35,6 +47,7 @@ impl From<Error> for Failure {
             _ if error.is::<BadInput>() => Self::BadInput,
             _ if error.is::<Conflict>() => Self::Conflict,
             _ if error.is::<NotFound>() => Self::NotFound,
+            _ if error.is::<Incomplete>() => Self::Incomplete,
             _ => Self::Own,
         };
         kind(format!("{error:#}"))
@@ -47,6 +60,7 @@ impl From<Failure> for Error {
             Failure::BadInput(message) => BadInput(message).into(),
             Failure::Conflict(message) => Conflict(message).into(),
             Failure::NotFound(message) => NotFound(message).into(),
+            Failure::Incomplete(message) => Incomplete(message).into(),
             Failure::Own(message) => anyhow!(message),
         }
     }

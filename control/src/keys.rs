@@ -28,16 +28,19 @@ pub fn signing_key(state: &State, supplied: Option<&Path>) -> Result<SigningKey>
     SigningKey::from_pem(&pem).map_err(|why| anyhow!("{}: {why}", folder.join("trace.key").display()))
 }
 
+/// The public half of the key that the state folder made for itself.
+pub fn own_public_key(state: &State) -> Option<PublicKey> {
+    fs::read_to_string(state.keys().join("trace.pub")).ok()?.parse().ok()
+}
+
 /// The private half of `public`: the state folder's own, or else one that the operator supplied.
-pub fn signing_key_of(
-    state: &State,
-    public: &PublicKey,
-    supplied: impl FnOnce() -> Option<PathBuf>,
-) -> Option<SigningKey> {
-    let read = |path: PathBuf| {
-        SigningKey::from_pem(&fs::read_to_string(path).ok()?).ok().filter(|key| key.public() == *public)
+pub(crate) fn signing_key_of(state: &State, public: &PublicKey, supplied: &[PathBuf]) -> Option<SigningKey> {
+    // Opening a pipe, which a key may have come through, would wait for good.
+    let read = |path: &PathBuf| {
+        let pem = path.is_file().then(|| fs::read_to_string(path).ok())??;
+        SigningKey::from_pem(&pem).ok().filter(|key| key.public() == *public)
     };
-    read(state.keys().join("trace.key")).or_else(|| read(supplied()?))
+    [state.keys().join("trace.key")].iter().chain(supplied).find_map(read)
 }
 
 /// A run's own lies in its instance folder, so that it outlasts a restart of `control` but not the run.

@@ -111,6 +111,7 @@ pub(crate) enum ToControl {
 pub(crate) enum FromControl {
     /// Sent again whenever a process has been replaced.
     Ready(Ready),
+    Alive,
     Ended(Result<(), Failure>),
 }
 

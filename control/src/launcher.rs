@@ -1,4 +1,4 @@
-//! The `run` or `up` process's hold on its `control`, which it restarts if it dies. It also keeps
+//! The `run` or `up` process's hold on its `control`, which it restarts if it dies or hangs. It also keeps
 //! the listening sockets, so that a client waits through a restart instead of being turned away.
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,9 +8,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use outgate_brokers::link::MAX_SILENT_SECONDS;
 use outgate_fence::Channel;
 use parking_lot::Mutex;
 
+use crate::backoff::Backoff;
 use crate::launch::{FromControl, ToControl};
 use crate::{Desk, Detail, Instance, Ready, log};
 
@@ -47,8 +49,8 @@ impl Launcher {
     ) -> Result<(Self, Ready)> {
         let shared = Arc::new(Shared { desk, instance, witnesses, link: Mutex::default() });
         let (channel, mut child) = shared.spawn()?;
-        let failure = match channel.receive() {
-            Ok((FromControl::Ready(ready), _)) => {
+        let failure = match hear(&channel, &mut child) {
+            Some(FromControl::Ready(ready)) => {
                 let kept = shared.clone();
                 let keeper = thread::Builder::new().spawn(move || {
                     let ended = kept.keep(channel, child, |ready| on_change(Some(ready)));
@@ -57,7 +59,7 @@ impl Launcher {
                 })?;
                 return Ok((Self { shared, keeper }, ready));
             }
-            Ok((FromControl::Ended(Err(failure)), _)) => failure.into(),
+            Some(FromControl::Ended(Err(failure))) => failure.into(),
             _ => anyhow!("control died while it was starting"),
         };
         child.wait()?;
@@ -76,6 +78,21 @@ impl Launcher {
         link.closing = Some(detail);
         drop(link);
         self.keeper.join().map_err(|_| anyhow!("the thread that watches control panicked"))?
+    }
+}
+
+/// The next message that is no heartbeat. `None` if `control` has died, or has hung and been killed.
+fn hear(channel: &Channel, control: &mut Child) -> Option<FromControl> {
+    loop {
+        if let Err(error) = channel.await_message(MAX_SILENT_SECONDS) {
+            log(format_args!("control has hung: {error}"));
+            _ = control.kill();
+            return None;
+        }
+        match channel.receive().ok()? {
+            (FromControl::Alive, _) => {}
+            (message, _) => return Some(message),
+        }
     }
 }
 
@@ -103,12 +120,17 @@ impl Shared {
 
     fn keep(&self, mut channel: Channel, mut child: Child, on_restart: impl Fn(&Ready)) -> Result<()> {
         let mut attempts = 0;
+        let mut backoff = Backoff::new(RESTART_PAUSE);
+        backoff.started();
         loop {
             let ended = loop {
-                match channel.receive() {
-                    Ok((FromControl::Ready(ready), _)) => on_restart(&ready),
-                    Ok((FromControl::Ended(result), _)) => break Some(result),
-                    Err(_) => break None,
+                match hear(&channel, &mut child) {
+                    Some(FromControl::Ready(ready)) => {
+                        backoff.started();
+                        on_restart(&ready);
+                    }
+                    Some(FromControl::Ended(result)) => break Some(result),
+                    Some(FromControl::Alive) | None => break None,
                 }
             };
             let status = child.wait()?;
@@ -126,7 +148,7 @@ impl Shared {
                 }
                 None => log(format_args!("control died ({status}); restarting it")),
             }
-            thread::sleep(RESTART_PAUSE);
+            thread::sleep(backoff.next_pause());
             (channel, child) = self.spawn()?;
         }
     }

@@ -1,6 +1,7 @@
 //! The sandboxes that are open on an appliance, as the control database keeps them through any restart.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
@@ -9,7 +10,7 @@ use outgate_trace::{SandboxId, timestamp};
 use rusqlite::{OptionalExtension, params};
 
 use crate::registry::{LEASED, now, taken, time_of};
-use crate::{Detail, Registry};
+use crate::{Detail, Launch, Registry};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Lease {
@@ -32,7 +33,13 @@ pub(crate) struct Kept {
 
 impl Registry {
     /// The caller holds a transaction.
-    pub(crate) fn add_lease(&self, appliance: &str, new: &Kept, pins: Option<&str>) -> Result<()> {
+    pub(crate) fn add_lease(
+        &self,
+        appliance: &str,
+        key_file: Option<&Path>,
+        new: &Kept,
+        pins: Option<&str>,
+    ) -> Result<()> {
         let Kept { id, profile, labels, public_key, lease: Lease { nonce, particulars, expires }, .. } = new;
         // The database may have lost its last rows to a power cut, or been removed.
         if self.find(id)?.is_some() || self.state.evidence().heads_file(id).exists() {
@@ -40,10 +47,10 @@ impl Registry {
         }
         self.database
             .prepare_cached(
-                "INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, instance, sealed)
-                 VALUES (?, ?, ?, ?, ?, ?, ?, 0)",
+                "INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, instance, sealed, signing_key)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?)",
             )?
-            .execute([
+            .execute(params![
                 id.as_str(),
                 LEASED,
                 profile,
@@ -51,6 +58,7 @@ impl Registry {
                 &now(),
                 public_key,
                 appliance,
+                key_file.map(Path::to_string_lossy),
             ])?;
         self.database
             .prepare_cached("INSERT INTO leases VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, ?)")?
@@ -120,25 +128,45 @@ impl Registry {
             .optional()?)
     }
 
-    pub(crate) fn resume_lease(&self, id: &SandboxId, appliance: &str) -> Result<()> {
-        let update = "UPDATE sandboxes SET instance = ?, sealed = 0 WHERE id = ?";
-        Ok(self.database.prepare_cached(update)?.execute([appliance, id.as_str()]).map(drop)?)
+    pub(crate) fn resume_lease(&self, id: &SandboxId, launch: &Launch, profile: &str) -> Result<()> {
+        let update =
+            "UPDATE sandboxes SET instance = ?, sealed = 0, profile = ?, signing_key = ? WHERE id = ?";
+        let key_file = launch.signing_key.as_deref().map(Path::to_string_lossy);
+        self.database.prepare_cached(update)?.execute(params![
+            launch.instance,
+            profile,
+            key_file,
+            id.as_str()
+        ])?;
+        Ok(())
     }
 
-    /// From here on no restart gives it access again.
-    pub(crate) fn begin_closing(&self, id: &SandboxId, detail: &Detail) -> Result<()> {
-        let (update, detail) =
-            ("UPDATE leases SET closing = ? WHERE sandbox = ?", serde_json::to_string(detail)?);
-        self.durably(|| Ok(self.database.execute(update, [&detail, id.as_str()]).map(drop)?))
+    /// From here on no restart gives them access again. Each has the detail of its closing event.
+    pub(crate) fn begin_closing(&self, closing: &[(SandboxId, Detail)]) -> Result<()> {
+        let store = || {
+            let mut update =
+                self.database.prepare_cached("UPDATE leases SET closing = ? WHERE sandbox = ?")?;
+            for (id, detail) in closing {
+                update.execute([&serde_json::to_string(detail)?, id.as_str()])?;
+            }
+            Ok(())
+        };
+        if closing.is_empty() { Ok(()) } else { self.durably(|| self.together(store)) }
     }
 
     /// It has ended for good. `retention` is how long its trace is kept, if it could be sealed.
     pub(crate) fn end(&self, id: &SandboxId, is_sealed: bool, retention: Option<Duration>) -> Result<()> {
         let (change, id) = (self.database.unchecked_transaction()?, id.as_str());
         change.execute(
-            "UPDATE sandboxes SET sealed = ?2, instance = NULL, purge_after = ?3, kind = iif(kind = 'up', ?4, kind)
-             WHERE id = ?1",
-            params![id, is_sealed, retention.filter(|_| is_sealed).map(|kept| timestamp(SystemTime::now() + kept)), LEASED],
+            "UPDATE sandboxes SET sealed = ?2, instance = NULL, purge_after = ?3, ended = ?5,
+             kind = iif(kind = 'up', ?4, kind)             WHERE id = ?1",
+            params![
+                id,
+                is_sealed,
+                retention.filter(|_| is_sealed).map(|kept| timestamp(SystemTime::now() + kept)),
+                LEASED,
+                now()
+            ],
         )?;
         let pins: Option<Option<String>> = change
             .query_row("DELETE FROM leases WHERE sandbox = ? RETURNING pins", [id], |row| row.get(0))

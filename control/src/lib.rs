@@ -4,16 +4,21 @@
 mod api;
 mod approvals;
 mod artifacts;
+mod backoff;
+mod counts;
 mod credentials;
-mod crew;
+mod decisions;
 mod desk;
 mod error;
 mod instance;
 mod keys;
+mod kill_switch;
 mod launch;
 mod launcher;
 mod leases;
 mod lifecycle;
+mod link;
+mod listing;
 mod migrations;
 mod orders;
 mod outside;
@@ -28,6 +33,7 @@ mod summary;
 mod supervisor;
 mod telemetry;
 mod trust;
+mod verification;
 mod watches;
 
 pub use api::{Api, ApiAddresses};
@@ -35,14 +41,17 @@ pub use approvals::{Approval, ApprovalStatus, Ruling, break_glass, find_approval
 pub use artifacts::{
     Action, Catalogue, Decider, Decision, Exit, Item, ItemStatus, Purged, Released, purge_expired,
 };
+pub use counts::Counts;
 pub use credentials::{credentials_of, credentials_of_all, credentials_of_outlet, read_secrets};
+pub use decisions::{About, DecisionLog, SignedDecision};
 pub use desk::{Desk, Reader, Reading, Reloaded, reload};
 pub use error::{BadInput, is_bad_input};
 pub use instance::Instance;
-pub use keys::{lasting_authority, signing_key, signing_key_of};
+pub use keys::{lasting_authority, own_public_key, signing_key};
 pub use launch::{Detail, Edition, Kind, Launch, Ready};
 pub use launcher::Launcher;
 pub use lifecycle::{KnownBy, NewSandbox, Opened, close, hold_attached, mark, open, switch_profile};
+pub use listing::Filter;
 pub use outside::{USUAL_BUNDLES, host_bundles, named_roots, own_addresses, survey};
 pub use receipt::account_of;
 pub use registry::{Record, Registry, Standing};
@@ -53,6 +62,7 @@ pub use stop::{Selection, Switched, switch};
 pub use summary::{Refused, Summary};
 pub use supervisor::{run_alone, run_for_launcher};
 pub use trust::identity;
+pub use verification::{Depth, verification_json, verify};
 pub use watches::Watch;
 
 /// A message for the operator. It must not panic if standard error has gone, as `eprintln!` would.

@@ -1,7 +1,7 @@
 //! The control database's tables, as each format has added to them.
 
 /// Applied in order. The database's `user_version` counts how many it has had.
-pub(crate) const MIGRATIONS: [&str; 5] = [
+pub(crate) const MIGRATIONS: [&str; 6] = [
     "
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY,
@@ -174,5 +174,31 @@ pub(crate) const MIGRATIONS: [&str; 5] = [
         operator TEXT NOT NULL,
         time TEXT NOT NULL
     ) STRICT;
+",
+    "
+    ALTER TABLE decisions RENAME TO unsigned_decisions;
+    CREATE TABLE decisions (
+        sandbox TEXT NOT NULL,
+        seq INTEGER NOT NULL,
+        sha256 TEXT NOT NULL,
+        is_written INTEGER NOT NULL,
+        PRIMARY KEY (sandbox, seq)
+    ) STRICT;
+    ALTER TABLE sandboxes ADD COLUMN signing_key TEXT;
+    ALTER TABLE sandboxes ADD COLUMN ended TEXT;
+    UPDATE sandboxes SET ended = opened
+        WHERE sealed AND kind != 'up' AND id NOT IN (SELECT sandbox FROM leases);
+    CREATE INDEX sandboxes_by_end ON sandboxes (ended);
+    CREATE INDEX sandboxes_by_seal ON sandboxes (sealed);
+    CREATE TABLE labels (
+        key TEXT NOT NULL,
+        value TEXT NOT NULL,
+        sandbox TEXT NOT NULL,
+        PRIMARY KEY (key, value, sandbox)
+    ) STRICT, WITHOUT ROWID;
+    INSERT INTO labels SELECT label.key, label.value, sandboxes.id FROM sandboxes, json_each(labels) AS label;
+    CREATE TRIGGER index_labels AFTER INSERT ON sandboxes BEGIN
+        INSERT OR IGNORE INTO labels SELECT key, value, new.id FROM json_each(new.labels);
+    END;
 ",
 ];

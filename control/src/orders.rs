@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -15,9 +16,9 @@ use crate::error::{Conflict, Failure};
 use crate::lifecycle::NewLease;
 use crate::{Approval, Decider, Edition, Instance, Ruling, Selection, State};
 
-/// Longer than `control` waits for its brokers.
+/// How long an order may wait to be accepted. It is then cancelled.
 const PATIENCE: Duration = Duration::from_secs(15);
-/// A close waits for the last scans, and a reload reads every lockfile.
+/// For an order that has been accepted: a close waits for the last scans, and a reload reads every lockfile.
 pub(crate) const LONG_PATIENCE: Duration = Duration::from_secs(3600);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// Each takes a descriptor.
@@ -47,17 +48,44 @@ pub(crate) enum Task {
     Reload(Box<Edition>, Option<String>),
     /// Only for the record: why the policy could not be reloaded.
     KeepPolicy(String),
+    /// Approves or denies the question with this ID.
     Rule(String, Ruling),
+    /// The grant as it is once revoked.
+    Revoke(Box<Approval>),
+    /// Asks for a signed statement, with this nonce in it, that the sandbox is open.
+    Attest(SandboxId, String),
     BreakGlass(Box<Approval>),
     Status,
 }
 
 pub(crate) type Reply = Result<serde_json::Value, Failure>;
 
+#[derive(Serialize, Deserialize)]
+enum Response {
+    /// The order will be carried out, and can no longer be cancelled.
+    Accepted,
+    Done(Reply),
+}
+
+/// The process that gave an order, and waits for the answer.
+#[derive(Clone)]
+pub(crate) struct Caller(Arc<Channel>);
+
+impl Caller {
+    /// Comes before the order's first effect. It fails if the caller has given up, and the order is then dropped.
+    pub(crate) fn accept(&self) -> Result<()> {
+        self.0.send(&Response::Accepted, &[]).map_err(|_| anyhow!("the order was cancelled by its caller"))
+    }
+
+    pub(crate) fn answer(&self, reply: Reply) {
+        _ = self.0.send(&Response::Done(reply), &[]);
+    }
+}
+
 /// `take` returns whether to go on.
 pub(crate) fn listen<T: DeserializeOwned>(
     listener: UnixListener,
-    mut take: impl FnMut(T, Vec<OwnedFd>, Channel) -> bool + Send + 'static,
+    mut take: impl FnMut(T, Vec<OwnedFd>, Caller) -> bool + Send + 'static,
 ) -> io::Result<()> {
     let listen = move || {
         for stream in listener.incoming() {
@@ -67,8 +95,8 @@ pub(crate) fn listen<T: DeserializeOwned>(
             };
             let (stream, patience) = (channel.stream(), Some(Duration::from_secs(2)));
             let limited = stream.set_read_timeout(patience).and_then(|()| stream.set_write_timeout(patience));
-            if limited.and_then(|()| channel.receive()).is_ok_and(|(order, with)| !take(order, with, channel))
-            {
+            let received = limited.and_then(|()| channel.receive());
+            if received.is_ok_and(|(order, with)| !take(order, with, Caller(Arc::new(channel)))) {
                 return;
             }
         }
@@ -82,8 +110,7 @@ impl Order {
     }
 
     pub(crate) fn errand(&self) -> Errand<'_, Self> {
-        let patience = if matches!(self.task, Task::Close(_)) { LONG_PATIENCE } else { PATIENCE };
-        Errand { socket: CONTROL, message: self, descriptors: &[], to_reach: PATIENCE, patience }
+        Errand { socket: CONTROL, message: self, descriptors: &[], to_reach: PATIENCE, patience: PATIENCE }
     }
 
     pub(crate) fn give<T: DeserializeOwned>(&self, state: &State, instance: &str) -> Result<T> {
@@ -96,7 +123,7 @@ pub(crate) struct Errand<'a, M> {
     pub(crate) socket: &'static str,
     pub(crate) message: &'a M,
     pub(crate) descriptors: &'a [BorrowedFd<'a>],
-    /// How long to go on trying a process that is starting or being replaced, and to wait for its answer.
+    /// How long to go on trying a process that is starting or being replaced, and to wait for it to accept.
     pub(crate) to_reach: Duration,
     pub(crate) patience: Duration,
 }
@@ -111,21 +138,20 @@ impl<M: Serialize> Errand<'_, M> {
     pub(crate) fn to_each<T: DeserializeOwned>(&self, state: &State, instances: &[String]) -> Vec<Result<T>> {
         let mut results = Vec::new();
         for some in instances.chunks(MAX_AT_ONCE) {
-            let (mut waiting, start): (Vec<_>, _) = (some.iter().collect(), Instant::now());
-            let mut last_reached = start;
+            let mut waiting = Vec::from_iter(some);
+            let mut last_reached = Instant::now();
+            let mut deadline = last_reached + self.patience;
             loop {
                 let told: Vec<_> = waiting.drain(..).map(|name| (name, self.tell(state, name))).collect();
                 for (name, channel) in told {
                     let was_reached = channel.is_ok();
-                    let heard = channel.and_then(|channel| self.hear(&channel, start + self.patience));
+                    let heard = channel.and_then(|channel| self.hear(&channel, &mut deadline));
                     last_reached = if was_reached { Instant::now() } else { last_reached };
                     match heard {
                         Ok(Ok(value)) => results.push(serde_json::from_value(value).map_err(Into::into)),
                         Ok(Err(failure)) => results.push(Err(failure.into())),
                         Err(_) if !Instance::is_alive(state, name) => {}
-                        Err(_)
-                            if last_reached.elapsed() < self.to_reach && start.elapsed() < self.patience =>
-                        {
+                        Err(_) if last_reached.elapsed() < self.to_reach && Instant::now() < deadline => {
                             waiting.push(name)
                         }
                         Err(error) => results.push(Err(anyhow!(
@@ -149,18 +175,43 @@ impl<M: Serialize> Errand<'_, M> {
         channel.send(self.message, self.descriptors).map(|()| channel)
     }
 
-    fn hear(&self, channel: &Channel, deadline: Instant) -> io::Result<Reply> {
-        let left = deadline.saturating_duration_since(Instant::now()).max(RETRY_PAUSE);
-        channel.stream().set_read_timeout(Some(left))?;
-        match channel.receive() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                let pid = rustix::net::sockopt::socket_peercred(channel.stream())?.pid.as_raw_pid();
-                Ok(Err(Failure::Own(format!(
-                    "{} did not answer in {:?}; kill process {pid}, which cuts its streams",
-                    self.socket, self.patience
-                ))))
+    /// If the process dies with the order accepted, `deadline` moves, so that its replacement gets the order.
+    fn hear(&self, channel: &Channel, deadline: &mut Instant) -> io::Result<Reply> {
+        let stream = channel.stream();
+        stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now()).max(RETRY_PAUSE)))?;
+        let mut is_accepted = false;
+        loop {
+            match channel.receive() {
+                Ok((Response::Done(reply), _)) => return Ok(reply),
+                Ok((Response::Accepted, _)) => {
+                    is_accepted = true;
+                    stream.set_read_timeout(Some(LONG_PATIENCE))?;
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) => {
+                    if is_accepted {
+                        *deadline = Instant::now() + self.patience;
+                    }
+                    return Err(error);
+                }
             }
-            heard => heard.map(|(reply, _)| reply),
         }
+        // From here on the other end can't accept it. What that sent before can still be read.
+        stream.shutdown(std::net::Shutdown::Read)?;
+        while let Ok((response, _)) = channel.receive() {
+            match response {
+                Response::Done(reply) => return Ok(reply),
+                Response::Accepted => is_accepted = true,
+            }
+        }
+        let socket = self.socket;
+        Ok(Err(match is_accepted {
+            true => Failure::Incomplete(format!("{socket} is carrying this out, but has not finished")),
+            false => Failure::Own(format!(
+                "{socket} did not answer in {:?}, so the order was cancelled; if another process has locked \
+                 control.db, end that one, and try again",
+                self.patience
+            )),
+        }))
     }
 }

@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use outgate_brokers::{Budget, USE_EVENT};
-use outgate_policy::{Fault, Profile, Target, is_tripwire};
-use outgate_trace::{Event, Evidence, Head, Outcome, Role, SandboxId};
+use outgate_policy::{Profile, Reason, Target, is_tripwire};
+use outgate_trace::{Event, GLASS_EVENT, Head, Outcome, Role, SandboxId};
 use outgate_upload_broker::Artifact;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Detail;
 use crate::State;
 use crate::artifacts::{RELEASE_EVENT, SCAN_EVENT};
-use crate::supervisor::{GLASS_EVENT, GRANT_EVENTS, STOP_EVENT};
+use crate::counts::{Attempts, Class, Counts, attempted_name};
+use crate::supervisor::{GRANT_EVENTS, STOP_EVENT};
 
-const FORMAT_VERSION: u32 = 1;
+/// Format 1 counted events where this counts attempts, and had no `keep_until` or `decisions`.
+const FORMAT_VERSION: u32 = 2;
 /// A sandbox chooses its hosts and packages, so it must not decide how long their lists get.
 const MAX_LISTED: usize = 10_000;
 
@@ -40,7 +42,12 @@ pub(crate) struct Receipt {
     policies: Vec<String>,
     channels: Vec<Channel>,
     hosts: BTreeSet<String>,
+    /// Hosts that were looked up or dialled for it, and never reached. Their names may have left.
+    attempted: BTreeSet<String>,
     packages: BTreeSet<String>,
+    refused: Refusals,
+    /// The counts for each step that `sandbox mark` named.
+    steps: BTreeMap<String, Counts>,
     /// Whether a list above was cut at its limit.
     truncated: bool,
     artifacts: Vec<Handed>,
@@ -52,7 +59,13 @@ pub(crate) struct Receipt {
     stopped: bool,
     stops: u64,
     counts: Counts,
-    heads: BTreeMap<Role, Head>,
+    pub(crate) heads: BTreeMap<Role, Head>,
+    /// Where its chain of decisions had got to.
+    pub(crate) decisions: Head,
+    /// When `trace.retention` lets its trace go.
+    pub(crate) keep_until: Option<String>,
+    #[serde(skip)]
+    attempts: Attempts,
     /// The targets of requests that have no end, by request. Their broker died, so they may have been reached.
     #[serde(skip)]
     unended: BTreeMap<String, String>,
@@ -97,18 +110,22 @@ struct Handed {
     released: bool,
 }
 
-/// The failures are outages, and the rest is the sandbox's doing.
-#[derive(Default, Serialize)]
-struct Counts {
-    denials: u64,
-    budgets_exhausted: u64,
-    upstream_failures: u64,
-    broker_failures: u64,
-    /// Requests that the client gave up on, and failed handshakes.
-    client_errors: u64,
-    /// Requests that waited for a person, whatever became of them.
-    holds: u64,
+/// How often each target was refused for each reason.
+#[derive(Default)]
+struct Refusals(BTreeMap<(String, String), u64>);
+
+impl Serialize for Refusals {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(
+            self.0.iter().map(
+                |((target, reason), count)| json!({ "target": target, "reason": reason, "count": count }),
+            ),
+        )
+    }
 }
+
+/// Shows the events of one role's chain to a function.
+type Each<'a> = &'a mut dyn FnMut(Event);
 
 /// What its receipt says. If it has none, or that isn't to be trusted, what one would say now, unsigned.
 pub fn account_of(
@@ -120,69 +137,70 @@ pub fn account_of(
     let evidence = state.evidence();
     match std::fs::read(evidence.receipt_file(id)) {
         Ok(signed) if trusts_receipt => Ok(serde_json::from_slice::<Value>(&signed)?["receipt"].take()),
-        _ => Ok(serde_json::to_value(Receipt::read(
-            &evidence,
-            id,
-            profile,
-            BTreeMap::new(),
-            state.is_stopped(id),
-        )?)?),
+        _ => {
+            let mut receipt = Receipt::new(id, profile, state.is_stopped(id));
+            receipt.read(|role, each| {
+                evidence.events(id, &[role])?.try_for_each(|event| event.map(&mut *each))
+            })?;
+            Ok(serde_json::to_value(receipt)?)
+        }
     }
 }
 
 impl Receipt {
-    pub(crate) fn read(
-        evidence: &Evidence,
-        id: &SandboxId,
-        profile: Option<&Profile>,
-        heads: BTreeMap<Role, Head>,
-        is_stopped: bool,
-    ) -> io::Result<Self> {
-        let mut receipt = Self {
+    pub(crate) fn new(id: &SandboxId, profile: Option<&Profile>, is_stopped: bool) -> Self {
+        Self {
             v: FORMAT_VERSION,
             sandbox: id.to_string(),
-            heads,
+            stopped: is_stopped,
             limits_reached: Value::Array(Vec::new()),
             channels: profile.map(budgets).unwrap_or_default(),
             ..Self::default()
-        };
+        }
+    }
+
+    pub(crate) fn read(&mut self, read_chain: impl Fn(Role, Each<'_>) -> io::Result<()>) -> io::Result<()> {
+        read_chain(Role::Control, &mut |event| self.attempts.note_opening(&event))?;
         for role in Role::BROKERS {
-            for event in evidence.events(id, &[role])? {
-                let event = event?;
-                receipt.count(&event);
-                receipt.add_traffic(&event);
-            }
+            read_chain(role, &mut |event| {
+                self.count(&event);
+                self.add_traffic(&event);
+            })?;
         }
         // A verdict is about an upload, so control's events come last.
         let positions: BTreeMap<_, _> =
-            receipt.artifacts.iter().map(|handed| handed.id.clone()).zip(0..).collect();
-        for event in evidence.events(id, &[Role::Control])? {
-            let event = event?;
-            receipt.count(&event);
-            receipt.add_own(&event, positions.get(&event.request).copied());
+            self.artifacts.iter().map(|handed| handed.id.clone()).zip(0..).collect();
+        read_chain(Role::Control, &mut |event| {
+            self.count(&event);
+            self.add_own(&event, positions.get(&event.request).copied());
+        })?;
+        for target in std::mem::take(&mut self.unended).values() {
+            self.truncated |= !add(&mut self.hosts, host_of(target));
         }
-        for target in std::mem::take(&mut receipt.unended).values() {
-            receipt.truncated |= !add(&mut receipt.hosts, host_of(target));
-        }
-        Ok(Self { stopped: is_stopped, ..receipt })
+        self.attempted.retain(|host| !self.hosts.contains(host));
+        Ok(())
     }
 
     fn count(&mut self, event: &Event) {
-        // Every look-up in a Kubernetes pod misses on the search suffixes first.
-        if event.outcome == Outcome::Allow || event.reason == outgate_policy::Reason::SearchSuffix.code() {
-            return;
+        if let Some(step) = event.step.as_ref().filter(|step| !self.steps.contains_key(*step)) {
+            match self.steps.len() {
+                MAX_LISTED => self.truncated = true,
+                _ => _ = self.steps.insert(step.clone(), Counts::default()),
+            }
         }
-        if event.outcome == Outcome::Hold {
-            return self.counts.holds += u64::from(event.broker != Role::Control);
+        let Some(class) = self.attempts.classify(event) else { return };
+        self.counts.add(class);
+        if let Some(counts) = event.step.as_ref().and_then(|step| self.steps.get_mut(step)) {
+            counts.add(class);
         }
-        let is = |fault: Fault| event.text("fault") == Some(fault.name());
-        *match event.outcome {
-            _ if is(Fault::Budget) => &mut self.counts.budgets_exhausted,
-            _ if is(Fault::Upstream) => &mut self.counts.upstream_failures,
-            Outcome::Error if is(Fault::Sandbox) => &mut self.counts.client_errors,
-            Outcome::Error => &mut self.counts.broker_failures,
-            _ => &mut self.counts.denials,
-        } += 1;
+        if matches!(class, Class::Denial | Class::BudgetExhausted) {
+            let key = (attempted_name(event).to_owned(), event.reason.clone());
+            let has_room = self.refused.0.len() < MAX_LISTED || self.refused.0.contains_key(&key);
+            self.truncated |= !has_room;
+            if has_room {
+                *self.refused.0.entry(key).or_default() += 1;
+            }
+        }
         if let Some(rule) = event.rule.as_ref().filter(|rule| is_tripwire(&event.reason, rule)) {
             *self.tripwires.entry(rule.clone()).or_default() += 1;
         }
@@ -202,8 +220,14 @@ impl Receipt {
             }
             "fetch.end" => {
                 self.unended.remove(&event.request);
-                self.truncated |=
-                    !add(&mut self.hosts, event.text("address").and_then(|_| host_of(&event.target)));
+                let list =
+                    if event.text("address").is_some() { &mut self.hosts } else { &mut self.attempted };
+                if !was_never_sent(event) {
+                    self.truncated |= !add(list, host_of(&event.target));
+                }
+            }
+            "dns.end" if !was_never_sent(event) => {
+                self.truncated |= !add(&mut self.attempted, Some(event.target.clone()));
             }
             _ if outgate_pkg_broker::delivers_a_package(event) => {
                 self.truncated |= !add(&mut self.packages, Some(event.target.clone()));
@@ -295,7 +319,12 @@ fn add(list: &mut BTreeSet<String>, item: Option<String>) -> bool {
     item.is_none_or(|item| list.contains(&item) || (list.len() < MAX_LISTED && list.insert(item)))
 }
 
-fn host_of(target: &str) -> Option<String> {
+/// Whether the end of a request says that it was refused on a full disk before anything left.
+fn was_never_sent(end: &Event) -> bool {
+    end.reason == Reason::TraceFailed.code() && end.text("address").is_none()
+}
+
+pub(crate) fn host_of(target: &str) -> Option<String> {
     Target::parse(target).ok().map(|target| target.destination.host.to_string())
 }
 

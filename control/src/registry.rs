@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use outgate_trace::{Expected, PublicKey, SandboxId, timestamp};
+use outgate_trace::{PublicKey, SandboxId, timestamp};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Conflict, NotFound};
 use crate::migrations::MIGRATIONS;
@@ -18,7 +18,7 @@ use crate::{BadInput, Decider, Instance, Kind, Launch, State};
 /// The kind of a sandbox that an operator opens and closes.
 pub(crate) const LEASED: &str = "lease";
 
-const SELECT: &str = "
+pub(crate) const SELECT: &str = "
     SELECT sandboxes.*, leases.appliance, leases.addresses, leases.expires, EXISTS (
         SELECT 1 FROM approvals WHERE approvals.sandbox = sandboxes.id AND approvals.kind = 'break-glass'
     ) AS break_glass
@@ -29,7 +29,7 @@ pub struct Registry {
     pub(crate) database: Connection,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Standing {
     Open,
@@ -56,6 +56,14 @@ pub struct Record {
     pub break_glass: bool,
     /// When retention removed its trace.
     pub purged: Option<String>,
+    /// When it ended for good.
+    #[serde(skip)]
+    pub(crate) ended: Option<String>,
+    #[serde(skip)]
+    pub(crate) purge_after: Option<String>,
+    /// The file of `trace.signing_key`, if the policy had one.
+    #[serde(skip)]
+    pub(crate) signing_key: Option<PathBuf>,
     #[serde(skip)]
     pub(crate) kind: String,
     #[serde(skip)]
@@ -65,22 +73,16 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn expected(&self) -> Expected {
-        match self.status {
-            Standing::Open => Expected::Running,
-            Standing::Abandoned => Expected::Abandoned,
-            Standing::Closed | Standing::Paused => Expected::Sealed,
-        }
-    }
-
     /// An `up` that is started again as it was before must not undo a switch.
     pub fn profile_to_resume<'a>(&'a self, asked: &'a str) -> &'a str {
         if self.first_profile.as_deref() == Some(asked) { &self.profile } else { asked }
     }
 
-    /// Its trace is then no longer there to be read.
-    pub fn check_not_purged(&self) -> Result<()> {
-        let Some(time) = &self.purged else { return Ok(()) };
+    /// Its trace is then no longer there to be read. The row counts only if the signed receipt allowed that.
+    pub fn check_not_purged(&self, state: &State) -> Result<()> {
+        let Some(time) = self.purged.as_ref().filter(|_| crate::retention::has_passed(state, self)) else {
+            return Ok(());
+        };
         let id = &self.id;
         bail!(NotFound(format!(
             "trace.retention removed the trace of {id} at {time}; `outgate sandbox receipt {id}` prints what is left"
@@ -125,34 +127,38 @@ impl Registry {
         Ok(Self { state: state.clone(), database })
     }
 
-    /// Makes `launch`'s instance the sandbox's one owner. Returns whether the sandbox is new.
-    pub(crate) fn claim(&mut self, launch: &Launch, key: &PublicKey) -> Result<bool> {
+    /// Makes `launch`'s instance the sandbox's one owner.
+    pub(crate) fn claim(&mut self, launch: &Launch, key: &PublicKey) -> Result<()> {
         let (id, key) = (launch.sandbox.as_str(), key.to_string());
         let change = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let known = find(&change, &self.state, id)?;
+        let has_heads = self.state.evidence().heads_file(&launch.sandbox).exists();
         let refusal = match &known {
             // The database may have lost its last rows to a power cut, or been removed.
-            None if self.state.evidence().heads_file(&launch.sandbox).exists() => Some("has been used"),
+            None if has_heads => Some("has been used"),
             None => None,
             Some(known)
                 if known.public_key != key && known.kind == launch.kind.name() && launch.kind == Kind::Up =>
             {
                 Some("was signed with another key")
             }
+            // Going on would begin a new trace, with new budgets.
+            Some(known) if known.status == Standing::Paused && !has_heads => Some("has lost its trace"),
             Some(known) if known.instance.as_ref() == Some(&launch.instance) => None,
             Some(known) if known.status == Standing::Open => Some("is in use"),
-            Some(known) => {
-                (launch.kind != Kind::Up || known.kind != launch.kind.name()).then_some("has been used")
+            Some(known) if launch.kind != Kind::Up || known.kind != launch.kind.name() => {
+                Some("has been used")
             }
+            Some(_) => (!has_heads).then_some("has lost its trace"),
         };
         if let Some(why) = refusal {
             bail!(taken(&launch.sandbox, why));
         }
         change.execute("UPDATE sandboxes SET instance = NULL WHERE instance = ?", [&launch.instance])?;
         change.execute(
-            "INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, instance, sealed, first_profile)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, 0, ?8)
-             ON CONFLICT DO UPDATE SET profile = ?3, instance = ?7, sealed = 0, first_profile = ?8",
+            "INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, instance, sealed, first_profile, signing_key)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, 0, ?8, ?9)
+             ON CONFLICT DO UPDATE SET profile = ?3, instance = ?7, sealed = 0, first_profile = ?8, signing_key = ?9, ended = NULL",
             params![
                 id,
                 launch.kind.name(),
@@ -161,11 +167,11 @@ impl Registry {
                 now(),
                 key,
                 launch.instance,
-                launch.first_profile
+                launch.first_profile,
+                launch.signing_key.as_deref().map(Path::to_string_lossy)
             ],
         )?;
-        change.commit()?;
-        Ok(known.is_none())
+        Ok(change.commit()?)
     }
 
     pub(crate) fn mark_sealed(&self, id: &SandboxId) -> Result<()> {
@@ -194,6 +200,8 @@ impl Registry {
         stops: bool,
         by: &Decider,
     ) -> Result<()> {
+        // The kill switch doesn't wait for this.
+        self.database.busy_timeout(Duration::from_millis(250))?;
         let (change, action) =
             (self.database.unchecked_transaction()?, if stops { "stop" } else { "resume" });
         for id in ids {
@@ -213,15 +221,6 @@ impl Registry {
     pub fn newest(&self) -> Result<Option<String>> {
         let query = "SELECT id FROM sandboxes WHERE kind != ? ORDER BY opened DESC LIMIT 1";
         Ok(self.database.query_row(query, [Kind::Appliance.name()], |row| row.get(0)).optional()?)
-    }
-
-    /// The oldest first. An appliance's own trace is no sandbox, and is left out.
-    pub fn list(&self) -> Result<Vec<Record>> {
-        let mut query =
-            self.database.prepare(&format!("{SELECT} WHERE sandboxes.kind != ? ORDER BY opened"))?;
-        Ok(query
-            .query_map([Kind::Appliance.name()], |row| record(row, &self.state))?
-            .collect::<Result<_, _>>()?)
     }
 }
 
@@ -260,7 +259,7 @@ fn find(database: &Connection, state: &State, id: &str) -> Result<Option<Record>
     Ok(query.query_row([id], |row| record(row, state)).optional()?)
 }
 
-fn record(row: &rusqlite::Row<'_>, state: &State) -> rusqlite::Result<Record> {
+pub(crate) fn record(row: &rusqlite::Row<'_>, state: &State) -> rusqlite::Result<Record> {
     let (kind, instance): (String, Option<String>) = (row.get("kind")?, row.get("instance")?);
     let status = match row.get("sealed")? {
         true if kind == Kind::Up.name() || row.get::<_, Option<String>>("appliance")?.is_some() => {
@@ -284,6 +283,9 @@ fn record(row: &rusqlite::Row<'_>, state: &State) -> rusqlite::Result<Record> {
         expires: row.get("expires")?,
         break_glass: row.get("break_glass")?,
         purged: row.get("purged")?,
+        ended: row.get("ended")?,
+        purge_after: row.get("purge_after")?,
+        signing_key: row.get::<_, Option<String>>("signing_key")?.map(PathBuf::from),
         first_profile: row.get("first_profile")?,
         kind,
         instance,
@@ -356,7 +358,7 @@ mod tests {
             let old = MIGRATIONS[..format].concat() + &rows;
             Connection::open(state.database()).unwrap().execute_batch(&old).unwrap();
 
-            let [run, up] = &Registry::open(&state).unwrap().list().unwrap()[..] else {
+            let [run, up] = &Registry::open(&state).unwrap().list(&Default::default()).unwrap()[..] else {
                 panic!("two were stored")
             };
             assert_eq!((run.status, run.labels["k"].as_str()), (Standing::Closed, "v"));

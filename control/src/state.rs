@@ -50,7 +50,13 @@ impl State {
     fn make_folders(&self) -> io::Result<()> {
         let (evidence, versioned) = (self.evidence(), [self.root.clone(), self.store(), self.quarantine()]);
         private_folder(&self.root)?;
-        let own = [self.keys(), self.stops(), evidence.heads_folder(), evidence.receipts_folder()];
+        let own = [
+            self.keys(),
+            self.stops(),
+            evidence.heads_folder(),
+            evidence.receipts_folder(),
+            evidence.decisions_folder(),
+        ];
         let for_brokers = [self.store(), self.quarantine(), self.instances(), self.root.join("trace")];
         for_brokers
             .into_iter()

@@ -4,14 +4,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Error, Result};
-use outgate_trace::SandboxId;
+use outgate_trace::{Role, SandboxId};
 use serde::{Deserialize, Serialize};
 
+use crate::listing::has_labels;
 use crate::orders::{Order, Task};
+use crate::registry::now;
 use crate::state::private_folder;
-use crate::{Decider, Instance, Kind, Registry, Standing, State};
+use crate::{Decider, Filter, Instance, Kind, Record, Registry, Standing, State};
+
+/// A stop by label, or of all, also freezes the artifacts of sandboxes that ended this recently.
+const RECENT: Duration = Duration::from_secs(24 * 3600);
+/// If some `control` hasn't answered by then, the stop's files are written without it, for its replacement.
+const MARK_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Selection {
@@ -33,7 +42,7 @@ impl Selection {
     pub(crate) fn has(&self, id: &str, labels: &BTreeMap<String, String>) -> bool {
         match self {
             Self::One(one) => one.as_str() == id,
-            Self::Labelled(wanted) => wanted.iter().all(|(key, value)| labels.get(key) == Some(value)),
+            Self::Labelled(wanted) => has_labels(labels, wanted.iter()),
             Self::All => true,
         }
     }
@@ -45,15 +54,28 @@ impl State {
         self.stops().join(id.as_str()).try_exists().unwrap_or(true)
     }
 
-    /// One that fails spares no other.
+    pub(crate) fn stopped_sandboxes(&self) -> Vec<SandboxId> {
+        let names = fs::read_dir(self.stops()).into_iter().flatten().flatten();
+        names.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
     pub(crate) fn set_stopped(&self, ids: &[SandboxId], is_stopped: bool) -> io::Result<()> {
+        self.mark_stopped(ids, is_stopped).and(self.flush_stops())
+    }
+
+    pub(crate) fn flush_stops(&self) -> io::Result<()> {
+        File::open(self.stops())?.sync_all()
+    }
+
+    /// Makes or removes their files. One that fails spares no other.
+    pub(crate) fn mark_stopped(&self, ids: &[SandboxId], is_stopped: bool) -> io::Result<()> {
         private_folder(&self.stops())?;
         let set = |id: &SandboxId| {
             let path = self.stops().join(id.as_str());
             let done = if is_stopped { File::create(path).map(drop) } else { fs::remove_file(path) };
             done.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
         };
-        ids.iter().map(set).fold(Ok(()), Result::and).and(File::open(self.stops())?.sync_all())
+        ids.iter().map(set).fold(Ok(()), Result::and)
     }
 }
 
@@ -69,8 +91,20 @@ pub fn switch(state: &State, which: &Selection, stops: bool, by: &Decider) -> Sw
             }
         }
     };
-    tell_all(&mut switched);
-    match switch_the_rest(state, (which, by), stops, &mut switched) {
+    let mut marked_early = Vec::new();
+    std::thread::scope(|scope| {
+        let (answered, has_answered) = mpsc::channel::<()>();
+        let marked = &mut marked_early;
+        let mark_if_slow = move || {
+            if stops && has_answered.recv_timeout(MARK_AFTER) == Err(RecvTimeoutError::Timeout) {
+                *marked = mark_unended(state, which).unwrap_or_default();
+            }
+        };
+        _ = std::thread::Builder::new().spawn_scoped(scope, mark_if_slow);
+        tell_all(&mut switched);
+        drop(answered);
+    });
+    match switch_the_rest(state, (which, by), stops, &marked_early, &mut switched) {
         // One of them may have started since, just too early to see its file.
         Ok(true) if switched.failures.is_empty() => tell_all(&mut switched),
         Ok(_) => {}
@@ -81,37 +115,96 @@ pub fn switch(state: &State, which: &Selection, stops: bool, by: &Decider) -> Sw
     switched
 }
 
+/// Those of the selection that a stop, or a resume, is to look at.
+fn candidates(registry: &Registry, which: &Selection, stops: bool) -> Result<Vec<Record>> {
+    let state = &registry.state;
+    let mut records = match which {
+        Selection::One(id) => Vec::from_iter(registry.find(id)?),
+        _ if !stops => {
+            let stopped =
+                state.stopped_sandboxes().into_iter().filter_map(|id| registry.find(&id).transpose());
+            stopped.collect::<Result<_>>()?
+        }
+        Selection::Labelled(labels) => recent(registry, labels.clone().into_iter().collect())?,
+        Selection::All => recent(registry, Vec::new())?,
+    };
+    records.retain(|record| record.kind != Kind::Appliance.name() && which.has(&record.id, &record.labels));
+    Ok(records)
+}
+
+/// Those that may run again, and those that ended recently and whose retention has not passed.
+fn recent(registry: &Registry, labels: Vec<(String, String)>) -> Result<Vec<Record>> {
+    let since = SystemTime::now() - RECENT;
+    let last_event = |record: &Record| {
+        registry
+            .state
+            .evidence()
+            .file(Role::Control, &record.id.parse().ok()?)
+            .metadata()
+            .ok()?
+            .modified()
+            .ok()
+    };
+    // A `run` that was killed has no end on record, and never goes on.
+    let died_long_ago = |record: &Record| {
+        record.status == Standing::Abandoned
+            && [Kind::Run.name(), Kind::Attach.name()].contains(&record.kind.as_str())
+            && last_event(record).is_some_and(|time| time < since)
+    };
+    let is_past_retention = |record: &Record| {
+        record.purged.is_some() || record.purge_after.as_ref().is_some_and(|time| *time <= now())
+    };
+    let mut records = registry.list(&Filter { labels, status: None, ended_since: Some(since) })?;
+    records.retain(|record| !died_long_ago(record) && !is_past_retention(record));
+    Ok(records)
+}
+
+/// Stops, by their files, those that may be served again. Returns their IDs.
+fn mark_unended(state: &State, which: &Selection) -> Result<Vec<SandboxId>> {
+    let Some(registry) = Registry::existing(state)? else { return Ok(Vec::new()) };
+    let records = candidates(&registry, which, true)?;
+    let unended = records.iter().filter(|record| record.ended.is_none() && !record.stopped);
+    let ids = Vec::from_iter(unended.filter_map(|record| record.id.parse().ok()));
+    state.set_stopped(&ids, true)?;
+    Ok(ids)
+}
+
 /// Returns whether there were any.
 fn switch_the_rest(
     state: &State,
     (which, by): (&Selection, &Decider),
     stops: bool,
+    marked_early: &[SandboxId],
     switched: &mut Switched,
 ) -> Result<bool> {
     let Some(registry) = Registry::existing(state)? else { return Ok(false) };
-    let records = match which {
-        Selection::One(id) => {
-            Vec::from_iter(registry.find(id)?.filter(|record| record.kind != Kind::Appliance.name()))
-        }
-        _ => registry.list()?,
-    };
+    let records = candidates(&registry, which, stops)?;
     let running: BTreeSet<_> = switched.sandboxes.keys().cloned().collect();
     let mut marked = Vec::new();
-    for record in
-        records.iter().filter(|record| which.has(&record.id, &record.labels) && !running.contains(&record.id))
-    {
+    for record in records.iter().filter(|record| !running.contains(&record.id)) {
         let id: SandboxId = record.id.parse().map_err(Error::msg)?;
-        if state.is_stopped(&id) != stops || matches!(which, Selection::One(_)) {
-            marked.push(id.clone());
+        if state.is_stopped(&id) != stops || matches!(which, Selection::One(_)) || marked_early.contains(&id)
+        {
             if record.status == Standing::Open && !switched.failures.is_empty() {
-                switched.failures.push(anyhow::anyhow!("{id} is running, and has not confirmed"));
+                // A resume that failed must not take effect at the next restart.
+                if stops {
+                    switched.failures.push(anyhow::anyhow!(
+                        "{id} is marked as stopped, but its instance has not confirmed the cut"
+                    ));
+                    marked.push(id);
+                }
                 continue;
             }
+            marked.push(id);
             switched.sandboxes.insert(record.id.clone(), false);
         }
     }
     if !marked.is_empty() {
-        let undo = |_: &_| switched.sandboxes.retain(|id, _| running.contains(id));
+        let were_stopped = Vec::from_iter(marked.iter().filter(|id| !stops && state.is_stopped(id)).cloned());
+        let undo = |_: &_| {
+            switched.sandboxes.retain(|id, _| running.contains(id));
+            _ = state.set_stopped(&were_stopped, true);
+        };
         state.set_stopped(&marked, stops).inspect_err(undo).context("could not mark them")?;
     }
     // A running sandbox's trace has this too, and a stop holds without it.

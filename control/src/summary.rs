@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
-use outgate_policy::{Reason, Target};
-use outgate_trace::{Event, Outcome, Role, SandboxId};
+use outgate_trace::{Event, GLASS_EVENT, Outcome, Role, SandboxId};
 use outgate_upload_broker::Artifact;
 use serde::Serialize;
 
 use crate::State;
-use crate::supervisor::GLASS_EVENT;
+use crate::counts::{Attempts, Class, Counts, attempted_name};
+use crate::receipt::host_of;
 
 /// The sandbox chooses the targets, so it must not decide how much memory their list takes.
 const MAX_LISTED: usize = 10_000;
@@ -19,7 +19,16 @@ pub struct Summary {
     pub hosts: BTreeSet<String>,
     pub requests: u64,
     pub bytes_out: u64,
+    /// Hosts that were looked up or dialled outside, and never reached.
+    pub attempted: BTreeSet<String>,
+    /// Connections from the host to a port that `run` published.
+    pub visits: u64,
     pub packages: BTreeSet<String>,
+    /// Everything that the package broker served or asked a registry for, listings too.
+    pub package_requests: u64,
+    /// Everything that the upload broker admitted, finished or not.
+    pub upload_requests: u64,
+    pub counts: Counts,
     pub uploads: u64,
     pub uploaded_bytes: u64,
     /// How many uploads have each verdict, and how many the policy `released`.
@@ -29,7 +38,7 @@ pub struct Summary {
     pub unreached: BTreeSet<String>,
     /// Each time that an operator opened what the policy doesn't allow: what, who and why.
     pub break_glass: Vec<String>,
-    /// In the order in which each first happened.
+    /// In the order in which each first happened. Those of `fetch.quiet` are left out.
     pub refusals: Vec<Refused>,
     /// Refusals of further targets, once the list is full.
     pub unlisted: u64,
@@ -51,37 +60,68 @@ pub struct Refused {
 
 impl Summary {
     pub fn read(state: &State, id: &SandboxId) -> Result<Self> {
-        let (mut summary, mut positions) = (Self::default(), HashMap::new());
-        let mut has_search_list = true;
+        let mut summary = Self::default();
+        let mut positions: HashMap<_, usize> = HashMap::new();
+        let mut attempts = Attempts::default();
+        // The hosts of requests that have no end yet, by request.
+        let mut unended = HashMap::new();
         for event in state.evidence().events(id, &Role::ALL)? {
-            let event = event?;
-            summary.count(&event);
-            // Every look-up in a Kubernetes pod misses on the search suffixes first. `run` sets none.
-            has_search_list &= !(event.broker == Role::Control && event.detail.contains_key("command"));
-            let is_search_miss = has_search_list && event.reason == Reason::SearchSuffix.code();
-            if matches!(event.outcome, Outcome::Deny | Outcome::Error) && !is_search_miss {
-                let key = (event.broker, event.target.clone(), event.reason.clone());
-                match positions.get(&key).and_then(|position: &usize| summary.refusals.get_mut(*position)) {
-                    Some(known) => known.count += 1,
-                    None if positions.len() == MAX_LISTED => summary.unlisted += 1,
-                    None => {
-                        positions.insert(key, summary.refusals.len());
-                        summary.refusals.push(Refused::from(event));
-                    }
+            let mut event = event?;
+            summary.count(&event, &mut unended);
+            attempts.note_opening(&event);
+            let Some(class) = attempts.classify(&event) else { continue };
+            summary.counts.add(class);
+            if matches!(class, Class::Quiet | Class::Hold | Class::OriginError) {
+                continue;
+            }
+            event.target = attempted_name(&event).to_owned();
+            let key = (event.broker, event.target.clone(), event.reason.clone());
+            match positions.get(&key).and_then(|position| summary.refusals.get_mut(*position)) {
+                Some(known) => known.count += 1,
+                None if positions.len() == MAX_LISTED => summary.unlisted += 1,
+                None => {
+                    positions.insert(key, summary.refusals.len());
+                    summary.refusals.push(Refused::from(event));
                 }
             }
         }
+        // Their broker died, so they may have been reached.
+        summary.requests += unended.len() as u64;
+        summary.hosts.extend(unended.into_values().flatten());
+        summary.attempted.retain(|host| !summary.hosts.contains(host));
         Ok(summary)
     }
 
-    fn count(&mut self, event: &Event) {
-        if event.event == "fetch.end" {
-            self.bytes_out += event.bytes_out;
-            if event.text("address").is_some() {
-                self.requests += 1;
-                self.hosts
-                    .extend(Target::parse(&event.target).map(|target| target.destination.host.to_string()));
+    fn count(&mut self, event: &Event, unended: &mut HashMap<String, Option<String>>) {
+        let is_allowed = event.outcome == Outcome::Allow;
+        match event.event.as_str() {
+            "fetch.tunnel" if is_allowed && event.text("entrance") == Some("publish") => self.visits += 1,
+            "fetch.request" | "fetch.tunnel" if is_allowed => {
+                unended.insert(event.request.clone(), host_of(&event.target));
             }
+            "fetch.end" => {
+                self.bytes_out += event.bytes_out;
+                match unended.remove(&event.request) {
+                    Some(host) if event.text("address").is_some() => {
+                        self.requests += 1;
+                        self.hosts.extend(host);
+                    }
+                    Some(host) => self.attempted.extend(host.filter(|_| self.attempted.len() < MAX_LISTED)),
+                    None => {}
+                }
+            }
+            "dns.query"
+                if is_allowed
+                    && !event.detail.contains_key("addresses")
+                    && self.attempted.len() < MAX_LISTED =>
+            {
+                self.attempted.insert(event.target.clone());
+            }
+            "pkg.metadata" | "pkg.download" | "pkg.request" if is_allowed => self.package_requests += 1,
+            name if is_allowed && name.starts_with("upload.") && name != "upload.end" => {
+                self.upload_requests += 1
+            }
+            _ => {}
         }
         if event.broker == Role::Control && event.event == GLASS_EVENT {
             let text = |key| event.text(key).unwrap_or_default();
@@ -95,8 +135,8 @@ impl Summary {
         let is_for_fetch = event.rule.as_ref().is_some_and(|rule| rule.contains("fetch.allow["));
         if event.reason == "steered" && is_for_fetch && self.unreached.len() < MAX_LISTED {
             self.unreached.insert(event.target.clone());
-        } else if let (Role::FetchBroker, Ok(target)) = (event.broker, Target::parse(&event.target)) {
-            self.unreached.remove(&target.destination.host.to_string());
+        } else if let Some(host) = host_of(&event.target).filter(|_| event.broker == Role::FetchBroker) {
+            self.unreached.remove(&host);
         }
         if event.broker == Role::Control
             && event.event.starts_with("artifact.")

@@ -120,7 +120,12 @@ impl DnsResolver {
                 Some((host, rule)) => {
                     self.steer(&question, host, NameDecision::Fetch(Some(&rule)), (entry, transport))
                 }
-                None => Err(self.sandbox.refuse(entry, refusal)),
+                None => {
+                    let record_type = question.kind().to_string();
+                    let refusal =
+                        self.sandbox.profile.unless_housekeeping(&entry.target, &record_type, refusal);
+                    Err(self.sandbox.refuse(entry, refusal))
+                }
             },
             (Ok((host, NameDecision::Allowed(rule))), Some(family)) if self.asks_upstream_for(host) => {
                 match self.admit(entry, host, rule, family) {

@@ -96,7 +96,7 @@ pub(crate) fn resolved(question: &Question, found: Result<Option<Vec<IpAddr>>, R
 /// A denied name gets NXDOMAIN for every type: musl ignores REFUSED until it times out.
 pub(crate) fn refuse(question: &Question, refusal: &Refusal) -> Option<Vec<u8>> {
     let may_pass = matches!(refusal.reason, Reason::TraceFull | Reason::TooManyConnections);
-    let is_denial = refusal.reason.fault().is_denial() && !may_pass;
+    let is_denial = refusal.reason.is_denial() && !may_pass;
     refuse_with(question, refusal, if is_denial { ResponseCode::NXDomain } else { ResponseCode::ServFail })
 }
 

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage,
 };
@@ -67,6 +68,21 @@ impl Channel {
             })?;
         }
         Ok(())
+    }
+
+    /// Waits until there is something to receive, and fails if the peer is silent for this many seconds.
+    ///
+    /// The seconds are counted one by one, so that a pause of the whole machine counts as one.
+    pub fn await_message(&self, seconds: u32) -> io::Result<()> {
+        let second = Timespec { tv_sec: 1, tv_nsec: 0 };
+        for _ in 0..seconds {
+            if rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&second)))?
+                > 0
+            {
+                return Ok(());
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::TimedOut, format!("it was silent for {seconds} seconds")))
     }
 
     /// From a peer that is trusted.

@@ -48,6 +48,11 @@ fn start(channel: &Channel) -> io::Result<(Supervisor, Pid, Relays)> {
         _ => forbidden(&error),
     })?;
 
+    // glibc would take the rest of the name for a domain to search.
+    if let Some((first_label, _)) = rustix::system::uname().nodename().to_string_lossy().split_once('.') {
+        rustix::system::sethostname(first_label.as_bytes()).doing("set the host name")?;
+    }
+
     // In a script or a pipeline on a terminal, the command stays in our process group, so that Ctrl-C
     // reaches them all.
     let shares_group = !caller.lends_terminal && File::open("/dev/tty").is_ok();

@@ -27,6 +27,7 @@ mod supervise;
 #[allow(unsafe_code)]
 mod sys;
 mod terminal;
+mod throttle;
 mod usage;
 
 use std::fmt::Display;
@@ -46,6 +47,7 @@ pub use rejections::{Rejection, RejectionKind};
 pub use sandbox::{Ended, Handles, INIT_COMMAND, Observations, Report, Sandbox};
 pub use socket::Socket;
 pub use sys::keep_descriptors_private;
+pub use throttle::{MAX_THROTTLED, THROTTLE_FACTOR, is_queue_half_full, throttle_senders};
 
 /// Says which step failed, since an errno alone helps nobody.
 trait Doing<T> {

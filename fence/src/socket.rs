@@ -11,6 +11,8 @@ use crate::{Doing, LOCAL_IPV6, RejectionKind};
 
 /// The standard backlog of 128 drops connections when an installer opens hundreds at once.
 const BACKLOG: i32 = 4096;
+/// The kernel doubles it, which makes room for about 5,000 DNS questions.
+const RECEIVE_QUEUE_BYTES: usize = 2 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Socket {
@@ -37,7 +39,11 @@ impl Socket {
     pub fn bind(self) -> io::Result<OwnedFd> {
         match self {
             Self::Udp(address) => {
-                UdpSocket::bind(address).map(OwnedFd::from).doing(format_args!("listen on {address}"))
+                let socket = UdpSocket::bind(address).doing(format_args!("listen on {address}"))?;
+                // Only root may pass `net.core.rmem_max`.
+                _ = sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_QUEUE_BYTES)
+                    .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, RECEIVE_QUEUE_BYTES));
+                Ok(socket.into())
             }
             Self::Tcp(address) | Self::Forwarded(address) => {
                 listen(address).doing(format_args!("listen on {address}"))

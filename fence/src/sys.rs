@@ -140,6 +140,23 @@ pub(crate) fn attach_socket_filter(socket: BorrowedFd<'_>, steps: &[libc::sock_f
     .map(drop)
 }
 
+/// How many bytes wait in the socket's receive queue, and how many it may hold.
+pub(crate) fn receive_queue(socket: BorrowedFd<'_>) -> io::Result<[u32; 2]> {
+    let mut counters = [0; 2];
+    let mut size = size_of_val(&counters) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `size` bytes to `counters`, and any bytes are valid there.
+    check(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            counters.as_mut_ptr().cast(),
+            &raw mut size,
+        )
+    })
+    .map(|_| counters)
+}
+
 /// Installs a seccomp filter, and returns the descriptor on which its notifications arrive.
 pub(crate) fn install_seccomp_listener(steps: &[libc::sock_filter]) -> io::Result<OwnedFd> {
     let program = program_of(steps);

@@ -67,6 +67,7 @@ fn grpc_status(refusal: &Refusal, line: &str) -> impl Iterator<Item = (HeaderNam
     const RESOURCE_EXHAUSTED: &str = "8";
     const UNAVAILABLE: &str = "14";
     let code = match refusal.reason.fault() {
+        _ if refusal.reason == Reason::NoSuchHost => UNAVAILABLE,
         Fault::Policy | Fault::Sandbox => PERMISSION_DENIED,
         Fault::Budget => RESOURCE_EXHAUSTED,
         Fault::Upstream | Fault::Broker => UNAVAILABLE,

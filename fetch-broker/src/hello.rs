@@ -48,7 +48,7 @@ pub(crate) async fn read(
 pub(crate) async fn send_alert(client: &mut Client, refusal: &Refusal) {
     const ACCESS_DENIED: u8 = 49;
     const INTERNAL_ERROR: u8 = 80;
-    let description = if refusal.reason.fault().is_denial() { ACCESS_DENIED } else { INTERNAL_ERROR };
+    let description = if refusal.reason.is_denial() { ACCESS_DENIED } else { INTERNAL_ERROR };
     // The refusal is recorded whether or not the client is still there to hear it.
     _ = client.write_all(&[0x15, 3, 3, 0, 2, 2, description]).await;
 }

@@ -19,6 +19,7 @@ mod git;
 mod headers;
 mod hello;
 mod host_ports;
+mod json_check;
 mod no_route;
 mod outgoing;
 mod pool;
@@ -43,6 +44,7 @@ use outgate_trace::{Event, Role};
 use parking_lot::Mutex;
 
 use crate::admit::Allowances;
+use crate::json_check::JsonChecks;
 use crate::no_route::Attempts;
 use crate::redirect::Redirects;
 use crate::screen::Buffers;
@@ -57,6 +59,7 @@ pub struct FetchBroker {
     allowances: Arc<Mutex<Allowances>>,
     redirects: Redirects,
     buffers: Buffers,
+    json_checks: JsonChecks,
     /// The ports that the policy names.
     ports: BTreeSet<u16>,
     /// By the address that each is steered to.
@@ -82,7 +85,7 @@ impl Service for FetchBroker {
 
     fn renew(&self, context: Context, (): &()) -> io::Result<Self> {
         let next = Self::new(context, self.allowances.clone(), self.redirects.clone(), self.buffers.clone());
-        Ok(Self { no_route: self.no_route.clone(), ..next })
+        Ok(Self { no_route: self.no_route.clone(), json_checks: self.json_checks.clone(), ..next })
     }
 
     fn sandbox(&self) -> &Arc<Sandbox> {
@@ -129,6 +132,7 @@ impl FetchBroker {
             tcp_hosts: tcp_hosts.collect(),
             host_ports: fetch_doors.host_ports,
             no_route: Arc::default(),
+            json_checks: JsonChecks::new(),
             token: Token::new(fetch_doors.token_sha256),
             allowances,
             redirects,

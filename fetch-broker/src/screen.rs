@@ -1,7 +1,6 @@
 //! Judges one request whole: its line, its keys, and as much of its body as the rule must see.
 //! Nothing here sends anything.
 
-use std::io::Read;
 use std::sync::Arc;
 
 use hyper::body::{Body as _, Bytes};
@@ -9,21 +8,20 @@ use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, Heade
 use hyper::http::request::Parts;
 use outgate_brokers::http::Inbound;
 use outgate_brokers::{Granted, Scrubber, Secrets};
-use outgate_policy::{
-    Ask, Credential, GitRequest, JsonFilter, Reason, Refusal, Request, Scheme, Size, Target,
-};
+use outgate_policy::{Ask, Credential, GitRequest, Reason, Refusal, Request, Rule, Scheme, Size, Target};
 use outgate_trace::{Entry, shorten};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::admit::Verdict;
 use crate::cap::Cap;
 use crate::git::{Commands, MAX_COMMANDS};
+use crate::json_check::{JsonBody, unreadable};
 use crate::{FetchBroker, headers};
 
 /// For a rule with `deny_json` and no `max_request`. Model APIs take no more.
 const MAX_JSON: Size = Size::mib(32);
 /// What all of a sandbox's requests together may have in memory. Further ones wait their turn.
-const MAX_BUFFERED: Size = Size::mib(256);
+const MAX_BUFFERED: Size = Size::mib(64);
 const MAX_RECORDED_REFS: usize = 50;
 
 /// A request as it came.
@@ -89,8 +87,8 @@ impl FetchBroker {
                 .try_for_each(|(name, value)| keys.check_header(name.as_str(), value.as_bytes()))?;
         }
         cap.check(body.size_hint().lower())?;
-        if let Some(filter) = rule.deny_json.as_ref().filter(|_| has_body) {
-            Box::pin(self.check_json(filter, &head.headers, body, rule.max_request.unwrap_or(MAX_JSON)))
+        if rule.deny_json.is_some() && has_body {
+            Box::pin(self.check_json(rule, &head.headers, body, rule.max_request.unwrap_or(MAX_JSON)))
                 .await?;
         }
 
@@ -136,7 +134,7 @@ impl FetchBroker {
     /// Holds the body back until all of it has passed.
     async fn check_json(
         &self,
-        filter: &JsonFilter,
+        rule: &Arc<Rule>,
         headers: &HeaderMap,
         body: &mut Inbound,
         limit: Size,
@@ -149,14 +147,9 @@ impl FetchBroker {
             buffer.bytes.extend(data);
         }
         let bytes = buffer.freeze();
-        let check = || match is_gzipped {
-            true => filter.check(&gunzip(&bytes, limit)?),
-            false if bytes.is_empty() => Ok(()),
-            false => filter.check(&bytes),
-        };
-        // A large one takes long enough to hold up the thread's other connections.
-        let is_large = is_gzipped || bytes.len() > 256 << 10;
-        if is_large { tokio::task::block_in_place(check) } else { check() }.map(|()| body.put_back(bytes))
+        self.json_checks.check(rule, JsonBody { bytes: bytes.clone(), is_gzipped }, limit).await?;
+        body.put_back(bytes);
+        Ok(())
     }
 }
 
@@ -192,21 +185,6 @@ fn json_coding(headers: &HeaderMap) -> Result<bool, Refusal> {
         "gzip" => Ok(true),
         _ => Err(unreadable("has a coding other than gzip", "send it uncompressed")),
     }
-}
-
-/// One member and nothing after it, since decoders disagree about what follows.
-fn gunzip(bytes: &[u8], limit: Size) -> Result<Vec<u8>, Refusal> {
-    let (mut decoder, mut plain) = (flate2::bufread::GzDecoder::new(bytes), Vec::new());
-    let read = decoder.by_ref().take(limit.0 + 1).read_to_end(&mut plain);
-    Cap::request(Some(limit)).check(plain.len() as u64)?;
-    match read {
-        Ok(_) if decoder.into_inner().is_empty() => Ok(plain),
-        _ => Err(unreadable("is not one whole gzip stream", "send it uncompressed")),
-    }
-}
-
-fn unreadable(what: &str, fix: &str) -> Refusal {
-    Refusal::new(Reason::BodyUnreadable, format!("the rule checks JSON bodies, and this one {what}"), fix)
 }
 
 #[derive(Clone)]

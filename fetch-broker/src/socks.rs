@@ -122,9 +122,9 @@ fn reply(code: u8) -> Vec<u8> {
 
 fn code_for(refusal: &Refusal) -> u8 {
     match refusal.reason {
-        reason if reason.fault().is_denial() => NOT_ALLOWED,
+        reason if reason.is_denial() => NOT_ALLOWED,
         Reason::UpstreamUnreachable => CONNECTION_REFUSED,
-        Reason::UpstreamUnresolved | Reason::UpstreamTimeout => HOST_UNREACHABLE,
+        Reason::UpstreamUnresolved | Reason::NoSuchHost | Reason::UpstreamTimeout => HOST_UNREACHABLE,
         _ => FAILED,
     }
 }

@@ -106,12 +106,12 @@ impl Report {
     }
 
     fn head(&self) -> Markup {
-        let (Verification { status, events, unsigned, problems }, account) =
+        let (Verification { status, events, unsigned, problems, .. }, account) =
             (&self.verification, &self.account);
         let (tone, standing) = match status {
             Status::Sealed => ("pass", "trace verified and sealed".to_owned()),
             Status::Open => ("warn", format!("trace verified, still open, {unsigned} events unsigned")),
-            Status::Torn => ("warn", format!("trace verified up to a crash, {unsigned} events unsigned")),
+            Status::Torn => ("fail", format!("TRACE TORN: never sealed, {unsigned} events unsigned")),
             Status::Altered => ("fail", "TRACE ALTERED".to_owned()),
         };
         let pairs = |key: &str| {
@@ -143,6 +143,7 @@ impl Report {
             ("denials", "denials"),
             ("budgets_exhausted", "over a budget"),
             ("holds", "held for a person"),
+            ("origin_errors", "errors from origins"),
             ("upstream_failures", "upstream failures"),
             ("broker_failures", "broker failures"),
         ];

@@ -36,9 +36,7 @@ impl Depot {
         let mut offer = match self.unpinned(source, name, reach).await {
             Ok(offer) => offer,
             Err(refusal) if pinned.is_empty() => return Err(refusal),
-            Err(refusal)
-                if refusal.reason.fault().is_denial() || refusal.reason == Reason::PackageNotFound =>
-            {
+            Err(refusal) if refusal.reason.is_denial() || refusal.reason == Reason::PackageNotFound => {
                 Catalogue::default()
             }
             Err(refusal) => return Err(refusal),

@@ -43,27 +43,35 @@ pub struct Guard<'a> {
     rule: &'a str,
     /// `None` opens every range that can be opened.
     opened: Option<&'a [IpNet]>,
+    /// Whether the sandbox chose the name, as it does under a wildcard.
+    pub sandbox_chose_name: bool,
 }
 
 impl<'a> Guard<'a> {
     pub fn for_rule(profile: &'a Profile, rule: &'a Rule, own: &'a OwnAddresses) -> Self {
-        Self { profile: Some(profile), own, rule: &rule.id, opened: Some(&rule.addresses) }
+        Self {
+            profile: Some(profile),
+            own,
+            rule: &rule.id,
+            opened: Some(&rule.addresses),
+            sandbox_chose_name: rule.host.is_wildcard(),
+        }
     }
 
     /// A company mirror is usually on a private network. The operator named its exact host and the
     /// sandbox chooses none of the request, so a registry needs no `addresses`.
     pub fn for_registry(profile: &'a Profile, registry: &'a Registry, own: &'a OwnAddresses) -> Self {
-        Self { profile: Some(profile), own, rule: &registry.id, opened: None }
+        Self { profile: Some(profile), own, rule: &registry.id, opened: None, sandbox_chose_name: false }
     }
 
     /// For a port of the host's loopback that the operator forwarded.
     pub fn for_host_port(profile: &'a Profile, own: &'a OwnAddresses) -> Self {
-        Self { profile: Some(profile), own, rule: "run.forward", opened: None }
+        Self { profile: Some(profile), own, rule: "run.forward", opened: None, sandbox_chose_name: false }
     }
 
     /// For a bucket to release to, or clamd. They are often private, and denied to the sandbox itself.
     pub fn for_operator(own: &'a OwnAddresses) -> Self {
-        Self { profile: None, own, rule: "the policy", opened: None }
+        Self { profile: None, own, rule: "the policy", opened: None, sandbox_chose_name: false }
     }
 
     /// The parent proxy is the operator's choice too, and no deny of the sandbox's is about it.

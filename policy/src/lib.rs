@@ -12,6 +12,7 @@ mod fetch;
 mod file;
 mod hold;
 mod host;
+mod housekeeping;
 mod lint;
 mod model;
 mod packages;
@@ -29,12 +30,13 @@ pub use control::{Api, Approvals, Recipient, RemoteApi};
 pub use decide::NameDecision;
 pub use error::Diagnostic;
 pub use fetch::{
-    Ask, GitRequest, GitRule, JsonFilter, Keys, Push, RefUpdate, Request, Rule, could_be_a_push,
+    Ask, GitRequest, GitRule, JsonFilter, Keys, Push, RefUpdate, Request, Rule, could_be_a_push, is_quiet,
     is_stopping_tripwire, is_tripwire, needs_tls,
 };
 pub use file::schema;
 pub use hold::{GlassScope, Hold, HoldKind};
 pub use host::{FETCH_NAME, Host, HostPattern, PACKAGES_NAME, UPLOAD_NAME};
+pub use housekeeping::without_service_labels;
 pub use lint::{Channel, Finding};
 pub use model::{Credential, DEFAULT_PROFILE, Limits, Listen, Policy, Profile, SecretSource};
 pub use packages::{

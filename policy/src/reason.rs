@@ -7,7 +7,7 @@ use std::fmt;
 pub enum Fault {
     /// The policy doesn't allow it.
     Policy,
-    /// The sandbox sent something malformed, or gave up.
+    /// The sandbox sent something malformed, asked for what doesn't exist, or gave up.
     Sandbox,
     /// The sandbox used up one of its limits.
     Budget,
@@ -25,9 +25,13 @@ impl Fault {
             Self::Broker => "broker",
         }
     }
+}
 
+impl Reason {
+    /// Whether Outgate itself said no. Otherwise something failed, or what was asked for doesn't exist.
     pub fn is_denial(self) -> bool {
-        !matches!(self, Self::Upstream | Self::Broker)
+        !matches!(self.fault(), Fault::Upstream | Fault::Broker)
+            && !matches!(self, Self::PackageNotFound | Self::NoSuchHost)
     }
 }
 
@@ -78,6 +82,7 @@ reasons! {
     OwnAddress "own-address" Policy 403,
     NoRoute "no-route" Policy 403,
     SearchSuffix "search-suffix" Policy 403,
+    Housekeeping "housekeeping" Policy 403,
     NotSupported "not-supported" Policy 403,
     PackageNotPinned "package-not-pinned" Policy 403,
     HashMismatch "hash-mismatch" Policy 403,
@@ -125,6 +130,8 @@ reasons! {
     HeadersTooLarge "headers-too-large" Sandbox 431,
     TooSlow "too-slow" Sandbox 408,
     ClientGone "client-gone" Sandbox 400,
+    PackageNotFound "package-not-found" Sandbox 404,
+    NoSuchHost "no-such-host" Sandbox 502,
     BudgetExhausted "budget-exhausted" Budget 403,
     TooManyNames "too-many-names" Budget 403,
     RateExceeded "rate-exceeded" Budget 429,
@@ -138,7 +145,6 @@ reasons! {
     TooManyParts "too-many-parts" Budget 413,
     TooManyApprovals "too-many-approvals" Budget 429,
     TraceFull "trace-full" Budget 403,
-    PackageNotFound "package-not-found" Upstream 404,
     UpstreamUnresolved "upstream-unresolved" Upstream 502,
     UpstreamUnreachable "upstream-unreachable" Upstream 502,
     UpstreamTls "upstream-tls" Upstream 502,

@@ -25,7 +25,7 @@ pub(crate) fn run(settings: &Settings, command: &ArtifactsCommand) -> Result<Ans
     match command {
         ArtifactsCommand::List { id: None } => list_waiting(settings),
         ArtifactsCommand::List { id: Some(id) } => crate::trace::if_sound(settings, id, |state| {
-            print_rows(settings, id, &scanned_items(state, id)?).map(|()| Answer::Yes)
+            print_rows(settings, id, &scanned_items(settings, state, id)?).map(|()| Answer::Yes)
         }),
         ArtifactsCommand::Show { id, chosen } => {
             crate::trace::if_sound(settings, id, |state| show::run(settings, state, id, chosen))
@@ -67,15 +67,22 @@ impl<'a> Row<'a> {
     }
 }
 
-fn scanned_items(state: &State, id: &SandboxId) -> Result<Vec<Item>> {
+fn open(settings: &Settings, state: &State, id: &SandboxId) -> Result<Catalogue> {
     let mut catalogue = Catalogue::open(state, id)?;
+    catalogue.offer_key_file(settings.signing_key_file());
+    Ok(catalogue)
+}
+
+fn scanned_items(settings: &Settings, state: &State, id: &SandboxId) -> Result<Vec<Item>> {
+    let mut catalogue = open(settings, state, id)?;
     let mut items = catalogue.items()?;
     items.iter_mut().try_for_each(|item| catalogue.scan_if_pending(item)).map(|()| items)
 }
 
 /// Those that still have files in the quarantine, the oldest first.
 fn sandboxes_with_files(state: &State) -> Result<Vec<SandboxId>> {
-    let records = Registry::existing(state)?.map(|registry| registry.list()).transpose()?;
+    let records =
+        Registry::existing(state)?.map(|registry| registry.list(&Default::default())).transpose()?;
     let ids = records.into_iter().flatten().filter_map(|record| record.id.parse().ok());
     Ok(ids.filter(|id| state.artifacts().files(id).exists()).collect())
 }
@@ -84,7 +91,7 @@ fn list_waiting(settings: &Settings) -> Result<Answer> {
     let mut answer = Answer::Yes;
     for id in sandboxes_with_files(&settings.read_state()?)? {
         let listed = crate::trace::if_sound(settings, &id, |state| {
-            let mut items = scanned_items(state, &id)?;
+            let mut items = scanned_items(settings, state, &id)?;
             items.retain(|item| item.status() == ItemStatus::Quarantined);
             if !items.is_empty() && !settings.json {
                 output::line(format_args!("sandbox {id}"))?;
@@ -126,7 +133,7 @@ fn open_if_sound(settings: &Settings, id: &SandboxId) -> Result<Option<(State, C
         output::note(format_args!("nothing was done: the trace doesn't verify; see `{command}`"));
         return Ok(None);
     }
-    Catalogue::open(&state, id).map(|catalogue| Some((state, catalogue)))
+    open(settings, &state, id).map(|catalogue| Some((state, catalogue)))
 }
 
 fn frozen(settings: &Settings, id: &SandboxId) -> Answer {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use outgate_control::{Catalogue, Item, Purged};
+use outgate_control::{Item, Purged};
 use outgate_policy::Size;
 use outgate_trace::{SandboxId, timestamp};
 
@@ -20,7 +20,7 @@ pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<Answe
     let results: Vec<Result<Purged>> = match (&options.id, options.older_than) {
         (Some(id), _) if state.is_stopped(id) => return Ok(super::frozen(settings, id)),
         (Some(id), _) => {
-            let mut catalogue = Catalogue::open(&settings.find_sandbox(id)?.0, id)?;
+            let mut catalogue = super::open(settings, &settings.find_sandbox(id)?.0, id)?;
             let chosen = choose(settings, id, catalogue.items()?, &options.chosen, Ambiguity::Refused)?;
             let ids: HashSet<_> = chosen.into_iter().map(|item| item.artifact.id).collect();
             vec![Ok((id.clone(), catalogue.purge(|item| ids.contains(&item.artifact.id), false, &by)?))]
@@ -28,8 +28,11 @@ pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<Answe
         (None, Some(age)) => {
             let before = timestamp(SystemTime::now() - age);
             let purge = |id: SandboxId| {
-                let purged =
-                    Catalogue::open(&state, &id)?.purge(|item| item.artifact.time <= before, true, &by)?;
+                let purged = super::open(settings, &state, &id)?.purge(
+                    |item| item.artifact.time <= before,
+                    true,
+                    &by,
+                )?;
                 Ok((id, purged))
             };
             super::sandboxes_with_files(&state)?.into_iter().map(purge).collect()

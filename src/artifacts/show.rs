@@ -1,7 +1,7 @@
 //! `artifacts show`.
 
 use anyhow::Result;
-use outgate_control::{Catalogue, Decision, Item, State};
+use outgate_control::{Decision, Item, State};
 use outgate_policy::Size;
 use outgate_trace::SandboxId;
 use outgate_workers::{Preview, Report};
@@ -13,7 +13,7 @@ use crate::output::{self, count};
 use crate::settings::Settings;
 
 pub(super) fn run(settings: &Settings, state: &State, id: &SandboxId, chosen: &[String]) -> Result<Answer> {
-    let mut catalogue = Catalogue::open(state, id)?;
+    let mut catalogue = super::open(settings, state, id)?;
     let items = choose(settings, id, catalogue.items()?, chosen, Ambiguity::Allowed)?;
     for (position, mut item) in items.into_iter().enumerate() {
         catalogue.scan_if_pending(&mut item)?;
@@ -96,5 +96,6 @@ fn outcome(decision: &Decision) -> String {
         (None, None, _) => String::new(),
     };
     let note = decision.note.as_ref().map(|note| format!(": {note}")).unwrap_or_default();
-    format!("by {} at {}{place}{note}", decision.operator, decision.time)
+    let unsigned = if decision.signed { "" } else { " (not signed)" };
+    format!("by {} at {}{unsigned}{place}{note}", decision.operator, decision.time)
 }

@@ -208,7 +208,9 @@ pub(crate) enum TraceCommand {
     },
     /// Explain each refusal, and what would allow it
     Why { id: SandboxId },
-    /// Check the chains against their signed heads
+    /// Print the signed scans, releases, late answers and accepted changes
+    Decisions { id: SandboxId },
+    /// Check a sandbox's evidence against its signatures
     #[command(group(ArgGroup::new("what").required(true)))]
     Verify {
         #[arg(group = "what")]
@@ -223,7 +225,7 @@ pub(crate) enum TraceCommand {
         #[arg(long, value_name = "PUBLIC")]
         key: Option<String>,
     },
-    /// Put a sandbox's trace, heads and receipt in one signed file
+    /// Put a sandbox's trace, receipt and decisions in one signed file
     Export {
         id: SandboxId,
         /// [default: standard output]

@@ -15,7 +15,14 @@ pub(crate) enum SandboxCommand {
     #[command(after_help = "Prints its ID, and after that its token or claim if it has no --address.")]
     Open(Open),
     /// List the sandboxes in the state folder, oldest first
-    List,
+    List {
+        /// Only those that have this label. Give it again to require several
+        #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+        labels: Vec<(String, String)>,
+        /// Only those with this status
+        #[arg(long, value_parser = ["open", "closed", "paused", "abandoned"])]
+        status: Option<String>,
+    },
     /// Give a running sandbox another profile, and cut what that doesn't allow
     Switch { id: SandboxId, profile: String },
     /// Name the step that a running sandbox's later events belong to

@@ -160,8 +160,10 @@ fn hand_back(broker: SocketAddr) -> Result<[Scene; 2]> {
 /// The tampering is done to a copy in `scratch`.
 pub(super) fn evidence_scenes(settings: &Settings, id: &SandboxId, scratch: &Path) -> Result<[Scene; 2]> {
     let (state, record) = settings.find_sandbox(id)?;
-    let (sound, refusals) =
-        (verify(&state, id, record.as_ref(), None)?, Summary::read(&state, id)?.refusals.len());
+    let (sound, refusals) = (
+        verify(&state, id, record.as_ref(), None, outgate_control::Depth::Everything)?,
+        Summary::read(&state, id)?.refusals.len(),
+    );
 
     let copy = State::create(&scratch.join("copy"))?;
     let (original, forged) = (state.evidence(), copy.evidence());
@@ -173,7 +175,7 @@ pub(super) fn evidence_scenes(settings: &Settings, id: &SandboxId, scratch: &Pat
             if role == Role::DnsResolver { text.replace("paste.test", "docs.test") } else { text },
         )?;
     }
-    let altered = verify(&copy, id, record.as_ref(), None)?;
+    let altered = verify(&copy, id, record.as_ref(), None, outgate_control::Depth::Everything)?;
     let finding = altered
         .problems
         .first()

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Registry};
+use outgate_control::{BadInput, DecisionLog, Registry, SignedDecision, is_bad_input};
 use outgate_pkg_broker::Listing;
 use outgate_policy::decode_text;
 use outgate_trace::sha256_hex;
@@ -63,7 +63,7 @@ pub(crate) fn accept_lockfiles(settings: &Settings, options: &Accept) -> Result<
     for change in &changes {
         let row = show(settings, &registry, change)?;
         if !options.dry_run {
-            record(&registry, change)?;
+            record(settings, &registry, change)?;
         }
         match settings.json {
             true => output::json(&with(row, json!({ "accepted": !options.dry_run })))?,
@@ -96,7 +96,7 @@ pub(crate) fn accept_policy(settings: &Settings, is_dry_run: bool) -> Result<Ans
         reach.iter().try_for_each(|line| output::line(format_args!("  {line}")))?;
     }
     if !is_dry_run {
-        change.iter().try_for_each(|change| record(&registry, change))?;
+        change.iter().try_for_each(|change| record(settings, &registry, change))?;
         registry.accept_policy(&path, &sha256, &reach, &operator())?;
     }
     let is_waiting = change.is_some() || !unaccepted.is_empty();
@@ -134,8 +134,25 @@ fn with(row: Value, more: Value) -> Value {
     crate::run::detail(row).into_iter().chain(crate::run::detail(more)).collect()
 }
 
-fn record(registry: &Registry, change: &Change) -> Result<()> {
+fn record(settings: &Settings, registry: &Registry, change: &Change) -> Result<()> {
     let Current { contents, digest } = &change.now;
+    let decision = SignedDecision::Accept {
+        path: change.path.clone(),
+        before: change.before.clone(),
+        after: digest.clone(),
+        operator: operator(),
+    };
+    for id in change.sandboxes.iter().filter_map(|sandbox| sandbox.parse().ok()) {
+        let mut decisions = DecisionLog::open(registry, &id)?;
+        decisions.offer_key_file(settings.signing_key_file());
+        // A sandbox whose key or evidence has gone must not keep the project's files from being used for good.
+        match decisions.record(registry, &decision) {
+            Err(error) if is_bad_input(&error) => {
+                output::note(format_args!("warning: this is not in the signed decisions of {id}: {error}"));
+            }
+            recorded => recorded?,
+        }
+    }
     registry.together(|| {
         for watch in &change.watches {
             registry.accept(watch, digest, contents.as_deref(), &operator())?;

@@ -95,7 +95,8 @@ fn confined_depot(
 /// `None`, after a message, if the trace was altered: pins or a bill made from it would look true.
 fn used(settings: &Settings, id: &SandboxId) -> Result<Option<Used>> {
     let (state, record) = settings.find_trace(id)?;
-    let status = crate::trace::verify(&state, id, record.as_ref(), None)?.status;
+    let status =
+        crate::trace::verify(&state, id, record.as_ref(), None, outgate_control::Depth::Signed)?.status;
     if status == outgate_trace::Status::Altered {
         output::note(format_args!(
             "this trace was altered; see `{}`",

@@ -31,7 +31,7 @@ pub(super) fn run(settings: &Settings, options: &Stage) -> Result<Answer> {
             (total.fetched + staged.fetched, total.already_stored + staged.already_stored);
         total.bytes += staged.bytes;
         if let Some(refusal) = &staged.refusal {
-            *(if refusal.reason.fault().is_denial() { &mut denied } else { &mut failed }) += 1;
+            *(if refusal.reason.is_denial() { &mut denied } else { &mut failed }) += 1;
             bar.suspend(|| output::note(format_args!("{}: {refusal}", staged.package)));
         }
         if settings.json {

@@ -97,7 +97,10 @@ impl Suggestions {
         {
             self.redirected_by.insert(next.destination.host.to_string(), rule.clone());
         }
-        if event.outcome != Outcome::Deny || event.reason == Reason::SearchSuffix.code() {
+        let needs_no_rule =
+            [Reason::SearchSuffix, Reason::Housekeeping].iter().any(|reason| reason.code() == event.reason)
+                || event.rule.as_ref().is_some_and(|rule| outgate_policy::is_quiet(&event.reason, rule));
+        if event.outcome != Outcome::Deny || needs_no_rule {
             return;
         }
         let lacks_a_rule = LACKING_A_RULE.iter().any(|reason| reason.code() == event.reason);

@@ -21,7 +21,7 @@ use anyhow::Result;
 use outgate_brokers::{Process, start_witness};
 use outgate_control::{BadInput, Detail, Instance, Kind, Launcher, State};
 use outgate_fence::{ControlGroup, Ended, Inside, Limits, Observations, Plan, Sandbox, Socket, Start};
-use outgate_trace::{Outcome, Role, SandboxId};
+use outgate_trace::{Role, SandboxId};
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::SignalsInfo;
@@ -301,9 +301,8 @@ impl Ready<'_> {
 
         let is_saved = outcome.is_some_and(|outcome| outcome.failures.is_empty());
         // A trace that can't be read doesn't show that nothing was refused.
-        let was_refused = summary.is_none_or(|summary| {
-            summary.unlisted > 0 || summary.refusals.iter().any(|refused| refused.outcome == Outcome::Deny)
-        });
+        let was_refused =
+            summary.is_none_or(|summary| summary.counts.denials + summary.counts.budgets_exhausted > 0);
         let answer = match code {
             0 if !is_saved => Answer::Exit(OWN_FAILURE),
             0 if options.fail_on_refusal && was_refused => Answer::No,

@@ -10,7 +10,7 @@ use outgate_policy::decode_text;
 use super::scrubbing::without_secret_values;
 use super::tool_settings::{CONDA, Filter, NPM, PIP, UV};
 use crate::client_settings::BUNDLE_NAME;
-use crate::network::{FENCED_RESOLVER, resolv_conf};
+use crate::network::FENCED_RESOLVER;
 use crate::workspace::{Config, Git};
 
 /// Of /var, only the records of installed packages and what the system derives from them.
@@ -77,10 +77,12 @@ pub(super) fn replacements(git: Option<&Git>, home: &Path) -> Vec<Mount> {
     let read = |path: &Path| fs::read(path).ok().map(|bytes| decode_text(&bytes));
     let host_name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     // A name that has only one kind of address is looked up for the other, and would be refused.
-    let names = format!("localhost {LOOPBACK_NAMES} {host_name}");
+    let first_label = host_name.split_once('.').map(|(label, _)| format!(" {label}")).unwrap_or_default();
+    let names = format!("localhost {LOOPBACK_NAMES} {host_name}{first_label}");
     let hosts = format!("127.0.0.1 {names}\n::1 {names} {LOOPBACK_NAMES_IPV6}\n");
-    let mut texts =
-        vec![(PathBuf::from("/etc/resolv.conf"), resolv_conf(FENCED_RESOLVER)), ("/etc/hosts".into(), hosts)];
+    // The fence takes the domain off the machine's name, so no search list is implied, and no name is asked for twice.
+    let resolver = format!("nameserver {FENCED_RESOLVER}\noptions edns0\n");
+    let mut texts = vec![(PathBuf::from("/etc/resolv.conf"), resolver), ("/etc/hosts".into(), hosts)];
 
     // Any other source of names would go past the resolver.
     let switch = read(Path::new("/etc/nsswitch.conf")).unwrap_or_default();

@@ -50,8 +50,10 @@ impl<R: BufRead> Lines<R> {
                 self.whole_bytes += read;
                 Ok(Some(line))
             }
+            // No writer made this, and no reader takes it for a line of theirs.
             None if read == MAX_LINE_BYTES => {
-                Err(io::Error::new(io::ErrorKind::InvalidData, "a line is over 64 MiB"))
+                self.whole_bytes += read;
+                Ok(Some(&self.line))
             }
             None => {
                 self.torn_bytes = read;

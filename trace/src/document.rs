@@ -17,6 +17,10 @@ pub enum Document {
     /// The first line of an export.
     Bundle,
     Review,
+    /// A line of a sandbox's decisions.
+    Decision,
+    /// A running `control`'s answer to whether a sandbox is open.
+    Attestation,
 }
 
 impl Document {
@@ -25,6 +29,8 @@ impl Document {
             Self::Receipt => "receipt",
             Self::Bundle => "bundle",
             Self::Review => "review",
+            Self::Decision => "decision",
+            Self::Attestation => "attestation",
         }
     }
 

@@ -27,6 +27,19 @@ impl Evidence {
         self.folder(role).join(format!("{sandbox}.jsonl"))
     }
 
+    /// Where the damaged ends of a chain are kept, each under its digest. Those of the heads are with `control`'s.
+    pub fn set_aside_folder(&self, role: Role, sandbox: &SandboxId) -> PathBuf {
+        self.folder(role).join(format!("{sandbox}.damaged"))
+    }
+
+    pub fn decisions_folder(&self) -> PathBuf {
+        self.state.join("decisions")
+    }
+
+    pub fn decisions_file(&self, sandbox: &SandboxId) -> PathBuf {
+        self.decisions_folder().join(format!("{sandbox}.jsonl"))
+    }
+
     pub fn heads_folder(&self) -> PathBuf {
         self.state.join("heads")
     }

@@ -28,13 +28,13 @@ impl Fixture {
             for role in Role::ALL {
                 log.advance(role, &this.append(role, count));
             }
-            log.sign(sealed).unwrap();
+            if sealed { log.seal(None) } else { log.sign() }.unwrap();
         }
         this
     }
 
     fn head_log(&self) -> HeadLog {
-        HeadLog::open(&self.evidence, &self.id, SigningKey::from_pem(&self.pem).unwrap().into()).unwrap()
+        HeadLog::open(&self.evidence, &self.id, SigningKey::from_pem(&self.pem).unwrap().into()).unwrap().0
     }
 
     fn writer(&self, role: Role, signed: &Head) -> std::io::Result<Writer> {
@@ -115,7 +115,7 @@ fn a_rewritten_chain_contradicts_earlier_heads_even_if_its_new_head_is_signed() 
     fs::remove_file(fixture.chain()).unwrap();
     let mut log = fixture.head_log();
     log.advance(Role::FetchBroker, &fixture.append(Role::FetchBroker, 9));
-    log.sign(true).unwrap();
+    log.seal(None).unwrap();
     assert_eq!(fixture.verify(Expected::Sealed).status, Status::Altered);
 }
 

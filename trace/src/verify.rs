@@ -1,24 +1,33 @@
-//! Checks a sandbox's chains against their signed heads.
+//! Checks all the files of a sandbox's evidence against its signatures.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufReader};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::chain::{Lines, follow};
-use crate::heads::Checkpoint;
-use crate::{Document, Evidence, Head, PublicKey, Role, SandboxId};
+use crate::line_file::REPAIR_EVENT;
+use crate::signed::{Cause, SignedHeads};
+use crate::{
+    DecisionChain, Document, Event, Evidence, Head, Problem, PublicKey, Role, SandboxId, copy_hashed,
+    sha256_hex,
+};
 
-/// What is known of the sandbox from outside its evidence.
+/// In `control`'s chain: some of the sandbox's evidence was removed, changed or not flushed while it ran.
+pub const LOST_EVENT: &str = "trace.lost";
+pub const GLASS_EVENT: &str = "grant.break-glass";
+
+/// What is known of the sandbox from outside its files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Expected {
     /// It was sealed, so a missing seal means that the heads were cut.
     Sealed,
+    /// It is open. Only this lets a trace pass with no seal, so it must rest on a signature.
     Running,
-    /// Its owner died without sealing it.
+    /// Its owner may have died without sealing it.
     Abandoned,
 }
 
@@ -27,160 +36,166 @@ pub enum Expected {
 pub enum Status {
     Sealed,
     Open,
-    /// Sound as far as it goes, but its end was never signed.
+    /// Sound as far as it goes, but nothing shows where it ended: a crash and a cut look alike.
     Torn,
     Altered,
+}
+
+impl Status {
+    pub fn is_whole(self) -> bool {
+        matches!(self, Self::Sealed | Self::Open)
+    }
 }
 
 #[derive(Debug, Serialize)]
 pub struct Verification {
     pub status: Status,
+    /// Whether the seal is that of a pause, after which the sandbox could go on.
+    pub paused: bool,
     pub events: u64,
     /// Events after the last signed head. Only the chain vouches for them.
     pub unsigned: u64,
+    pub decisions: u64,
     pub problems: Vec<Problem>,
+    #[serde(skip)]
+    pub checkpoints: u64,
+    #[serde(skip)]
+    pub break_glass: bool,
 }
 
-#[derive(Debug, Serialize)]
-pub struct Problem {
-    pub file: PathBuf,
-    pub line: u64,
-    pub problem: String,
+impl Verification {
+    pub(crate) fn new(status: Status) -> Self {
+        Self {
+            status,
+            paused: false,
+            events: 0,
+            unsigned: 0,
+            decisions: 0,
+            problems: Vec::new(),
+            checkpoints: 0,
+            break_glass: false,
+        }
+    }
+
+    /// Adds a problem, and lowers the status to match.
+    pub fn add(&mut self, problem: Problem) {
+        let is_only_torn = problem.cause == Cause::DamagedEnd && self.status != Status::Altered;
+        self.status = if is_only_torn { Status::Torn } else { Status::Altered };
+        if !self.problems.contains(&problem) {
+            self.problems.push(problem);
+        }
+    }
 }
 
-/// The part of a receipt that ties it to its trace.
+/// The part of a receipt that ties it to the other files.
 #[derive(Deserialize)]
 struct Sealing {
     heads: BTreeMap<Role, Head>,
+    #[serde(default)]
+    decisions: Head,
 }
-
-/// Every head ever signed for one role, by line number.
-type SignedHeads = BTreeMap<u64, String>;
 
 impl Evidence {
     pub fn verify(&self, sandbox: &SandboxId, key: &PublicKey, expected: Expected) -> Verification {
-        let mut report =
-            Verification { status: Status::Altered, events: 0, unsigned: 0, problems: Vec::new() };
-        let mut signed = HashMap::<Role, SignedHeads>::new();
-        let (mut sealed, mut seals) = (false, Vec::new());
+        self.verify_reading(sandbox, key, expected, |_| {})
+    }
 
+    /// The same, showing `each` every event as it is checked.
+    pub fn verify_reading(
+        &self,
+        sandbox: &SandboxId,
+        key: &PublicKey,
+        expected: Expected,
+        mut each: impl FnMut(&Event),
+    ) -> Verification {
         // Heads first: a running sandbox's chains only grow, so they are then at least this long.
-        let file = self.heads_file(sandbox);
-        let checked = each_line(&file, |number, line| {
-            let checkpoint = Checkpoint::read(line, number, sandbox, key)?;
-            sealed = checkpoint.sealed;
-            seals.extend(sealed.then(|| checkpoint.heads.clone()));
-            for (role, head) in checkpoint.heads {
-                signed.entry(role).or_default().insert(head.seq, head.hash);
-            }
-            Ok(())
-        });
-        let checked = checked.and_then(|end| match end {
-            End { lines, .. } if !sealed && expected == Expected::Sealed => Err((
-                lines + 1,
-                "the sandbox was sealed, but its seal is gone: the tail was cut off".to_owned(),
-            )),
-            End { lines, is_torn: true } if expected == Expected::Sealed => {
-                Err((lines + 1, AFTER_SEAL.to_owned()))
-            }
-            _ => Ok(()),
-        });
-        if let Err((line, problem)) = checked {
-            sealed = false;
-            report.problems.push(Problem { file, line, problem });
-        }
-
-        let file = self.receipt_file(sandbox);
-        if let (true, Some(heads), Ok(receipt)) = (sealed, seals.pop(), std::fs::read(&file)) {
-            let problem = match Document::Receipt.open::<Sealing>(&receipt, key) {
-                Ok(stated) => (stated.heads != heads)
-                    .then(|| "this receipt is for another trace, or another end of it".to_owned()),
-                Err(why) => Some(why),
-            };
-            // A running sandbox may have been sealed again since its heads were read.
-            report.problems.extend(
-                problem.filter(|_| expected != Expected::Running).map(|problem| Problem {
-                    file,
-                    line: 0,
-                    problem,
-                }),
-            );
-        }
-
-        for role in Role::ALL {
-            let file = self.file(role, sandbox);
-            let heads = signed.remove(&role).unwrap_or_default();
-            let never_started = !sealed && heads.keys().all(|seq| *seq == 0) && !file.exists();
-            if !never_started
-                && let Err((line, problem)) = check_chain(&file, role, sandbox, &heads, sealed, &mut report)
-            {
-                report.problems.push(Problem { file, line, problem });
-            }
-        }
-        report.status = match expected {
-            _ if !report.problems.is_empty() => Status::Altered,
-            _ if sealed => Status::Sealed,
+        let (signed, problem) = SignedHeads::read(self, sandbox, key);
+        let mut report = Verification::new(match expected {
+            _ if signed.is_sealed => Status::Sealed,
             Expected::Running => Status::Open,
-            _ => Status::Torn,
-        };
+            Expected::Sealed | Expected::Abandoned => Status::Torn,
+        });
+        report.checkpoints = signed.count;
+        let receipt_file = self.receipt_file(sandbox);
+        let receipt = std::fs::read(&receipt_file);
+        // A receipt is written just before its seal.
+        let was_sealed = expected == Expected::Sealed || (expected == Expected::Abandoned && receipt.is_ok());
+        match problem {
+            Some(problem) if was_sealed => report.add(Problem { cause: Cause::Alteration, ..problem }),
+            Some(problem) => report.add(problem),
+            None if was_sealed && !signed.is_sealed => {
+                let what = "the sandbox was sealed, but its seal is gone: the tail was cut off";
+                report.add(Problem::new(&self.heads_file(sandbox), signed.count + 1, what));
+            }
+            None => {}
+        }
+
+        let mut is_closed = false;
+        for role in Role::ALL {
+            let signed_lines = signed.lines_of(role);
+            let read = signed.read_chain(role, |event| {
+                report.events += 1;
+                report.unsigned += u64::from(event.seq > signed_lines);
+                if role == Role::Control {
+                    is_closed = event.event == "sandbox.close";
+                    report.break_glass |= event.event == GLASS_EVENT;
+                    if event.event == LOST_EVENT {
+                        let what =
+                            format!("evidence was lost: {}", event.text("message").unwrap_or_default());
+                        report.add(Problem::new(&self.file(role, sandbox), event.seq, what));
+                    }
+                }
+                each(&event);
+                if let Some(sha256) = event.text("set_aside").filter(|_| event.event == REPAIR_EVENT)
+                    && let Err(problem) = check_digest(&self.set_aside_folder(role, sandbox), sha256)
+                {
+                    report.add(problem);
+                }
+            });
+            if let Err(problem) = read {
+                report.add(problem);
+            }
+        }
+        report.paused = report.status == Status::Sealed && !is_closed;
+
+        let mut decisions = DecisionChain::new(self, sandbox, key);
+        let mut decided = decisions.read_on::<IgnoredAny>().map(drop);
+        report.decisions = decisions.head().seq;
+        match (signed.last.filter(|_| signed.is_sealed), receipt) {
+            (None, _) => {}
+            (Some(seal), Err(_)) if seal.receipt.is_none() && !is_closed => {}
+            (Some(_), Err(error)) => report.add(Problem::unreadable(&receipt_file, &error)),
+            (Some(seal), Ok(text)) => match Document::Receipt.open::<Sealing>(&text, key) {
+                Ok(stated)
+                    if stated.heads == seal.heads
+                        && seal.receipt.is_none_or(|hash| hash == sha256_hex(&text)) =>
+                {
+                    decided = decided.and_then(|()| decisions.check_reaches(&stated.decisions));
+                }
+                Ok(_) => report.add(Problem::new(
+                    &receipt_file,
+                    0,
+                    "this receipt is for another trace, or another end of it",
+                )),
+                Err(why) => report.add(Problem::new(&receipt_file, 0, why)),
+            },
+        }
+        if let Err(problem) = decided {
+            report.add(problem);
+        }
         report
     }
 }
 
-const AFTER_SEAL: &str = "this line was added after the sandbox was sealed";
-
-type Located<T> = Result<T, (u64, String)>;
-
-fn check_chain(
-    path: &Path,
-    role: Role,
-    sandbox: &SandboxId,
-    signed: &SignedHeads,
-    sealed: bool,
-    report: &mut Verification,
-) -> Located<()> {
-    let last_signed = signed.keys().next_back().copied().unwrap_or(0);
-    let (mut head, mut last_matched) = (Head::default(), 0);
-    let end = each_line(path, |number, line| {
-        follow(&mut head, line, role, sandbox)?;
-        report.events += 1;
-        report.unsigned += u64::from(number > last_signed);
-        match signed.get(&number) {
-            Some(hash) if *hash == head.hash => last_matched = number,
-            Some(_) if last_matched + 1 == number => {
-                return Err("this line differs from its signed head".into());
-            }
-            Some(_) => {
-                return Err(format!("lines {} to {number} differ from their signed head", last_matched + 1));
-            }
-            None if sealed && number > last_signed => return Err(AFTER_SEAL.into()),
-            None => {}
-        }
-        Ok(())
-    })?;
-    if end.lines < last_signed {
-        return Err((
-            end.lines + 1,
-            format!("the file ends here, but {last_signed} lines were signed: its tail was cut off"),
-        ));
+/// Checks a file that is named for its SHA-256.
+pub fn check_digest(folder: &Path, sha256: &str) -> Result<(), Problem> {
+    if !crate::is_sha256_hex(sha256) {
+        return Err(Problem::new(folder, 0, "the trace names a file here by something that is no digest"));
     }
-    if sealed && end.is_torn { Err((end.lines + 1, AFTER_SEAL.into())) } else { Ok(()) }
-}
-
-struct End {
-    lines: u64,
-    is_torn: bool,
-}
-
-fn each_line(path: &Path, mut check: impl FnMut(u64, &[u8]) -> Result<(), String>) -> Located<End> {
-    let file = File::open(path).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => (0, "the file is gone".to_owned()),
-        _ => (0, format!("the file can't be read: {error}")),
-    })?;
-    let (mut lines, mut count) = (Lines::new(BufReader::new(file)), 0);
-    while let Some(line) = lines.next().map_err(|error| (count + 1, error.to_string()))? {
-        count += 1;
-        check(count, line).map_err(|problem| (count, problem))?;
+    let path = folder.join(sha256);
+    match File::open(&path).and_then(|mut file| copy_hashed(&mut file, &mut io::sink())) {
+        Ok((_, found)) if found == sha256 => Ok(()),
+        Ok(_) => Err(Problem::new(&path, 0, "its contents differ from those on record")),
+        Err(error) => Err(Problem::unreadable(&path, &error)),
     }
-    Ok(End { lines: count, is_torn: lines.torn_bytes > 0 })
 }

@@ -1,15 +1,13 @@
 //! Appends to one chain. Once the kernel has a line, it outlives the process.
 
-use std::fs::File;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
 
 use crate::chain::follow;
 use crate::digest::sha256_digits;
 use crate::line::{Line, lasting_fields};
 use crate::line_file::LineFile;
-use crate::{Entry, Event, Evidence, Head, Outcome, Role, SandboxId};
+use crate::{Entry, Event, Evidence, Head, Outcome, Role, SandboxId, Unflushed};
 
 const MAX_WAITING_BYTES: usize = 64 << 10;
 
@@ -19,6 +17,8 @@ pub enum When {
     Now,
     /// With the next one that can't wait, or at [`Writer::catch_up`]. After a failed write, none waits.
     Soon,
+    /// With the next write that succeeds. This is for what is true whether or not the disk has room.
+    Eventually,
 }
 
 /// What every event of one writer has in common.
@@ -48,8 +48,8 @@ pub struct Writer {
 impl Writer {
     /// Continues the chain, showing `replay` each event that is already there.
     ///
-    /// Budgets are recovered from those events, so a chain that is broken or has lost its last
-    /// signed head is an error: going on would refill them.
+    /// Budgets are recovered from those events, so a chain that is broken before its last signed head is an
+    /// error: going on would refill them. A damaged end after that head is set aside.
     pub fn open(
         evidence: &Evidence,
         stamp: Stamp,
@@ -57,21 +57,26 @@ impl Writer {
         mut replay: impl FnMut(&Event),
     ) -> io::Result<Self> {
         let path = evidence.file(stamp.role, &stamp.sandbox);
+        if signed.seq > 0 {
+            crate::check_exists(&path)?;
+        }
         let mut head = Head::default();
-        let (file, torn_bytes) = LineFile::open(&path, |line| {
+        let file = LineFile::open(&path, |line| {
             let number = head.seq + 1;
-            replay(
-                &follow(&mut head, line, stamp.role, &stamp.sandbox)
-                    .map_err(|what| altered(&path, number, &what))?,
-            );
+            match follow(&mut head, line, stamp.role, &stamp.sandbox) {
+                Ok(event) => replay(&event),
+                Err(_) if number > signed.seq => return Ok(false),
+                Err(what) => return Err(altered(&path, number, &what)),
+            }
             if head.seq == signed.seq && head != *signed {
                 return Err(altered(&path, number, "this line differs from its signed head"));
             }
-            Ok(())
+            Ok(true)
         })?;
         if head.seq < signed.seq {
             return Err(altered(&path, head.seq + 1, "signed lines are missing from here on"));
         }
+        let repair = file.set_debris_aside(&evidence.set_aside_folder(stamp.role, &stamp.sandbox))?;
         let tip = (head.seq, head.hash.as_bytes().try_into().map_err(io::Error::other)?);
         let mut writer = Self {
             file,
@@ -84,9 +89,8 @@ impl Writer {
             waiting: Vec::new(),
             is_failing: false,
         };
-        if torn_bytes > 0 {
-            let entry = Entry::new("trace.repair", "").reason("torn-line").with("bytes", torn_bytes);
-            writer.append(Entry { outcome: Outcome::Error, ..entry })?;
+        if let Some(repair) = repair {
+            writer.append(repair)?;
         }
         Ok(writer)
     }
@@ -115,7 +119,11 @@ impl Writer {
         self.tip = (seq, sha256_digits(&self.last.0));
         self.waiting.extend_from_slice(&self.last.0);
         self.waiting.push(b'\n');
-        let may_wait = when == When::Soon && !self.is_failing && self.waiting.len() < MAX_WAITING_BYTES;
+        let may_wait = match when {
+            When::Now => false,
+            When::Soon => !self.is_failing && self.waiting.len() < MAX_WAITING_BYTES,
+            When::Eventually => true,
+        };
         if !may_wait && let Err(error) = self.catch_up() {
             // Those before it go on waiting, since their authors were told that they would be written.
             self.tip = before.0;
@@ -134,6 +142,11 @@ impl Writer {
     /// The number of what was last added.
     pub fn last_seq(&self) -> u64 {
         self.tip.0
+    }
+
+    /// The events that wait to be written.
+    pub fn waiting_events(&self) -> impl Iterator<Item = Event> {
+        self.waiting.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
     }
 
     pub fn is_behind(&self) -> bool {
@@ -182,10 +195,14 @@ impl Writer {
         self.file.length + self.waiting.len() as u64
     }
 
-    /// For flushing to the disk without holding up appends.
-    pub fn file(&mut self) -> io::Result<Arc<File>> {
-        self.catch_up()?;
-        self.file.wake().cloned()
+    /// Fails with a [loss](crate::is_loss) if the file has been removed, moved or changed.
+    pub fn check_in_place(&self) -> io::Result<()> {
+        self.file.check_in_place()
+    }
+
+    /// For flushing to the disk up to [`Writer::head`], without holding up appends.
+    pub fn unflushed(&self) -> Unflushed {
+        self.file.unflushed()
     }
 }
 

@@ -57,22 +57,34 @@ impl Scanner {
 
     /// Whatever goes wrong, the report says so, and is then never clean.
     pub fn scan(&mut self, subject: Subject, path: &Path) -> Report {
+        self.scan_within(subject, path, None).unwrap_or_else(|| Report::unseen("the scan was given up"))
+    }
+
+    /// `None` if it was given up at `limit`, which is shorter than the policy's.
+    pub fn scan_within(&mut self, subject: Subject, path: &Path, limit: Option<Duration>) -> Option<Report> {
         let file = match File::open(path) {
             Ok(file) => file,
-            Err(error) => return Report::unseen(format_args!("it can't be opened: {error}")),
+            Err(error) => return Some(Report::unseen(format_args!("it can't be opened: {error}"))),
         };
         let clamd = self.terms.policy.scan.clamd.as_ref().map(|clamd| connect(clamd, &self.terms.folder));
         let descriptors: Vec<_> =
             [file.as_fd()].into_iter().chain(clamd.iter().flatten().map(AsFd::as_fd)).collect();
-        let mut report =
-            self.worker.ask(&ScanJob::Scan(subject), &descriptors).unwrap_or_else(Report::unseen);
+        let timeout = self.terms.policy.scan.timeout;
+        let limit = limit.filter(|limit| *limit < timeout);
+        self.worker.patience = Some(limit.unwrap_or(timeout));
+        let scanned = self.worker.ask(&ScanJob::Scan(subject), &descriptors);
+        self.worker.patience = Some(timeout);
+        let mut report = match scanned {
+            Err(error) if limit.is_some() && error.kind() == ErrorKind::TimedOut => return None,
+            scanned => scanned.unwrap_or_else(Report::unseen),
+        };
         if let Some(Err(error)) = clamd {
             report.add_gap(
                 WHOLE.to_owned(),
                 format_args!("clamd can't be reached: {error}; start it, and rescan"),
             );
         }
-        report
+        Some(report)
     }
 
     pub fn preview(&mut self, path: &Path) -> io::Result<Preview> {
@@ -157,13 +169,19 @@ impl Worker {
             Err(error) => error,
         };
         let ending = self.stop().map(|status| format!(" ({status})")).unwrap_or_default();
-        Err(io::Error::other(match (error.kind(), self.patience) {
-            (ErrorKind::WouldBlock, Some(limit)) => {
-                format!("the scan took over {limit:?}; raise scan.timeout")
-            }
-            (ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset, _) => format!("the worker died{ending}"),
-            _ => format!("the worker failed: {error}"),
-        }))
+        let kind = if error.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut } else { ErrorKind::Other };
+        Err(io::Error::new(
+            kind,
+            match (error.kind(), self.patience) {
+                (ErrorKind::WouldBlock, Some(limit)) => {
+                    format!("the scan took over {limit:?}; raise scan.timeout")
+                }
+                (ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset, _) => {
+                    format!("the worker died{ending}")
+                }
+                _ => format!("the worker failed: {error}"),
+            },
+        ))
     }
 
     fn exchange<T: DeserializeOwned>(
@@ -179,8 +197,8 @@ impl Worker {
         if is_new {
             channel.send(&self.brief, &[])?;
             channel.receive_within::<Answer<()>>(MAX_ANSWER_BYTES)?.map_err(io::Error::other)?;
-            channel.stream().set_read_timeout(self.patience)?;
         }
+        channel.stream().set_read_timeout(self.patience)?;
         channel.send(job, files)?;
         channel.receive_within(MAX_ANSWER_BYTES)
     }

@@ -44,8 +44,16 @@ impl Dialler {
     }
 
     /// The families take turns, so that one with no route delays a connection only once.
-    pub(super) async fn look_up(&self, host: &Host) -> Result<Vec<IpAddr>, Refusal> {
-        let found = self.find(host, None).await?.addresses;
+    pub(super) async fn look_up(
+        &self,
+        host: &Host,
+        sandbox_chose_name: bool,
+    ) -> Result<Vec<IpAddr>, Refusal> {
+        let Found { addresses: found, is_absent, .. } = self.find(host, None).await?;
+        // A name that the sandbox made up must not pass for an outage.
+        if is_absent && sandbox_chose_name {
+            return Err(Refusal::new(Reason::NoSuchHost, format!("{host} does not exist"), "check the name"));
+        }
         let mut ranked: Vec<_> = [Family::Ipv4, Family::Ipv6]
             .into_iter()
             .flat_map(|family| found.iter().copied().filter(move |ip| family.has(*ip)).enumerate())

@@ -108,7 +108,7 @@ impl Dialler {
         let known = self.precheck(guard, destination)?;
         let own_addresses = async || match known {
             Some(address) => Ok(vec![address]),
-            None => self.vetted(destination, |address| guard.vet(address)).await,
+            None => self.vetted(destination, guard.sandbox_chose_name, |address| guard.vet(address)).await,
         };
         let Some(parent) = self.parent_for(destination) else {
             return Ok(Route { addresses: own_addresses().await?, onward: None });
@@ -117,7 +117,7 @@ impl Dialler {
             true => own_addresses().await?.iter().map(|address| address.get().to_string()).collect(),
             false => vec![destination.to_string()],
         };
-        let addresses = self.vetted(&parent.destination, |address| guard.vet_parent(address)).await;
+        let addresses = self.vetted(&parent.destination, false, |address| guard.vet_parent(address)).await;
         Ok(Route { addresses: addresses.map_err(parent::at_the_parent)?, onward: Some(onward) })
     }
 
@@ -131,9 +131,10 @@ impl Dialler {
     async fn vetted(
         &self,
         destination: &Destination,
+        sandbox_chose_name: bool,
         vet: impl Fn(SocketAddr) -> Result<VettedAddress, Refusal>,
     ) -> Result<Vec<VettedAddress>, Refusal> {
-        let found = self.look_up(&destination.host).await?.into_iter();
+        let found = self.look_up(&destination.host, sandbox_chose_name).await?.into_iter();
         let (passed, failed): (Vec<_>, Vec<_>) =
             found.map(|ip| vet(SocketAddr::new(ip, destination.port))).partition(Result::is_ok);
         if passed.is_empty() { failed } else { passed }.into_iter().take(MAX_ADDRESSES).collect()

@@ -6,7 +6,7 @@ use outgate_trace::SandboxId;
 use serde::Deserialize;
 
 use super::Shared;
-use super::reply::{Answer, Body, Id, Lifetime, Note, Operator, Parameters, aside, json};
+use super::reply::{Answer, Body, Id, Lifetime, Note, Operator, Parameters, aside, at_once, json};
 use crate::{BadInput, Registry, Ruling, rule_on};
 
 #[derive(Deserialize)]
@@ -57,7 +57,7 @@ pub(super) async fn revoke(
     Id(id): Id<String>,
     Body(Note { note }): Body<Note>,
 ) -> Answer {
-    aside(move || json(&rule_on(&desk.state, &id, Ruling::Revoke, &operator.says(note))?)).await
+    at_once(move || json(&rule_on(&desk.state, &id, Ruling::Revoke, &operator.says(note))?)).await
 }
 
 #[derive(Deserialize)]

@@ -4,17 +4,17 @@ use std::io::{BufWriter, Seek, Write};
 
 use anyhow::{Context, Error, Result, bail};
 use axum::extract::State;
-use outgate_trace::{PublicKey, SandboxId, Status};
+use outgate_trace::{PublicKey, SandboxId};
 use serde_json::json;
 
 use super::Shared;
 use super::reply::{Answer, Id, JSON, aside, json, typed};
 use crate::error::Conflict;
-use crate::{Desk, Record, Registry, Standing, Summary};
+use crate::{DecisionLog, Depth, Desk, Record, Registry, Standing, Summary};
 
 fn with_trace(desk: &Desk, id: &SandboxId) -> Result<(Record, PublicKey)> {
     let record = Registry::require(&desk.state, id)?;
-    record.check_not_purged()?;
+    record.check_not_purged(&desk.state)?;
     let key = record.public_key.parse().map_err(Error::msg)?;
     Ok((record, key))
 }
@@ -42,16 +42,8 @@ pub(super) async fn why(State(desk): Shared, Id(id): Id) -> Answer {
 pub(super) async fn verify(State(desk): Shared, Id(id): Id) -> Answer {
     aside(move || {
         let (record, key) = with_trace(&desk, &id)?;
-        let found = desk.state.evidence().verify(&id, &key, record.expected());
-        json(&json!({
-            "sandbox": id,
-            "ok": found.status != Status::Altered,
-            "status": found.status,
-            "events": found.events,
-            "unsigned": found.unsigned,
-            "key": record.public_key,
-            "problems": found.problems,
-        }))
+        let found = crate::verify(&desk.state, &id, Some(&record), &key, Depth::Everything)?;
+        json(&crate::verification_json(Some(&id), &found, &key))
     })
     .await
 }
@@ -59,12 +51,14 @@ pub(super) async fn verify(State(desk): Shared, Id(id): Id) -> Answer {
 pub(super) async fn export(State(desk): Shared, Id(id): Id) -> Answer {
     aside(move || {
         let (record, public) = with_trace(&desk, &id)?;
-        let key = crate::signing_key_of(&desk.state, &public, || desk.held.lock().launch.signing_key.clone());
-        let key = key.with_context(|| format!("the key that signed {id} is not here"))?;
+        let mut decisions = DecisionLog::open(&Registry::open(&desk.state)?, &id)?;
+        decisions.offer_key_file(desk.held.lock().launch.signing_key.clone());
+        let key = decisions.key().ok().with_context(|| format!("the key that signed {id} is not here"))?;
+        let found = crate::verify(&desk.state, &id, Some(&record), &public, Depth::Everything)?;
         // Whole before any of it is sent, so that a failure is an error and not a short bundle.
         let mut file = tempfile::tempfile_in(desk.state.scratch()?.path())?;
         let mut out = BufWriter::new(&file);
-        desk.state.evidence().export(&id, record.expected(), &key, &mut out).and_then(|()| out.flush())?;
+        desk.state.evidence().export(&id, &found, &key, &mut out).and_then(|()| out.flush())?;
         drop(out);
         file.rewind()?;
         let stream = tokio_util::io::ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);

@@ -14,7 +14,7 @@ use super::reply::{Answer, Body, JSON, Note, Operator, aside, json, typed};
 use crate::orders::{Errand, Order, Task};
 use crate::supervisor::Status;
 use crate::telemetry::{self, METRICS_TYPE};
-use crate::{Decider, Desk};
+use crate::{Decider, Desk, Registry};
 
 /// A probe wants to hear that `control` is away, not to wait for it.
 const TO_REACH: Duration = Duration::from_millis(500);
@@ -57,7 +57,12 @@ pub(super) async fn readiness(State(desk): Shared) -> Answer {
 }
 
 pub(super) async fn metrics(State(desk): Shared) -> Answer {
-    aside(move || Ok(typed(METRICS_TYPE, telemetry::metrics(&status(&desk)?)))).await
+    aside(move || {
+        let pending = Registry::open(&desk.state).and_then(|registry| registry.count_pending(&desk.instance));
+        let status = Status { pending_approvals: pending.unwrap_or_default(), ..status(&desk)? };
+        Ok(typed(METRICS_TYPE, telemetry::metrics(&status)))
+    })
+    .await
 }
 
 pub(super) async fn reload(

@@ -41,7 +41,9 @@ impl From<anyhow::Error> for Problem {
             Failure::BadInput(detail) => Self::bad(detail),
             Failure::Conflict(detail) => Self::new(StatusCode::CONFLICT, detail),
             Failure::NotFound(detail) => Self::new(StatusCode::NOT_FOUND, detail),
-            Failure::Own(detail) => Self::new(StatusCode::SERVICE_UNAVAILABLE, detail),
+            Failure::Own(detail) | Failure::Incomplete(detail) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+            }
         }
     }
 }
@@ -70,6 +72,13 @@ pub(super) fn json(value: &impl Serialize) -> anyhow::Result<Response> {
 /// All the work behind a route waits for a socket or the disk.
 pub(super) async fn aside(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> Answer {
     Ok(tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)??)
+}
+
+/// The same on a thread of its own, for a withdrawal, which must not queue behind other requests.
+pub(super) async fn at_once(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> Answer {
+    let (done, result) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || _ = done.send(work())).map_err(anyhow::Error::from)?;
+    Ok(result.await.map_err(anyhow::Error::from)??)
 }
 
 /// Who is at the other end, as the door found out.

@@ -16,8 +16,10 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::Shared;
-use super::reply::{Answer, Body, Id, JSON, Lifetime, Note, Operator, Parameters, aside, json, typed};
-use crate::{BadInput, KnownBy, NewSandbox, Registry, Selection, Switched};
+use super::reply::{
+    Answer, Body, Id, JSON, Lifetime, Note, Operator, Parameters, aside, at_once, json, typed,
+};
+use crate::{BadInput, Filter, KnownBy, NewSandbox, Registry, Selection, Switched};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -98,21 +100,17 @@ pub(super) async fn list(
     Parameters(wanted): Parameters<Vec<(String, String)>>,
 ) -> Answer {
     aside(move || {
-        let mut records = Registry::open(&desk.state)?.list()?;
+        let mut filter = Filter::default();
         for (key, value) in &wanted {
-            match (key.as_str(), value.split_once('=')) {
-                ("label", Some((key, value))) => {
-                    records.retain(|record| record.labels.get(key).is_some_and(|own| own == value))
-                }
-                ("status", _) if ["open", "closed", "paused", "abandoned"].contains(&value.as_str()) => {
-                    records.retain(|record| json!(record.status) == *value)
-                }
+            match (key.as_str(), value.split_once('='), serde_json::from_value(json!(value))) {
+                ("label", Some((key, value)), _) => filter.labels.push((key.to_owned(), value.to_owned())),
+                ("status", _, Ok(status)) if filter.status.is_none() => filter.status = Some(status),
                 _ => bail!(BadInput(
                     "filter by label=KEY=VALUE, or by status=open, closed, paused or abandoned".to_owned()
                 )),
             }
         }
-        json(&records)
+        json(&Registry::open(&desk.state)?.list(&filter)?)
     })
     .await
 }
@@ -184,7 +182,7 @@ pub(super) async fn stop(
     Extension(operator): Extension<Operator>,
     Body(which): Body<Which>,
 ) -> Answer {
-    aside(move || throw_switch(&desk.state, which, true, operator)).await
+    at_once(move || throw_switch(&desk.state, which, true, operator)).await
 }
 
 pub(super) async fn resume(

@@ -6,14 +6,18 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use outgate_policy::{GlassScope, HoldKind};
-use outgate_trace::{SandboxId, timestamp};
+use outgate_trace::{SandboxId, Status, timestamp};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::record::GrantTerms;
 pub use self::record::{Approval, ApprovalStatus};
 use crate::error::Conflict;
 use crate::orders::{Order, Task};
 use crate::registry::now;
-use crate::{BadInput, Catalogue, Decider, Exit, Registry, Released, Standing, State};
+use crate::{
+    BadInput, Catalogue, Decider, DecisionLog, Depth, Exit, Record, Registry, Released, SignedDecision,
+    Standing, State,
+};
 
 const USUAL_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -84,11 +88,17 @@ pub fn rule_on(state: &State, id: &str, ruling: Ruling, by: &Decider) -> Result<
     let (ruled, record) = (approval.ruled(ruling, by)?, Registry::require(state, &approval.sandbox)?);
     let is_release = approval.kind == HoldKind::Release;
     if !is_release && (record.status == Standing::Open || ruled.status == ApprovalStatus::Approved) {
-        return Order::new(Task::Rule(id.to_owned(), ruling), by).give(state, record.owner()?);
+        let task = match ruling {
+            Ruling::Revoke => Task::Revoke(Box::new(ruled)),
+            Ruling::Approve { .. } | Ruling::Deny => Task::Rule(id.to_owned(), ruling),
+        };
+        return Order::new(task, by).give(state, record.owner()?);
     }
     if is_release && ruled.status == ApprovalStatus::Approved {
-        release(state, &approval, by)?;
+        release(state, &approval, &record, by)?;
     }
+    let answer = SignedDecision::Answer { approval: Box::new(ruled.clone()) };
+    DecisionLog::open(&registry, &approval.sandbox)?.record(&registry, &answer)?;
     registry.durably(|| registry.store_approval(&ruled))?;
     if record.status == Standing::Open {
         let noted = Order::new(Task::NoteAnswers(approval.sandbox), by).give::<()>(state, record.owner()?);
@@ -100,7 +110,14 @@ pub fn rule_on(state: &State, id: &str, ruling: Ruling, by: &Decider) -> Result<
 }
 
 /// Under the policy that the upload came under, with the destination's credentials as this process finds them.
-fn release(state: &State, approval: &Approval, by: &Decider) -> Result<()> {
+fn release(state: &State, approval: &Approval, record: &Record, by: &Decider) -> Result<()> {
+    let id = &approval.sandbox;
+    let key = record.public_key.parse().map_err(anyhow::Error::msg)?;
+    if crate::verify(state, id, Some(record), &key, Depth::Signed)?.status == Status::Altered {
+        bail!(Conflict(format!(
+            "nothing was released: the trace doesn't verify; see `outgate trace verify {id}`"
+        )));
+    }
     let mut catalogue = Catalogue::open(state, &approval.sandbox)?;
     let fact = |key: &str| approval.facts.get(key).and_then(|value| value.as_str()).unwrap_or_default();
     let is_it =

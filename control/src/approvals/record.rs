@@ -4,8 +4,8 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use outgate_brokers::link::{Answer, Grant, Question};
-use outgate_policy::{Hold, HoldKind};
-use outgate_trace::{SandboxId, random_hex, timestamp};
+use outgate_policy::{Hold, HoldKind, Policy};
+use outgate_trace::{Event, SandboxId, random_hex, redact, timestamp};
 use rusqlite::{OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::NotFound;
 use crate::registry::{now, time_of};
 use crate::{Detail, Registry};
+
+/// The fetch broker, the package broker and the reviewer.
+const ASKERS: usize = 3;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Approval {
@@ -56,7 +59,48 @@ impl ApprovalStatus {
     }
 }
 
+/// What a grant allows, as its signed event has it.
+#[derive(PartialEq)]
+pub(crate) struct GrantTerms {
+    kind: String,
+    target: String,
+    credential: Option<String>,
+    expires: String,
+    uses: Option<u64>,
+}
+
+impl From<&Event> for GrantTerms {
+    fn from(event: &Event) -> Self {
+        Self {
+            kind: event.reason.clone(),
+            target: event.target.clone(),
+            credential: event.text("credential").map(str::to_owned),
+            expires: event.text("expires").unwrap_or_default().to_owned(),
+            uses: event.number("uses"),
+        }
+    }
+}
+
+impl GrantTerms {
+    pub(crate) fn are_those_of(&self, row: &Approval) -> bool {
+        *self
+            == Self {
+                kind: row.kind.name().to_owned(),
+                target: redact(&row.target).into_owned(),
+                credential: row.credential.as_deref().map(|name| redact(name).into_owned()),
+                expires: row.expires.clone(),
+                uses: row.uses.map(u64::from),
+            }
+    }
+}
+
 impl Approval {
+    /// Whether it lets, or once let, a sandbox reach something.
+    pub(crate) fn is_grant(&self) -> bool {
+        matches!(self.status, ApprovalStatus::Approved | ApprovalStatus::Expired)
+            && self.kind != HoldKind::Release
+    }
+
     pub(crate) fn new(
         sandbox: &SandboxId,
         question: Question,
@@ -160,8 +204,56 @@ impl Registry {
         Ok(found)
     }
 
+    /// Stores a question. Returns it, unless it is a repeat or too many are waiting.
+    pub(crate) fn file_question(
+        &self,
+        id: &SandboxId,
+        question: Question,
+        step: Option<String>,
+        policy: &Policy,
+    ) -> Result<Option<Approval>> {
+        let hold = &question.hold;
+        let is_release = |kind: HoldKind| kind == HoldKind::Release;
+        if is_release(hold.kind) && self.has_approval(id, hold)? {
+            return Ok(None);
+        }
+        let current = self.approvals(Some(id), false)?;
+        let is_pending = |known: &&Approval| known.status == ApprovalStatus::Pending;
+        // A repeat may have crossed the answer on its way.
+        let same = current.iter().rfind(|known| {
+            (known.kind, &known.target, &known.credential) == (hold.kind, &hold.target, &hold.credential)
+                && (is_pending(known) || question.is_repeat)
+        });
+        if let Some(same) = same {
+            let update = "UPDATE approvals SET requests = ? WHERE id = ?";
+            self.database
+                .execute(update, params![same.requests.saturating_add(question.requests), same.id])?;
+            return Ok(None);
+        }
+        // A broker keeps to the limit by itself, but forgets its questions when it is restarted.
+        let waiting =
+            current.iter().filter(is_pending).filter(|known| is_release(known.kind) == is_release(hold.kind));
+        if waiting.count() >= policy.approvals.max_pending * if is_release(hold.kind) { 1 } else { ASKERS } {
+            return Ok(None);
+        }
+        let approval = Approval::new(id, question, step, SystemTime::now() + policy.approvals.max_age)?;
+        self.store_approval(&approval)?;
+        Ok(Some(approval))
+    }
+
+    /// How many questions of the sandboxes that this instance serves are waiting.
+    pub(crate) fn count_pending(&self, instance: &str) -> Result<u64> {
+        let query = "SELECT count(*) FROM approvals CROSS JOIN sandboxes ON sandboxes.id = sandbox
+                     WHERE expires > ? AND status = 'pending' AND instance = ?";
+        Ok(self.database.query_row(query, [&now(), instance], |row| row.get::<_, i64>(0))?.unsigned_abs())
+    }
+
+    pub(crate) fn forget_approval(&self, id: &str) -> Result<()> {
+        Ok(self.database.execute("DELETE FROM approvals WHERE id = ?", [id]).map(drop)?)
+    }
+
     /// Whether it has ever been asked about.
-    pub(crate) fn has_approval(&self, sandbox: &SandboxId, hold: &Hold) -> Result<bool> {
+    fn has_approval(&self, sandbox: &SandboxId, hold: &Hold) -> Result<bool> {
         let query = "SELECT 1 FROM approvals WHERE sandbox = ? AND kind = ? AND target = ?";
         let found =
             self.database.query_row(query, [sandbox.as_str(), hold.kind.name(), &hold.target], |_| Ok(()));

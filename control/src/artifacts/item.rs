@@ -6,6 +6,8 @@ use outgate_upload_broker::Artifact;
 use outgate_workers::{Report, Verdict};
 use serde::Serialize;
 
+use crate::{About, Decider};
+
 #[derive(Debug, Clone)]
 pub struct Item {
     pub artifact: Artifact,
@@ -24,6 +26,7 @@ pub(super) struct Scan {
     pub(super) policy: String,
     pub(super) time: String,
     pub(super) report: Report,
+    pub(super) is_signed: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -38,6 +41,8 @@ pub struct Decision {
     /// Where the copy is. A release without one failed or was cut off.
     pub location: Option<String>,
     pub error: Option<String>,
+    /// Otherwise only a row of the database says so.
+    pub signed: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -67,6 +72,15 @@ impl Item {
         self.report().and_then(|report| report.masked_name.as_ref()).unwrap_or(&self.artifact.name)
     }
 
+    pub(super) fn about(&self, by: &Decider) -> About {
+        About {
+            artifact: self.artifact.id.clone(),
+            sha256: self.artifact.sha256.clone(),
+            verdict: self.report().map(|report| report.verdict().to_string()),
+            by: by.clone(),
+        }
+    }
+
     pub fn was_ever_rejected(&self) -> bool {
         self.decisions.iter().any(|decision| decision.action == Action::Reject)
     }
@@ -91,6 +105,21 @@ impl Item {
 }
 
 impl Decision {
+    pub(super) fn new(action: Action, About { verdict, by, .. }: About, time: String) -> Self {
+        let Decider { operator, note } = by;
+        Self {
+            action,
+            operator,
+            time,
+            verdict,
+            note,
+            destination: None,
+            location: None,
+            error: None,
+            signed: false,
+        }
+    }
+
     pub(super) fn from_row(row: &rusqlite::Row<'_>) -> rusqlite::Result<Self> {
         let name: String = row.get("action")?;
         let action = [Action::Release, Action::Purge].into_iter().find(|action| action.name() == name);
@@ -103,6 +132,7 @@ impl Decision {
             destination: row.get("destination")?,
             location: row.get("location")?,
             error: row.get("error")?,
+            signed: false,
         })
     }
 }

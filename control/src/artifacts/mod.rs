@@ -1,36 +1,43 @@
 //! A sandbox's artifacts as a reviewer sees them: each upload in the trace, with its scan and the
-//! decisions about it from the database.
+//! decisions about it from the signed chain.
 
+mod history;
 mod item;
 mod purge;
 mod release;
 mod reviewer;
 mod scanning;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use anyhow::Result;
-use outgate_trace::{Role, SandboxId, timestamp};
+use anyhow::{Result, ensure};
+use outgate_trace::{Problem, Role, SandboxId, check_digest, timestamp};
 use outgate_upload_broker::Artifact;
 use outgate_workers::{Scanner, Terms};
 use rusqlite::{Connection, OptionalExtension, params};
 
-use self::item::Scan;
+use self::history::{History, RedactedCopy};
 pub use self::item::{Action, Decision, Item, ItemStatus};
 pub use self::purge::{Purged, purge_expired};
 pub use self::release::{Exit, Released};
-pub(crate) use self::reviewer::{RELEASE_EVENT, Reviewer, SCAN_EVENT};
+pub(crate) use self::reviewer::{Lane, RELEASE_EVENT, Reviewer, SCAN_EVENT, Surroundings};
+use crate::decisions::WriteLock;
 use crate::registry::now;
-use crate::{Registry, State};
+use crate::verification::has_signed_decisions;
+use crate::{DecisionLog, Registry, SignedDecision, State};
 
 pub struct Catalogue {
     state: State,
     id: SandboxId,
     registry: Registry,
-    /// Both by the policy's digest.
-    terms: HashMap<String, Terms>,
+    log: DecisionLog,
+    history: History,
+    /// Whether the sandbox was opened by a release that kept its decisions in the database alone.
+    predates_signing: bool,
+    /// Both by the policy's digest. A policy that the database lacks is `None`.
+    terms: HashMap<String, Option<Terms>>,
     scanners: HashMap<String, Scanner>,
 }
 
@@ -44,34 +51,67 @@ pub struct Decider {
 impl Catalogue {
     pub fn open(state: &State, id: &SandboxId) -> Result<Self> {
         let registry = Registry::open(state)?;
-        // A decision is acted on as soon as it is written, so a power loss must not undo it.
-        registry.database.pragma_update(None, "synchronous", "FULL")?;
-        Ok(Self {
+        let mut first_events = state.evidence().events(id, &[Role::Control])?.map_while(Result::ok).take(3);
+        let predates_signing = !first_events.any(|event| has_signed_decisions(&event));
+        let mut catalogue = Self {
             state: state.clone(),
             id: id.clone(),
+            log: DecisionLog::open(&registry, id)?,
+            history: History::unsigned(&registry, id, predates_signing)?,
+            predates_signing,
             registry,
             terms: HashMap::new(),
             scanners: HashMap::new(),
-        })
+        };
+        catalogue.read_on()?;
+        Ok(catalogue)
+    }
+
+    /// Another file that may hold the sandbox's signing key.
+    pub fn offer_key_file(&mut self, path: Option<PathBuf>) {
+        self.log.offer_key_file(path);
+    }
+
+    fn read_on(&mut self) -> Result<()> {
+        for decided in self.log.read_on()? {
+            self.history.add(decided);
+        }
+        Ok(())
+    }
+
+    /// Keeps other processes from deciding, and reads what they have decided so far.
+    fn lock(&mut self) -> Result<WriteLock> {
+        let lock = self.log.lock()?;
+        self.read_on().map(|()| lock)
+    }
+
+    /// Returns the line's number.
+    fn append(&mut self, lock: &WriteLock, what: &SignedDecision) -> Result<u64> {
+        let seq = self.log.append(&self.registry, lock, what)?;
+        self.read_on().map(|()| seq)
+    }
+
+    fn record(&mut self, what: &SignedDecision) -> Result<()> {
+        let lock = self.lock()?;
+        self.append(&lock, what).map(drop)
+    }
+
+    fn refresh(&self, item: &mut Item) {
+        item.decisions = self.history.decisions_about(&item.artifact);
+        item.scan = self.history.scan_of(&item.artifact).or(item.scan.take());
     }
 
     /// The uploads in their order, and then the redacted copies.
     pub fn items(&mut self) -> Result<Vec<Item>> {
+        self.read_on()?;
         let mut items = Vec::new();
         for event in self.state.evidence().events(&self.id, &[Role::UploadBroker])? {
             items
                 .extend(Artifact::from_event(&event?).map(|artifact| self.item(artifact, None)).transpose()?);
         }
-        let copies: Vec<(String, String, String, i64, String, String)> = self
-            .registry
-            .database
-            .prepare("SELECT artifact, source, name, size, sha256, time FROM redactions WHERE sandbox = ? ORDER BY rowid")?
-            .query_map([self.id.as_str()], |row| row.try_into())?
-            .collect::<Result<_, _>>()?;
-        for (id, source, name, size, sha256, time) in copies {
+        for RedactedCopy { id, source, name, size, sha256, time } in self.history.copies.clone() {
             let Some(original) = items.iter().find(|item| item.artifact.id == source) else { continue };
-            let copy =
-                Artifact { id, name, size: size.unsigned_abs(), sha256, time, ..original.artifact.clone() };
+            let copy = Artifact { id, name, size, sha256, time, ..original.artifact.clone() };
             let source = original.artifact.sha256.clone();
             items.push(self.item(copy, Some(source))?);
         }
@@ -84,63 +124,75 @@ impl Catalogue {
             .ok()
             .zip(retention)
             .map(|(time, kept)| timestamp(time + kept));
-        let (scan, decisions) = (self.scan_of(&artifact)?, self.decisions_about(&artifact)?);
+        let scan = self.history.scan_of(&artifact);
+        let decisions = self.history.decisions_about(&artifact);
         Ok(Item { artifact, redacted_from, expires, scan, decisions })
     }
 
-    fn scan_of(&self, artifact: &Artifact) -> Result<Option<Scan>> {
-        let mut query = self.registry.database.prepare_cached(
-            "SELECT policy, time, report FROM scans WHERE sandbox = ? AND artifact = ? AND sha256 = ?",
-        )?;
-        let found = query
-            .query_row([self.id.as_str(), &artifact.id, &artifact.sha256], |row| row.try_into())
-            .optional()?;
-        let read = |(policy, time, report): (_, _, String)| {
-            Ok(Scan { policy, time, report: serde_json::from_str(&report)? })
-        };
-        found.map(read).transpose()
-    }
-
-    /// A rejection or a purge is of the bytes, under whatever name. A release is of one artifact.
-    fn decisions_about(&self, artifact: &Artifact) -> Result<Vec<Decision>> {
-        let mut query = self.registry.database.prepare_cached(
-            "SELECT * FROM decisions WHERE sandbox = ?1 AND sha256 = ?2
-             AND (action = 'reject' OR (action = 'purge' AND time >= ?4) OR (action = 'release' AND coalesce(artifact, ?3) = ?3))
-             ORDER BY rowid",
-        )?;
-        let about = [self.id.as_str(), &artifact.sha256, &artifact.id, &artifact.time];
-        Ok(query.query_map(about, Decision::from_row)?.collect::<Result<_, _>>()?)
-    }
-
-    /// Returns the row's number.
-    fn record(&self, item: &Item, action: Action, by: &Decider, destination: Option<&str>) -> Result<i64> {
-        let (artifact, verdict) = (&item.artifact, item.report().map(|report| report.verdict().to_string()));
-        self.registry.database.execute(
-            "INSERT INTO decisions (sandbox, artifact, sha256, action, verdict, destination, operator, note, time)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            params![self.id.as_str(), artifact.id, artifact.sha256, action.name(), verdict, destination, by.operator, by.note, now()],
-        )?;
-        Ok(self.registry.database.last_insert_rowid())
-    }
-
-    pub fn reject(&self, item: &Item, by: &Decider) -> Result<()> {
-        self.record(item, Action::Reject, by, None).map(drop)
+    pub fn reject(&mut self, item: &Item, by: &Decider) -> Result<()> {
+        self.record(&SignedDecision::Reject(item.about(by)))
     }
 
     /// The policy with this digest as the sandbox had it, whatever has become of its file.
     pub(crate) fn terms(&mut self, digest: &str) -> Result<Terms> {
+        Ok(self.stored_terms(digest)?.map_or_else(Terms::defaults, Ok)?)
+    }
+
+    fn stored_terms(&mut self, digest: &str) -> Result<Option<Terms>> {
         if let Some(known) = self.terms.get(digest) {
             return Ok(known.clone());
         }
         let query = "SELECT text, folder FROM upload_terms JOIN policies ON digest = policy WHERE sandbox = ? AND policy = ?";
-        let stored = self
+        let stored: Option<(String, String)> = self
             .registry
             .database
             .query_row(query, [self.id.as_str(), digest], |row| row.try_into())
             .optional()?;
-        let terms = stored
-            .map_or_else(Terms::defaults, |(text, folder): (_, String)| Terms::parse(text, folder.into()))?;
+        let terms = stored.map(|(text, folder)| Terms::parse(text, folder.into())).transpose()?;
+        ensure!(
+            terms.as_ref().is_none_or(|terms| terms.policy.digest == digest),
+            "control.db's copy of the policy {digest} was changed"
+        );
         Ok(self.terms.entry(digest.to_owned()).or_insert(terms).clone())
+    }
+
+    /// Makes sure that the database has this policy for the sandbox.
+    fn keep(&mut self, terms: &Terms) -> Result<()> {
+        keep_terms(&self.registry.database, &self.id, terms)?;
+        self.terms.insert(terms.policy.digest.clone(), Some(terms.clone()));
+        Ok(())
+    }
+
+    /// Checks that each artifact has its bytes, or a purge on record, and the policy that it came under.
+    pub(crate) fn check_files(&mut self) -> Result<Vec<Problem>> {
+        let mut problems = Vec::new();
+        let mut checked = HashSet::new();
+        for mut item in self.items()? {
+            if !self.predates_signing && self.stored_terms(&item.artifact.policy)?.is_none() {
+                let what = format!("its copy of the policy {} is gone", item.artifact.policy);
+                problems.push(Problem::new(&self.state.database(), 0, what));
+            }
+            let path = self.path(&item);
+            if self.is_purged_on_record(&item) || !checked.insert(path.clone()) {
+                continue;
+            }
+            let Err(problem) = check_digest(path.parent().unwrap_or(&path), &item.artifact.sha256) else {
+                continue;
+            };
+            // It may have been purged a moment ago.
+            self.read_on()?;
+            self.refresh(&mut item);
+            if !self.is_purged_on_record(&item) {
+                problems.push(problem);
+            }
+        }
+        Ok(problems)
+    }
+
+    fn is_purged_on_record(&self, item: &Item) -> bool {
+        let mut decisions = item.decisions.iter();
+        decisions
+            .any(|decision| decision.action == Action::Purge && (decision.signed || self.predates_signing))
     }
 
     fn path(&self, item: &Item) -> PathBuf {

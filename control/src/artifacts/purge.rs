@@ -6,9 +6,10 @@ use std::io::ErrorKind;
 
 use anyhow::Result;
 use outgate_trace::SandboxId;
+use rusqlite::params;
 
-use super::{Action, Catalogue, Decider, Item, ItemStatus, now};
-use crate::{Registry, Standing, State};
+use super::{Catalogue, Decider, Item, ItemStatus, now};
+use crate::{Registry, SignedDecision, Standing, State};
 
 /// A sandbox, and those of its artifacts that have just been purged.
 pub type Purged = (SandboxId, Vec<Item>);
@@ -43,19 +44,35 @@ impl Catalogue {
         for item in &mut purged {
             let is_first = digests.remove(&item.artifact.sha256);
             // On a full disk, the record fits only once the file has gone.
-            let is_recorded = !is_first || self.record(item, Action::Purge, by, None).is_ok();
+            let is_recorded = !is_first || self.record_purge(item, by).is_ok();
             match fs::remove_file(self.path(item)) {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-                _ if !is_recorded => drop(self.record(item, Action::Purge, by, None)?),
+                _ if !is_recorded => self.record_purge(item, by)?,
                 _ => {}
             }
-            item.decisions = self.decisions_about(&item.artifact)?;
+            self.refresh(item);
         }
         if kept.is_empty() && !self.is_open()? {
             _ = fs::remove_dir(quarantine.redacted(&self.id));
             _ = fs::remove_dir(quarantine.files(&self.id));
         }
         Ok(purged)
+    }
+
+    /// Retention holds even if the signing key has gone. Verification then says that the file is missing.
+    fn record_purge(&mut self, item: &Item, by: &Decider) -> Result<()> {
+        let about = item.about(by);
+        if self.log.key().is_ok() {
+            return self.record(&SignedDecision::Purge(about));
+        }
+        let time = now();
+        self.registry.database.execute(
+            "INSERT INTO unsigned_decisions (sandbox, artifact, sha256, action, verdict, operator, note, time)
+             VALUES (?, ?, ?, 'purge', ?, ?, ?, ?)",
+            params![self.id.as_str(), about.artifact, about.sha256, about.verdict, by.operator, by.note, time],
+        )?;
+        self.history.add_unsigned_purge(about, time);
+        Ok(())
     }
 
     /// Has the next sweep after `time` look at this sandbox.

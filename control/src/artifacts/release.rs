@@ -7,10 +7,9 @@ use outgate_brokers::Secrets;
 use outgate_brokers::link::Outside;
 use outgate_policy::{DEFAULT_KIND, Outlet, Place};
 use outgate_workers::{Parcel, Releaser, Terms, Verdict};
-use rusqlite::{Transaction, TransactionBehavior, params};
 
-use super::{Action, Catalogue, Decider, Item, ItemStatus};
-use crate::BadInput;
+use super::{Catalogue, Decider, Item, ItemStatus};
+use crate::{BadInput, SignedDecision};
 
 /// A place to release to.
 pub struct Exit {
@@ -64,27 +63,29 @@ impl Catalogue {
         if self.state.is_stopped(&self.id) {
             return Ok(Released::Frozen);
         }
+        self.log.key()?;
+        self.scan_unless_signed(item)?;
         let parcel = self.parcel(item, exit)?;
         // Read again under the lock, since another reviewer may have got there first.
-        let change = Transaction::new_unchecked(&self.registry.database, TransactionBehavior::Immediate)?;
-        (item.decisions, item.scan) = (self.decisions_about(&item.artifact)?, self.scan_of(&item.artifact)?);
+        let lock = self.lock()?;
+        self.refresh(item);
         let is_cleared = item.verdict() == Verdict::Clean && !item.was_ever_rejected();
         if item.status() == ItemStatus::Purged || !(is_cleared || overrules) {
             return Ok(Released::Withheld);
         }
-        let row = self.record(item, Action::Release, by, Some(&exit.destination))?;
-        change.commit()?;
+        let decision =
+            SignedDecision::Release { about: item.about(by), destination: exit.destination.clone() };
+        let release = self.append(&lock, &decision)?;
+        drop(lock);
 
         let copied = exit.releaser.release(&parcel, &self.path(item)).map_err(|error| error.to_string());
         let location = match &copied {
             Ok(path) if exit.is_folder => Some(std::path::absolute(path)?.to_string_lossy().into_owned()),
             other => other.clone().ok(),
         };
-        let outcome = params![location, copied.as_ref().err(), row];
-        self.registry
-            .database
-            .execute("UPDATE decisions SET location = ?, error = ? WHERE rowid = ?", outcome)?;
-        item.decisions = self.decisions_about(&item.artifact)?;
+        let sha256 = item.artifact.sha256.clone();
+        self.record(&SignedDecision::ReleaseEnd { release, sha256, location, error: copied.clone().err() })?;
+        self.refresh(item);
         Ok(copied.map_or_else(Released::Failed, Released::At))
     }
 

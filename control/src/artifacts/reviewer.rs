@@ -1,13 +1,14 @@
 //! Has each of one sandbox's uploads scanned, and releases those that the policy lets go.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
-use std::sync::mpsc::SyncSender;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use outgate_brokers::link::Question;
 use outgate_policy::{Hold, HoldKind, Kind, Policy};
-use outgate_trace::{Entry, Outcome, Role, SandboxId, shorten};
+use outgate_trace::{Entry, Outcome, Role, SandboxId, SigningKey, shorten};
 use outgate_upload_broker::Artifact;
 use outgate_workers::Verdict;
 use serde_json::json;
@@ -23,6 +24,25 @@ const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 /// After this, no further scan is begun until the other sandboxes have had a turn.
 const TURN: Duration = Duration::from_secs(2);
+/// How long a scan may take in the quick lane. One that takes longer starts again in the slow one.
+const QUICK_SCAN: Duration = Duration::from_secs(1);
+
+/// A kind of turn. Each kind has threads of its own, so a slow scan or destination delays only its like.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    /// Reads the new uploads, and scans until one takes too long.
+    Quick,
+    Slow,
+    Release,
+}
+
+/// What a turn needs of `control`.
+pub(crate) struct Surroundings {
+    pub(crate) state: State,
+    pub(crate) current: Current,
+    pub(crate) key: Arc<SigningKey>,
+    pub(crate) notices: Sender<Notice>,
+}
 
 /// Between its turns it holds no descriptor and no worker.
 pub(crate) struct Reviewer {
@@ -34,7 +54,8 @@ pub(crate) struct Reviewer {
     to_scan: VecDeque<Artifact>,
     /// By the destination's name.
     to_release: HashMap<String, Queue>,
-    pub(crate) was_cut_short: bool,
+    /// Whether the first of `to_scan` has proved too slow for the quick lane.
+    is_next_slow: bool,
     has_failed: bool,
 }
 
@@ -47,21 +68,13 @@ struct Queue {
 struct Turn<'a> {
     catalogue: Catalogue,
     current: &'a Current,
-    notices: &'a SyncSender<Notice>,
+    notices: &'a Sender<Notice>,
 }
 
 impl Reviewer {
     pub(crate) fn new(id: &SandboxId, noted: HashSet<String>) -> Self {
         let (to_scan, to_release) = Default::default();
-        Self {
-            id: id.clone(),
-            noted,
-            offset: 0,
-            to_scan,
-            to_release,
-            was_cut_short: false,
-            has_failed: false,
-        }
+        Self { id: id.clone(), noted, offset: 0, to_scan, to_release, is_next_slow: false, has_failed: false }
     }
 
     /// How long until it should have another turn, even if nothing more is uploaded.
@@ -71,52 +84,67 @@ impl Reviewer {
         pauses.chain(self.has_failed.then_some(FIRST_PAUSE)).min().map(|pause| pause.max(FIRST_PAUSE))
     }
 
-    pub(crate) fn take_turn(
-        &mut self,
-        state: &State,
-        current: &Current,
-        notices: &SyncSender<Notice>,
-        is_last: bool,
-    ) {
-        let worked = self.work(state, current, notices, is_last);
+    /// The turn that it needs straight after one in the lane `last`. Scans and releases alternate.
+    pub(crate) fn next_lane(&self, last: Lane, is_last: bool) -> Option<Lane> {
+        let is_last = is_last && self.to_scan.is_empty();
+        let is_due = |queue: &Queue| !queue.items.is_empty() && (is_last || Instant::now() >= queue.next_try);
+        match () {
+            _ if self.has_failed => None,
+            _ if last != Lane::Release && self.to_release.values().any(is_due) => Some(Lane::Release),
+            _ if self.to_scan.is_empty() => None,
+            _ => Some(if self.is_next_slow { Lane::Slow } else { Lane::Quick }),
+        }
+    }
+
+    pub(crate) fn take_turn(&mut self, surroundings: &Surroundings, lane: Lane, is_last: bool) {
+        let worked = self.work(surroundings, lane, is_last);
         if let (Err(error), false) = (&worked, self.has_failed) {
             log(format_args!("uploads of {} wait unscanned or unreleased: {error:#}", self.id));
         }
-        (self.has_failed, self.was_cut_short) = (worked.is_err(), worked.is_ok() && !self.to_scan.is_empty());
+        self.has_failed = worked.is_err();
     }
 
-    fn work(
-        &mut self,
-        state: &State,
-        current: &Current,
-        notices: &SyncSender<Notice>,
-        is_last: bool,
-    ) -> Result<()> {
-        let (mut tail, began) =
-            (state.evidence().tail(&self.id, Role::UploadBroker, self.offset)?, Instant::now());
+    fn work(&mut self, surroundings: &Surroundings, lane: Lane, is_last: bool) -> Result<()> {
+        let Surroundings { state, current, key, notices } = surroundings;
+        let mut tail = state.evidence().tail(&self.id, Role::UploadBroker, self.offset)?;
         while let Some((event, _)) = tail.read()? {
             self.to_scan.extend(Artifact::from_event(&event));
             self.offset = tail.offset();
         }
-        if self.to_scan.is_empty() && self.to_release.values().all(|queue| queue.items.is_empty()) {
+        if lane == Lane::Quick && (self.to_scan.is_empty() || self.is_next_slow) {
             return Ok(());
         }
         let mut turn = Turn { catalogue: Catalogue::open(state, &self.id)?, current, notices };
-        while let Some(artifact) = self.to_scan.front().cloned() {
-            self.scan(&mut turn, artifact)?;
-            self.to_scan.pop_front();
-            self.release_due(&mut turn, false)?;
-            if began.elapsed() > TURN {
+        turn.catalogue.log.use_key(key.clone());
+        if lane == Lane::Release {
+            return self.release_due(&mut turn, is_last && self.to_scan.is_empty());
+        }
+        let began = Instant::now();
+        while let Some(artifact) = self.to_scan.front().cloned().filter(|_| began.elapsed() < TURN) {
+            self.is_next_slow =
+                !self.scan(&mut turn, artifact, (lane == Lane::Quick).then_some(QUICK_SCAN))?;
+            if self.is_next_slow {
                 break;
             }
+            self.to_scan.pop_front();
         }
-        self.release_due(&mut turn, is_last && self.to_scan.is_empty())
+        Ok(())
     }
 
-    fn scan(&mut self, turn: &mut Turn<'_>, artifact: Artifact) -> Result<()> {
+    /// Returns whether it was done within `limit`.
+    fn scan(&mut self, turn: &mut Turn<'_>, artifact: Artifact, limit: Option<Duration>) -> Result<bool> {
+        // After a reload, the policy reaches the database a moment later than the brokers.
+        let in_force = turn.current.get();
+        if artifact.policy == in_force.terms.policy.digest
+            && turn.catalogue.stored_terms(&artifact.policy)?.is_none()
+        {
+            turn.catalogue.keep(&in_force.terms)?;
+        }
         let mut item = turn.catalogue.item(artifact, None)?;
         if !self.noted.contains(&item.artifact.id) && item.status() != ItemStatus::Purged {
-            turn.catalogue.scan_if_pending(&mut item)?;
+            if !turn.catalogue.scan_within(&mut item, limit)? {
+                return Ok(false);
+            }
             _ = turn.notices.send(Notice::Reviewed(self.id.clone(), scan_entry(&item)));
         }
         // The policy that it came under must name the destination. The one in force is asked at the release.
@@ -132,7 +160,7 @@ impl Reviewer {
             }
             _ => {}
         }
-        Ok(())
+        Ok(true)
     }
 
     fn hold(&self, turn: &Turn<'_>, item: &Item, destination: &str) {

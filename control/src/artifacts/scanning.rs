@@ -1,28 +1,49 @@
 //! Scans, previews and redacted copies. A worker does the reading, and the results are kept here.
 
 use std::fs;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use outgate_brokers::StagedFile;
 use outgate_upload_broker::Artifact;
-use outgate_workers::{Category, Preview, Scanner, Subject, Terms};
-use rusqlite::params;
+use outgate_workers::{Category, Preview, Report, Scanner, Subject, Terms};
 
 use super::item::Scan;
-use super::{Catalogue, Item, ItemStatus, keep_terms, now};
-use crate::BadInput;
+use super::{Catalogue, Item, ItemStatus, now};
+use crate::{BadInput, SignedDecision};
+
+/// What to do with a report if the artifact has a signed one already.
+#[derive(Clone, Copy, PartialEq)]
+enum IfScanned {
+    Keep,
+    Replace,
+}
 
 impl Catalogue {
     /// Another process may be scanning it too. The first report stands, or a rescan made since.
     pub fn scan_if_pending(&mut self, item: &mut Item) -> Result<()> {
-        if item.scan.is_none() && item.status() != ItemStatus::Purged {
-            item.scan = self.scan_of(&item.artifact)?;
-            if item.scan.is_none() {
-                self.scan(item, &item.artifact.policy.clone(), "IGNORE")?;
-                item.scan = self.scan_of(&item.artifact)?;
-            }
+        self.scan_within(item, None).map(drop)
+    }
+
+    /// Returns `false`, and keeps nothing, if the scan takes longer than `limit`.
+    pub(super) fn scan_within(&mut self, item: &mut Item, limit: Option<Duration>) -> Result<bool> {
+        if item.scan.is_none() {
+            self.read_on()?;
+            self.refresh(item);
         }
-        Ok(())
+        if item.scan.is_some() || item.status() == ItemStatus::Purged {
+            return Ok(true);
+        }
+        self.scan(item, &item.artifact.policy.clone(), IfScanned::Keep, limit)
+    }
+
+    /// A release obeys no report that is only a row of the database.
+    pub(super) fn scan_unless_signed(&mut self, item: &mut Item) -> Result<()> {
+        if item.scan.as_ref().is_some_and(|scan| scan.is_signed) || item.status() == ItemStatus::Purged {
+            return Ok(());
+        }
+        let policy = item.scan.as_ref().map_or(&item.artifact.policy, |scan| &scan.policy).clone();
+        self.scan(item, &policy, IfScanned::Keep, None).map(drop)
     }
 
     /// Replaces the report with one under `terms`.
@@ -35,34 +56,59 @@ impl Catalogue {
             )));
         }
         if !self.scanners.contains_key(&terms.policy.digest) {
-            keep_terms(&self.registry.database, &self.id, terms)?;
-            self.terms.insert(terms.policy.digest.clone(), terms.clone());
+            self.keep(terms)?;
         }
-        self.scan(item, &terms.policy.digest, "REPLACE")
+        self.log.key()?;
+        self.scan(item, &terms.policy.digest, IfScanned::Replace, None).map(drop)
     }
 
-    /// `on_conflict` is SQLite's word for what to do if there is a report already.
-    fn scan(&mut self, item: &mut Item, policy: &str, on_conflict: &str) -> Result<()> {
-        let (path, artifact) = (self.path(item), &item.artifact);
-        let (mut report, time) = (self.scanner(policy)?.scan(subject(artifact), &path), now());
+    fn scan(
+        &mut self,
+        item: &mut Item,
+        policy: &str,
+        if_scanned: IfScanned,
+        limit: Option<Duration>,
+    ) -> Result<bool> {
+        let path = self.path(item);
+        let Some(mut report) = self.scanner(policy)?.scan_within(subject(&item.artifact), &path, limit)
+        else {
+            return Ok(false);
+        };
+        if !self.predates_signing && self.stored_terms(policy)?.is_none() {
+            report.add_whole_gap(
+                "the policy that it came under is gone, so its rules were not applied; rescan it",
+            );
+        }
         // Only clamd can take back what clamd found.
         let earlier =
             item.report().filter(|_| !report.clamd).into_iter().flat_map(|earlier| &earlier.findings);
         report.findings.extend(
             earlier.filter(|finding| finding.category == Category::Malware).cloned().collect::<Vec<_>>(),
         );
-        self.registry.database.execute(
-            &format!("INSERT OR {on_conflict} INTO scans VALUES (?, ?, ?, ?, ?, ?)"),
-            params![
-                self.id.as_str(),
-                artifact.id,
-                artifact.sha256,
-                policy,
-                time,
-                serde_json::to_string(&report)?
-            ],
-        )?;
-        item.scan = Some(Scan { policy: policy.to_owned(), time, report });
+        self.keep_report(item, policy, report, if_scanned).map(|()| true)
+    }
+
+    /// Without the signing key, the report can be shown, but not kept.
+    fn keep_report(
+        &mut self,
+        item: &mut Item,
+        policy: &str,
+        report: Report,
+        if_scanned: IfScanned,
+    ) -> Result<()> {
+        let policy = policy.to_owned();
+        if self.log.key().is_err() {
+            item.scan = Some(Scan { policy, time: now(), report, is_signed: false });
+            return Ok(());
+        }
+        let lock = self.lock()?;
+        if if_scanned == IfScanned::Replace
+            || !self.history.scan_of(&item.artifact).is_some_and(|scan| scan.is_signed)
+        {
+            let Artifact { id: artifact, sha256, .. } = item.artifact.clone();
+            self.append(&lock, &SignedDecision::Scan { artifact, sha256, policy, report: Box::new(report) })?;
+        }
+        self.refresh(item);
         Ok(())
     }
 
@@ -79,6 +125,7 @@ impl Catalogue {
 
     /// The new artifact, scanned, and how many secrets were taken out. `None` if there were none.
     pub fn redact(&mut self, item: &Item, operator: &str) -> Result<Option<(Item, usize)>> {
+        self.log.key()?;
         let (source, original, folder) =
             (self.path(item), &item.artifact, self.state.artifacts().redacted(&self.id));
         let policy = item.scan.as_ref().map_or(&original.policy, |scan| &scan.policy);
@@ -103,26 +150,21 @@ impl Catalogue {
                 && known.status() != ItemStatus::Purged
         };
         if !self.items()?.iter().any(is_this) {
-            self.registry.database.execute(
-                "INSERT INTO redactions SELECT ?1, 'redacted-' || (count(*) + 1), ?2, ?3, ?4, ?5, ?6, ?7
-                 FROM redactions WHERE sandbox = ?1",
-                params![
-                    self.id.as_str(),
-                    original.id,
-                    name,
-                    size.cast_signed(),
-                    copy.sha256,
-                    operator,
-                    now()
-                ],
-            )?;
+            self.record(&SignedDecision::Redact {
+                artifact: format!("redacted-{}", self.history.copies.len() + 1),
+                source: original.id.clone(),
+                name: name.clone(),
+                size,
+                sha256: copy.sha256.clone(),
+                operator: operator.to_owned(),
+            })?;
             self.schedule_purge(&now())?;
         }
         drop(alone);
         let Some(mut new) = self.items()?.into_iter().find(is_this) else {
             bail!("the copy was purged at once")
         };
-        self.scan(&mut new, policy, "REPLACE")?;
+        self.scan(&mut new, policy, IfScanned::Replace, None)?;
         Ok(Some((new, copy.secrets)))
     }
 

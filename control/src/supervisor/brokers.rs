@@ -1,26 +1,31 @@
 //! Starts and restarts the brokers, and hears what they say. One may have been taken over, so it is
 //! believed only about its own chains.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::{FromBroker, Snapshot, ToBroker};
+use outgate_brokers::link::{Admission, FromBroker, Snapshot, ToBroker};
 use outgate_fence::Confinement;
 use outgate_policy::HoldKind;
 use outgate_trace::{Entry, Outcome, Role};
 
 use super::Control;
+use super::tenant::Tenant;
 use crate::slot::{Phase, Slot};
 use crate::{Kind, Ready, log};
 
 impl Control {
     /// One that is away is briefed afresh when it comes.
-    pub(super) fn tell(&self, role: Role, message: &ToBroker) {
-        self.slots.iter().filter(|slot| slot.role == role).for_each(|slot| slot.send(message));
+    pub(super) fn tell(&self, role: Role, message: ToBroker) {
+        if let Some(slot) = self.slots.iter().find(|slot| slot.role == role) {
+            slot.send(message);
+        }
     }
 
-    pub(super) fn tell_all(&self, message: &ToBroker) {
-        self.slots.iter().for_each(|slot| slot.send(message));
+    pub(super) fn tell_all(&self, message: ToBroker) {
+        let message = Arc::new(message);
+        self.slots.iter().for_each(|slot| slot.send(message.clone()));
     }
 
     /// All are started before any is briefed, so that they load side by side.
@@ -34,16 +39,17 @@ impl Control {
                 Err(error) if slot.is_supervised() && !self.has_been_ready => {
                     bail!("could not start {}: {error}", slot.role)
                 }
-                Err(_) => drop(slot.vacate()),
+                Err(_) => slot.vacate(),
             }
         }
         for role in connected {
             let snapshot = self.snapshot(role)?;
-            self.slot(role)?.brief(snapshot);
+            let switch = self.switch().clone();
+            self.slot(role)?.brief(snapshot, &switch);
             for tenant in self.tenants.values() {
                 self.hand_over_sockets(&tenant.id, role);
                 if tenant.closing.as_ref().is_some_and(|closing| closing.waiting.contains(&role)) {
-                    self.tell(role, &ToBroker::Close(tenant.id.clone()));
+                    self.tell(role, ToBroker::Close(tenant.id.clone()));
                 }
             }
         }
@@ -57,6 +63,10 @@ impl Control {
             tenant.lease.is_some()
                 && tenant.closing.as_ref().is_none_or(|closing| closing.waiting.contains(&role))
         });
+        let admission = |tenant: &Tenant| {
+            let admission = tenant.admission(role);
+            Admission { loss: admission.loss.clone().or(self.state_watch.loss.clone()), ..admission }
+        };
         let pins = self.pins.iter().filter(|_| role == Role::PkgBroker);
         Ok(Snapshot {
             state: launch.state.root().to_owned(),
@@ -68,15 +78,18 @@ impl Control {
             is_offline: self.is_offline(role, &launch.edition, &self.current.policy()),
             has_witness: false,
             rules: self.rules_for(role)?,
-            own: own.admission(role),
-            others: (launch.kind == Kind::Appliance)
-                .then(|| others.map(|tenant| tenant.admission(role)).collect()),
+            own: admission(own),
+            others: (launch.kind == Kind::Appliance).then(|| others.map(admission).collect()),
             pins: pins.map(|(digest, (text, _))| (digest.clone(), text.clone())).collect(),
         })
     }
 
     pub(super) fn hear(&mut self, role: Role, news: FromBroker, on_ready: &impl Fn(Ready)) -> Result<()> {
+        self.slot(role)?.link.iter().for_each(|link| link.handled());
         match news {
+            FromBroker::Alive { .. } | FromBroker::CutConfirmed(_) => {}
+            FromBroker::Lost(id, why) => self.lose_evidence(&id, why),
+            FromBroker::Unrecorded(id, requests) => self.note_gap(&id, role, requests),
             FromBroker::Ready(confinement) => self.welcome(role, confinement, on_ready)?,
             FromBroker::Flushed(heads) => heads.iter().for_each(|(id, head)| self.advance(role, id, head)),
             FromBroker::Confirmed(ticket) => self.confirmed(role, Some(ticket)),
@@ -106,6 +119,9 @@ impl Control {
                 self.confirmed(role, None);
             }
             FromBroker::Ended => bail!("{role} ended without being asked to"),
+            FromBroker::Failed(why) if self.slot(role)?.phase == Phase::Serving => {
+                log(format_args!("{role} can't go on: {why}"));
+            }
             FromBroker::Failed(why) if self.ending.is_some() || !self.has_been_ready => {
                 bail!("{role} could not start: {why}")
             }
@@ -136,10 +152,12 @@ impl Control {
         Ok(())
     }
 
-    pub(super) fn lose(&mut self, role: Role) -> Result<()> {
+    pub(super) fn lose(&mut self, role: Role, status: &str) -> Result<()> {
         let has_been_ready = self.has_been_ready;
         let slot = self.slot(role)?;
-        let (phase, status, is_dismissed) = (slot.phase, slot.vacate(), slot.is_dismissed);
+        let phase = slot.phase;
+        let is_dismissed = slot.is_dismissed;
+        slot.vacate();
         if phase == Phase::Starting && slot.is_supervised() && !has_been_ready && !is_dismissed {
             bail!("{role} died while it was starting ({status})");
         }
@@ -148,9 +166,9 @@ impl Control {
             log(format_args!("{role} stopped ({status}); {next}"));
             *self.counts.broker_exits.entry(role).or_default() += 1;
             // Each one's receipt must show that it met an outage.
-            let ids = Vec::from_iter(self.tenants.keys().cloned());
-            let failures = ids.iter().filter_map(|id| self.record(id, outage(role, status.clone())).err());
-            failures.last().inspect(|error| log(format_args!("could not record broker.exit: {error}")));
+            for id in Vec::from_iter(self.tenants.keys().cloned()) {
+                self.note(&id, outage(role, status.to_owned()));
+            }
         }
         self.confirmed(role, None);
         Ok(())

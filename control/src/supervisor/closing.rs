@@ -1,21 +1,19 @@
 //! Closes one of many sandboxes: the brokers let go, the last uploads are scanned, and the trace is sealed.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow, bail};
-use outgate_brokers::StagedFile;
+use anyhow::{Context, Result, bail};
 use outgate_brokers::link::ToBroker;
-use outgate_fence::Channel;
-use outgate_trace::{Document, Entry, Evidence, Head, Outcome, Role, SandboxId, flush_files, sha256_hex};
+use outgate_trace::{Entry, Head, Role, SandboxId, sha256_hex};
+use parking_lot::Mutex;
 
+use super::Control;
 use super::operator::by_operator;
 use super::tenant::Tenant;
-use super::{Control, Notice};
 use crate::error::{Conflict, Failure};
-use crate::orders::Reply;
-use crate::receipt::Receipt;
-use crate::{Decider, Detail, Kind, Registry, log};
+use crate::orders::{Caller, Reply};
+use crate::{Decider, Detail, Kind, Registry, Watch, log};
 
 const SEAL_RETRY: Duration = Duration::from_secs(5);
 
@@ -25,39 +23,42 @@ pub(super) struct Closing {
     pub(super) waiting: Vec<Role>,
     /// Once they all have: when to stop waiting for scans.
     pub(super) patience_ends: Option<SystemTime>,
-    operators: Vec<Channel>,
+    callers: Vec<Caller>,
 }
 
-pub(crate) struct Sealed {
-    pub(super) is_sealed: bool,
-    pub(super) result: Result<()>,
-    pub(super) own_head: Head,
-    /// The lockfiles that it was opened with, and their digests now.
-    lockfiles: Vec<(PathBuf, String)>,
-    /// If it failed for want of room, most likely.
-    to_retry: Option<Box<(Tenant, Detail)>>,
+#[derive(Default)]
+pub(super) struct Closings {
+    /// Those that the database has yet to store. Hundreds then share one flush.
+    unstored: Arc<Mutex<Vec<(SandboxId, Detail)>>>,
+    /// Those that are sealed once the flush under way has ended, since it may yet fail.
+    awaiting_flush: Vec<SandboxId>,
+}
+
+/// A sandbox that is being sealed on another thread.
+pub(super) struct Sealing {
+    callers: Vec<Caller>,
+    /// How many had been signed before the seal.
+    pub(super) checkpoints: u64,
 }
 
 impl Control {
-    /// The operator is answered once there is a receipt.
-    pub(super) fn close(&mut self, id: &SandboxId, by: &Decider, operator: Channel) {
+    /// The caller is answered once there is a receipt.
+    pub(super) fn close(&mut self, id: &SandboxId, by: &Decider, caller: Caller) -> Result<()> {
         let detail = by_operator(Entry::new("", ""), by).detail.into_map();
-        let refusal = match self.sealing.get_mut(id) {
-            Some(operators) => return operators.push(operator),
-            None => self.check_closable(id).err(),
-        };
-        match refusal {
-            Some(error) => _ = operator.send(&Reply::Err(error.into()), &[]),
-            None if *id == self.launch.sandbox => self.begin_ending(detail, Some(operator)),
-            None => {
-                self.begin_closing(id, detail);
-                let closing = self.tenants.get_mut(id).and_then(|tenant| tenant.closing.as_mut());
-                closing
-                    .into_iter()
-                    .zip([operator])
-                    .for_each(|(closing, operator)| closing.operators.push(operator));
-            }
+        if let Some(sealing) = self.sealing.get_mut(id) {
+            sealing.callers.push(caller);
+            return Ok(());
         }
+        self.check_closable(id)?;
+        if *id == self.launch.sandbox {
+            self.begin_ending(detail, Some(caller));
+            return Ok(());
+        }
+        self.begin_closing(id, detail);
+        if let Some(closing) = self.tenants.get_mut(id).and_then(|tenant| tenant.closing.as_mut()) {
+            closing.callers.push(caller);
+        }
+        Ok(())
     }
 
     fn check_closable(&self, id: &SandboxId) -> Result<()> {
@@ -90,16 +91,22 @@ impl Control {
         let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.closing.is_none()) else { return };
         let waiting = Role::BROKERS.into();
         tenant.closing =
-            Some(Closing { detail: detail.clone(), waiting, patience_ends: None, operators: Vec::new() });
-        self.tell_all(&ToBroker::Close(id.clone()));
-        if let Err(error) = self.registry.begin_closing(id, &detail) {
-            log(format_args!(
-                "{id} is cut off, but a restart before it is sealed would open it again: {error}"
-            ));
-        }
-        // A broker that hangs is then replaced.
-        self.confirm(Ok(serde_json::Value::Null), None);
+            Some(Closing { detail: detail.clone(), waiting, patience_ends: None, callers: Vec::new() });
+        self.tell_all(ToBroker::Close(id.clone()));
         self.schedule(id);
+        let unstored = self.closings.unstored.clone();
+        unstored.lock().push((id.clone(), detail));
+        let store = move |registry: &Registry| {
+            let closing = std::mem::take(&mut *unstored.lock());
+            if let Err(error) = registry.begin_closing(&closing) {
+                for (id, _) in closing {
+                    log(format_args!(
+                        "{id} is cut off, but a restart before it is sealed would open it again: {error}"
+                    ));
+                }
+            }
+        };
+        self.with_database(store, |_, ()| {});
     }
 
     pub(super) fn closed_at(&mut self, role: Role, id: &SandboxId, end: Result<Head, String>) {
@@ -129,117 +136,121 @@ impl Control {
         }
     }
 
+    pub(super) fn seal_those_waiting(&mut self) {
+        for id in std::mem::take(&mut self.closings.awaiting_flush) {
+            self.seal_aside(&id);
+        }
+    }
+
     pub(super) fn seal_aside(&mut self, id: &SandboxId) {
+        if self.signing.is_flushing_for(id) {
+            if !self.closings.awaiting_flush.contains(id) {
+                self.closings.awaiting_flush.push(id.clone());
+            }
+            // Its timer would otherwise be due again at once.
+            if let Some(closing) = self.tenants.get_mut(id).and_then(|tenant| tenant.closing.as_mut()) {
+                closing.patience_ends = None;
+            }
+            return self.schedule(id);
+        }
+        self.record_stop(id);
+        self.switch().remove(id);
         let Some(mut tenant) = self.tenants.remove(id) else { return };
-        let Some(Closing { detail, operators, .. }) = tenant.closing.take() else { return };
-        tenant.timer.into_iter().for_each(|time| _ = self.timers.remove(&(time, id.clone())));
-        let known_by = tenant.lease.take().map(|lease| lease.particulars).unwrap_or_default();
-        for address in known_by.addresses.iter() {
-            if self.by_address.get(address) == Some(id) {
+        let Some(Closing { detail, callers, .. }) = tenant.closing.take() else { return };
+        let token_sha256 = self.release_resources(&mut tenant);
+        self.sealing.insert(id.clone(), Sealing { callers, checkpoints: tenant.heads.count() });
+        let state = self.launch.state.clone();
+        let retention = self.current.policy().trace_retention;
+        let seal = move || {
+            if let Some(digest) = token_sha256 {
+                _ = std::fs::remove_dir_all(state.client_files_for(&digest));
+            }
+            _ = std::fs::remove_dir_all(state.artifacts().parts(&tenant.id));
+            let last =
+                Entry { detail: detail.clone().into(), ..Entry::new("sandbox.close", tenant.id.as_str()) };
+            let sealed = tenant.seal(&state.evidence(), last, retention);
+            (tenant, detail, sealed)
+        };
+        self.in_background(&self.sealers, seal, |control, (tenant, detail, sealed)| {
+            control.sealed(tenant, detail, sealed);
+        });
+    }
+
+    /// Returns the digest of its token.
+    fn release_resources(&mut self, tenant: &mut Tenant) -> Option<String> {
+        if let Some(time) = tenant.timer.take() {
+            self.timers.remove(&(time, tenant.id.clone()));
+        }
+        let known_by = tenant.lease.take()?.particulars;
+        for address in &known_by.addresses {
+            if self.by_address.get(address) == Some(&tenant.id) {
                 self.by_address.remove(address);
             }
         }
-        _ = known_by
-            .token_sha256
-            .map(|digest| std::fs::remove_dir_all(self.launch.state.client_files_for(&digest)));
         if let Some(digest) = known_by.pins
             && self.pins.get_mut(&digest).is_some_and(|(_, users)| std::mem::replace(users, *users - 1) == 1)
         {
             self.pins.remove(&digest);
-            self.tell(Role::PkgBroker, &ToBroker::Pins(digest, None));
+            self.tell(Role::PkgBroker, ToBroker::Pins(digest, None));
         }
-        self.sealing.insert(id.clone(), operators);
-        let (evidence, notices) = (self.launch.state.evidence(), self.notices.clone());
-        let watched = self.registry.watches_of(id).unwrap_or_default();
-        self.sealers.run(move || {
-            let entry =
-                Entry { detail: detail.clone().into(), ..Entry::new("sandbox.close", tenant.id.as_str()) };
-            let digest = |path: PathBuf| {
-                let contents = outgate_pkg_broker::read_lockfile(&path);
-                (path, contents.map_or(Registry::UNREADABLE.to_owned(), |bytes| sha256_hex(&bytes)))
-            };
-            let lockfiles = watched.into_iter().map(|watch| digest(watch.path)).collect();
-            let (id, sealed) = (tenant.id.clone(), tenant.seal(&evidence, entry));
-            let to_retry =
-                (sealed.result.is_err() && tenant.damage.is_none()).then(|| Box::new((tenant, detail)));
-            _ = notices.send(Notice::Sealed(id, Sealed { lockfiles, to_retry, ..sealed }));
-        });
+        known_by.token_sha256
     }
 
-    pub(super) fn sealed(&mut self, id: &SandboxId, sealed: Sealed) {
-        let Sealed { is_sealed, result, own_head, lockfiles, to_retry } = sealed;
-        let result = match to_retry.map(|kept| *kept) {
-            // It stays on record as closing, so the next `control` tries again.
-            Some(_) if self.ending.is_some() => result,
-            Some((tenant, detail)) => {
-                let patience_ends = Some(SystemTime::now() + SEAL_RETRY);
-                let closing =
-                    Some(Closing { detail, waiting: Vec::new(), patience_ends, operators: Vec::new() });
-                self.tenants.insert(id.clone(), Tenant { closing, ..tenant });
-                self.schedule(id);
-                result.context(format!("{id} is cut off, and will be closed once that works"))
-            }
-            None => {
-                self.counts.closed += 1;
-                self.shipper.finish(id, own_head.seq);
-                let settle = |(path, now): &(PathBuf, String)| {
-                    self.registry.settle(id.as_str(), path, Some(now)).map(drop)
+    fn sealed(&mut self, tenant: Tenant, detail: Detail, sealed: Result<()>) {
+        let id = tenant.id.clone();
+        if sealed.is_ok() || tenant.is_unsealable() {
+            self.counts.closed += 1;
+            self.shipper.finish(&id, tenant.heads.head(Role::Control).seq);
+            return self.store_end(id, sealed);
+        }
+        // It stays on record as closing, so the next `control` tries again.
+        if self.ending.is_some() {
+            return self.answer_closers(&id, sealed);
+        }
+        let patience_ends = Some(SystemTime::now() + SEAL_RETRY);
+        let closing = Some(Closing { detail, waiting: Vec::new(), patience_ends, callers: Vec::new() });
+        self.tenants.insert(id.clone(), Tenant { closing, ..tenant });
+        self.schedule(&id);
+        self.answer_closers(
+            &id,
+            sealed.context(format!("{id} is cut off, and will be closed once that works")),
+        );
+    }
+
+    /// Stores that it has ended, and what it left in the lockfiles that it was opened with.
+    fn store_end(&mut self, id: SandboxId, sealed: Result<()>) {
+        let watched = id.clone();
+        self.with_database(
+            move |registry| registry.watches_of(&watched).unwrap_or_default(),
+            move |control, watches| {
+                let digest = |Watch { path, .. }| {
+                    let contents = outgate_pkg_broker::read_lockfile(&path);
+                    (path, contents.map_or(Registry::UNREADABLE.to_owned(), |bytes| sha256_hex(&bytes)))
                 };
-                let settled = lockfiles.iter().try_for_each(settle);
-                result
-                    .and(self.registry.end(id, is_sealed, self.current.policy().trace_retention))
-                    .and(settled)
-            }
-        };
+                let read = move || Vec::from_iter(watches.into_iter().map(digest));
+                control.in_background(&control.sealers, read, move |control, lockfiles| {
+                    let retention = control.current.policy().trace_retention;
+                    let ended = id.clone();
+                    let store = move |registry: &Registry| {
+                        let settled = lockfiles.iter().try_for_each(|(path, now)| {
+                            registry.settle(ended.as_str(), path, Some(now)).map(drop)
+                        });
+                        let stored = registry.end(&ended, sealed.is_ok(), retention);
+                        sealed.and(stored).and(settled)
+                    };
+                    control.with_database(store, move |control, result| control.answer_closers(&id, result));
+                });
+            },
+        );
+    }
+
+    fn answer_closers(&mut self, id: &SandboxId, result: Result<()>) {
         if let Err(error) = &result {
             log(format_args!("{id}: {error:#}"));
         }
         let reply: Reply = result.map(|()| serde_json::Value::Null).map_err(Failure::from);
-        self.sealing.remove(id).into_iter().flatten().for_each(|operator| _ = operator.send(&reply, &[]));
-    }
-}
-
-impl Tenant {
-    /// Records `last`, signs the seal and writes the receipt.
-    pub(super) fn seal(&mut self, evidence: &Evidence, last: Entry) -> Sealed {
-        let sealed = match self.damage.clone() {
-            Some(why) => {
-                self.abort(evidence, last, &anyhow!("{why}"));
-                Err(anyhow!("the trace is not sealed, since the end of a chain is not known: {why}"))
-            }
-            None if self.heads.is_sealed() => Ok(()),
-            None => self.sign_last(evidence, last, true).context("could not seal the trace"),
-        };
-        let (is_sealed, own_head) = (sealed.is_ok(), self.heads.head(Role::Control));
-        let result = sealed.and_then(|()| {
-            self.write_receipt(evidence).context("the trace is sealed, but its receipt could not be written")
-        });
-        Sealed { is_sealed, result, own_head, lockfiles: Vec::new(), to_retry: None }
-    }
-
-    /// Signs what there is, with no seal, since some chain's end is unknown.
-    pub(super) fn abort(&mut self, evidence: &Evidence, last: Entry, error: &anyhow::Error) {
-        let entry = Entry { event: "sandbox.abort", outcome: Outcome::Error, ..last };
-        let entry =
-            entry.reason("broker-failed").with("fault", "broker").with("message", format!("{error:#}"));
-        if let Err(error) = self.sign_last(evidence, entry, false) {
-            log(format_args!("could not record sandbox.abort: {error}"));
+        for caller in self.sealing.remove(id).into_iter().flat_map(|sealing| sealing.callers) {
+            caller.answer(reply.clone());
         }
-    }
-
-    fn sign_last(&mut self, evidence: &Evidence, last: Entry, seals: bool) -> std::io::Result<()> {
-        self.record(last)?;
-        flush_files(&[evidence.file(Role::Control, &self.id)])?;
-        self.heads.advance(Role::Control, self.chain.head());
-        self.heads.sign(seals)?;
-        flush_files(&[evidence.heads_file(&self.id)])
-    }
-
-    fn write_receipt(&self, evidence: &Evidence) -> std::io::Result<()> {
-        let (id, heads) = (&self.id, self.heads.heads().clone());
-        let receipt = Receipt::read(evidence, id, Some(&self.profile), heads, self.switch.is_stopped)?;
-        let mut file = StagedFile::create(&evidence.receipts_folder())?;
-        file.write(Document::Receipt.sign(&receipt, self.heads.key())?.as_bytes())?;
-        file.sync().and_then(|()| file.commit(&format!("{id}.json"))).map(drop)
     }
 }

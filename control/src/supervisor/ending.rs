@@ -4,17 +4,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use outgate_brokers::link::ToBroker;
-use outgate_fence::Channel;
-use outgate_trace::{Entry, Role, flush_files};
+use outgate_trace::{Entry, Role, is_loss};
 
 use super::Control;
+use super::tenant::Tenant;
 use crate::error::{Conflict, Failure};
-use crate::orders::Reply;
+use crate::orders::{Caller, Reply};
 use crate::slot::Phase;
 use crate::{Detail, Kind, log};
 
 /// How long the brokers get to report their last heads, once any grace is over.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
 const APPLIANCE_GRACE: Duration = Duration::from_secs(10);
 /// How long `up` goes on scanning once it is told to stop. Kubernetes kills it after 30 seconds.
 pub(super) const PATIENCE_OF_UP: Duration = Duration::from_secs(15);
@@ -30,7 +30,7 @@ pub(super) struct Ending {
     scanning_since: Option<Instant>,
     has_said_so: bool,
     /// Who closed the one sandbox for good.
-    closer: Option<Channel>,
+    closer: Option<Caller>,
 }
 
 impl Control {
@@ -41,7 +41,7 @@ impl Control {
         }
     }
 
-    pub(super) fn begin_ending(&mut self, detail: Detail, closer: Option<Channel>) {
+    pub(super) fn begin_ending(&mut self, detail: Detail, closer: Option<Caller>) {
         let grace = match (self.launch.kind, self.current.policy().shutdown_grace) {
             // A close is a withdrawal, and a run's command has gone.
             _ if closer.is_some() || self.launch.kind.is_inside() => Duration::ZERO,
@@ -59,11 +59,22 @@ impl Control {
         });
     }
 
+    pub(super) fn have_brokers_ended(&self) -> bool {
+        self.slots.iter().all(|slot| slot.phase == Phase::Closed)
+    }
+
     /// Returns whether it is time to finish.
     pub(super) fn go_on_ending(&mut self) -> Result<bool> {
         let (now, patience) = (Instant::now(), self.review_patience());
+        let have_brokers_ended = self.have_brokers_ended();
         let Some(ending) = &mut self.ending else { return Ok(false) };
-        if !self.slots.iter().all(|slot| slot.phase == Phase::Closed) {
+        if !have_brokers_ended {
+            // A broker must hear of a sandbox that is being opened before it ends.
+            if !self.reserved.is_empty() {
+                ending.grace_ends = ending.grace_ends.max(now);
+                return Ok(false);
+            }
+            let is_pause = !self.launch.kind.is_inside() && ending.closer.is_none();
             if now > ending.grace_ends + CLOSE_TIMEOUT {
                 bail!("a broker did not answer in {CLOSE_TIMEOUT:?}, so the trace is not sealed");
             }
@@ -71,7 +82,10 @@ impl Control {
                 let mut closing = self.tenants.values().filter_map(|tenant| tenant.closing.as_ref());
                 if !closing.any(|closing| closing.waiting.contains(&slot.role)) {
                     slot.is_ending = true;
-                    slot.send(&ToBroker::End(ending.grace_ends.saturating_duration_since(now)));
+                    slot.send(ToBroker::End {
+                        grace: ending.grace_ends.saturating_duration_since(now),
+                        is_pause,
+                    });
                 }
             }
             return Ok(false);
@@ -93,7 +107,7 @@ impl Control {
         }
         let closing = self.tenants.values().filter(|tenant| tenant.closing.is_some());
         Vec::from_iter(closing.map(|tenant| tenant.id.clone())).iter().for_each(|id| self.seal_aside(id));
-        Ok(self.sealing.is_empty())
+        Ok(self.sealing.is_empty() && self.database.is_idle() && !self.signing.is_flushing())
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
@@ -101,6 +115,13 @@ impl Control {
             log(format_args!(
                 "some uploads stay unscanned or unreleased; `outgate artifacts list` scans them"
             ));
+        }
+        while !self.stopper.files.is_idle() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        for id in Vec::from_iter(self.tenants.keys().cloned()) {
+            self.record_stop(&id);
+            _ = std::fs::remove_dir_all(self.launch.state.artifacts().parts(&id));
         }
         let (id, evidence) = (self.launch.sandbox.clone(), self.launch.state.evidence());
         let (ending, own) = (self.ending.take(), self.tenants.remove(&id));
@@ -110,41 +131,64 @@ impl Control {
 
         let is_for_good = self.launch.kind != Kind::Up || closer.is_some();
         let event = if is_for_good { "sandbox.close" } else { "sandbox.pause" };
-        let sealed =
-            own.seal(&evidence, Entry { detail: detail.into(), ..Entry::new(event, &self.launch.subject) });
-        let recorded = match (sealed.is_sealed, is_for_good) {
-            (false, _) => Ok(()),
-            (true, true) => self.registry.end(&id, true, self.current.policy().trace_retention),
-            (true, false) => self.registry.mark_sealed(&id),
-        };
-        let result = recorded.and(sealed.result).and(paused).map_err(Failure::from);
+        let last = Entry { detail: detail.into(), ..Entry::new(event, &self.launch.subject) };
+        let retention = self.current.policy().trace_retention;
+        let sealed = own.seal(&evidence, last, retention);
+        let stored = sealed.and_then(|()| match is_for_good {
+            true => self.database.blocking().end(&id, true, retention),
+            false => self.database.blocking().mark_sealed(&id),
+        });
+        let result = stored.and(paused).map_err(Failure::from);
         let reply: Reply = result.clone().map(|()| serde_json::Value::Null);
-        closer.into_iter().for_each(|closer| _ = closer.send(&reply, &[]));
+        closer.into_iter().for_each(|closer| closer.answer(reply.clone()));
 
         let deadline = Instant::now() + LAST_CALL;
-        self.shipper.finish(&id, sealed.own_head.seq);
+        self.shipper.finish(&id, own.heads.head(Role::Control).seq);
         self.shipper.drain(deadline);
         self.webhook.drain(deadline);
         Ok(result?)
     }
 
-    /// They get no receipts, which would each take a reading of the whole trace.
+    /// They get no receipts, which would each take a reading of the whole trace. One's failure spares the others.
     fn pause_leases(&mut self) -> Result<()> {
         let evidence = self.launch.state.evidence();
-        let mut sound: Vec<_> = self.tenants.values_mut().filter(|tenant| tenant.damage.is_none()).collect();
-        sound
-            .iter_mut()
-            .try_for_each(|tenant| tenant.record(Entry::new("sandbox.pause", tenant.id.as_str())))?;
-        flush_files(&Vec::from_iter(sound.iter().map(|tenant| evidence.file(Role::Control, &tenant.id))))?;
-        for tenant in &mut sound {
-            tenant.heads.advance(Role::Control, tenant.chain.head());
-            tenant.heads.sign(true)?;
-            self.shipper.finish(&tenant.id, tenant.chain.head().seq);
-        }
-        flush_files(&Vec::from_iter(sound.iter().map(|tenant| evidence.heads_file(&tenant.id))))?;
-        let change = self.registry.database.unchecked_transaction()?;
-        sound.iter().try_for_each(|tenant| self.registry.mark_sealed(&tenant.id))?;
-        Ok(change.commit()?)
+        let flusher = &self.signing.flusher;
+        let mut failure = None;
+        let mut succeeded = |tenant: &Tenant, result: std::io::Result<()>| {
+            let Err(error) = result else { return true };
+            log(format_args!("{} is not sealed: {error}", tenant.id));
+            if !is_loss(&error) {
+                failure = Some(error);
+            }
+            false
+        };
+        let mut paused: Vec<_> = self.tenants.values_mut().filter(|tenant| !tenant.is_unflushable).collect();
+        paused.retain_mut(|tenant| {
+            let entry = Entry::new("sandbox.pause", tenant.id.as_str());
+            let recorded = tenant.check_files(&evidence).and_then(|()| tenant.record(entry));
+            succeeded(tenant, recorded)
+        });
+        let mut flushed =
+            flusher.flush(&Vec::from_iter(paused.iter().map(|tenant| tenant.chain.unflushed()))).into_iter();
+        paused.retain_mut(|tenant| {
+            let signed = flushed.next().transpose().and_then(|_| {
+                tenant.heads.advance(Role::Control, tenant.chain.head());
+                self.shipper.finish(&tenant.id, tenant.chain.head().seq);
+                if tenant.is_unsealable() { tenant.heads.sign() } else { tenant.heads.seal(None) }
+            });
+            succeeded(tenant, signed)
+        });
+        let flushed = flusher.flush(&Vec::from_iter(paused.iter().map(|tenant| tenant.heads.unflushed())));
+        let registry = self.database.blocking();
+        registry.together(|| {
+            for (tenant, flushed) in paused.iter().zip(flushed) {
+                if succeeded(tenant, flushed) && tenant.heads.is_sealed() {
+                    registry.mark_sealed(&tenant.id)?;
+                }
+            }
+            Ok(())
+        })?;
+        failure.map_or(Ok(()), |error| Err(error).context("could not seal every trace"))
     }
 
     pub(super) fn abandon(mut self, error: anyhow::Error) -> Result<()> {
@@ -152,7 +196,7 @@ impl Control {
         let detail = self.ending.take().map(|ending| ending.detail).unwrap_or_default();
         let last = Entry { detail: detail.into(), ..Entry::new("", &self.launch.subject) };
         if let Some(own) = self.tenants.get_mut(&self.launch.sandbox) {
-            own.abort(&self.launch.state.evidence(), last, &error);
+            own.abort(last, &error);
         }
         Err(error)
     }

@@ -3,21 +3,22 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use outgate_brokers::link::{Answer, Question, ToBroker};
+use outgate_brokers::link::{Answer, Question};
 use outgate_policy::HoldKind;
-use outgate_trace::{Entry, Event, Outcome, SandboxId, shorten};
-use serde_json::json;
+use outgate_trace::{Entry, GLASS_EVENT, Outcome, SandboxId, shorten};
+use serde_json::{Value, json};
 
 use super::Control;
-use super::operator::by_operator;
+use super::operator::{answer, by_operator, value};
 use crate::artifacts::RELEASE_EVENT;
+use crate::error::Incomplete;
+use crate::orders::Caller;
 use crate::registry::now;
-use crate::{Approval, ApprovalStatus, Decider, Ruling, log};
+use crate::{Approval, ApprovalStatus, Decider, Registry, Ruling, log};
 
-pub(crate) const GLASS_EVENT: &str = "grant.break-glass";
-const APPROVE_EVENT: &str = "grant.approve";
-const DENY_EVENT: &str = "grant.deny";
-const REVOKE_EVENT: &str = "grant.revoke";
+pub(super) const APPROVE_EVENT: &str = "grant.approve";
+pub(super) const DENY_EVENT: &str = "grant.deny";
+pub(super) const REVOKE_EVENT: &str = "grant.revoke";
 const EXPIRE_EVENT: &str = "grant.expire";
 const REQUEST_EVENT: &str = "grant.request";
 /// Each with the status that it leaves a grant in.
@@ -28,8 +29,7 @@ pub(crate) const GRANT_EVENTS: [(&str, &str); 5] = [
     (REVOKE_EVENT, "revoked"),
     (EXPIRE_EVENT, "expired"),
 ];
-/// The fetch broker, the package broker and the reviewer.
-const ASKERS: usize = 3;
+const NOT_MADE: &str = "the grant could not be recorded, and was not made";
 
 fn entry(event: &'static str, approval: &Approval) -> Entry {
     Entry { rule: approval.rule.clone(), ..Entry::new(event, &approval.target) }
@@ -40,73 +40,124 @@ fn entry(event: &'static str, approval: &Approval) -> Entry {
         .with("uses", approval.uses)
 }
 
-/// The grant that can have no further answer after this event.
-pub(super) fn settles(event: &Event) -> Option<&str> {
-    let is_last = [DENY_EVENT, REVOKE_EVENT].contains(&event.event.as_str())
-        || (event.event == APPROVE_EVENT && event.reason == HoldKind::Release.name());
-    event.text("grant").filter(|_| is_last)
+fn decider(answered: &Approval) -> Decider {
+    Decider { operator: answered.operator.clone().unwrap_or_default(), note: answered.note.clone() }
+}
+
+/// An answer as the database's thread left it.
+struct Ruled {
+    before: Approval,
+    after: Approval,
+    /// Only a denial holds without being stored.
+    stored: Result<()>,
+}
+
+/// Reads the question and stores its answer. The order is accepted once the database is ready to take that.
+fn store_ruling(
+    registry: &Registry,
+    id: &str,
+    ruling: Ruling,
+    by: &Decider,
+    caller: &Caller,
+) -> Result<Ruled> {
+    let mut accepted = None;
+    let stored = registry.durably(|| {
+        registry.together(|| {
+            let before = registry.approval(id)?;
+            let after = before.ruled(ruling, by)?;
+            caller.accept()?;
+            let (before, after) = accepted.insert((before, after));
+            registry.store_approval(after)?;
+            // To approve what was refused makes a new grant, which takes the refusal's place.
+            if before.id != after.id {
+                registry.store_approval(&Approval { expires: now(), ..before.clone() })?;
+            }
+            Ok(())
+        })
+    });
+    match accepted {
+        Some((before, after)) => Ok(Ruled { before, after, stored }),
+        None => Err(stored.err().context("the answer was not read")?),
+    }
 }
 
 impl Control {
     pub(super) fn asked(&mut self, id: &SandboxId, question: Question) {
-        if let Err(error) = self.file_question(id, question) {
-            log(format_args!("a question of {id} could not be kept, so nobody is asked: {error:#}"));
-        }
+        let Some(tenant) = self.tenants.get(id) else { return };
+        let step = tenant.chain.step().map(str::to_owned);
+        let policy = self.current.policy();
+        let asker = id.clone();
+        let id = id.clone();
+        let mut question = question;
+        question.hold.target = shorten(question.hold.target);
+        question.rule = shorten(question.rule);
+        self.with_database(
+            move |registry| registry.file_question(&asker, question, step, &policy),
+            move |control, filed| match filed {
+                Ok(Some(approval)) => {
+                    let asked = entry(REQUEST_EVENT, &approval).with("facts", json!(approval.facts));
+                    control.note(&id, Entry { outcome: Outcome::Hold, ..asked });
+                    control.announce(REQUEST_EVENT, &approval);
+                }
+                Ok(None) => {}
+                Err(error) => {
+                    log(format_args!("a question of {id} could not be kept, so nobody is asked: {error:#}"))
+                }
+            },
+        );
     }
 
-    fn file_question(&mut self, id: &SandboxId, mut question: Question) -> Result<()> {
-        let Some(tenant) = self.tenants.get(id) else { return Ok(()) };
-        (question.hold.target, question.rule) = (shorten(question.hold.target), shorten(question.rule));
-        let (hold, step, policy) =
-            (&question.hold, tenant.chain.step().map(str::to_owned), self.current.policy());
-        let current = self.registry.approvals(Some(id), false)?;
-        let is_pending = |known: &&Approval| known.status == ApprovalStatus::Pending;
-        // A repeat may have crossed the answer on its way.
-        let same = current.iter().rfind(|known| {
-            (known.kind, &known.target, &known.credential) == (hold.kind, &hold.target, &hold.credential)
-                && (is_pending(known) || question.is_repeat)
-        });
-        if hold.kind == HoldKind::Release && self.registry.has_approval(id, hold)? {
-            return Ok(());
-        }
-        if let Some(same) = same {
-            let requests = same.requests.saturating_add(question.requests);
-            return self.registry.store_approval(&Approval { requests, ..same.clone() });
-        }
-        // A broker keeps to the limit by itself, but forgets its questions when it is restarted.
-        let is_release = |kind: HoldKind| kind == HoldKind::Release;
-        let waiting =
-            current.iter().filter(is_pending).filter(|known| is_release(known.kind) == is_release(hold.kind));
-        if waiting.count() >= policy.approvals.max_pending * if is_release(hold.kind) { 1 } else { ASKERS } {
-            return Ok(());
-        }
-        let approval = Approval::new(id, question, step, SystemTime::now() + policy.approvals.max_age)?;
-        self.registry.store_approval(&approval)?;
-        let asked = entry(REQUEST_EVENT, &approval).with("facts", json!(approval.facts));
-        self.note(id, Entry { outcome: Outcome::Hold, ..asked });
-        self.announce(REQUEST_EVENT, &approval);
+    pub(super) fn rule_on(&mut self, id: String, ruling: Ruling, by: Decider, caller: Caller) {
+        let accepting = caller.clone();
+        self.with_database(
+            move |registry| store_ruling(registry, &id, ruling, &by, &accepting),
+            move |control, ruled| match ruled {
+                Ok(Ruled { before, after, stored }) if after.status == ApprovalStatus::Approved => {
+                    match stored.context(NOT_MADE) {
+                        Ok(()) => control.grant(APPROVE_EVENT, after, Some(before), caller),
+                        Err(error) => answer(Some(&caller), Err(error)),
+                    }
+                }
+                Ok(Ruled { after, stored, .. }) => {
+                    control.put_in_force(&after, None);
+                    control.settle(DENY_EVENT, &after);
+                    let stored = stored.context(Incomplete("it holds, but only until a restart".to_owned()));
+                    control.confirm(value(stored.map(|()| after)), caller);
+                }
+                Err(error) => answer(Some(&caller), Err(error)),
+            },
+        );
+    }
+
+    /// The kill switch has cut its streams already.
+    pub(super) fn revoked(&mut self, grant: Approval, caller: Caller) -> Result<()> {
+        self.running(&grant.sandbox)?;
+        self.settle(REVOKE_EVENT, &grant);
+        let store = move |registry: &Registry| {
+            let stored = registry.durably(|| registry.store_approval(&grant));
+            stored
+                .context(Incomplete("it is revoked, but control.db doesn't show that yet".to_owned()))
+                .map(|()| grant)
+        };
+        self.with_database(store, |control, stored| control.confirm(value(stored), caller));
         Ok(())
     }
 
-    pub(super) fn rule_on(&mut self, id: &str, ruling: Ruling, by: &Decider) -> Result<Approval> {
-        let before = self.registry.approval(id)?;
-        let (ruled, sandbox) = (before.ruled(ruling, by)?, &before.sandbox);
-        self.running(sandbox)?;
-        if ruled.status == ApprovalStatus::Approved {
-            self.grant(APPROVE_EVENT, &ruled, by, Some(&before).filter(|before| before.id != ruled.id))?;
-            return Ok(ruled);
-        }
-        // It cuts first, whatever can be written.
-        let event = if ruled.status == ApprovalStatus::Denied { DENY_EVENT } else { REVOKE_EVENT };
-        self.put_in_force(&ruled, None);
-        self.settle(event, &ruled);
-        let stored = self.registry.durably(|| self.registry.store_approval(&ruled));
-        stored.context("it holds, but only until a restart").map(|()| ruled)
+    pub(super) fn note_answers_later(&mut self, id: SandboxId, caller: Caller) -> Result<()> {
+        self.running(&id)?;
+        let sandbox = id.clone();
+        self.with_database(
+            move |registry| registry.approvals(Some(&sandbox), true),
+            move |control, all| {
+                answer(Some(&caller), all.map(|all| control.note_answers(&id, &all)).map(|()| Value::Null))
+            },
+        );
+        Ok(())
     }
 
     /// For answers that didn't come through here: those to a release, and any given while the sandbox was paused.
-    pub(super) fn note_answers(&mut self, id: &SandboxId) -> Result<()> {
-        for answered in self.registry.approvals(Some(id), true)? {
+    pub(super) fn note_answers(&mut self, id: &SandboxId, all: &[Approval]) {
+        for answered in all.iter().filter(|known| known.sandbox == *id) {
             let event = match answered.status {
                 ApprovalStatus::Denied => DENY_EVENT,
                 ApprovalStatus::Revoked => REVOKE_EVENT,
@@ -115,17 +166,17 @@ impl Control {
                 }
                 _ => continue,
             };
-            if self.tenants.get(id).is_some_and(|tenant| !tenant.settled.contains(&answered.id)) {
-                self.settle(event, &answered);
-            }
+            self.settle(event, answered);
         }
-        Ok(())
     }
 
+    /// Records an answer after which there can be no other, unless the trace has it.
     fn settle(&mut self, event: &'static str, answered: &Approval) {
-        let by =
-            Decider { operator: answered.operator.clone().unwrap_or_default(), note: answered.note.clone() };
         let sandbox = &answered.sandbox;
+        if self.tenants.get(sandbox).is_none_or(|tenant| tenant.history.settled.contains(&answered.id)) {
+            return;
+        }
+        let by = decider(answered);
         self.note(
             sandbox,
             by_operator(entry(event, answered), &by).with("decided", answered.decided.clone()),
@@ -138,71 +189,73 @@ impl Control {
             let released = released.with("sha256", fact("sha256")).with("destination", fact("destination"));
             self.note(sandbox, by_operator(released, &by));
         }
-        self.tenants.get_mut(sandbox).map(|tenant| tenant.settled.insert(answered.id.clone()));
         self.announce(event, answered);
     }
 
-    pub(super) fn break_glass(&mut self, mut glass: Approval) -> Result<Approval> {
+    pub(super) fn break_glass(&mut self, mut glass: Approval, caller: Caller) -> Result<()> {
         let tenant = self.running(&glass.sandbox)?;
         glass.step = tenant.chain.step().map(str::to_owned);
-        if !tenant.grants.iter().any(|grant| grant.id == glass.id) {
-            let by =
-                Decider { operator: glass.operator.clone().unwrap_or_default(), note: glass.note.clone() };
-            self.grant(GLASS_EVENT, &glass, &by, None)?;
-            log(format_args!(
-                "BREAK-GLASS: {} opened {} for {} until {}",
-                by.operator, glass.target, glass.sandbox, glass.expires
-            ));
+        if tenant.history.granted.contains_key(&glass.id) {
+            return caller.accept().map(|()| self.confirm(value(Ok(glass)), caller));
         }
-        Ok(glass)
-    }
-
-    /// It lets nothing out that isn't on record. `undone` is a refusal that it takes the place of.
-    fn grant(
-        &mut self,
-        event: &'static str,
-        approval: &Approval,
-        by: &Decider,
-        undone: Option<&Approval>,
-    ) -> Result<()> {
-        let failed = "the grant could not be recorded, and was not made";
-        self.record(&approval.sandbox, by_operator(entry(event, approval), by)).context(failed)?;
-        self.registry.store_approval(approval).context(failed)?;
-        undone.map_or(Ok(()), |undone| {
-            self.registry.store_approval(&Approval { expires: now(), ..undone.clone() })
-        })?;
-        self.put_in_force(approval, undone);
-        self.announce(event, approval);
+        let accepting = caller.clone();
+        let store = move |registry: &Registry| {
+            let change = || accepting.accept().and_then(|()| registry.store_approval(&glass));
+            registry.durably(|| registry.together(change)).context(NOT_MADE).map(|()| glass)
+        };
+        self.with_database(store, |control, stored| match stored {
+            Ok(glass) => control.grant(GLASS_EVENT, glass, None, caller),
+            Err(error) => answer(Some(&caller), Err(error)),
+        });
         Ok(())
     }
 
-    fn put_in_force(&mut self, approval: &Approval, undone: Option<&Approval>) {
-        let Some(tenant) = self.tenants.get_mut(&approval.sandbox) else { return };
-        tenant
-            .grants
-            .retain(|grant| grant.id != approval.id && undone.is_none_or(|undone| undone.id != grant.id));
-        tenant.grants.extend(approval.grant());
-        let message = ToBroker::Grants(tenant.id.clone(), tenant.grants.clone());
-        self.tell_all(&message);
+    /// Records a grant that has been stored, and puts it in force. If that fails, its row is as `before` again.
+    fn grant(&mut self, event: &'static str, grant: Approval, before: Option<Approval>, caller: Caller) {
+        let by = decider(&grant);
+        let recorded = self.running(&grant.sandbox).map(drop).and_then(|()| {
+            self.record(&grant.sandbox, by_operator(entry(event, &grant), &by)).context(NOT_MADE)
+        });
+        if let Err(error) = recorded {
+            let undo = move |registry: &Registry| {
+                registry.forget_approval(&grant.id)?;
+                before.map_or(Ok(()), |before| registry.store_approval(&before))
+            };
+            // A restart drops a grant that the trace lacks, so it never holds even if this fails.
+            return self.with_database(undo, move |_, _| answer(Some(&caller), Err(error)));
+        }
+        if event == GLASS_EVENT {
+            log(format_args!(
+                "BREAK-GLASS: {} opened {} for {} until {}",
+                by.operator, grant.target, grant.sandbox, grant.expires
+            ));
+        }
+        self.put_in_force(&grant, before.as_ref());
+        self.announce(event, &grant);
+        self.confirm(value(Ok(grant)), caller);
+    }
+
+    fn put_in_force(&mut self, approval: &Approval, replaced: Option<&Approval>) {
+        self.switch().change_grants(&approval.sandbox, |grants| {
+            grants.retain(|grant| {
+                grant.id != approval.id && replaced.is_none_or(|replaced| replaced.id != grant.id)
+            });
+            grants.extend(approval.grant());
+        });
         self.schedule(&approval.sandbox);
     }
 
+    /// The brokers end an expired grant's streams by their own clocks. This records it.
     pub(super) fn expire_grants(&mut self, id: &SandboxId, now: SystemTime) {
-        let Some(tenant) = self.tenants.get_mut(id) else { return };
-        let expired: Vec<_> = tenant.grants.extract_if(.., |grant| grant.expires <= now).collect();
-        if expired.is_empty() {
+        if self.switch().grants(id).iter().all(|grant| grant.expires > now) {
             return;
         }
-        let message = ToBroker::Grants(id.clone(), tenant.grants.clone());
-        self.tell_all(&message);
-        self.confirm(Ok(serde_json::Value::Null), None);
+        let expired = self
+            .switch()
+            .change_grants(id, |grants| Vec::from_iter(grants.extract_if(.., |grant| grant.expires <= now)));
         for grant in expired.into_iter().filter(|grant| matches!(grant.answer, Answer::Approved(_))) {
-            self.note(
-                id,
-                Entry::new(EXPIRE_EVENT, grant.hold.target)
-                    .reason(grant.hold.kind.name())
-                    .with("grant", grant.id),
-            );
+            let entry = Entry::new(EXPIRE_EVENT, grant.hold.target).reason(grant.hold.kind.name());
+            self.note(id, entry.with("grant", grant.id));
         }
     }
 

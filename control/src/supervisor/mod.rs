@@ -1,49 +1,58 @@
-//! The `control` process: one loop over what the brokers, the launcher and the operators say. Whatever
-//! costs as much as a trace or an artifact is large is done on another thread.
+//! The `control` process: one loop over what the brokers, the launcher and the operators say. It never waits
+//! for a flush, the database, a broker or a credential's file; other threads do.
 
+mod background;
 mod brokers;
 mod closing;
 mod ending;
 mod granting;
+mod history;
+mod loss;
 mod opening;
 mod operator;
 mod reviewing;
 mod rules;
+mod sealing;
 mod signing;
 mod start;
 mod status;
 mod stopping;
+mod taking_up;
 mod tenant;
 mod tethers;
+mod watchdog;
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, SyncSender};
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use outgate_brokers::Identity;
 use outgate_brokers::link::{FromBroker, Question};
-use outgate_fence::Channel;
-use outgate_trace::{Entry, Head, Role, SandboxId, SigningKey};
+use outgate_brokers::{Crew, Identity};
+use outgate_trace::{Entry, Role, SandboxId, SigningKey};
 
-use self::closing::Sealed;
+use self::background::{Continuation, Database};
+use self::closing::{Closings, Sealing};
 use self::ending::Ending;
-pub(crate) use self::granting::{GLASS_EVENT, GRANT_EVENTS};
+pub(crate) use self::granting::GRANT_EVENTS;
+use self::loss::StateWatch;
+use self::opening::Reservation;
 use self::operator::Pending;
+use self::reviewing::Reviewers;
 pub(crate) use self::rules::{Current, InForce};
 use self::signing::Signing;
 pub use self::start::{run_alone, run_for_launcher};
 pub(crate) use self::status::Status;
 pub(crate) use self::stopping::STOP_EVENT;
+use self::stopping::Stopper;
 use self::tenant::Tenant;
-use crate::artifacts::Reviewer;
+use self::watchdog::Watchdog;
 use crate::credentials::{CHECK_INTERVAL, Rotation};
-use crate::crew::Crew;
 use crate::launch::ToControl;
-use crate::orders::{self, Order};
+use crate::orders::{self, Caller, Order};
 use crate::slot::{Phase, Slot};
 use crate::telemetry::{Shipper, Webhook};
 use crate::{Instance, Launch, Ready, Registry, keys, log};
@@ -52,20 +61,21 @@ const TICK: Duration = Duration::from_secs(1);
 /// A quarter of a broker's certificate's life.
 const RENEW_INTERVAL: Duration = Duration::from_secs(12 * 3600);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
-/// How many traces are sealed, and how many sandboxes' uploads scanned, at once.
-const CREW_SIZE: usize = 4;
+/// How many traces are sealed at once. Most of that is waiting for the disk.
+const SEALERS: usize = 16;
+/// How many stops wait for their brokers at once. The cuts themselves have all been sent.
+const WAITERS: usize = 16;
 
 pub(crate) enum Notice {
     Broker(Role, FromBroker),
-    Lost(Role),
+    /// With how the broker ended.
+    Lost(Role, String),
     Launcher(ToControl),
-    Operator(Order, Vec<OwnedFd>, Channel),
-    /// These of its own chains are on the disk, or else could not be put there.
-    Flushed(Vec<(SandboxId, Head)>, bool),
+    Operator(Order, Vec<OwnedFd>, Caller),
     Reviewed(SandboxId, Entry),
     ReleaseHeld(SandboxId, Question),
-    TurnEnded(SandboxId, Box<Reviewer>),
-    Sealed(SandboxId, Sealed),
+    /// Work on another thread has ended.
+    Continue(Continuation),
 }
 
 struct Control {
@@ -75,7 +85,9 @@ struct Control {
     rotation: Rotation,
     authority: Identity,
     key: Arc<SigningKey>,
-    registry: Registry,
+    database: Database,
+    stopper: Stopper,
+    state_watch: StateWatch,
     /// The launch's own among them.
     tenants: HashMap<SandboxId, Tenant>,
     by_address: HashMap<IpAddr, SandboxId>,
@@ -83,13 +95,18 @@ struct Control {
     pins: HashMap<String, (String, usize)>,
     /// When each sandbox next has something due.
     timers: BTreeSet<(SystemTime, SandboxId)>,
-    /// Those that are being sealed, with who waits for each.
-    sealing: HashMap<SandboxId, Vec<Channel>>,
+    /// What is kept for the opens and claims that the database has yet to store.
+    reserved: HashMap<SandboxId, Reservation>,
+    closings: Closings,
+    sealing: HashMap<SandboxId, Sealing>,
     slots: Vec<Slot>,
-    notices: SyncSender<Notice>,
+    notices: Sender<Notice>,
     signing: Signing,
     sealers: Crew,
-    reviewers: Crew,
+    reviewers: Reviewers,
+    waiters: Crew,
+    /// For short work on files.
+    chores: Crew,
     sweeper: Crew,
     shipper: Shipper,
     webhook: Webhook,
@@ -108,17 +125,15 @@ impl Control {
         launch: Launch,
         sockets: Option<Vec<OwnedFd>>,
         witnesses: Vec<OwnedFd>,
-        notices: SyncSender<Notice>,
+        notices: Sender<Notice>,
     ) -> Result<Self> {
         outgate_fence::raise_open_file_limit();
         let (in_force, rotation) = InForce::of(&launch.edition)?;
         let key = Arc::new(keys::signing_key(&launch.state, launch.signing_key.as_deref())?);
         // Before the sandbox is on record or its stop is read, so that no `stop` falls in between.
-        let (listener, inbox) =
-            (Instance::bind(&launch.state, &launch.instance, orders::CONTROL)?, notices.clone());
-        orders::listen(listener, move |order, with, from| {
-            inbox.send(Notice::Operator(order, with, from)).is_ok()
-        })?;
+        let listener = Instance::bind(&launch.state, &launch.instance, orders::CONTROL)?;
+        let database = Database::new(Registry::open(&launch.state)?);
+        rotation.await_first_readings();
 
         let (mut shares, mut witnesses) =
             (sockets.map(|all| launch.edition.share_out(all)), witnesses.into_iter());
@@ -126,7 +141,10 @@ impl Control {
         let current = Current::new(in_force);
         let mut control = Self {
             slots: Role::BROKERS.map(|role| Slot::new(role, shares.next(), witnesses.next())).into(),
-            registry: Registry::open(&launch.state)?,
+            database,
+            stopper: Stopper::new(&launch.state, notices.clone()),
+            state_watch: StateWatch::new(&launch)?,
+            signing: Signing::new(&launch.state.evidence())?,
             authority: keys::authority(&launch)?,
             shipper: Shipper::new(&launch.state, current.clone()),
             webhook: Webhook::new(current.clone()),
@@ -140,9 +158,12 @@ impl Control {
             timers: BTreeSet::new(),
             sealing: HashMap::new(),
             notices,
-            signing: Signing::new(),
-            sealers: Crew::new(CREW_SIZE),
-            reviewers: Crew::new(CREW_SIZE),
+            reserved: HashMap::new(),
+            closings: Closings::default(),
+            sealers: Crew::new(SEALERS),
+            reviewers: Reviewers::default(),
+            waiters: Crew::new(WAITERS),
+            chores: Crew::new(1),
             sweeper: Crew::new(1),
             counts: Status::default(),
             stops_seen: None,
@@ -152,14 +173,17 @@ impl Control {
             ending: None,
         };
         control.take_up_sandboxes()?;
+        control.listen(listener)?;
         Ok(control)
     }
 
     fn run(mut self, inbox: &Receiver<Notice>, on_ready: impl Fn(Ready)) -> Result<()> {
         let (mut next_tick, mut next_reading, mut next_sweep) =
             (Instant::now(), Instant::now(), Instant::now());
-        let (mut last_renewal, mut is_idle) = (SystemTime::now(), false);
+        let mut last_renewal = SystemTime::now();
+        let watchdog = Watchdog::start()?;
         loop {
+            watchdog.note_progress();
             let now = Instant::now();
             if now >= next_reading {
                 next_reading = now + CHECK_INTERVAL;
@@ -169,6 +193,7 @@ impl Control {
                 next_tick = now + TICK;
                 self.flush_and_sign();
                 self.heed_stop_files();
+                self.watch_state();
             }
             if now >= next_sweep {
                 next_sweep = now + SWEEP_INTERVAL;
@@ -180,11 +205,14 @@ impl Control {
                 self.renew_certificates()?;
             }
             self.heed_timers();
-            self.answer_operators(is_idle);
             self.fill_slots()?;
             match self.go_on_ending() {
                 Ok(false) => {}
-                Ok(true) => return self.finish(),
+                Ok(true) => {
+                    // Nothing is served any more, and the last receipt takes as long as its trace is large.
+                    drop(watchdog);
+                    return self.finish();
+                }
                 Err(error) => return self.abandon(error),
             }
 
@@ -200,9 +228,7 @@ impl Control {
                 .chain(self.rotation.has_files().then_some(next_reading))
                 .chain(due.map(|left| now + left.min(TICK)))
                 .fold(next_tick, Instant::min);
-            let notice = inbox.recv_timeout(wake.saturating_duration_since(now));
-            is_idle = notice.is_err();
-            if let Ok(notice) = notice
+            if let Ok(notice) = inbox.recv_timeout(wake.saturating_duration_since(now))
                 && let Err(error) = self.handle(notice, &on_ready)
             {
                 return self.abandon(error);
@@ -218,22 +244,22 @@ impl Control {
             }),
             Notice::Launcher(ToControl::Close(detail)) => self.begin_ending(detail, None),
             Notice::Broker(role, news) => self.hear(role, news, on_ready)?,
-            Notice::Lost(role) => self.lose(role)?,
-            Notice::Operator(order, descriptors, operator) => self.obey(order, descriptors, operator),
-            Notice::Flushed(heads, is_flushed) => self.flushed(heads, is_flushed),
+            Notice::Lost(role, status) => self.lose(role, &status)?,
+            Notice::Operator(order, descriptors, caller) => self.obey(order, descriptors, caller),
             Notice::Reviewed(id, entry) => self.note(&id, entry),
             Notice::ReleaseHeld(id, question) => self.asked(&id, question),
-            Notice::TurnEnded(id, reviewer) => self.turn_ended(&id, reviewer),
-            Notice::Sealed(id, sealed) => self.sealed(&id, sealed),
+            Notice::Continue(Continuation(then)) => then(self),
         }
         Ok(())
     }
 
-    /// For events that let nothing out, so a full disk is no reason to stop supervising.
+    /// For what has happened whether or not it can be written. On a full disk the event waits for room.
     fn note(&mut self, id: &SandboxId, entry: Entry) {
-        let event = entry.event;
-        if let Err(error) = self.record(id, entry) {
-            log(format_args!("could not record {event}: {error}"));
+        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        let written = tenant.note(entry);
+        self.signing.grew(id);
+        if let Err(error) = written {
+            self.heed_error(id, &error);
         }
     }
 
@@ -241,10 +267,10 @@ impl Control {
         self.note(&self.launch.sandbox.clone(), entry);
     }
 
-    /// Does nothing for a sandbox that has been sealed.
+    /// For what may happen only once it is written. Does nothing for a sandbox that has been sealed.
     fn record(&mut self, id: &SandboxId, entry: Entry) -> std::io::Result<()> {
         let Some(tenant) = self.tenants.get_mut(id) else { return Ok(()) };
-        tenant.record(entry).map(|()| self.signing.grew(id))
+        tenant.record(entry).map(|()| self.signing.grew(id)).inspect_err(|error| self.heed_error(id, error))
     }
 
     fn heed_timers(&mut self) {
@@ -262,7 +288,8 @@ impl Control {
 
     fn schedule(&mut self, id: &SandboxId) {
         let Some(tenant) = self.tenants.get_mut(id) else { return };
-        let next = tenant.next_due();
+        let grants_end = self.stopper.switch.grants(id).into_iter().map(|grant| grant.expires);
+        let next = grants_end.chain(tenant.next_due()).min();
         if let Some(earlier) = std::mem::replace(&mut tenant.timer, next) {
             self.timers.remove(&(earlier, id.clone()));
         }

@@ -1,31 +1,27 @@
 //! Carries out an operator's order, and answers once every broker has.
 
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::os::unix::net::UnixListener;
 
 use anyhow::{Context, Result};
 use outgate_brokers::link::ToBroker;
-use outgate_fence::Channel;
-use outgate_trace::{Entry, Role, SandboxId, redact, shorten};
+use outgate_trace::{Document, Entry, Role, SandboxId, redact, shorten};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Control;
 use super::tenant::Tenant;
-use crate::error::{Conflict, Failure};
-use crate::orders::{Order, Reply, Task};
+use super::{Control, Notice};
+use crate::error::{Conflict, Failure, Incomplete};
+use crate::orders::{self, Caller, Order, Task};
+use crate::verification::Attestation;
 use crate::{Decider, log};
 
-/// A broker that takes longer is killed, which cuts its streams as surely.
-const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
-
+/// An order that has been carried out here, and that some broker has yet to confirm.
 pub(super) struct Pending {
     ticket: u64,
     waiting: Vec<Role>,
-    deadline: Instant,
-    reply: Reply,
-    /// `None` for a tripwire's or a timer's.
-    operator: Option<Channel>,
+    done: Result<Value>,
+    caller: Caller,
 }
 
 pub(super) fn by_operator(entry: Entry, by: &Decider) -> Entry {
@@ -36,36 +32,69 @@ pub(super) fn value(done: Result<impl Serialize>) -> Result<Value> {
     Ok(serde_json::to_value(done?)?)
 }
 
-fn answer(operator: &Channel, done: Result<Value>) {
-    let reply: Reply = done.map_err(Failure::from);
-    _ = operator.send(&reply, &[]);
+/// With no caller, a failure is logged.
+pub(super) fn answer(caller: Option<&Caller>, done: Result<Value>) {
+    match (caller, done) {
+        (Some(caller), done) => caller.answer(done.map_err(Failure::from)),
+        (None, Err(error)) => log(format_args!("{error:#}")),
+        (None, Ok(_)) => {}
+    }
 }
 
 impl Control {
-    pub(super) fn obey(&mut self, Order { task, by }: Order, descriptors: Vec<OwnedFd>, operator: Channel) {
-        let done = match task {
-            Task::Open(new) => value(self.open_lease(*new, &by)),
-            Task::Switch(id, profile) => value(self.switch(&id, &profile, &by)),
-            Task::Mark(id, step) => value(self.mark(&id, redact(&step).into_owned())),
-            Task::Close(id) => return self.close(&id, &by, operator),
-            Task::Stop(which) => value(self.stop_selected(&which, &by)),
-            Task::Resume(which) => value(self.resume_selected(&which, &by)),
-            Task::Reload(edition, profile) => value(self.reload((*edition, descriptors), profile, &by)),
+    /// A stop or a revocation is sent to the brokers by the thread that reads it.
+    pub(super) fn listen(&self, listener: UnixListener) -> std::io::Result<()> {
+        let stopper = self.stopper.clone();
+        let notices = self.notices.clone();
+        orders::listen(listener, move |order: Order, descriptors, caller| {
+            match &order.task {
+                Task::Stop(which) => {
+                    stopper.stop_selected(which, &order.by, caller);
+                    return true;
+                }
+                Task::Revoke(grant) => {
+                    _ = caller.accept();
+                    stopper.switch.revoke(&grant.sandbox, &grant.id);
+                }
+                _ => {}
+            }
+            notices.send(Notice::Operator(order, descriptors, caller)).is_ok()
+        })
+    }
+
+    pub(super) fn obey(&mut self, Order { task, by }: Order, descriptors: Vec<OwnedFd>, caller: Caller) {
+        let started = match task {
+            // Each of these is accepted once the disk or the database lets it begin, and answers for itself.
+            Task::Open(new) => self.open_lease(*new, &by, caller.clone()),
+            Task::Resume(which) => return self.resume_selected(&which, by, caller),
+            Task::Rule(id, ruling) => return self.rule_on(id, ruling, by, caller),
+            Task::BreakGlass(glass) => self.break_glass(*glass, caller.clone()),
+            Task::Stop(which) => return self.stopper.stop_selected(&which, &by, caller),
+            Task::Revoke(grant) => self.revoked(*grant, caller.clone()),
+            // These change nothing.
+            Task::Status => return answer(Some(&caller), value(Ok(self.status()))),
+            Task::Attest(id, nonce) => return answer(Some(&caller), value(self.attest(id, nonce))),
+
+            _ if caller.accept().is_err() => return,
+            Task::Switch(id, profile) => self.switch_profile(&id, &profile, &by, caller.clone()),
+            Task::Mark(id, step) => self
+                .mark(&id, redact(&step).into_owned())
+                .map(|()| self.confirm(Ok(Value::Null), caller.clone())),
+            Task::Close(id) => self.close(&id, &by, caller.clone()),
+            Task::Reload(edition, profile) => {
+                self.reload((*edition, descriptors), profile, &by, caller.clone())
+            }
             Task::KeepPolicy(why) => {
                 self.keep_policy(why, &by);
-                Ok(Value::Null)
+                return caller.answer(Ok(Value::Null));
             }
-            Task::Rule(id, ruling) => value(self.rule_on(&id, ruling, &by)),
-            Task::NoteAnswers(id) => value(self.running(&id).map(drop).and_then(|()| self.note_answers(&id))),
-            Task::BreakGlass(glass) => value(self.break_glass(*glass)),
-            // These come all the time, and the brokers have nothing to confirm.
-            Task::HoldAttached(id) => return answer(&operator, value(self.hold_attached(&id, descriptors))),
-            Task::Status => return answer(&operator, value(Ok(self.status()))),
+            Task::NoteAnswers(id) => self.note_answers_later(id, caller.clone()),
+            Task::HoldAttached(id) => {
+                return answer(Some(&caller), value(self.hold_attached(&id, descriptors)));
+            }
         };
-        match done {
-            // A stop that is for other instances must not depend on this one's brokers.
-            Ok(Value::Array(none)) if none.is_empty() => _ = operator.send(&Reply::Ok(none.into()), &[]),
-            done => self.confirm(done, Some(operator)),
+        if let Err(error) = started {
+            answer(Some(&caller), Err(error));
         }
     }
 
@@ -85,49 +114,56 @@ impl Control {
             self.running(id)?.chain.set_step(before);
         }
         recorded
-            .map(|()| self.tell_all(&ToBroker::Mark(id.clone(), step)))
+            .map(|()| self.tell_all(ToBroker::Mark(id.clone(), step)))
             .context("the step could not be recorded")
     }
 
-    pub(super) fn confirm(&mut self, done: Result<Value>, operator: Option<Channel>) {
+    fn attest(&self, sandbox: SandboxId, nonce: String) -> Result<String> {
+        let (checkpoints, loss) = match (self.tenants.get(&sandbox), self.sealing.get(&sandbox)) {
+            (Some(tenant), _) => (tenant.heads.count(), tenant.history.loss.clone()),
+            (None, Some(sealing)) => (sealing.checkpoints, None),
+            (None, None) => return Err(Conflict(format!("{sandbox} is not running")).into()),
+        };
+        Ok(Document::Attestation.sign(&Attestation { sandbox, nonce, checkpoints, loss }, &self.key)?)
+    }
+
+    /// Answers once every broker has carried out all that it has been sent. A busy broker may take its time,
+    /// since one that hangs is found by its heartbeat.
+    pub(super) fn confirm(&mut self, done: Result<Value>, caller: Caller) {
         self.tickets += 1;
+        let mut waiting = Vec::new();
+        let mut done = done;
         // One that is away has no streams, and is briefed afresh when it comes.
-        let present = self.slots.iter().filter(|slot| slot.is_present());
-        let waiting = present
-            .inspect(|slot| slot.send(&ToBroker::Confirm(self.tickets)))
-            .map(|slot| slot.role)
-            .collect();
-        let (reply, deadline) = (done.map_err(Failure::from), Instant::now() + CONFIRM_TIMEOUT);
-        self.pending.push(Pending { ticket: self.tickets, waiting, deadline, reply, operator });
+        for slot in self.slots.iter().filter(|slot| slot.is_present()) {
+            if slot.is_hung() {
+                done = done.and(Err(Incomplete::hung(slot.role).into()));
+            } else {
+                slot.send(ToBroker::Confirm(self.tickets));
+                waiting.push(slot.role);
+            }
+        }
+        self.pending.push(Pending { ticket: self.tickets, waiting, done, caller });
+        self.answer_operators();
     }
 
     /// With no ticket, the broker has gone, and every order is as good as done.
     pub(super) fn confirmed(&mut self, role: Role, ticket: Option<u64>) {
-        let settled =
-            self.pending.iter_mut().filter(|pending| ticket.is_none_or(|ticket| ticket == pending.ticket));
-        settled.for_each(|pending| pending.waiting.retain(|waiting| *waiting != role));
-    }
-
-    /// `is_idle` says that no notice is waiting, among which the confirmation could be.
-    pub(super) fn answer_operators(&mut self, is_idle: bool) {
-        let (now, slack) = (Instant::now(), if is_idle { Duration::ZERO } else { CONFIRM_TIMEOUT });
-        for pending in self.pending.iter_mut().filter(|pending| now > pending.deadline + slack) {
-            for slot in self.slots.iter().filter(|slot| pending.waiting.contains(&slot.role)) {
-                slot.disconnect();
-                if !slot.is_supervised() {
-                    let message = format!("{} of {} did not answer; kill it", slot.role, self.launch.sandbox);
-                    pending.reply = Err(Failure::Own(message));
+        let is_hung = self.slots.iter().any(|slot| slot.role == role && slot.is_hung());
+        for pending in &mut self.pending {
+            if pending.waiting.contains(&role) && ticket.is_none_or(|ticket| ticket == pending.ticket) {
+                pending.waiting.retain(|waiting| *waiting != role);
+                if is_hung && pending.done.is_ok() {
+                    pending.done = Err(Incomplete::hung(role).into());
                 }
             }
         }
-        for Pending { reply, operator, .. } in
-            self.pending.extract_if(.., |pending| pending.waiting.is_empty())
+        self.answer_operators();
+    }
+
+    fn answer_operators(&mut self) {
+        for Pending { done, caller, .. } in self.pending.extract_if(.., |pending| pending.waiting.is_empty())
         {
-            match (operator, reply) {
-                (Some(operator), reply) => _ = operator.send(&reply, &[]),
-                (None, Err(why)) => log(format_args!("{}", anyhow::Error::from(why))),
-                (None, Ok(_)) => {}
-            }
+            answer(Some(&caller), done);
         }
     }
 }

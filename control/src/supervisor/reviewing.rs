@@ -3,15 +3,33 @@
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
-use outgate_trace::{Role, SandboxId};
+use outgate_brokers::Crew;
+use outgate_trace::SandboxId;
 
+use super::Control;
 use super::ending::PATIENCE_OF_UP;
-use super::{Control, Notice};
-use crate::artifacts::Reviewer;
+use crate::artifacts::{Lane, Reviewer, Surroundings};
+
+/// How many sandboxes have a turn in one lane at once.
+const LANE_WIDTH: usize = 4;
+
+/// The threads of each [`Lane`].
+pub(super) struct Reviewers {
+    quick: Crew,
+    slow: Crew,
+    release: Crew,
+}
+
+impl Default for Reviewers {
+    fn default() -> Self {
+        Self { quick: Crew::new(LANE_WIDTH), slow: Crew::new(LANE_WIDTH), release: Crew::new(LANE_WIDTH) }
+    }
+}
 
 pub(super) struct Review {
     /// `None` while it is having a turn, or waiting for one.
     reviewer: Option<Box<Reviewer>>,
+    /// There may be uploads that the reviewer has not seen.
     wants_turn: bool,
     /// The upload broker has let go of the sandbox, so each failed release gets one more try and no other.
     is_last: bool,
@@ -42,23 +60,37 @@ impl Control {
     pub(super) fn review(&mut self, id: &SandboxId) {
         let Some(review) = self.tenants.get_mut(id).map(|tenant| &mut tenant.review) else { return };
         let reviewer = review.reviewer.take();
-        (review.wants_turn, review.retry_at) = (reviewer.is_none(), None);
-        let Some(mut reviewer) = reviewer else { return };
-        let (state, current, notices) =
-            (self.launch.state.clone(), self.current.clone(), self.notices.clone());
-        let (id, is_last) = (id.clone(), review.is_last);
-        self.reviewers.run(move || {
-            reviewer.take_turn(&state, &current, &notices, is_last);
-            _ = notices.send(Notice::TurnEnded(id, reviewer));
-        });
+        review.wants_turn = reviewer.is_none();
+        review.retry_at = None;
+        let is_last = review.is_last;
+        if let Some(reviewer) = reviewer {
+            self.give_turn(id, reviewer, Lane::Quick, is_last);
+        }
+    }
+
+    fn give_turn(&self, id: &SandboxId, mut reviewer: Box<Reviewer>, lane: Lane, is_last: bool) {
+        let surroundings = Surroundings {
+            state: self.launch.state.clone(),
+            current: self.current.clone(),
+            key: self.key.clone(),
+            notices: self.notices.clone(),
+        };
+        let threads = match lane {
+            Lane::Quick => &self.reviewers.quick,
+            Lane::Slow => &self.reviewers.slow,
+            Lane::Release => &self.reviewers.release,
+        };
+        let turn = move || {
+            reviewer.take_turn(&surroundings, lane, is_last);
+            reviewer
+        };
+        let id = id.clone();
+        self.in_background(threads, turn, move |control, reviewer| control.turn_ended(&id, reviewer, lane));
     }
 
     pub(super) fn last_review(&mut self, id: &SandboxId) {
         let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| !tenant.review.is_last) else { return };
         tenant.review.is_last = true;
-        if tenant.heads.head(Role::UploadBroker).seq > 0 {
-            _ = std::fs::remove_dir_all(self.launch.state.artifacts().parts(id));
-        }
         if !tenant.review.is_idle() || tenant.review.retry_at.is_some() {
             self.review(id);
         }
@@ -70,12 +102,15 @@ impl Control {
         }
     }
 
-    pub(super) fn turn_ended(&mut self, id: &SandboxId, reviewer: Box<Reviewer>) {
+    fn turn_ended(&mut self, id: &SandboxId, reviewer: Box<Reviewer>, lane: Lane) {
         let Some(review) = self.tenants.get_mut(id).map(|tenant| &mut tenant.review) else { return };
-        let goes_on = review.wants_turn || reviewer.was_cut_short;
+        let is_last = review.is_last && !review.wants_turn;
+        if let Some(next) = reviewer.next_lane(lane, is_last) {
+            return self.give_turn(id, reviewer, next, is_last);
+        }
         review.retry_at = reviewer.pause().filter(|_| !review.is_last).map(|pause| SystemTime::now() + pause);
         review.reviewer = Some(reviewer);
-        if goes_on {
+        if review.wants_turn {
             self.review(id);
         }
         self.schedule(id);

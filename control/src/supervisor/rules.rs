@@ -1,5 +1,6 @@
 //! The policy in force: what each broker is given of it, and how it or a sandbox's profile is replaced.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -12,11 +13,15 @@ use outgate_workers::Terms;
 use parking_lot::RwLock;
 
 use super::Control;
-use super::operator::by_operator;
+use super::operator::{by_operator, value};
+use crate::artifacts::keep_terms;
 use crate::credentials::{Rotation, credentials_of_all};
+use crate::error::Incomplete;
+use crate::orders::Caller;
 use crate::slot::{Slot, for_role};
-use crate::{BadInput, Decider, Edition, log};
+use crate::{BadInput, Decider, Edition, Registry, log};
 
+const SWITCH_EVENT: &str = "sandbox.switch";
 const RELOAD_EVENT: &str = "policy.reload";
 
 /// What `control`'s other threads work under.
@@ -34,7 +39,7 @@ impl InForce {
     pub(super) fn of(edition: &Edition) -> Result<(Self, Rotation)> {
         let terms = Terms::parse(edition.policy.clone(), edition.folder().to_owned())?;
         let credentials = credentials_of_all(Role::Control, &terms.policy, &edition.profiles);
-        let rotation = Rotation::new(edition.secrets.clone(), &credentials, edition.folder());
+        let rotation = Rotation::new(edition.secrets.clone(), &credentials, edition.folder())?;
         Ok((Self { terms, outside: edition.outside.clone(), secrets: edition.secrets.clone() }, rotation))
     }
 }
@@ -124,7 +129,7 @@ impl Control {
 
     pub(super) fn renew_certificates(&self) -> Result<()> {
         for slot in &self.slots {
-            self.identity(slot.role)?.into_iter().for_each(|identity| slot.send(&ToBroker::Renew(identity)));
+            self.identity(slot.role)?.into_iter().for_each(|identity| slot.send(ToBroker::Renew(identity)));
         }
         Ok(())
     }
@@ -132,7 +137,7 @@ impl Control {
     pub(super) fn rotate(&mut self) {
         let changes = self.rotation.check();
         if !changes.is_empty() {
-            self.slots.iter().for_each(|slot| slot.send(&ToBroker::Rotate(self.secrets_of(slot.role))));
+            self.slots.iter().for_each(|slot| slot.send(ToBroker::Rotate(self.secrets_of(slot.role))));
             self.current.set(InForce {
                 secrets: self.rotation.secrets.clone(),
                 ..InForce::clone(&self.current.get())
@@ -142,29 +147,101 @@ impl Control {
     }
 
     /// For one of many, whose every profile the brokers have.
-    pub(super) fn switch(&mut self, id: &SandboxId, name: &str, by: &Decider) -> Result<()> {
+    pub(super) fn switch_profile(
+        &mut self,
+        id: &SandboxId,
+        name: &str,
+        by: &Decider,
+        caller: Caller,
+    ) -> Result<()> {
         self.check_not_ending()?;
-        let (policy, from) = (self.current.policy(), self.running(id)?.profile.name.clone());
+        let policy = self.current.policy();
+        let from = self.running(id)?.profile.name.clone();
         let profile = policy.profile(name).map_err(BadInput)?;
-        self.registry.set_profile(id, name).context("the switch could not be recorded, and was not made")?;
-        self.move_to(
+        self.record_switch(
             id,
-            (&policy, profile),
-            by_operator(Entry::new("sandbox.switch", name), by).with("from", from),
-        );
-        self.tell_all(&ToBroker::Switch(id.clone(), name.to_owned()));
+            &policy,
+            profile,
+            by_operator(Entry::new(SWITCH_EVENT, name), by).with("from", from),
+        )?;
+        self.tell_all(ToBroker::Switch(id.clone(), name.to_owned()));
+        self.store_rules(vec![id.clone()], Some(name.to_owned()), Some(caller));
         Ok(())
     }
 
-    fn move_to(&mut self, id: &SandboxId, (policy, profile): (&Policy, &Arc<Profile>), entry: Entry) {
-        let Some(tenant) = self.tenants.get_mut(id) else { return };
-        tenant.profile = profile.clone();
-        tenant.chain.set_rules(&profile.name, &policy.digest);
-        // Without these, its uploads are scanned under no rule of the policy's, and never released by it.
-        if let Some(Err(error)) = self.tenants.get(id).map(|tenant| self.keep_terms(tenant)) {
-            log(format_args!("could not keep the policy for the uploads of {id}: {error}"));
+    /// A switch may widen what a sandbox can reach, so it is made only once it is on record.
+    fn record_switch(
+        &mut self,
+        id: &SandboxId,
+        policy: &Policy,
+        profile: &Arc<Profile>,
+        entry: Entry,
+    ) -> Result<()> {
+        let before = self.running(id)?.profile.clone();
+        self.set_rules(id, policy, profile);
+        let recorded = self.record(id, entry);
+        if recorded.is_err() {
+            self.set_rules(id, &self.current.policy(), &before);
         }
-        self.note(id, entry);
+        recorded.context("the switch could not be recorded, and was not made")
+    }
+
+    fn set_rules(&mut self, id: &SandboxId, policy: &Policy, profile: &Arc<Profile>) {
+        if let Some(tenant) = self.tenants.get_mut(id) {
+            tenant.profile = profile.clone();
+            tenant.chain.set_rules(&profile.name, &policy.digest);
+        }
+    }
+
+    /// For a sandbox that was being opened under the policy with this digest, which a reload may have replaced.
+    pub(super) fn follow_reload(&mut self, id: &SandboxId, digest: &str) {
+        let policy = self.current.policy();
+        let profile = self.tenants.get(id).and_then(|tenant| policy.profiles.get(&tenant.profile.name));
+        if let Some(profile) = profile.filter(|_| policy.digest != digest) {
+            self.set_rules(id, &policy, profile);
+            self.note(id, Entry::new(RELOAD_EVENT, &policy.digest).with("from", digest));
+            self.store_rules(vec![id.clone()], None, None);
+        }
+    }
+
+    /// Brings the database up to date with rules that are in force already, and then answers.
+    fn store_rules(&mut self, ids: Vec<SandboxId>, switched_to: Option<String>, caller: Option<Caller>) {
+        let in_force = self.current.get();
+        let has_uploads =
+            |id: &&SandboxId| self.tenants.get(*id).is_some_and(|tenant| tenant.profile.upload.is_some());
+        let uploaders: Vec<_> = ids.iter().filter(has_uploads).cloned().collect();
+        let switched = ids.first().cloned().zip(switched_to);
+        // A restart takes the profile from the trace, so a power cut must not take the switch from there.
+        let chain =
+            switched.as_ref().and_then(|(id, _)| self.tenants.get(id)).map(|tenant| tenant.chain.unflushed());
+        let shipper = self.shipper.clone();
+        let followed = ids.clone();
+        let store = move |registry: &Registry| {
+            let flushed = chain.map_or(Ok(()), |chain| chain.flush());
+            let kept = registry.together(|| {
+                followed.iter().for_each(|id| shipper.follow(registry, id, &BTreeMap::new()));
+                uploaders.iter().try_for_each(|id| keep_terms(&registry.database, id, &in_force.terms))
+            });
+            if let Err(error) = kept {
+                log(format_args!("could not keep the policy for the sandboxes' uploads: {error}"));
+            }
+            (flushed, switched.map_or(Ok(()), |(id, name)| registry.set_profile(&id, &name)))
+        };
+        self.with_database(store, move |control, (flushed, stored)| {
+            if let (Err(error), Some(id)) = (flushed, ids.first()) {
+                control.flush_failed(id, &error);
+            }
+            for tenant in ids.iter().filter_map(|id| control.tenants.get(id)) {
+                for (role, head) in tenant.heads.heads() {
+                    control.shipper.due(&tenant.id, *role, head.seq);
+                }
+            }
+            let stored =
+                stored.context(Incomplete("the switch holds, but control.db doesn't show it".to_owned()));
+            if let Some(caller) = caller {
+                control.confirm(value(stored), caller);
+            }
+        });
     }
 
     /// All is checked before anything changes.
@@ -173,20 +250,25 @@ impl Control {
         (edition, sockets): (Edition, Vec<OwnedFd>),
         switch_to: Option<String>,
         by: &Decider,
+        caller: Caller,
     ) -> Result<()> {
         self.check_not_ending()?;
         let (in_force, rotation) = InForce::of(&edition)?;
         let (policy, own) = (in_force.terms.policy.clone(), self.launch.sandbox.clone());
+        let profile_of = |id: &SandboxId, name: &String| {
+            let name = switch_to.as_ref().unwrap_or(name);
+            policy.profiles.get(name).ok_or_else(|| {
+                BadInput(format!(
+                    "{id} has the profile {name:?}, which the new policy lacks; switch or close it first"
+                ))
+            })
+        };
         let mut moves = Vec::new();
         for tenant in self.tenants.values() {
-            let name = switch_to.as_ref().unwrap_or(&tenant.profile.name);
-            let missing = || {
-                BadInput(format!(
-                    "{} has the profile {name:?}, which the new policy lacks; switch or close it first",
-                    tenant.id
-                ))
-            };
-            moves.push((tenant.id.clone(), policy.profiles.get(name).ok_or_else(missing)?));
+            moves.push((tenant.id.clone(), profile_of(&tenant.id, &tenant.profile.name)?));
+        }
+        for (id, reservation) in &self.reserved {
+            profile_of(id, &reservation.profile)?;
         }
         // A broker's confinement is made for whether it may connect, and can't be changed.
         let is_unfit = |slot: &Slot| {
@@ -200,35 +282,29 @@ impl Control {
             )));
         }
         let entry = match &switch_to {
-            Some(name) => {
-                self.registry.set_profile(&own, name).map_err(|error| {
-                    BadInput(format!("the switch could not be recorded, and was not made: {error}"))
-                })?;
-                let from = std::mem::replace(&mut self.launch.profile, name.clone());
-                Entry::new("sandbox.switch", name).with("from", from)
-            }
+            Some(name) => Entry::new(SWITCH_EVENT, name).with("from", self.launch.profile.as_str()),
             None => {
-                self.counts.reloads += 1;
                 Entry::new(RELOAD_EVENT, &policy.digest).with("from", self.current.policy().digest.as_str())
             }
         };
         let mut entry = by_operator(entry, by);
         entry.detail.extend(edition.detail.clone());
+        for (id, profile) in &moves {
+            if switch_to.is_some() {
+                self.record_switch(id, &policy, profile, entry.clone())?;
+                self.launch.profile.clone_from(&profile.name);
+            } else {
+                // A tighter policy goes in whatever can be written.
+                self.set_rules(id, &policy, profile);
+                self.note(id, entry.clone());
+            }
+        }
+        self.counts.reloads += u64::from(switch_to.is_none());
         let mut shares = edition.share_out(sockets);
-        (self.launch.edition, self.rotation) = (edition, rotation);
+        self.launch.edition = edition;
+        self.rotation = rotation;
         self.current.set(in_force);
 
-        // One transaction for thousands of sandboxes. A tighter policy goes in even if that fails.
-        _ = self.registry.database.execute_batch("BEGIN IMMEDIATE");
-        for (id, profile) in moves {
-            self.move_to(&id, (&policy, profile), entry.clone());
-            self.tenants
-                .get(&id)
-                .inspect(|tenant| self.shipper.follow(&self.registry, &id, tenant.heads.heads()));
-        }
-        if self.registry.database.execute_batch("COMMIT").is_err() {
-            _ = self.registry.database.execute_batch("ROLLBACK");
-        }
         for ((role, share), is_unfit) in Role::BROKERS.into_iter().zip(shares.each_mut()).zip(unfit) {
             let (rules, slot) = (self.rules_for(role), self.slot(role)?);
             slot.keep_sockets(std::mem::take(share));
@@ -236,12 +312,10 @@ impl Control {
                 Ok(rules) if !is_unfit => {
                     slot.reload(rules, switch_to.clone().map(|name| (own.clone(), name)))
                 }
-                _ => {
-                    slot.is_dismissed = true;
-                    slot.disconnect();
-                }
+                _ => slot.dismiss(),
             }
         }
+        self.store_rules(moves.into_iter().map(|(id, _)| id).collect(), switch_to, Some(caller));
         Ok(())
     }
 

@@ -1,31 +1,48 @@
 //! Signs the heads as the chains grow. A head is signed only once its chain is on the disk that far.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::io;
+use std::sync::Arc;
 
-use outgate_trace::{Head, Role, SandboxId, flush_files};
+use outgate_brokers::Crew;
+use outgate_trace::{Evidence, Flusher, Head, Role, SandboxId, is_loss};
 
-use super::{Control, Notice};
-use crate::crew::Crew;
+use super::Control;
 
 pub(super) struct Signing {
     /// Those for which `control`'s own chain has grown.
     unflushed: HashSet<SandboxId>,
     unsigned: HashSet<SandboxId>,
-    /// The files that the last round's checkpoints went into.
-    checkpoints: Vec<PathBuf>,
-    flusher: Crew,
-    is_flushing: bool,
+    /// Those whose last checkpoint has yet to be flushed.
+    signed: HashSet<SandboxId>,
+    pub(super) flusher: Arc<Flusher>,
+    thread: Crew,
+    /// Those whose files are being flushed.
+    flushing: HashSet<SandboxId>,
 }
 
 impl Signing {
-    pub(super) fn new() -> Self {
-        let (unflushed, unsigned) = Default::default();
-        Self { unflushed, unsigned, checkpoints: Vec::new(), flusher: Crew::new(1), is_flushing: false }
+    pub(super) fn new(evidence: &Evidence) -> io::Result<Self> {
+        Ok(Self {
+            unflushed: HashSet::new(),
+            unsigned: HashSet::new(),
+            signed: HashSet::new(),
+            flusher: Arc::new(Flusher::new(&evidence.heads_folder())?),
+            thread: Crew::new(1),
+            flushing: HashSet::new(),
+        })
     }
 
     pub(super) fn grew(&mut self, id: &SandboxId) {
         self.unflushed.insert(id.clone());
+    }
+
+    pub(super) fn is_flushing(&self) -> bool {
+        !self.flushing.is_empty()
+    }
+
+    pub(super) fn is_flushing_for(&self, id: &SandboxId) -> bool {
+        self.flushing.contains(id)
     }
 }
 
@@ -44,35 +61,78 @@ impl Control {
     }
 
     pub(super) fn flush_and_sign(&mut self) {
-        let (signing, evidence) = (&mut self.signing, self.launch.state.evidence());
-        if signing.is_flushing || (signing.unflushed.is_empty() && signing.checkpoints.is_empty()) {
+        // The seals flush everything, and wait for a flush that is under way.
+        if self.have_brokers_ended() {
             return self.sign_news();
         }
-        let head = |id: SandboxId| self.tenants.get(&id).map(|tenant| (id, tenant.chain.head().clone()));
-        let heads: Vec<_> = signing.unflushed.drain().filter_map(head).collect();
-        let mut paths = std::mem::take(&mut signing.checkpoints);
-        paths.extend(heads.iter().map(|(id, _)| evidence.file(Role::Control, id)));
-        let notices = self.notices.clone();
-        signing.is_flushing = true;
-        signing.flusher.run(move || _ = notices.send(Notice::Flushed(heads, flush_files(&paths).is_ok())));
+        let signing = &mut self.signing;
+        if signing.is_flushing() || (signing.unflushed.is_empty() && signing.signed.is_empty()) {
+            return self.sign_news();
+        }
+        // For each file, whose it is, and the head that it reaches if it is a chain.
+        let mut owners = Vec::new();
+        let mut files = Vec::new();
+        for id in std::mem::take(&mut signing.unflushed) {
+            let Some(tenant) = self.tenants.get_mut(&id).filter(|tenant| !tenant.is_unflushable) else {
+                continue;
+            };
+            if tenant.catch_up().is_err_and(|error| !is_loss(&error)) {
+                signing.unflushed.insert(id.clone());
+            }
+            files.push(tenant.chain.unflushed());
+            owners.push((id, Some(tenant.chain.head().clone())));
+        }
+        for tenant in signing.signed.drain().filter_map(|id| self.tenants.get(&id)) {
+            files.push(tenant.heads.unflushed());
+            owners.push((tenant.id.clone(), None));
+        }
+        signing.flushing = owners.iter().map(|(id, _)| id.clone()).collect();
+        let flusher = signing.flusher.clone();
+        self.in_background(
+            &self.signing.thread,
+            move || flusher.flush(&files),
+            |control, results| {
+                control.signing.flushing.clear();
+                for ((id, head), result) in owners.into_iter().zip(results) {
+                    control.flushed(&id, head, result);
+                }
+                control.seal_those_waiting();
+                control.sign_news();
+            },
+        );
     }
 
-    pub(super) fn flushed(&mut self, heads: Vec<(SandboxId, Head)>, is_flushed: bool) {
-        self.signing.is_flushing = false;
-        for (id, head) in heads {
-            if is_flushed { self.advance(Role::Control, &id, &head) } else { self.signing.grew(&id) }
+    /// `head` is `None` for the file of heads.
+    fn flushed(&mut self, id: &SandboxId, head: Option<Head>, result: io::Result<()>) {
+        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        match (result, head) {
+            (Ok(()), Some(head)) if !tenant.is_unflushable => self.advance(Role::Control, id, &head),
+            (Ok(()), _) => {}
+            (Err(error), Some(_)) => self.flush_failed(id, &error),
+            (Err(error), None) if is_loss(&error) => self.heed_error(id, &error),
+            (Err(_), None) => _ = self.signing.signed.insert(id.clone()),
         }
-        self.sign_news();
+    }
+
+    /// For `control`'s own chain. If the file could not even be opened, that is tried again.
+    pub(super) fn flush_failed(&mut self, id: &SandboxId, error: &io::Error) {
+        if let Some(tenant) = self.tenants.get_mut(id) {
+            tenant.is_unflushable |= is_loss(error);
+        }
+        self.signing.grew(id);
+        self.heed_error(id, error);
     }
 
     /// On a full disk the brokers refuse by themselves, and signing catches up later.
     fn sign_news(&mut self) {
-        let (Signing { unsigned, checkpoints, .. }, evidence) =
-            (&mut self.signing, self.launch.state.evidence());
-        unsigned.retain(|id| {
-            let signed = self.tenants.get_mut(id).map(|tenant| tenant.heads.sign(false));
-            checkpoints.extend(matches!(signed, Some(Ok(()))).then(|| evidence.heads_file(id)));
-            matches!(signed, Some(Err(_)))
-        });
+        for id in std::mem::take(&mut self.signing.unsigned) {
+            self.check_files(&id);
+            match self.tenants.get_mut(&id).map(|tenant| tenant.heads.sign()) {
+                Some(Ok(())) => _ = self.signing.signed.insert(id),
+                Some(Err(error)) if is_loss(&error) => self.heed_error(&id, &error),
+                Some(Err(_)) => _ = self.signing.unsigned.insert(id),
+                None => {}
+            }
+        }
     }
 }

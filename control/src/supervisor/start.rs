@@ -1,10 +1,13 @@
 //! The two ways in which `control` is started.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
+use outgate_brokers::link::HEARTBEAT_INTERVAL;
 use outgate_fence::Channel;
 use outgate_trace::Role;
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Control, Notice};
 use crate::launch::{FromControl, ToControl};
@@ -16,24 +19,39 @@ pub fn run_for_launcher(channel: Channel) -> Result<()> {
     let _instance_lock = sockets.pop();
     let count = if launch.has_witnesses { Role::BROKERS.len() } else { 0 };
     let witnesses = sockets.split_off(sockets.len().saturating_sub(count));
-    let (notices, inbox) = mpsc::sync_channel(64);
+    let (notices, inbox) = mpsc::channel();
     let (reader, orders) = (channel.try_clone()?, notices.clone());
     std::thread::Builder::new().spawn(move || {
         while reader.receive().is_ok_and(|(order, _)| orders.send(Notice::Launcher(order)).is_ok()) {}
         let detail = Detail::from_iter([("launcher".to_owned(), "died".into())]);
         _ = orders.send(Notice::Launcher(ToControl::Close(detail)));
     })?;
+    let channel = Arc::new(Mutex::new(channel));
+    let beating = channel.clone();
+    std::thread::Builder::new().spawn(move || send_heartbeats(&beating))?;
 
     // A launcher that has died hears nothing, and the trace is sealed all the same.
-    let on_ready = |ready| _ = channel.send(&FromControl::Ready(ready), &[]);
+    let on_ready = |ready| _ = channel.lock().send(&FromControl::Ready(ready), &[]);
     let (state, instance) = (launch.state.clone(), launch.instance.clone());
     let result = Control::open(launch, Some(sockets), witnesses, notices)
         .and_then(|control| control.run(&inbox, on_ready));
     if result.is_ok() {
         Instance::clear_away(&state, &instance);
     }
-    _ = channel.send(&FromControl::Ended(result.map_err(Into::into)), &[]);
+    _ = channel.lock().send(&FromControl::Ended(result.map_err(Into::into)), &[]);
     Ok(())
+}
+
+/// A launcher that is suspended, as by Ctrl-Z, reads nothing, so the heartbeats leave room for other messages.
+fn send_heartbeats(channel: &Mutex<Channel>) {
+    loop {
+        std::thread::sleep(HEARTBEAT_INTERVAL);
+        let channel = channel.lock();
+        let has_room = poll(&mut [PollFd::new(channel.stream(), PollFlags::OUT)], Some(&Timespec::default()));
+        if has_room == Ok(1) {
+            _ = channel.send(&FromControl::Alive, &[]);
+        }
+    }
 }
 
 /// `control` for brokers that are started one by one. `until` returns when it is time to stop, with
@@ -43,7 +61,7 @@ pub fn run_alone(
     on_ready: impl Fn(Ready),
     until: impl FnOnce() -> Detail + Send + 'static,
 ) -> Result<()> {
-    let (notices, inbox) = mpsc::sync_channel(64);
+    let (notices, inbox) = mpsc::channel();
     let (stop, launch) = (notices.clone(), desk.held.lock().launch.clone());
     std::thread::Builder::new().spawn(move || _ = stop.send(Notice::Launcher(ToControl::Close(until()))))?;
     Control::open(launch, None, Vec::new(), notices)?.run(&inbox, on_ready)

@@ -8,14 +8,14 @@ use outgate_trace::Role;
 use serde::{Deserialize, Serialize};
 
 use super::Control;
+use crate::Kind;
 use crate::slot::Phase;
 use crate::telemetry::Deliveries;
-use crate::{ApprovalStatus, Kind};
 
 /// Well above the reason codes that there are, and a bound on what a broker that was taken over could add.
 const MAX_REASONS: usize = 256;
-/// With less, events are about to fail.
-const MIN_FREE_BYTES: u64 = 1 << 20;
+/// How many sandboxes that have lost evidence are named.
+const MAX_NAMED: usize = 10;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Status {
@@ -75,15 +75,16 @@ impl Control {
             } else {
                 Some("it is not running")
             };
+            let is_overdue = slot.link.as_ref().is_some_and(|link| link.is_flush_overdue());
+            let trouble = trouble.or(is_overdue.then_some("its trace has not been flushed for too long"));
             status.troubles.extend(trouble.map(|trouble| format!("{}: {trouble}", slot.role)));
         }
-        let free = rustix::fs::statvfs(self.launch.state.evidence().heads_folder());
-        if free.map_or(true, |disk| {
-            disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES
-                || (disk.f_files > 0 && disk.f_favail == 0)
-        }) {
+        if self.state_watch.is_disk_full {
             status.troubles.push("the disk that holds the state folder is full".to_owned());
         }
+        status.troubles.extend(self.state_watch.loss.clone());
+        let lost = self.tenants.values().filter(|tenant| tenant.history.loss.is_some()).take(MAX_NAMED);
+        status.troubles.extend(lost.map(|tenant| format!("evidence of {} is lost; close it", tenant.id)));
         status.troubles.extend(self.check_not_ending().err().map(|error| error.to_string()));
 
         for tenant in self
@@ -91,20 +92,15 @@ impl Control {
             .values()
             .filter(|tenant| tenant.lease.is_some() || self.launch.kind != Kind::Appliance)
         {
-            let mut grants = tenant.grants.iter().filter(|grant| matches!(grant.answer, Answer::Approved(_)));
+            let mut grants = self
+                .switch()
+                .grants(&tenant.id)
+                .into_iter()
+                .filter(|grant| matches!(grant.answer, Answer::Approved(_)));
             status.open += 1;
-            status.stopped += u64::from(tenant.switch.is_stopped);
+            status.stopped += u64::from(tenant.history.is_stopped);
             status.broken_glass += u64::from(grants.any(|grant| grant.hold.kind == HoldKind::BreakGlass));
         }
-        let approvals = self.registry.approvals(None, false).unwrap_or_default().into_iter();
-        let pending = approvals.filter(|known| {
-            known.status == ApprovalStatus::Pending && self.tenants.contains_key(&known.sandbox)
-        });
-        Status {
-            pending_approvals: pending.count() as u64,
-            collector: self.shipper.deliveries(),
-            webhook: self.webhook.deliveries(),
-            ..status
-        }
+        Status { collector: self.shipper.deliveries(), webhook: self.webhook.deliveries(), ..status }
     }
 }

@@ -1,101 +1,175 @@
-//! The kill switch, for the sandboxes that are running here.
+//! Stops and resumes the sandboxes that are running here. A stop cuts first, and is stored and recorded afterwards.
 
+use std::sync::mpsc::Sender;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
-use outgate_brokers::link::ToBroker;
+use anyhow::{Error, anyhow};
+use outgate_brokers::Crew;
 use outgate_trace::{Entry, SandboxId};
 
-use super::Control;
+use super::background::on_loop;
 use super::operator::{by_operator, value};
-use super::tenant::Tenant;
-use crate::{Decider, Kind, Selection, log};
+use super::{Control, Notice};
+use crate::error::Incomplete;
+use crate::kill_switch::KillSwitch;
+use crate::orders::Caller;
+use crate::{Decider, Selection, State, log};
 
 pub(crate) const STOP_EVENT: &str = "sandbox.stop";
 pub(super) const UNSTOP_EVENT: &str = "sandbox.unstop";
 /// Two changes of a folder within this may leave it with the same time.
 const CLOCK_GRAIN: Duration = Duration::from_secs(2);
 
-impl Control {
-    fn selected(&self, which: &Selection) -> Vec<SandboxId> {
-        let is_chosen = |tenant: &&Tenant| {
-            (tenant.lease.is_some() || self.launch.kind != Kind::Appliance)
-                && which.has(tenant.id.as_str(), &tenant.labels)
-        };
-        let id = |tenant: &Tenant| tenant.id.clone();
-        match which {
-            Selection::One(one) => Vec::from_iter(self.tenants.get(one).filter(is_chosen).map(id)),
-            _ => self.tenants.values().filter(is_chosen).map(id).collect(),
+/// What a stop needs. Any thread can use it.
+#[derive(Clone)]
+pub(super) struct Stopper {
+    pub(super) switch: KillSwitch,
+    state: State,
+    notices: Sender<Notice>,
+    /// One thread, so that the files in `stops/` change in the order of the stops and resumes.
+    pub(super) files: Crew,
+}
+
+impl Stopper {
+    pub(super) fn new(state: &State, notices: Sender<Notice>) -> Self {
+        Self { switch: KillSwitch::default(), state: state.clone(), notices, files: Crew::new(1) }
+    }
+
+    pub(super) fn stop_selected(&self, which: &Selection, by: &Decider, caller: Caller) {
+        // It holds even if the caller has gone.
+        _ = caller.accept();
+        match self.switch.select(which) {
+            // A stop that is for other instances must not depend on this one's brokers.
+            none if none.is_empty() => caller.answer(Ok(serde_json::json!([]))),
+            ids => self.stop(ids, by_operator(Entry::new(STOP_EVENT, ""), by), Some(caller)),
         }
     }
 
-    pub(super) fn stop_selected(&mut self, which: &Selection, by: &Decider) -> Result<Vec<SandboxId>> {
-        self.stop(self.selected(which), &by_operator(Entry::new(STOP_EVENT, ""), by))
+    fn stop(&self, ids: Vec<SandboxId>, entry: Entry, caller: Option<Caller>) {
+        let cut = self.switch.stop(&ids, &entry);
+        let Self { state, notices, .. } = self.clone();
+        self.files.run(move || {
+            // The file comes before the event, since a restart takes an event with no file for a resume.
+            let marked = state.mark_stopped(&ids, true);
+            let to_record = ids.clone();
+            on_loop(&notices, move |control| to_record.iter().for_each(|id| control.record_stop(id)));
+            let stored = marked.and(state.flush_stops()).map_err(|error| {
+                Incomplete(format!("{} cut off, but only until a restart: {error}", named(&ids)))
+            });
+            on_loop(&notices, move |control| {
+                control.waiters.run(move || {
+                    let done = cut.wait().and(stored.map_err(Error::from)).map(|()| ids);
+                    super::operator::answer(caller.as_ref(), value(done));
+                });
+            });
+        });
+    }
+}
+
+impl Control {
+    pub(super) fn switch(&self) -> &KillSwitch {
+        &self.stopper.switch
+    }
+
+    /// Puts the sandbox's latest stop in its trace, unless that says already that it is stopped.
+    pub(super) fn record_stop(&mut self, id: &SandboxId) {
+        let Some(entry) = self.switch().take_unrecorded_stop(id) else { return };
+        if self.tenants.get(id).is_some_and(|tenant| !tenant.history.is_stopped) {
+            self.note(id, Entry { target: id.to_string(), ..entry });
+        }
     }
 
     pub(super) fn trip(&mut self, id: &SandboxId, rule: String) {
-        let by = Decider { operator: "policy".to_owned(), note: None };
-        let entry = by_operator(Entry::new(STOP_EVENT, ""), &by).reason("tripwire").rule(&rule);
-        let done = self.stop(self.selected(&Selection::One(id.clone())), &entry);
-        log(format_args!("{id} was stopped by {rule}"));
-        self.confirm(value(done), None);
+        let ids = self.switch().select(&Selection::One(id.clone()));
+        if !ids.is_empty() {
+            let by = Decider { operator: "policy".to_owned(), note: None };
+            let entry = by_operator(Entry::new(STOP_EVENT, ""), &by).reason("tripwire").rule(&rule);
+            self.stopper.stop(ids, entry, None);
+            log(format_args!("{id} was stopped by {rule}"));
+        }
     }
 
     /// For a `stop` whose order never arrived.
     pub(super) fn heed_stop_files(&mut self) {
-        let folder = self.launch.state.stops();
-        let changed = folder.metadata().and_then(|found| found.modified()).ok();
-        if changed == self.stops_seen {
+        if !self.stopper.files.is_idle() {
             return;
         }
-        self.stops_seen = changed.filter(|time| *time + CLOCK_GRAIN < SystemTime::now());
-        let names = std::fs::read_dir(folder).into_iter().flatten().flatten();
-        let ids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let is_missed = |id: &SandboxId| self.tenants.get(id).is_some_and(|tenant| !tenant.switch.is_stopped);
-        let missed: Vec<_> = ids.filter(is_missed).collect();
-        if !missed.is_empty() {
-            let by = Decider { operator: "unknown".to_owned(), note: None };
-            let done = self.stop(missed, &by_operator(Entry::new(STOP_EVENT, ""), &by));
-            self.confirm(value(done), None);
-        }
+        let state = self.launch.state.clone();
+        let seen = self.stops_seen;
+        let read = move || {
+            let changed = state.stops().metadata().and_then(|found| found.modified()).ok();
+            (changed != seen).then(|| (changed, state.stopped_sandboxes()))
+        };
+        self.in_background(&self.stopper.files, read, |control, found| {
+            let Some((changed, mut missed)) = found else { return };
+            control.stops_seen = changed.filter(|time| *time + CLOCK_GRAIN < SystemTime::now());
+            missed.retain(|id| control.switch().is_served(id));
+            if !missed.is_empty() {
+                let by = Decider { operator: "unknown".to_owned(), note: None };
+                control.stopper.stop(missed, by_operator(Entry::new(STOP_EVENT, ""), &by), None);
+            }
+        });
     }
 
-    /// It cuts first, whatever can be written.
-    fn stop(&mut self, ids: Vec<SandboxId>, entry: &Entry) -> Result<Vec<SandboxId>> {
+    /// It lets nothing out that isn't on record, and one that fails leaves the stop as it was.
+    pub(super) fn resume_selected(&mut self, which: &Selection, by: Decider, caller: Caller) {
+        let mut ids = self.switch().select(which);
         if ids.is_empty() {
-            return Ok(ids);
+            return caller.answer(Ok(serde_json::json!([])));
         }
-        self.tell_all(&ToBroker::Stop(ids.clone()));
-        let marked = self.launch.state.set_stopped(&ids, true);
-        for id in &ids {
-            if self
-                .tenants
-                .get_mut(id)
-                .is_some_and(|tenant| !std::mem::replace(&mut tenant.switch.is_stopped, true))
-            {
-                self.note(id, Entry { target: id.to_string(), ..entry.clone() });
+        let moment = self.switch().now();
+        let Stopper { switch, state, .. } = self.stopper.clone();
+        let accepting = caller.clone();
+        let remove_files = move || {
+            accepting.accept()?;
+            ids.retain(|id| !switch.was_stopped_after(id, moment));
+            if let Err(error) = state.set_stopped(&ids, false) {
+                ids.retain(|id| !switch.is_served(id));
+                _ = state.set_stopped(&ids, true);
+                return Err(still_stopped(&ids, &error));
+            }
+            Ok(ids)
+        };
+        self.in_background(&self.stopper.files, remove_files, move |control, removed| match removed {
+            Ok(ids) => control.lift_stops(ids, moment, &by, caller),
+            Err(error) => super::operator::answer(Some(&caller), Err(error)),
+        });
+    }
+
+    fn lift_stops(&mut self, ids: Vec<SandboxId>, moment: u64, by: &Decider, caller: Caller) {
+        let mut lifted = Vec::new();
+        let mut kept = Vec::new();
+        let mut failure = None;
+        for id in ids {
+            self.record_stop(&id);
+            if self.switch().was_stopped_after(&id, moment) {
+                continue;
+            }
+            let was_stopped = self.tenants.get(&id).is_some_and(|tenant| tenant.history.is_stopped);
+            let entry = by_operator(Entry::new(UNSTOP_EVENT, id.as_str()), by);
+            match if was_stopped { self.record(&id, entry) } else { Ok(()) } {
+                Ok(()) => lifted.push(id),
+                Err(error) => {
+                    failure = Some(error);
+                    kept.push(id);
+                }
             }
         }
-        marked.with_context(|| format!("{} cut off, but only until a restart", named(&ids))).map(|()| ids)
-    }
-
-    /// It lets nothing out that isn't on record.
-    pub(super) fn resume_selected(&mut self, which: &Selection, by: &Decider) -> Result<Vec<SandboxId>> {
-        let (ids, mut failure) = (self.selected(which), None);
-        let (lifted, kept): (Vec<_>, Vec<_>) = ids.into_iter().partition(|id| {
-            let was_stopped = self.tenants.get(id).is_some_and(|tenant| tenant.switch.is_stopped);
-            let recorded =
-                was_stopped.then(|| self.record(id, by_operator(Entry::new(UNSTOP_EVENT, id.as_str()), by)));
-            recorded.transpose().map_err(|error| failure = Some(error)).is_ok()
+        self.switch().resume(&lifted, moment);
+        let Some(error) = failure else { return self.confirm(value(Ok(lifted)), caller) };
+        let state = self.launch.state.clone();
+        let restore_files = move || {
+            _ = state.set_stopped(&kept, true);
+            still_stopped(&kept, &error)
+        };
+        self.in_background(&self.stopper.files, restore_files, |control, error| {
+            control.confirm(Err(error), caller)
         });
-        let stays =
-            |ids: &[SandboxId]| format!("{} still stopped, since that could not be recorded", named(ids));
-        if !lifted.is_empty() {
-            self.launch.state.set_stopped(&lifted, false).with_context(|| stays(&lifted))?;
-            self.tell_all(&ToBroker::Resume(lifted.clone()));
-        }
-        failure.map_or(Ok(lifted), |error| Err(error).with_context(|| stays(&kept)))
     }
+}
+
+fn still_stopped(ids: &[SandboxId], error: &std::io::Error) -> Error {
+    anyhow!("{} still stopped, since that could not be recorded: {error}", named(ids))
 }
 
 fn named(ids: &[SandboxId]) -> String {

@@ -6,13 +6,15 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use outgate_brokers::link::{Admission, Grant};
+use outgate_brokers::link::Admission;
 use outgate_policy::{Listen, Policy, Profile};
-use outgate_trace::{Entry, Event, Evidence, HeadLog, Role, SandboxId, SigningKey, Stamp, Writer};
+use outgate_trace::{
+    Entry, Evidence, HeadLog, Role, SandboxId, SigningKey, Stamp, When, Writer, check_exists,
+};
 
 use super::closing::Closing;
+use super::history::History;
 use super::reviewing::Review;
-use super::stopping::{STOP_EVENT, UNSTOP_EVENT};
 use crate::artifacts::SCAN_EVENT;
 use crate::leases::Lease;
 
@@ -22,40 +24,23 @@ pub(super) struct Tenant {
     pub(super) profile: Arc<Profile>,
     pub(super) chain: Writer,
     pub(super) heads: HeadLog,
-    pub(super) switch: Switch,
+    pub(super) history: History,
+    /// A flush of `chain` has failed, so no later one shows that its lines are on the disk.
+    pub(super) is_unflushable: bool,
+    /// The event that says that a damaged end of the heads was set aside, until it is recorded.
+    pub(super) repair: Option<Entry>,
     /// `None` for the launch's own.
     pub(super) lease: Option<Lease>,
     /// When it is closed, unless its tether is renewed.
     pub(super) lapses: Option<SystemTime>,
     /// Those of an attached sandbox, once its `attach` has sent them.
-    pub(super) sockets: Option<Listen<Vec<OwnedFd>>>,
-    pub(super) grants: Vec<Grant>,
-    /// The grants whose last answer is in the trace.
-    pub(super) settled: HashSet<String>,
+    pub(super) sockets: Option<Listen<Vec<Arc<OwnedFd>>>>,
     pub(super) review: Review,
     pub(super) closing: Option<Closing>,
     /// Why some broker's chain can't be sealed.
     pub(super) damage: Option<String>,
     /// Its place among `control`'s timers.
     pub(super) timer: Option<SystemTime>,
-}
-
-/// Where the kill switch stands, by the trace.
-#[derive(Default)]
-pub(super) struct Switch {
-    pub(super) is_stopped: bool,
-    /// Empty if it never was.
-    last_resumed: String,
-}
-
-impl Switch {
-    fn replay(&mut self, event: &Event) {
-        match event.event.as_str() {
-            STOP_EVENT => self.is_stopped = true,
-            UNSTOP_EVENT => *self = Self { is_stopped: false, last_resumed: event.time.clone() },
-            _ => {}
-        }
-    }
 }
 
 impl Tenant {
@@ -65,20 +50,27 @@ impl Tenant {
         (id, labels): (&SandboxId, &BTreeMap<String, String>),
         (policy, profile): (&Policy, &Arc<Profile>),
     ) -> io::Result<Self> {
-        let heads = HeadLog::open(evidence, id, key.clone())?;
+        // The heads are made first.
+        if evidence.file(Role::Control, id).exists() {
+            check_exists(&evidence.heads_file(id))?;
+        }
+        let (heads, repair) = HeadLog::open(evidence, id, key.clone())?;
         let stamp = Stamp {
             role: Role::Control,
             sandbox: id.clone(),
             profile: profile.name.clone(),
             policy: policy.digest.clone(),
         };
-        let (mut scanned, mut step, mut switch) = (HashSet::new(), None, Switch::default());
-        let mut settled = HashSet::new();
+        let mut scanned = HashSet::new();
+        let mut step = None;
+        let mut history = History::default();
+        if heads.is_sealed() {
+            check_unaltered(evidence, id, &heads)?;
+        }
         let mut chain = Writer::open(evidence, stamp, &heads.head(Role::Control), |event| {
             scanned.extend((event.event == SCAN_EVENT).then(|| event.request.clone()));
             step.clone_from(&event.step);
-            switch.replay(event);
-            settled.extend(super::granting::settles(event).map(str::to_owned));
+            history.replay(event);
         })?;
         chain.set_step(step);
         chain.rest();
@@ -88,12 +80,12 @@ impl Tenant {
             profile: profile.clone(),
             chain,
             heads,
-            switch,
+            history,
+            is_unflushable: false,
+            repair,
             lease: None,
             lapses: None,
             sockets: None,
-            grants: Vec::new(),
-            settled,
             review: Review::new(id, scanned),
             closing: None,
             damage: None,
@@ -104,9 +96,31 @@ impl Tenant {
     pub(super) fn record(&mut self, entry: Entry) -> io::Result<()> {
         let event = self.chain.append(entry);
         self.chain.rest();
-        event.map(|event| self.switch.replay(&event))
+        event.map(|event| self.history.replay(&event))
     }
 
+    /// If the event can't be written now, it waits for [`Self::catch_up`] or the next one.
+    pub(super) fn note(&mut self, mut entry: Entry) -> io::Result<()> {
+        self.chain.add(&mut entry, When::Eventually)?;
+        self.history.replay(&self.chain.last_event()?);
+        self.catch_up()
+    }
+
+    pub(super) fn catch_up(&mut self) -> io::Result<()> {
+        let written = self.chain.catch_up();
+        self.chain.rest();
+        written
+    }
+
+    /// Fails with a loss if one of its files has been removed, or one of `control`'s own changed.
+    pub(super) fn check_files(&self, evidence: &Evidence) -> io::Result<()> {
+        self.heads.check_in_place()?;
+        self.chain.check_in_place()?;
+        let mut written = Role::BROKERS.into_iter().filter(|role| self.heads.head(*role).seq > 0);
+        written.try_for_each(|role| check_exists(&evidence.file(role, &self.id)))
+    }
+
+    /// The kill switch adds the grants.
     pub(super) fn admission(&self, role: Role) -> Admission {
         let mut particulars = self.lease.as_ref().map(|lease| lease.particulars.clone()).unwrap_or_default();
         // The broker is to find its chain's end, and no client is to be taken for it meanwhile.
@@ -118,10 +132,12 @@ impl Tenant {
             id: self.id.clone(),
             profile: self.profile.name.clone(),
             step: self.chain.step().map(str::to_owned),
-            is_stopped: self.switch.is_stopped,
-            last_resumed: self.switch.last_resumed.clone(),
+            is_stopped: self.history.is_stopped,
+            last_resumed: self.history.last_resumed.clone(),
             signed: self.heads.head(role),
-            grants: self.grants.clone(),
+            expires: self.lease.as_ref().and_then(|lease| lease.expires),
+            loss: self.history.loss.clone(),
+            grants: Vec::new(),
             particulars,
         }
     }
@@ -131,6 +147,18 @@ impl Tenant {
             Some(closing) => closing.patience_ends,
             None => self.lease.iter().filter_map(|lease| lease.expires).chain(self.lapses).min(),
         };
-        self.grants.iter().map(|grant| grant.expires).chain(end).chain(self.review.retry_at).min()
+        end.into_iter().chain(self.review.retry_at).min()
     }
+}
+
+/// Going on after a pause would sign whatever was added while the trace lay sealed.
+fn check_unaltered(evidence: &Evidence, id: &SandboxId, heads: &HeadLog) -> io::Result<()> {
+    for role in Role::ALL {
+        check_exists(&evidence.file(role, id))?;
+        if !evidence.ends_at(id, role, &heads.head(role))? {
+            let why = format!("its trace was altered while it was paused; see `outgate trace verify {id}`");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+    }
+    Ok(())
 }

@@ -9,8 +9,9 @@ use outgate_brokers::link::{Tether, ToBroker};
 use outgate_trace::{Entry, Role, SandboxId, is_sha256_hex};
 
 use super::Control;
+use super::opening::Reservation;
 use crate::error::Conflict;
-use crate::slot::{Phase, for_role};
+use crate::slot::{Phase, for_role, shared};
 use crate::{Detail, log};
 
 impl Control {
@@ -65,6 +66,7 @@ impl Control {
     pub(super) fn claimed(&mut self, id: &SandboxId, address: IpAddr, secret: String) {
         if matches!(self.tether(id), Some(Tether::Claim { secret_sha256: None, .. }))
             && self.ending.is_none()
+            && !self.reserved.contains_key(id)
             && is_sha256_hex(&secret)
         {
             self.bind(id, address, secret)
@@ -81,15 +83,30 @@ impl Control {
             self.end_tether(&holder, "address-claimed");
         }
         self.check_free(&address)?;
-        let mut particulars =
-            self.running(id)?.lease.as_ref().context("it has no lease")?.particulars.clone();
+        let tenant = self.running(id)?;
+        let mut particulars = tenant.lease.as_ref().context("it has no lease")?.particulars.clone();
+        let reservation = Reservation { profile: tenant.profile.name.clone(), addresses: vec![address] };
         particulars.bind(address, secret.clone());
         self.record(id, Entry::new("sandbox.claim", address.to_string()))?;
-        self.registry.rebind(id, &particulars)?;
-        self.running(id)?.lease.iter_mut().for_each(|lease| lease.particulars.clone_from(&particulars));
-        self.by_address.insert(address, id.clone());
-        self.tell_all(&ToBroker::Bind(id.clone(), address, secret));
-        self.renew_tether(id);
+        self.reserved.insert(id.clone(), reservation);
+        let claimed = id.clone();
+        let id = id.clone();
+        self.with_database(
+            move |registry| registry.rebind(&claimed, &particulars).map(|()| particulars),
+            move |control, stored| {
+                control.reserved.remove(&id);
+                match (stored, control.running(&id).ok().and_then(|tenant| tenant.lease.as_mut())) {
+                    (Ok(particulars), Some(lease)) => {
+                        lease.particulars = particulars;
+                        control.by_address.insert(address, id.clone());
+                        control.tell_all(ToBroker::Bind(id.clone(), address, secret));
+                        control.renew_tether(&id);
+                    }
+                    (Ok(_), None) => {}
+                    (Err(error), _) => log(format_args!("the claim of {id} must wait: {error:#}")),
+                }
+            },
+        );
         Ok(())
     }
 
@@ -98,7 +115,7 @@ impl Control {
         let Some(Tether::Attach(steering)) = self.tether(id) else {
             return Err(Conflict(format!("{id} has been closed")).into());
         };
-        let mut sockets = sockets.into_iter();
+        let mut sockets = shared(sockets).into_iter();
         let shares = steering.sockets.map(|kinds| sockets.by_ref().take(kinds.len()).collect());
         let tenant = self.running(id)?;
         if tenant.sockets.is_none() {
@@ -114,8 +131,9 @@ impl Control {
             (self.tether(id), self.tenants.get(id).and_then(|tenant| tenant.sockets.as_ref()))
         {
             let message = ToBroker::Doors(id.clone(), for_role(&steering.sockets, role).clone());
-            let slots = self.slots.iter().filter(|slot| slot.role == role);
-            slots.for_each(|slot| slot.send_with(&message, for_role(sockets, role).iter()));
+            if let Some(slot) = self.slots.iter().find(|slot| slot.role == role) {
+                slot.send_with(message, for_role(sockets, role).clone());
+            }
         }
     }
 }

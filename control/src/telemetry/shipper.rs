@@ -26,12 +26,13 @@ const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const LOGS_PATH: &str = "/v1/logs";
 
+#[derive(Clone)]
 pub(crate) struct Shipper {
     shared: Arc<Shared>,
-    started: Once,
 }
 
 struct Shared {
+    started: Once,
     state: State,
     current: Current,
     backlog: Mutex<Backlog>,
@@ -83,9 +84,14 @@ impl Backlog {
 
 impl Shipper {
     pub(crate) fn new(state: &State, current: Current) -> Self {
-        let shared =
-            Shared { state: state.clone(), current, backlog: Mutex::default(), changed: Condvar::new() };
-        Self { shared: Arc::new(shared), started: Once::new() }
+        let shared = Shared {
+            started: Once::new(),
+            state: state.clone(),
+            current,
+            backlog: Mutex::default(),
+            changed: Condvar::new(),
+        };
+        Self { shared: Arc::new(shared) }
     }
 
     /// Does nothing if the policy names no collector, or if it is followed already.
@@ -105,7 +111,7 @@ impl Shipper {
         let sent = cursors.ok().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
         self.shared.backlog.lock().shipments.insert(id.clone(), Shipment { sent, ..Shipment::default() });
         heads.iter().for_each(|(role, head)| self.due(id, *role, head.seq));
-        self.started.call_once(|| {
+        self.shared.started.call_once(|| {
             let shared = self.shared.clone();
             if let Err(error) = std::thread::Builder::new().spawn(move || shared.ship()) {
                 log(format_args!("no event will be sent to trace.otlp: {error}"));
@@ -197,6 +203,11 @@ impl Shared {
             });
             if sent.as_ref().is_ok_and(|status| *status == StatusCode::PAYLOAD_TOO_LARGE) && !is_spurned {
                 limit = (limit / 2).max(1);
+            }
+            if let (true, Ok(status)) = (is_spurned, &sent) {
+                log(format_args!(
+                    "trace.otlp answered {status}, so {count} events are dropped; the trace still has them"
+                ));
             }
             let done = sent.and_then(|status| match status.is_success() || is_spurned {
                 true => Ok(()),

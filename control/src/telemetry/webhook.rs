@@ -9,12 +9,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper::Request;
 use hyper::header::CONTENT_TYPE;
+use outgate_brokers::Crew;
 use outgate_trace::{random_hex, to_json};
 use parking_lot::Mutex;
 
 use super::Deliveries;
 use super::courier::Courier;
-use crate::crew::Crew;
 use crate::log;
 use crate::supervisor::Current;
 

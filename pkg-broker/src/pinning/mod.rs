@@ -246,7 +246,7 @@ impl Pinner<'_> {
             };
             match found {
                 Ok(found) => hashes.extend(found),
-                Err(refusal) if !refusal.reason.fault().is_denial() => return Err(refusal),
+                Err(refusal) if !refusal.reason.is_denial() => return Err(refusal),
                 Err(refusal) => _ = first_refusal.get_or_insert(refusal),
             }
         }

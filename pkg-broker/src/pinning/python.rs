@@ -210,8 +210,7 @@ impl Pinner<'_> {
                         is_build: true,
                     })),
                     // The rules will stop it at its download, so it is never built.
-                    Err(refusal)
-                        if refusal.reason.fault().is_denial() && refusal.reason != Reason::HashMismatch => {}
+                    Err(refusal) if refusal.reason.is_denial() && refusal.reason != Reason::HashMismatch => {}
                     Err(refusal) => pinning.failures.push((format!("what builds {subject}"), refusal)),
                 }
             }

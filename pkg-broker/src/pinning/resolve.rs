@@ -243,7 +243,7 @@ impl<'a> Resolver<'a> {
 
 /// A verdict on one package, where anything else is a reason to stop.
 pub(super) fn is_about_the_package(refusal: &Refusal) -> bool {
-    let is_denial = refusal.reason.fault().is_denial();
+    let is_denial = refusal.reason.is_denial();
     refusal.reason == Reason::PackageNotFound
         || (is_denial
             && !matches!(

@@ -45,9 +45,7 @@ impl PkgBroker {
             && ask.has_header(USER_AGENT, |agent| agent.starts_with("pip/"));
         match self.offer(ask, name).await {
             Ok((offer, permit)) => Ok(self.send(ask.render(name, &offer), &permit)),
-            Err(refusal)
-                if is_pip && refusal.reason.fault().is_denial() && refusal.reason != Reason::NameInvalid =>
-            {
+            Err(refusal) if is_pip && refusal.reason.is_denial() && refusal.reason != Reason::NameInvalid => {
                 let (content_type, body) =
                     ask.render(name, &Catalogue::of(vec![pypi::stand_in(name, refusal.reason)]));
                 let mut response = typed(content_type, http::full(body));

@@ -46,9 +46,11 @@ pub(crate) fn compile(
         Some(denies) => denies.entries.clone(),
         None => std::mem::take(&mut compiler.tripwires).entries(packages)?,
     };
-    for (position, Text(denial)) in table.deny.into_iter().enumerate() {
-        let id = format!("{place}.deny[{position}] {denial}");
-        entries.push((denial, id));
+    for (key, list) in [("deny", table.deny), ("quiet", table.quiet)] {
+        for (position, Text(denial)) in list.into_iter().enumerate() {
+            let id = format!("{place}.{key}[{position}] {denial}");
+            entries.push((denial, id));
+        }
     }
     let denies = Denies::new(entries);
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::deny::fold;
+use super::deny::{fold, is_quiet_entry};
 use super::tripwire::{is_tripwire, rank};
 use super::{GitRequest, Keys, Push, Rule};
 use crate::path::{PathPattern, is_ambiguous};
@@ -293,6 +293,8 @@ fn ambiguous() -> Refusal {
 fn denied(reason: Reason, message: String, entry: &str) -> Refusal {
     let list = if is_tripwire(reason.code(), entry) {
         "the tripwires, which beat"
+    } else if is_quiet_entry(entry) {
+        "fetch.quiet, which beats"
     } else {
         "the deny list, which beats"
     };

@@ -5,8 +5,19 @@ use std::str::FromStr;
 
 use percent_encoding::percent_decode;
 
-use crate::HostPattern;
 use crate::path::{PathPattern, is_ambiguous};
+use crate::{HostPattern, Reason};
+
+/// Whether a refusal with this reason code and rule is one that `fetch.quiet` lists.
+pub fn is_quiet(reason: &str, rule: &str) -> bool {
+    is_quiet_entry(rule)
+        && [Reason::HostDenied, Reason::PathDenied].iter().any(|denied| denied.code() == reason)
+}
+
+/// An entry is named by its key, a space and its text.
+pub(super) fn is_quiet_entry(entry: &str) -> bool {
+    entry.split_once('[').is_some_and(|(key, _)| key.ends_with("fetch.quiet"))
+}
 
 /// A host, or a path on one and everything below it.
 #[derive(Debug, Clone)]

@@ -43,11 +43,16 @@ impl JsonFilter {
     }
 
     pub fn check(&self, body: &[u8]) -> Result<(), Refusal> {
-        let found = Cell::new(None);
-        let start = Walk::new(self, (0..self.0.len()).map(|field| (field, 0)).collect(), &found);
+        self.check_until(body, &|| false)
+    }
+
+    /// The same, but it refuses the body unread soon after `is_cancelled` says so.
+    pub fn check_until(&self, body: &[u8], is_cancelled: &dyn Fn() -> bool) -> Result<(), Refusal> {
+        let progress = Progress { found: Cell::new(None), values: Cell::new(0), is_cancelled };
+        let start = Walk::new(self, (0..self.0.len()).map(|field| (field, 0)).collect(), &progress);
         let mut parser = serde_json::Deserializer::from_slice(body);
         let parsed = start.deserialize(&mut parser).and_then(|()| parser.end());
-        if let Some((field, value)) = found.get() {
+        if let Some((field, value)) = progress.found.get() {
             let message =
                 format!("the body's `{}` matches \"{value}\", which the rule denies", field.written);
             return Err(Refusal::new(
@@ -76,19 +81,23 @@ fn fold(key: &str) -> String {
     key.to_uppercase().to_lowercase().replace('_', "")
 }
 
-#[derive(Clone)]
+/// What every step of one walk shares.
+struct Progress<'a> {
+    found: Cell<Option<(&'a Field, &'a str)>>,
+    values: Cell<u32>,
+    is_cancelled: &'a dyn Fn() -> bool,
+}
+
 struct Walk<'a> {
     filter: &'a JsonFilter,
     positions: Vec<Position>,
-    found: &'a Cell<Option<(&'a Field, &'a str)>>,
+    /// Whether some field ends here, so that a value must be compared.
+    is_at_field: bool,
+    progress: &'a Progress<'a>,
 }
 
 impl<'a> Walk<'a> {
-    fn new(
-        filter: &'a JsonFilter,
-        mut positions: Vec<Position>,
-        found: &'a Cell<Option<(&'a Field, &'a str)>>,
-    ) -> Self {
+    fn new(filter: &'a JsonFilter, mut positions: Vec<Position>, progress: &'a Progress<'a>) -> Self {
         let mut next = 0;
         while let Some(&(field, taken)) = positions.get(next) {
             if filter.0[field].steps.get(taken).is_some_and(|step| step == "**") {
@@ -98,7 +107,8 @@ impl<'a> Walk<'a> {
         }
         positions.sort_unstable();
         positions.dedup();
-        Self { filter, positions, found }
+        let is_at_field = positions.iter().any(|&(field, taken)| taken == filter.0[field].steps.len());
+        Self { filter, positions, is_at_field, progress }
     }
 
     /// Into an object's member, or with `None` into a list's item.
@@ -111,7 +121,7 @@ impl<'a> Walk<'a> {
                 _ => {}
             }
         }
-        Self::new(self.filter, positions, self.found)
+        Self::new(self.filter, positions, self.progress)
     }
 
     /// Stops the parser at the first denied value.
@@ -121,7 +131,7 @@ impl<'a> Walk<'a> {
             if taken == field.steps.len()
                 && let Some(pattern) = field.values.iter().find(|pattern| is_denied_by(pattern))
             {
-                self.found.set(Some((field, pattern)));
+                self.progress.found.set(Some((field, pattern)));
                 return Err(E::custom("denied"));
             }
         }
@@ -129,15 +139,22 @@ impl<'a> Walk<'a> {
     }
 
     fn judge_text<E: de::Error>(&self, value: impl fmt::Display) -> Result<(), E> {
+        if !self.is_at_field {
+            return Ok(());
+        }
         let value = value.to_string().trim().to_lowercase();
         self.judge(|pattern| glob(pattern.as_bytes(), value.as_bytes(), |byte| *byte == b'*', |a, b| a == b))
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Walk<'_> {
+impl<'de> DeserializeSeed<'de> for &Walk<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
+        let values = self.progress.values.replace(self.progress.values.get().wrapping_add(1));
+        if values.is_multiple_of(4096) && (self.progress.is_cancelled)() {
+            return Err(de::Error::custom("cancelled"));
+        }
         if self.positions.is_empty() {
             return parser.deserialize_ignored_any(IgnoredAny).map(drop);
         }
@@ -145,7 +162,7 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Walk<'_> {
+impl<'de> Visitor<'de> for &Walk<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -179,14 +196,14 @@ impl<'de> Visitor<'de> for Walk<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
         let inside = self.enter(None);
-        while items.next_element_seed(inside.clone())?.is_some() {}
+        while items.next_element_seed(&inside)?.is_some() {}
         Ok(())
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
         self.judge(|pattern| pattern == "*")?;
         while let Some(key) = members.next_key::<String>()? {
-            members.next_value_seed(self.enter(Some(&fold(&key))))?;
+            members.next_value_seed(&self.enter(Some(&fold(&key))))?;
         }
         Ok(())
     }

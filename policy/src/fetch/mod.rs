@@ -15,6 +15,7 @@ use ipnet::IpNet;
 
 pub(crate) use self::compile::{Denies, compile};
 pub use self::decide::{Ask, Request, needs_tls};
+pub use self::deny::is_quiet;
 pub(crate) use self::deny::{DeniedPath, fold};
 pub use self::git::{GitRequest, GitRule, Push, RefUpdate, could_be_a_push};
 pub use self::json::JsonFilter;

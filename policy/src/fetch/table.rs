@@ -20,6 +20,8 @@ pub(super) type List<T> = Option<Spanned<Vec<T>>>;
 pub(crate) struct FetchTable {
     /// Hosts, or paths such as "code.test/team/repo", that nothing may allow.
     pub(super) deny: Vec<Text<Denial>>,
+    /// Refused and traced like `deny`, but counted apart and never suggested: an agent's own telemetry, say.
+    pub(super) quiet: Vec<Text<Denial>>,
     /// The outgoing bytes that the rules share, for a sandbox's life. Default: 256 MiB.
     pub(crate) max_bytes_out: Option<Amount<Size>>,
     /// A request is allowed if any of these rules admits it.

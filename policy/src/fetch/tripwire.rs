@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::deny::Denial;
+use super::deny::{Denial, is_quiet_entry};
 use crate::file::{Spanned, Text};
 use crate::{Diagnostic, Packages, Reason};
 
@@ -39,9 +39,9 @@ impl TripwiresTable {
     }
 }
 
-/// Of the entries that match, the lowest decides, so that no ordinary deny hides a tripwire.
-pub(super) fn rank(entry: &str) -> (bool, bool) {
-    (!entry.starts_with(STOPPING), !entry.starts_with(PREFIX))
+/// Of the entries that match, the lowest decides, so that no ordinary deny hides a tripwire, and no quiet entry a deny.
+pub(super) fn rank(entry: &str) -> (bool, bool, bool) {
+    (!entry.starts_with(STOPPING), !entry.starts_with(PREFIX), is_quiet_entry(entry))
 }
 
 /// For a refusal with this reason code and rule.

@@ -85,6 +85,11 @@ impl Report {
         }
     }
 
+    /// For something that keeps the whole file from counting as inspected.
+    pub fn add_whole_gap(&mut self, why: impl fmt::Display) {
+        self.add_gap(WHOLE.to_owned(), why);
+    }
+
     pub(crate) fn add_gap(&mut self, place: String, why: impl fmt::Display) {
         let gap = Gap { place, why: super::brief(&why.to_string()) };
         if self.gaps.len() < MAX_GAPS && !self.gaps.contains(&gap) {

@@ -1,11 +1,12 @@
-//! A few threads for work that must not hold up `control`'s loop. They exist only while there is work.
+//! A few threads for blocking work. They exist only while there is work.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub(crate) struct Crew {
+#[derive(Clone)]
+pub struct Crew {
     size: usize,
     queue: Arc<Mutex<Queue>>,
 }
@@ -17,12 +18,17 @@ struct Queue {
 }
 
 impl Crew {
-    pub(crate) fn new(size: usize) -> Self {
+    pub fn new(size: usize) -> Self {
         Self { size, queue: Arc::default() }
     }
 
+    /// Whether every job has been done.
+    pub fn is_idle(&self) -> bool {
+        self.queue.lock().threads == 0
+    }
+
     /// If no thread can be started, it waits for the next job's.
-    pub(crate) fn run(&self, job: impl FnOnce() + Send + 'static) {
+    pub fn run(&self, job: impl FnOnce() + Send + 'static) {
         let (mut queue, shared) = (self.queue.lock(), self.queue.clone());
         queue.jobs.push_back(Box::new(job));
         let next = move || {

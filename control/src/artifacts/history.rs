@@ -1,0 +1,130 @@
+//! The scans and decisions about one sandbox's artifacts, indexed for looking up.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use outgate_trace::{Decided, SandboxId};
+use outgate_upload_broker::Artifact;
+
+use super::item::Scan;
+use super::{Action, Decision};
+use crate::decisions::About;
+use crate::{Registry, SignedDecision};
+
+#[derive(Default)]
+pub(super) struct History {
+    /// By the artifact's ID, each with the digest that was scanned.
+    scans: HashMap<String, (String, Scan)>,
+    /// By digest, the oldest first.
+    decisions: HashMap<String, Vec<Entry>>,
+    pub(super) copies: Vec<RedactedCopy>,
+}
+
+struct Entry {
+    /// Its line in the chain, or 0.
+    seq: u64,
+    /// The first format of the database kept none.
+    artifact: Option<String>,
+    decision: Decision,
+}
+
+#[derive(Clone)]
+pub(super) struct RedactedCopy {
+    pub(super) id: String,
+    pub(super) source: String,
+    pub(super) name: String,
+    pub(super) size: u64,
+    pub(super) sha256: String,
+    pub(super) time: String,
+}
+
+impl History {
+    /// What the database holds from before decisions were signed. Of a later sandbox, only purges are read,
+    /// which retention makes even if the signing key has gone.
+    pub(super) fn unsigned(registry: &Registry, id: &SandboxId, predates_signing: bool) -> Result<Self> {
+        let mut history = Self::default();
+        let database = &registry.database;
+        let mut query = database.prepare(
+            "SELECT * FROM unsigned_decisions WHERE sandbox = ? AND (? OR action = 'purge') ORDER BY rowid",
+        )?;
+        let mut rows = query.query((id.as_str(), predates_signing))?;
+        while let Some(row) = rows.next()? {
+            let entry = Entry { seq: 0, artifact: row.get("artifact")?, decision: Decision::from_row(row)? };
+            history.decisions.entry(row.get("sha256")?).or_default().push(entry);
+        }
+        if !predates_signing {
+            return Ok(history);
+        }
+        let mut query = database.prepare("SELECT * FROM scans WHERE sandbox = ?")?;
+        let mut rows = query.query([id.as_str()])?;
+        while let Some(row) = rows.next()? {
+            let report = serde_json::from_str(&row.get::<_, String>("report")?)?;
+            let scan = Scan { policy: row.get("policy")?, time: row.get("time")?, report, is_signed: false };
+            history.scans.insert(row.get("artifact")?, (row.get("sha256")?, scan));
+        }
+        let mut query = database.prepare("SELECT * FROM redactions WHERE sandbox = ? ORDER BY rowid")?;
+        let mut rows = query.query([id.as_str()])?;
+        while let Some(row) = rows.next()? {
+            history.copies.push(RedactedCopy {
+                id: row.get("artifact")?,
+                source: row.get("source")?,
+                name: row.get("name")?,
+                size: row.get::<_, i64>("size")?.unsigned_abs(),
+                sha256: row.get("sha256")?,
+                time: row.get("time")?,
+            });
+        }
+        Ok(history)
+    }
+
+    pub(super) fn add(&mut self, Decided { seq, time, what, .. }: Decided<SignedDecision>) {
+        let (action, about, destination) = match what {
+            SignedDecision::Release { about, destination } => (Action::Release, about, Some(destination)),
+            SignedDecision::Reject(about) => (Action::Reject, about, None),
+            SignedDecision::Purge(about) => (Action::Purge, about, None),
+            SignedDecision::Scan { artifact, sha256, policy, report } => {
+                self.scans
+                    .insert(artifact, (sha256, Scan { policy, time, report: *report, is_signed: true }));
+                return;
+            }
+            SignedDecision::ReleaseEnd { release, sha256, location, error } => {
+                if let Some(entry) =
+                    self.decisions.entry(sha256).or_default().iter_mut().rfind(|entry| entry.seq == release)
+                {
+                    entry.decision.location = location;
+                    entry.decision.error = error;
+                }
+                return;
+            }
+            SignedDecision::Redact { artifact, source, name, size, sha256, .. } => {
+                return self.copies.push(RedactedCopy { id: artifact, source, name, size, sha256, time });
+            }
+            SignedDecision::Answer { .. } | SignedDecision::Accept { .. } => return,
+        };
+        let sha256 = about.sha256.clone();
+        let artifact = Some(about.artifact.clone());
+        let decision = Decision { destination, signed: true, ..Decision::new(action, about, time) };
+        self.decisions.entry(sha256).or_default().push(Entry { seq, artifact, decision });
+    }
+
+    pub(super) fn add_unsigned_purge(&mut self, about: About, time: String) {
+        let entries = self.decisions.entry(about.sha256.clone()).or_default();
+        entries.push(Entry { seq: 0, artifact: None, decision: Decision::new(Action::Purge, about, time) });
+    }
+
+    pub(super) fn scan_of(&self, artifact: &Artifact) -> Option<Scan> {
+        let (sha256, scan) = self.scans.get(&artifact.id)?;
+        (*sha256 == artifact.sha256).then(|| scan.clone())
+    }
+
+    /// A rejection or a purge is of the bytes, under whatever name. A release is of one artifact.
+    pub(super) fn decisions_about(&self, artifact: &Artifact) -> Vec<Decision> {
+        let applies = |entry: &&Entry| match entry.decision.action {
+            Action::Reject => true,
+            Action::Purge => entry.decision.time >= artifact.time,
+            Action::Release => entry.artifact.as_ref().is_none_or(|id| *id == artifact.id),
+        };
+        let entries = self.decisions.get(&artifact.sha256).into_iter().flatten();
+        entries.filter(applies).map(|entry| entry.decision.clone()).collect()
+    }
+}

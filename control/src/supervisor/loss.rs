@@ -1,0 +1,139 @@
+//! No record, no traffic: a sandbox is refused once its evidence, or the state around that, is lost.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use outgate_brokers::link::ToBroker;
+use outgate_trace::{Entry, LOST_EVENT, Outcome, Role, SandboxId, is_loss, shorten};
+
+use super::Control;
+use crate::{Instance, Launch, identity, log};
+
+/// With less, events are about to fail.
+const MIN_FREE_BYTES: u64 = 1 << 20;
+/// How many quiet sandboxes have their files checked each second. A busy one's are checked with each signature.
+const CHECKS_PER_TICK: usize = 256;
+
+/// The files without which a sandbox could not be stopped, or accounted for.
+#[derive(Default)]
+pub(super) struct StateWatch {
+    /// Each with its identity when `control` started.
+    files: Vec<(PathBuf, String)>,
+    pub(super) loss: Option<String>,
+    pub(super) is_disk_full: bool,
+    /// The sandboxes that have yet to be checked in this round.
+    unchecked: Vec<SandboxId>,
+}
+
+impl StateWatch {
+    pub(super) fn new(launch: &Launch) -> io::Result<Self> {
+        let socket = Instance::folder(&launch.state, &launch.instance).join("control.sock");
+        let mut files = Vec::new();
+        for path in [launch.state.database(), socket] {
+            let found = identity(&path.metadata()?);
+            files.push((path, found));
+        }
+        Ok(Self { files, ..Self::default() })
+    }
+}
+
+pub(super) fn broker_failure(entry: Entry, message: String) -> Entry {
+    Entry { outcome: Outcome::Error, ..entry.with("fault", "broker").with("message", shorten(message)) }
+}
+
+pub(super) fn lost_entry(why: String) -> Entry {
+    broker_failure(Entry::new(LOST_EVENT, "").reason("evidence-lost"), why)
+        .with("fix", "open a new sandbox, and keep cleaners and log rotation out of the state folder")
+}
+
+fn is_full(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder).is_ok_and(|disk| {
+        disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES
+            || (disk.f_files > 0 && disk.f_favail == 0)
+    })
+}
+
+impl Control {
+    pub(super) fn lose_evidence(&mut self, id: &SandboxId, why: String) {
+        let why = shorten(why);
+        if self.tenants.get(id).is_some_and(|tenant| tenant.history.loss.is_none()) {
+            self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));
+            log(format_args!("{id} is refused from now on, since its evidence is lost: {why}"));
+            self.note(id, lost_entry(why));
+        }
+    }
+
+    /// Acts on an error from one of the sandbox's files, if it says that the file is lost.
+    pub(super) fn heed_error(&mut self, id: &SandboxId, error: &io::Error) {
+        if is_loss(error) {
+            self.lose_evidence(id, error.to_string());
+        }
+    }
+
+    /// A broker refused these requests while it could write nothing.
+    pub(super) fn note_gap(&mut self, id: &SandboxId, role: Role, requests: u64) {
+        let message =
+            format!("{requests} requests were refused and not sent, since the trace could not be written");
+        let entry = Entry::new("trace.gap", role.name()).reason("trace-failed").with("requests", requests);
+        self.note(
+            id,
+            broker_failure(entry, message).with("fix", "make room on the disk of the state folder"),
+        );
+    }
+
+    pub(super) fn check_files(&mut self, id: &SandboxId) {
+        let Some(tenant) = self.tenants.get(id).filter(|tenant| tenant.history.loss.is_none()) else {
+            return;
+        };
+        if let Err(error) = tenant.check_files(&self.launch.state.evidence()) {
+            self.heed_error(id, &error);
+        }
+    }
+
+    pub(super) fn check_state_is_whole(&self) -> Result<()> {
+        match &self.state_watch.loss {
+            Some(why) => bail!("{why}; start Outgate again"),
+            None => Ok(()),
+        }
+    }
+
+    /// Once a second.
+    pub(super) fn watch_state(&mut self) {
+        let unchecked = &mut self.state_watch.unchecked;
+        if unchecked.is_empty() {
+            unchecked.extend(self.tenants.keys().cloned());
+        }
+        for id in unchecked.split_off(unchecked.len().saturating_sub(CHECKS_PER_TICK)) {
+            self.check_files(&id);
+        }
+        if !self.chores.is_idle() {
+            return;
+        }
+        let files = self.state_watch.files.clone();
+        let folder = self.launch.state.evidence().heads_folder();
+        let look = move || {
+            let is_gone = |(path, known): &(PathBuf, String)| match path.metadata() {
+                Ok(found) => identity(&found) != *known,
+                Err(error) => error.kind() == io::ErrorKind::NotFound,
+            };
+            (files.into_iter().find(is_gone), is_full(&folder))
+        };
+        self.in_background(&self.chores, look, |control, (gone, is_disk_full)| {
+            control.state_watch.is_disk_full = is_disk_full;
+            if let Some((path, _)) = gone.filter(|_| control.state_watch.loss.is_none()) {
+                control.lose_state(format!("{} was removed or replaced", path.display()));
+            }
+        });
+    }
+
+    /// The traces are whole, so they are still signed and sealed.
+    fn lose_state(&mut self, why: String) {
+        log(format_args!("every sandbox here is refused until Outgate is started again: {why}"));
+        self.state_watch.loss = Some(why.clone());
+        for id in Vec::from_iter(self.tenants.keys().cloned()) {
+            self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));
+            self.note(&id, broker_failure(Entry::new("state.lost", "").reason("trace-failed"), why.clone()));
+        }
+    }
+}

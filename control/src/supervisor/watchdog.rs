@@ -1,0 +1,40 @@
+//! Ends a `control` whose loop has hung. Its brokers then refuse everything, and it is started again.
+
+use std::io;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use crate::log;
+
+/// The loop does nothing that takes a hundredth of this, unless a write to a trace hangs.
+const MAX_STALLED_SECONDS: u32 = 30;
+
+/// It watches until it is dropped.
+pub(super) struct Watchdog {
+    stalled_seconds: Arc<AtomicU32>,
+}
+
+impl Watchdog {
+    pub(super) fn start() -> io::Result<Self> {
+        let stalled_seconds = Arc::default();
+        let watched = Arc::downgrade(&stalled_seconds);
+        std::thread::Builder::new().spawn(move || watch(&watched))?;
+        Ok(Self { stalled_seconds })
+    }
+
+    pub(super) fn note_progress(&self) {
+        self.stalled_seconds.store(0, Relaxed);
+    }
+}
+
+/// It counts its own sleeps, so that a pause of the whole machine is no hang.
+fn watch(stalled_seconds: &Weak<AtomicU32>) {
+    while let Some(stalled) = stalled_seconds.upgrade().map(|seconds| seconds.fetch_add(1, Relaxed)) {
+        if stalled >= MAX_STALLED_SECONDS {
+            log(format_args!("control has made no progress in {MAX_STALLED_SECONDS} seconds, and ends"));
+            std::process::exit(3);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}

@@ -1,0 +1,206 @@
+//! Verifies a sandbox's evidence in its state folder: the signed files, and the rows and artifacts beside them.
+//!
+//! Only a signature can make a trace count as whole. A row can only add a problem.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::Result;
+use outgate_trace::{
+    DecisionChain, Document, Event, Expected, Problem, PublicKey, Role, SandboxId, Status, Verification,
+    random_hex, redact,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::decisions::check_anchors;
+use crate::orders::{Order, Task};
+use crate::supervisor::GRANT_EVENTS;
+use crate::{ApprovalStatus, Catalogue, Decider, Record, Registry, SignedDecision, Standing, State};
+
+/// In `sandbox.open`. From 2 on, every decision about the sandbox is signed, and unsigned rows count for nothing.
+pub(crate) const EVIDENCE_VERSION: u64 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// The trace, the receipt and the decisions.
+    Signed,
+    /// Those, the database's rows about the sandbox, and each artifact's bytes.
+    Everything,
+}
+
+/// A running `control`'s signed word that a sandbox is open.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Attestation {
+    pub(crate) sandbox: SandboxId,
+    /// Chosen by the one who asks, so that an old answer is of no use.
+    pub(crate) nonce: String,
+    pub(crate) checkpoints: u64,
+    pub(crate) loss: Option<String>,
+}
+
+/// What the trace says that the database repeats.
+#[derive(Default)]
+struct Repeated {
+    labels: Option<Value>,
+    has_signed_decisions: bool,
+    /// By the grant's ID.
+    answers: HashMap<String, SignedAnswer>,
+}
+
+struct SignedAnswer {
+    status: String,
+    target: String,
+    operator: Option<String>,
+}
+
+/// `record` is `None` for evidence that was copied here without its database.
+pub fn verify(
+    state: &State,
+    id: &SandboxId,
+    record: Option<&Record>,
+    key: &PublicKey,
+    depth: Depth,
+) -> Result<Verification> {
+    let evidence = state.evidence();
+    let attested = record.and_then(|record| attestation(state, id, record.owner().ok()?, key));
+    let expected = match record.map(|record| record.status) {
+        _ if attested.is_some() => Expected::Running,
+        Some(Standing::Open | Standing::Abandoned) => Expected::Abandoned,
+        Some(Standing::Closed | Standing::Paused) | None => Expected::Sealed,
+    };
+    let mut repeated = Repeated::default();
+    let mut found = evidence.verify_reading(id, key, expected, |event| repeated.add(event));
+    if let Some(Attestation { checkpoints, loss, .. }) = attested {
+        let heads = evidence.heads_file(id);
+        if found.checkpoints < checkpoints {
+            let what = format!("{checkpoints} checkpoints were signed: the tail was cut off");
+            found.add(Problem::new(&heads, found.checkpoints + 1, what));
+        }
+        if let Some(why) = loss.filter(|_| found.status != Status::Altered) {
+            found.add(Problem::new(&heads, 0, format!("evidence was lost: {why}")));
+        }
+    }
+    let Some(record) = record else { return Ok(found) };
+    if record.status == Standing::Closed && found.paused {
+        let what = "the sandbox was closed, but this ends with a pause: the tail was cut off";
+        found.add(Problem::new(&evidence.heads_file(id), found.checkpoints + 1, what));
+    }
+
+    let registry = Registry::open(state)?;
+    let anchors = registry.anchors(id, 0)?;
+    let mut chain = DecisionChain::new(&evidence, id, key);
+    match chain.read_on::<SignedDecision>() {
+        Ok(decisions) => {
+            let checked = check_anchors(&chain, &anchors, &registry.anchors(id, 0)?, 0, &state.database());
+            checked.err().into_iter().for_each(|problem| found.add(problem));
+            decisions.into_iter().for_each(|decided| repeated.add_late(decided.what));
+        }
+        Err(problem) => found.add(problem),
+    }
+    if depth == Depth::Everything && found.status != Status::Altered {
+        // While the sandbox runs, a row is written a moment before or after its event.
+        let mut differences = Vec::from_iter(repeated.check_labels(record));
+        if found.status == Status::Sealed && repeated.has_signed_decisions {
+            differences.extend(repeated.check_answers(&registry, id));
+        }
+        for what in differences {
+            found.add(Problem::new(&state.database(), 0, what));
+        }
+        match Catalogue::open(state, id).and_then(|mut catalogue| catalogue.check_files()) {
+            Ok(problems) => problems.into_iter().for_each(|problem| found.add(problem)),
+            Err(error) => found.add(Problem::new(&state.database(), 0, format!("{error:#}"))),
+        }
+    }
+    Ok(found)
+}
+
+/// `None` unless the holder of the sandbox's key says, now, that it is open.
+fn attestation(state: &State, id: &SandboxId, instance: &str, key: &PublicKey) -> Option<Attestation> {
+    let nonce = random_hex(16).ok()?;
+    let order =
+        Order::new(Task::Attest(id.clone(), nonce.clone()), &Decider { operator: String::new(), note: None });
+    let signed: String = order.give(state, instance).ok()?;
+    let attested: Attestation = Document::Attestation.open(signed.as_bytes(), key).ok()?;
+    (attested.nonce == nonce && attested.sandbox == *id).then_some(attested)
+}
+
+/// Whether the event opens a sandbox whose decisions are all signed.
+pub(crate) fn has_signed_decisions(event: &Event) -> bool {
+    event.event == "sandbox.open"
+        && event.number("evidence").is_some_and(|version| version >= EVIDENCE_VERSION)
+}
+
+impl Repeated {
+    fn add(&mut self, event: &Event) {
+        if event.broker != Role::Control {
+            return;
+        }
+        if event.event == "sandbox.open" {
+            self.labels = event.detail.get("labels").cloned();
+            self.has_signed_decisions = has_signed_decisions(event);
+        }
+        let answer = GRANT_EVENTS.iter().find(|(name, status)| *name == event.event && *status != "expired");
+        if let Some(((_, status), grant)) = answer.zip(event.text("grant")) {
+            let operator = event.text("operator").map(str::to_owned);
+            let answer =
+                SignedAnswer { status: (*status).to_owned(), target: event.target.clone(), operator };
+            self.answers.insert(grant.to_owned(), answer);
+        }
+    }
+
+    fn add_late(&mut self, decision: SignedDecision) {
+        if let SignedDecision::Answer { approval } = decision {
+            let target = redact(&approval.target).into_owned();
+            let operator = approval.operator.map(|name| redact(&name).into_owned());
+            self.answers
+                .insert(approval.id, SignedAnswer { status: approval.status.name(), target, operator });
+        }
+    }
+
+    fn check_labels(&self, record: &Record) -> Option<String> {
+        let redacted: BTreeMap<_, _> =
+            record.labels.iter().map(|(key, value)| (key, redact(value))).collect();
+        let differs = self.labels.as_ref().is_some_and(|signed| *signed != json!(redacted));
+        differs.then(|| "its labels for the sandbox differ from the signed ones".to_owned())
+    }
+
+    fn check_answers(&mut self, registry: &Registry, id: &SandboxId) -> Vec<String> {
+        let rows = match registry.approvals(Some(id), true) {
+            Ok(rows) => rows,
+            Err(error) => return vec![format!("its approvals can't be read: {error}")],
+        };
+        let mut differing = Vec::new();
+        for row in rows {
+            let status =
+                if row.status == ApprovalStatus::Expired { ApprovalStatus::Approved } else { row.status };
+            let is_true = match self.answers.remove(&row.id) {
+                Some(signed) => {
+                    signed.status == status.name()
+                        && signed.target == redact(&row.target)
+                        && signed.operator.as_deref() == row.operator.as_deref().map(redact).as_deref()
+                }
+                None => status != ApprovalStatus::Approved,
+            };
+            if !is_true {
+                differing.push(row.id);
+            }
+        }
+        let ids = differing.iter().chain(self.answers.keys());
+        ids.map(|id| format!("its record of the approval {id} differs from the signed one")).collect()
+    }
+}
+
+/// The result of a verification, as commands and the API print it.
+pub fn verification_json(id: Option<&SandboxId>, found: &Verification, key: &PublicKey) -> Value {
+    json!({
+        "sandbox": id,
+        "ok": found.status.is_whole(),
+        "status": found.status,
+        "paused": found.paused,
+        "events": found.events,
+        "unsigned": found.unsigned,
+        "decisions": found.decisions,
+        "key": key.to_string(),
+        "problems": found.problems,
+    })
+}
