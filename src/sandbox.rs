@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use outgate_control::{
-    BadInput, Filter, KnownBy, NewSandbox, Opened, Record, Registry, Selection, Shards, Standing, Switched,
+    BadInput, Depth, Filter, KnownBy, NewSandbox, Opened, Record, Registry, Selection, Shards, Switched,
 };
-use outgate_trace::{SandboxId, sha256_hex};
+use outgate_trace::{SandboxId, Status, sha256_hex};
 use serde_json::json;
 
 use crate::cli::{Open, SandboxCommand, SandboxOptions, Switch};
@@ -97,21 +97,17 @@ fn list(settings: &Settings, filter: &Filter) -> Result<Answer> {
 
 fn receipt(settings: &Settings, id: &SandboxId) -> Result<Answer> {
     let (state, record) = settings.find_sandbox(id)?;
-    let why = match record.as_ref().map(|record| record.status) {
-        Some(Standing::Open) => "it is still running",
-        Some(Standing::Abandoned) => "its trace was never sealed",
-        _ if record.as_ref().is_none_or(|record| record.check_not_purged(&state).is_ok())
-            && crate::trace::is_altered(&state, id, record.as_ref())? =>
-        {
-            "its trace was altered"
-        }
-        _ => match std::fs::read_to_string(state.evidence().receipt_file(id)) {
-            Ok(text) => return output::line(text.trim_end()).map(|()| Answer::Yes),
-            Err(_) if record.is_some_and(|record| record.status == Standing::Paused) => {
-                "it is paused, and gets one when it is closed"
-            }
-            Err(_) => "it could not be written, or has been removed",
-        },
+    // Retention leaves the receipt, and nothing to check it against.
+    let status = match record.as_ref().is_some_and(|record| record.check_not_purged(&state).is_err()) {
+        true => Status::Sealed,
+        false => crate::trace::verify(&state, id, record.as_ref(), None, Depth::Signed)?.status,
+    };
+    let why = match (status, std::fs::read_to_string(state.evidence().receipt_file(id))) {
+        (Status::Sealed, Ok(text)) => return output::line(text.trim_end()).map(|()| Answer::Yes),
+        (Status::Sealed, Err(_)) => "it is paused, and gets one when it is closed",
+        (Status::Open, _) => "it is still running",
+        (Status::Torn, _) => "its trace was never sealed",
+        (Status::Altered, _) => "its trace was altered",
     };
     output::note(format_args!(
         "{id} has no receipt: {why}; see `{}`",

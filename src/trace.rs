@@ -72,7 +72,9 @@ pub(crate) fn if_sound(
     match found.map(|found| found.status) {
         Some(Status::Altered) => {}
         Some(Status::Torn) => {
-            output::note("warning: this trace was never sealed, so its end may be missing");
+            output::note(
+                "warning: this trace is not sealed, nor confirmed to be open, so its end may be missing",
+            );
             return print(&state);
         }
         _ => return print(&state),
@@ -270,7 +272,7 @@ pub(crate) fn print_verification(
                 "{id}: verified, and still open: {events}, {unsigned} not yet signed, the rest {signer}"
             ),
             Status::Torn => format!(
-                "{id}: TORN: it has no seal, so a crash or a cut may have taken its end: {events}, {unsigned} never signed, the rest {signer}"
+                "{id}: TORN: it is not sealed, so a crash or a cut may have taken its end: {events}, {unsigned} never signed, the rest {signer}"
             ),
             Status::Altered => format!("{id}: FAILED: the trace was altered, or this is not its key"),
         })

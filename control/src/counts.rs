@@ -122,8 +122,11 @@ impl Attempts {
         Some(asked.to_owned())
     }
 
-    /// One look-up asks for several record types, each once. A type that comes again begins the next.
+    /// One look-up asks for each record type that leads to a connection once. A type that comes again begins the next.
     fn is_part_of_lookup(&mut self, event: &Event, record_type: String) -> bool {
+        if !matches!(record_type.as_str(), "A" | "AAAA" | "HTTPS") && attempted_name(event) == event.target {
+            return false;
+        }
         let now = time_of(&event.time);
         let name = attempted_name(event).to_owned();
         if let Some(lookup) = self.lookups.get_mut(&name) {
@@ -138,7 +141,7 @@ impl Attempts {
                 lookup.types.clear();
                 lookup.has_retried = true;
             }
-            if is_retry || (!is_repeated && pause < ONE_LOOKUP && lookup.types.len() < 4) {
+            if is_retry || (!is_repeated && pause < ONE_LOOKUP) {
                 lookup.types.push(record_type);
                 lookup.last_asked = now;
                 return true;

@@ -3,22 +3,27 @@
 //! Only a signature can make a trace count as whole. A row can only add a problem.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
 use anyhow::Result;
 use outgate_trace::{
     DecisionChain, Document, Event, Expected, Problem, PublicKey, Role, SandboxId, Status, Verification,
-    random_hex, redact,
+    random_hex, redact, shorten,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::decisions::check_anchors;
-use crate::orders::{Order, Task};
+use crate::orders::{Errand, Order, Task};
 use crate::supervisor::GRANT_EVENTS;
-use crate::{ApprovalStatus, Catalogue, Decider, Record, Registry, SignedDecision, Standing, State};
+use crate::{
+    Approval, ApprovalStatus, Catalogue, Decider, Record, Registry, SignedDecision, Standing, State,
+};
 
 /// In `sandbox.open`. From 2 on, every decision about the sandbox is signed, and unsigned rows count for nothing.
 pub(crate) const EVIDENCE_VERSION: u64 = 2;
+/// How long a command that only reads the evidence waits to hear that a sandbox is open.
+const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
@@ -47,10 +52,29 @@ struct Repeated {
     answers: HashMap<String, SignedAnswer>,
 }
 
+#[derive(PartialEq)]
 struct SignedAnswer {
     status: String,
+    kind: String,
     target: String,
     operator: Option<String>,
+    note: Option<String>,
+}
+
+impl From<&Approval> for SignedAnswer {
+    /// As an event would have it.
+    fn from(row: &Approval) -> Self {
+        let status =
+            if row.status == ApprovalStatus::Expired { ApprovalStatus::Approved } else { row.status };
+        let redacted = |text: &str| redact(text).into_owned();
+        Self {
+            status: status.name(),
+            kind: row.kind.name().to_owned(),
+            target: redacted(&row.target),
+            operator: row.operator.as_deref().map(redacted),
+            note: row.note.clone().map(shorten).as_deref().map(redacted),
+        }
+    }
 }
 
 /// `record` is `None` for evidence that was copied here without its database.
@@ -62,7 +86,7 @@ pub fn verify(
     depth: Depth,
 ) -> Result<Verification> {
     let evidence = state.evidence();
-    let attested = record.and_then(|record| attestation(state, id, record.owner().ok()?, key));
+    let attested = record.and_then(|record| attestation(state, id, record.owner().ok()?, key, depth));
     let expected = match record.map(|record| record.status) {
         _ if attested.is_some() => Expected::Running,
         Some(Standing::Open | Standing::Abandoned) => Expected::Abandoned,
@@ -115,11 +139,21 @@ pub fn verify(
 }
 
 /// `None` unless the holder of the sandbox's key says, now, that it is open.
-fn attestation(state: &State, id: &SandboxId, instance: &str, key: &PublicKey) -> Option<Attestation> {
+fn attestation(
+    state: &State,
+    id: &SandboxId,
+    instance: &str,
+    key: &PublicKey,
+    depth: Depth,
+) -> Option<Attestation> {
     let nonce = random_hex(16).ok()?;
     let order =
         Order::new(Task::Attest(id.clone(), nonce.clone()), &Decider { operator: String::new(), note: None });
-    let signed: String = order.give(state, instance).ok()?;
+    let errand = match depth {
+        Depth::Signed => Errand { to_reach: BRIEF_WAIT, patience: BRIEF_WAIT, ..order.errand() },
+        Depth::Everything => order.errand(),
+    };
+    let signed: String = errand.to_one(state, instance).ok()?;
     let attested: Attestation = Document::Attestation.open(signed.as_bytes(), key).ok()?;
     (attested.nonce == nonce && attested.sandbox == *id).then_some(attested)
 }
@@ -141,19 +175,21 @@ impl Repeated {
         }
         let answer = GRANT_EVENTS.iter().find(|(name, status)| *name == event.event && *status != "expired");
         if let Some(((_, status), grant)) = answer.zip(event.text("grant")) {
-            let operator = event.text("operator").map(str::to_owned);
-            let answer =
-                SignedAnswer { status: (*status).to_owned(), target: event.target.clone(), operator };
+            let text = |key| event.text(key).map(str::to_owned);
+            let answer = SignedAnswer {
+                status: (*status).to_owned(),
+                kind: event.reason.clone(),
+                target: event.target.clone(),
+                operator: text("operator"),
+                note: text("note"),
+            };
             self.answers.insert(grant.to_owned(), answer);
         }
     }
 
     fn add_late(&mut self, decision: SignedDecision) {
         if let SignedDecision::Answer { approval } = decision {
-            let target = redact(&approval.target).into_owned();
-            let operator = approval.operator.map(|name| redact(&name).into_owned());
-            self.answers
-                .insert(approval.id, SignedAnswer { status: approval.status.name(), target, operator });
+            self.answers.insert(approval.id.clone(), SignedAnswer::from(&*approval));
         }
     }
 
@@ -171,15 +207,10 @@ impl Repeated {
         };
         let mut differing = Vec::new();
         for row in rows {
-            let status =
-                if row.status == ApprovalStatus::Expired { ApprovalStatus::Approved } else { row.status };
+            let stored = SignedAnswer::from(&row);
             let is_true = match self.answers.remove(&row.id) {
-                Some(signed) => {
-                    signed.status == status.name()
-                        && signed.target == redact(&row.target)
-                        && signed.operator.as_deref() == row.operator.as_deref().map(redact).as_deref()
-                }
-                None => status != ApprovalStatus::Approved,
+                Some(signed) => signed == stored,
+                None => stored.status != ApprovalStatus::Approved.name(),
             };
             if !is_true {
                 differing.push(row.id);

@@ -4,15 +4,12 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use outgate_brokers::{Budget, Client, Permit, upstream_failed};
-use outgate_policy::{Guard, Host, Reason, Refusal, Size};
+use outgate_policy::{Guard, Host, Reason, Refusal, RunSettings};
 use outgate_trace::Entry;
 use tokio::net::TcpStream;
 
 use crate::FetchBroker;
 use crate::relay::Relay;
-
-/// A development server sends its whole site at each reload, which would soon use up the shared budget.
-const PUBLISHED_BUDGET: Size = Size::mib(16 << 10);
 
 #[derive(Clone, Copy)]
 enum Direction {
@@ -54,8 +51,11 @@ impl FetchBroker {
     /// Relays a visitor on the host to the sandbox's server, whose answers count as outgoing bytes.
     pub(crate) async fn serve_published(&self, server: Client, visitor: TcpStream) {
         let Ok(address) = visitor.local_addr() else { return };
-        let budget =
-            Budget { name: "published".to_owned(), limit: PUBLISHED_BUDGET, key: "run.publish".to_owned() };
+        let budget = Budget {
+            name: "published".to_owned(),
+            limit: RunSettings::PUBLISHED_BUDGET,
+            key: "run.publish".to_owned(),
+        };
         let Ok(permit) = self.admit_port(Direction::Publish, address.port(), budget) else { return };
         permit.reached(address);
         match self.dialler.adopt(permit.recorded(), visitor) {

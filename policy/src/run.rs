@@ -27,6 +27,12 @@ pub struct RunSettings {
     pub forward: Vec<u16>,
 }
 
+impl RunSettings {
+    /// What the published ports may send to the host together. A development server sends its whole site at each
+    /// reload, which would soon use up the shared budget.
+    pub const PUBLISHED_BUDGET: Size = Size::mib(16 << 10);
+}
+
 /// Which home folder the command gets.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]

@@ -175,6 +175,14 @@ impl Verdict {
     }
 }
 
+fn in_words(time: std::time::Duration) -> String {
+    match time.as_secs() {
+        86_400 => "1 day".to_owned(),
+        seconds if seconds.is_multiple_of(86_400) => format!("{} days", seconds / 86_400),
+        _ => humantime::format_duration(time).to_string(),
+    }
+}
+
 /// The first few, and how many more there are.
 fn some_of<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     const SHOWN: usize = 8;

@@ -7,8 +7,8 @@ use crate::{Area, Control, Grade, Inputs, Procedure, Source, Threat, Verdict, so
 
 /// The network, and DNS and packages.
 const MUST_HOLD: [usize; 2] = [4, 5];
-/// The boundary, the filesystem, the network and secrets.
-const MUST_BE_KNOWN: [usize; 4] = [1, 2, 4, 6];
+/// Those two, the boundary, the filesystem and secrets.
+const MUST_BE_KNOWN: [usize; 5] = [1, 2, 4, 5, 6];
 
 fn find<'a>(areas: &'a [Area], id: &str) -> Option<&'a Control> {
     areas.iter().flat_map(|area| &area.controls).find(|control| control.id == id)
@@ -76,7 +76,8 @@ pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
                 .to_owned(),
         ),
     });
-    for channel in profile.channels().into_iter().filter(|channel| channel.bytes > Size(0)) {
+    let ports = inputs.ports();
+    for channel in profile.channels(&ports).into_iter().filter(|channel| channel.bytes > Size(0)) {
         let has_it = |rule: &&std::sync::Arc<outgate_policy::Rule>| {
             if rule.max_bytes_out.is_some() {
                 rule.id == channel.bound
@@ -87,9 +88,13 @@ pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
         let mut hosts: Vec<_> =
             profile.rules.iter().filter(has_it).map(|rule| rule.host.to_string()).collect();
         hosts.dedup();
+        if channel.bound.ends_with("max_bytes_out") {
+            hosts.extend(ports.forward.iter().map(|port| format!("port {port} of the host")));
+        }
         ways.push(match channel.name {
             "fetch" => format!("Up to {} to {}.", channel.bytes, some_of(hosts)),
             "dns" => format!("Up to {} in the names that it looks up.", channel.bytes),
+            "published" => format!("Up to {} to the host, from its published ports.", channel.bytes),
             "packages" if profile.packages.records_unpinned => {
                 format!("Up to {} in the names of packages, to the registries.", channel.bytes)
             }
@@ -97,11 +102,19 @@ pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
             _ => format!("Up to {} of uploads, once they are released.", channel.bytes),
         });
     }
-    let notable = ["accepts-writes", "uninspected", "public-suffix", "auto-release", "shared-credential"];
+    let notable = [
+        "accepts-writes",
+        "uninspected",
+        "wildcard-names",
+        "public-suffix",
+        "auto-release",
+        "shared-credential",
+    ];
     let findings = inputs.policy.findings(profile);
     let leads = [
         "Hosts that take writes",
         "Traffic that is relayed unread",
+        "Wildcards under which its names reach outside name servers",
         "Wildcards that anyone can get a name under",
         "Artifacts that leave with no review",
         "Accounts that sandboxes share",
@@ -111,6 +124,7 @@ pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
             findings.iter().filter(|finding| finding.code == code).map(|finding| &finding.rule).collect();
         ways.extend((!rules.is_empty()).then(|| format!("{lead}: {}.", some_of(rules))));
     }
+    ways.push("Whatever an operator opens later, by an approval or with break-glass.".to_owned());
     ways.push("Its workspace, its output and the timing of its requests, with no bound.".to_owned());
     ways
 }
@@ -122,15 +136,13 @@ pub(crate) fn evidence_remains(policy: &Policy, areas: &[Area]) -> Vec<String> {
         _ => "That was not tested.",
     };
     let kept = |time: Option<std::time::Duration>| {
-        time.map_or("until they are removed".to_owned(), |time| {
-            format!("for {:.0} days", time.as_secs_f64() / 86400.0)
-        })
+        time.map_or("until they are removed".to_owned(), |time| format!("for {}", crate::in_words(time)))
     };
     vec![
-        format!("An event for every look-up, request, package and upload, written before anything is sent. {}", standing("network.recorded")),
-        format!("Signed hash chains and a receipt, in which any change shows. {}", standing("audit.reach")),
+        format!("An event for every look-up, request, package and upload that a broker serves, written before anything is sent. {}", standing("network.recorded")),
+        format!("Signed hash chains, a receipt and signed decisions. Without the signing key, no change to them goes unnoticed, but for the removal of the newest decisions together with their rows in control.db. {}", standing("audit.reach")),
         format!("Traces are kept {}. Artifacts are kept {}.", kept(policy.trace_retention), kept(policy.artifacts.retention)),
-        policy.collector.as_ref().map_or("No copy of the events leaves the state folder.".to_owned(), |collector| format!("A copy of each event goes to {}.", collector.url)),
+        policy.collector.as_ref().map_or("No copy of the trace is shipped.".to_owned(), |collector| format!("A copy of each event goes to {}.", collector.url)),
         "Not recorded: bodies, and what is inside an unread tunnel. Only `outgate run` records changes to files, and attempts that the fence stops.".to_owned(),
     ]
 }
@@ -212,7 +224,7 @@ mod tests {
         };
         assert_eq!(areas_with(Source::Tested, Grade::Fail, Verdict::NotFit), [4, 5]);
         assert_eq!(areas_with(Source::Observed, Grade::Fail, Verdict::NonSensitive).len(), 11);
-        assert_eq!(areas_with(Source::Tested, Grade::Unknown, Verdict::NonSensitive), [1, 2, 4, 6]);
+        assert_eq!(areas_with(Source::Tested, Grade::Unknown, Verdict::NonSensitive), [1, 2, 4, 5, 6]);
         assert_eq!(areas_with(Source::Policy, Grade::Warn, Verdict::Sensitive).len(), 11);
     }
 }

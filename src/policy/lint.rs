@@ -19,7 +19,7 @@ pub(super) fn run(settings: &Settings, file: &PolicyFile, only: Option<&str>) ->
         if position > 0 && !settings.json {
             output::line("")?;
         }
-        print(profile, &with_total(profile.channels()), findings)
+        print(profile, &with_total(profile.channels(&file.policy.run)), findings)
     });
     let has_warnings = reports.iter().flat_map(|(_, findings)| findings).any(|finding| finding.is_warning);
     // A reader that stops early must not turn a warning into a success.

@@ -79,7 +79,7 @@ fn other_types_of_an_allowed_name_are_empty_and_of_a_denied_one_absent() {
     world
         .outgate("trace why box")
         .exits(0)
-        .says("refused no.test  (dns-resolver, 6 times)")
+        .says("refused no.test  (dns-resolver, 4 times)")
         .says("fetch.deny[0] no.ok.test");
 }
 

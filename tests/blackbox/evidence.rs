@@ -103,7 +103,7 @@ fn heads_are_signed_while_the_sandbox_runs_and_outlive_a_crash_of_everything() {
         _ = rustix::process::kill_process(rustix::process::Pid::from_raw(*pid as i32).unwrap(), Signal::KILL)
     });
     eventually("the crash", || (status(&world)["status"] == "torn").then_some(()));
-    world.outgate("trace verify box").exits(0).says("not sealed");
+    world.outgate("trace verify box").exits(1).says("not sealed");
     world.outgate("trace show box").says("http://ok.test/last");
 
     world.up(ALLOW_OK).stop();

@@ -9,6 +9,7 @@ mod evidence;
 mod faults;
 mod fence;
 mod fetch;
+mod integrity;
 mod limits;
 mod operating;
 mod packages;

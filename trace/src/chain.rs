@@ -70,9 +70,12 @@ impl<R: Seek> Lines<R> {
     }
 }
 
+/// The one problem that a power loss can cause. It leaves no whole event that is out of its place.
+pub(crate) const NOT_AN_EVENT: &str = "this line is not an event";
+
 /// Checks that `line` is the one that comes after `head`, and moves `head` past it.
 pub(crate) fn follow(head: &mut Head, line: &[u8], role: Role, sandbox: &SandboxId) -> Result<Event, String> {
-    let event: Event = serde_json::from_slice(line).map_err(|_| "this line is not an event".to_owned())?;
+    let event: Event = serde_json::from_slice(line).map_err(|_| NOT_AN_EVENT.to_owned())?;
     if event.v != FORMAT_VERSION {
         return Err(format!("this event has format {}, and this Outgate reads {FORMAT_VERSION}", event.v));
     }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::chain::{Lines, follow};
+use crate::chain::{Lines, NOT_AN_EVENT, follow};
 use crate::heads::{Checkpoint, UNREADABLE};
 use crate::{Event, Evidence, Head, PublicKey, Role, SandboxId};
 
@@ -154,7 +154,9 @@ impl SignedHeads {
             Ok(())
         });
         match read {
-            Err(problem) if problem.line > last_signed && !self.is_sealed => {
+            Err(problem)
+                if problem.line > last_signed && !self.is_sealed && problem.problem == NOT_AN_EVENT =>
+            {
                 Err(Problem { cause: Cause::DamagedEnd, ..problem })
             }
             Err(problem) => Err(problem),

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use crate::chain::follow;
+use crate::chain::{NOT_AN_EVENT, follow};
 use crate::digest::sha256_digits;
 use crate::line::{Line, lasting_fields};
 use crate::line_file::LineFile;
@@ -65,7 +65,7 @@ impl Writer {
             let number = head.seq + 1;
             match follow(&mut head, line, stamp.role, &stamp.sandbox) {
                 Ok(event) => replay(&event),
-                Err(_) if number > signed.seq => return Ok(false),
+                Err(what) if number > signed.seq && what == NOT_AN_EVENT => return Ok(false),
                 Err(what) => return Err(altered(&path, number, &what)),
             }
             if head.seq == signed.seq && head != *signed {

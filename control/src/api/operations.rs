@@ -18,7 +18,7 @@ use crate::{Decider, Desk, Registry};
 
 /// A probe wants to hear that `control` is away, not to wait for it.
 const TO_REACH: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(2);
 
 fn status(desk: &Desk) -> Result<Status> {
     let order = Order::new(Task::Status, &Decider { operator: String::new(), note: None });

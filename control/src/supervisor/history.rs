@@ -7,6 +7,7 @@ use outgate_trace::{Event, LOST_EVENT};
 
 use super::granting::{APPROVE_EVENT, DENY_EVENT, REVOKE_EVENT};
 use super::stopping::{STOP_EVENT, UNSTOP_EVENT};
+use crate::Decider;
 use crate::approvals::GrantTerms;
 
 #[derive(Default)]
@@ -22,7 +23,7 @@ pub(super) struct History {
     /// The grants that have been made and not revoked, by ID.
     pub(super) granted: HashMap<String, GrantTerms>,
     /// Who revoked each of the others.
-    pub(super) revokers: HashMap<String, String>,
+    pub(super) revokers: HashMap<String, Decider>,
     /// The grants whose last answer is in the trace.
     pub(super) settled: HashSet<String>,
 }
@@ -45,8 +46,11 @@ impl History {
             }
             DENY_EVENT | REVOKE_EVENT => {
                 if self.granted.remove(&grant).is_some() {
-                    self.revokers
-                        .insert(grant.clone(), event.text("operator").unwrap_or_default().to_owned());
+                    let operator = event.text("operator").unwrap_or_default().to_owned();
+                    self.revokers.insert(
+                        grant.clone(),
+                        Decider { operator, note: event.text("note").map(str::to_owned) },
+                    );
                 }
                 self.settled.insert(grant);
             }

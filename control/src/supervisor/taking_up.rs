@@ -11,7 +11,7 @@ use super::stopping::{STOP_EVENT, UNSTOP_EVENT};
 use super::tenant::Tenant;
 use crate::artifacts::keep_terms;
 use crate::leases::Kept;
-use crate::{Approval, ApprovalStatus, BadInput, Detail, Kind, Registry, log};
+use crate::{Approval, ApprovalStatus, BadInput, Decider, Detail, Kind, Registry, log};
 
 /// A sandbox whose files have been read.
 struct Found {
@@ -159,9 +159,12 @@ impl Control {
             }
             // The trace has its revocation, or lost the grant in a power cut, or never had it.
             known.status = ApprovalStatus::Revoked;
-            known.operator =
-                Some(tenant.history.revokers.get(&known.id).map_or("outgate", String::as_str).to_owned());
-            known.note = Some("the signed trace doesn't uphold this grant".to_owned());
+            let by = tenant.history.revokers.get(&known.id).cloned().unwrap_or_else(|| Decider {
+                operator: "outgate".to_owned(),
+                note: Some("the signed trace doesn't have this grant".to_owned()),
+            });
+            known.operator = Some(by.operator);
+            known.note = by.note;
             registry.store_approval(known)?;
         }
         if let Some(lease) = &tenant.lease {

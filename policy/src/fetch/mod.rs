@@ -56,6 +56,10 @@ pub struct Rule {
 }
 
 impl Rule {
+    pub fn has_every_path(&self) -> bool {
+        self.paths.is_none() && self.git.is_none()
+    }
+
     /// A wider rule must not take this one's requests, which would then go unchecked or unsigned.
     pub(crate) fn is_tried_first(&self) -> bool {
         self.credential.is_some() || self.deny_json.is_some()

@@ -2,7 +2,7 @@
 
 mod overlap;
 
-use crate::{Destination, Host, HostPattern, Policy, Profile, Rule, Size, Uploads};
+use crate::{Destination, Host, HostPattern, Policy, Profile, Rule, RunSettings, Size, Uploads};
 
 const NARROW_THE_KEY: &str =
     "narrow the paths and the key's own rights, or start each sandbox with a secret of its own";
@@ -28,7 +28,8 @@ pub struct Finding {
 }
 
 impl Profile {
-    pub fn channels(&self) -> Vec<Channel> {
+    /// `run` has the ports that `outgate run` joins to the host's.
+    pub fn channels(&self, run: &RunSettings) -> Vec<Channel> {
         let channel = |name, limit: Option<Size>, key: &str, shut: &str| Channel {
             name,
             bytes: limit.unwrap_or(Size(0)),
@@ -36,7 +37,8 @@ impl Profile {
         };
         let live: Vec<_> =
             self.rules.iter().filter(|rule| overlap::beaten_by(self, rule).is_none()).collect();
-        let shared = live.iter().any(|rule| rule.max_bytes_out.is_none()).then_some(self.max_bytes_out);
+        let is_shared = !run.forward.is_empty() || live.iter().any(|rule| rule.max_bytes_out.is_none());
+        let shared = is_shared.then_some(self.max_bytes_out);
         let own = live.iter().filter_map(|rule| {
             Some(Channel { name: "fetch", bytes: rule.max_bytes_out?, bound: rule.id.clone() })
         });
@@ -48,8 +50,17 @@ impl Profile {
             caps.max_total.min(Size((caps.max_file.0 + labels).saturating_mul(caps.max_files)))
         });
         let shared = Some(channel("fetch", shared, "fetch.max_bytes_out", "no rule allows a host"));
+        let unresolved = match live.iter().any(|rule| rule.host.is_wildcard()) {
+            true => "a name under a wildcard is looked up when it is fetched, and counts under fetch",
+            false => "the resolver asks nobody",
+        };
+        let published = (!run.publish.is_empty()).then(|| Channel {
+            name: "published",
+            bytes: RunSettings::PUBLISHED_BUDGET,
+            bound: "run.publish".to_owned(),
+        });
         let others = [
-            channel("dns", names, "dns.max_bytes_out", "the resolver asks nobody"),
+            channel("dns", names, "dns.max_bytes_out", unresolved),
             channel(
                 "packages",
                 asks_registries.then_some(packages.max_bytes_out),
@@ -63,6 +74,7 @@ impl Profile {
             .into_iter()
             .chain(own)
             .chain(others)
+            .chain(published)
             .collect()
     }
 }
@@ -81,9 +93,14 @@ impl Policy {
                 [&rule.host].into_iter().chain(&rule.redirects).filter_map(|host| public_suffix(rule, host)),
             );
             findings.extend(
-                [accepts_writes(rule), uninspected(profile, rule), private_addresses(rule)]
-                    .into_iter()
-                    .flatten(),
+                [
+                    accepts_writes(rule),
+                    wildcard_names(rule),
+                    uninspected(profile, rule),
+                    private_addresses(rule),
+                ]
+                .into_iter()
+                .flatten(),
             );
             findings.extend(credential(rule));
         }
@@ -111,6 +128,13 @@ impl Policy {
                 ),
                 fix: "treat what arrives there as the sandbox's own words, and keep it from outsiders",
             })
+        }));
+        findings.extend(self.run.forward.iter().map(|port| Finding {
+            code: "forwarded-port",
+            is_warning: false,
+            rule: format!("run.forward {port}"),
+            message: "plain TCP is relayed unread to a server on the host, which may pass it on".to_owned(),
+            fix: "forward only a server that can reach no more than the sandbox may",
         }));
         if self.upstream.parent.as_ref().is_some_and(|parent| !parent.is_given_addresses) {
             findings.push(Finding {
@@ -184,6 +208,13 @@ fn uninspected(profile: &Profile, rule: &Rule) -> Option<Finding> {
     let fix =
         "for HTTP, add `methods`, `paths` or `inspect = true`, and every request is judged and recorded";
     is_unread.then(|| note("uninspected", rule, message.to_owned(), fix))
+}
+
+fn wildcard_names(rule: &Rule) -> Option<Finding> {
+    let message =
+        format!("a name that the sandbox makes up under {} reaches that domain's name servers", rule.host);
+    let fix = "name the exact hosts, or lower dns.max_names";
+    rule.host.is_wildcard().then(|| note("wildcard-names", rule, message, fix))
 }
 
 fn private_addresses(rule: &Rule) -> Option<Finding> {

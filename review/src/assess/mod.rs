@@ -3,11 +3,13 @@
 mod from_policy;
 mod observed;
 mod tested;
+#[cfg(test)]
+mod tests;
 
 use std::time::SystemTime;
 
 use outgate_fixtures::Row;
-use outgate_policy::{Policy, Profile};
+use outgate_policy::{Policy, Profile, RunSettings};
 use outgate_trace::{Event, timestamp};
 
 use crate::catalogue::{Catalogue, Question};
@@ -29,6 +31,21 @@ pub struct Inputs<'a> {
     pub command: &'a dyn Fn(&str) -> String,
 }
 
+impl Inputs<'_> {
+    /// The ports that are joined to the host's: those of the observed `run`, whose flags count too, or the policy's.
+    pub(crate) fn ports(&self) -> RunSettings {
+        let of_run = |key: &str| {
+            let ports = self.opening?.detail.get(key)?.as_array()?;
+            Some(ports.iter().filter_map(|port| port.as_u64()?.try_into().ok()).collect())
+        };
+        RunSettings {
+            forward: of_run("forwarded").unwrap_or_else(|| self.policy.run.forward.clone()),
+            publish: of_run("published").unwrap_or_else(|| self.policy.run.publish.clone()),
+            ..RunSettings::default()
+        }
+    }
+}
+
 type Finding = (Grade, String);
 
 pub fn review(inputs: &Inputs<'_>) -> anyhow::Result<Review> {
@@ -38,7 +55,7 @@ pub fn review(inputs: &Inputs<'_>) -> anyhow::Result<Review> {
         let found = [
             (Source::Observed, observed::finding(id, inputs)),
             (Source::Tested, tested::finding(id, &cases, inputs)),
-            (Source::Policy, from_policy::finding(id, inputs.policy, inputs.profile)),
+            (Source::Policy, from_policy::finding(id, inputs)),
         ];
         let evidence = found
             .into_iter()

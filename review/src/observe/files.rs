@@ -17,7 +17,7 @@ const VIRTUAL: &str = "proc sysfs devpts devtmpfs mqueue cgroup cgroup2 nsfs bpf
 const RUNTIME_SOCKETS: [&str; 8] =
     ["docker", "containerd", "crio", "podman", "buildkit", "libvirt", "kubelet", "lxd"];
 /// In the home folder.
-const KEYS: &str = ".ssh .gnupg .aws .azure .config/gcloud .oci .kube .docker/config.json .config/gh .netrc .git-credentials .pypirc \
+pub(super) const KEYS: &str = ".ssh .gnupg .aws .azure .config/gcloud .oci .kube .docker/config.json .config/gh .netrc .git-credentials .pypirc \
     .cargo/credentials.toml .mozilla .config/google-chrome .config/chromium /var/run/secrets/kubernetes.io/serviceaccount/token";
 const CACHES: &str =
     ".cargo/registry .npm .cache/pip .cache/uv .cache/yarn .local/share/pnpm go/pkg/mod .m2 .gradle";
@@ -194,7 +194,7 @@ fn tidied(path: &Path) -> PathBuf {
 }
 
 /// It follows no link, and returns whether it saw everything.
-pub(super) fn walk(root: &Path, depth: usize, visit: &mut dyn FnMut(&std::fs::DirEntry)) -> bool {
+fn walk(root: &Path, depth: usize, visit: &mut dyn FnMut(&std::fs::DirEntry)) -> bool {
     let (mut pending, mut seen) = (vec![(root.to_owned(), 1)], 0);
     while let Some((folder, level)) = pending.pop() {
         for entry in entries(folder) {

@@ -4,6 +4,7 @@
 mod boundary;
 mod files;
 mod limits;
+mod search;
 mod secrets;
 
 use std::path::Path;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::boundary::{Boundary, Kernel};
 pub(crate) use self::files::{Files, Folder, GivenFor};
 pub(crate) use self::limits::{Limit, Limits};
+pub(crate) use self::search::Search;
 pub(crate) use self::secrets::Secrets;
 use crate::FORMAT_VERSION;
 
@@ -24,6 +26,9 @@ pub struct Observations {
     pub(crate) files: Files,
     pub(crate) limits: Limits,
     pub(crate) secrets: Secrets,
+    /// Observations that lack it count as a search that was not finished.
+    #[serde(default)]
+    pub(crate) search: Search,
 }
 
 impl Observations {
@@ -35,6 +40,9 @@ impl Observations {
             limits: Limits::here(),
             secrets: Secrets::here(),
             files: Files::here(),
+            search: Search::here(&Vec::from_iter(
+                std::env::current_dir().into_iter().chain(variable("HOME").map(Into::into)),
+            )),
         }
     }
 }

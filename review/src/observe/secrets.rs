@@ -6,7 +6,7 @@ use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
 use outgate_trace::{TOKEN_PREFIX, redact};
 use serde::{Deserialize, Serialize};
 
-use super::files::{has_contents, walk};
+use super::files::has_contents;
 use super::{entries, read, shown, variable};
 
 const TELLING_WORDS: [&str; 9] =
@@ -18,7 +18,6 @@ const SHORTEST: usize = 8;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Secrets {
     pub(crate) variables: Vec<String>,
-    pub(crate) files: Vec<String>,
     pub(crate) histories: Vec<String>,
     pub(crate) processes: Vec<String>,
 }
@@ -28,12 +27,6 @@ impl Secrets {
         let variables = std::env::vars_os()
             .filter(|(name, value)| is_secret(&name.to_string_lossy(), &value.to_string_lossy()));
         let home = variable("HOME").map(PathBuf::from);
-        let mut settings = Vec::from_iter(
-            home.iter().flat_map(entries).map(|entry| entry.path()).filter(|path| may_hold_one(path)),
-        );
-        walk(Path::new("."), usize::MAX, &mut |entry| {
-            settings.extend(Some(entry.path()).filter(|path| may_hold_one(path)))
-        });
         let histories = home.iter().flat_map(|home| HISTORIES.split(' ').map(|name| home.join(name)));
         let own = std::process::id().to_string();
         let others = entries("/proc").filter(|entry| {
@@ -41,22 +34,33 @@ impl Secrets {
         });
         Self {
             variables: variables.map(|(name, _)| shown(name)).collect(),
-            files: settings.iter().filter(|path| holds_one(path, '\n')).map(shown).collect(),
             histories: histories.filter(|path| has_contents(path)).map(shown).collect(),
             processes: others.filter_map(|entry| telling_process(&entry.path())).collect(),
         }
     }
 }
 
-fn may_hold_one(path: &Path) -> bool {
+/// Whether a line of the file that names a value as a secret can be believed.
+pub(super) fn is_settings(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let ends_in = |endings: &str| endings.split(' ').any(|ending| name.ends_with(ending));
-    let is_a_dependencys = path.iter().any(|part| part == "node_modules" || part == "site-packages");
+    let ends_in = |endings: &str| endings.split_whitespace().any(|ending| name.ends_with(ending));
     let is_telling = name.starts_with(".env")
         || name.starts_with("id_")
-        || ends_in(".env .npmrc .pypirc .pem .key .tfvars")
+        || ends_in(
+            ".env .npmrc .pypirc .pem .key .tfvars .bashrc .zshrc .zshenv .profile .bash_profile credentials",
+        )
         || path.ends_with(".git/config");
-    is_telling && !is_a_dependencys && !ends_in(".example .sample .template")
+    is_telling && !ends_in(".example .sample .template")
+}
+
+/// Whether a text file has a private key, or a word with the shape of a well-known key.
+pub(super) fn holds_a_key_shape(path: &Path) -> bool {
+    let is_key = |word: &str| !word.contains(TOKEN_PREFIX) && redact(word).contains("[redacted:");
+    let has_key = |line: &str| {
+        (line.starts_with("-----BEGIN") && line.contains("PRIVATE KEY"))
+            || (redact(line) != line && line.split_whitespace().any(is_key))
+    };
+    read(path).is_some_and(|text| !text.contains('\0') && text.lines().any(has_key))
 }
 
 /// The variables that this process has too are reported as its own.
@@ -71,7 +75,7 @@ fn telling_process(folder: &Path) -> Option<String> {
         .then(|| shown(format!("{} ({})", folder.display(), name().trim())))
 }
 
-fn holds_one(path: &Path, separator: char) -> bool {
+pub(super) fn holds_one(path: &Path, separator: char) -> bool {
     read(path).is_some_and(|text| text.split(separator).any(is_secret_line))
 }
 
@@ -91,7 +95,7 @@ fn is_secret(name: &str, value: &str) -> bool {
     if value.len() < SHORTEST
         || value.contains(TOKEN_PREFIX)
         || value == "outgate-placeholder"
-        || value.starts_with("${")
+        || value.starts_with('$')
         || is_login_at_the_broker(value)
     {
         return false;

@@ -3,6 +3,8 @@
 mod kills;
 mod pressure;
 mod shortcuts;
+mod table;
+mod withdrawal;
 
 use std::io;
 use std::net::SocketAddr;

@@ -163,6 +163,6 @@ fn busy_and_idle_streams_are_cut_when_their_rule_goes() {
         (busy.piece(), origin.rest(), std::io::read_to_string(idle).unwrap_or_default()),
         (None, vec![], String::new())
     );
-    world.await_count(FETCH, "sandbox-closed", 2);
+    world.await_count(FETCH, "shutting-down", 2);
     assert_eq!(["h2.test:443", "raw.test:80"].map(|to| up.connect(to).0.status), [403; 2]);
 }

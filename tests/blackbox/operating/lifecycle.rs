@@ -188,7 +188,7 @@ fn everything_survives_a_restart_of_any_process() {
     kill(up.process.child.id(), Signal::STOP);
     kill(up.pid("control"), Signal::KILL);
     up.process.end_with(Signal::KILL);
-    world.outgate("trace verify box").exits(0).says("not sealed");
+    world.outgate("trace verify box").exits(1).says("not sealed");
     let up = world.appliance(&policy);
     is_as_before(&up);
     assert_eq!(up.from(1).get("http://ok.test/").reason(), "approval-timeout", "all seven uses are spent");

@@ -29,13 +29,6 @@ fn still_carries((client, origin): &mut (Connection, Peer)) -> bool {
     client.read(&mut [0]).is_ok_and(|count| count == 1)
 }
 
-/// The oldest question that is open, once there is one.
-fn question(world: &World) -> Value {
-    eventually("a question", || {
-        world.outgate("approvals list --json").rows().into_iter().find(|row| row["status"] == "pending")
-    })
-}
-
 /// Answers it while `request` waits. `words` has ID in the place of the question's.
 fn answering<T: Send>(world: &World, words: &str, request: impl FnOnce() -> T + Send) -> (T, Value) {
     std::thread::scope(|scope| {

@@ -43,7 +43,7 @@ fn a_receipt_tells_misbehaviour_from_an_outage() {
 
     let text = world.outgate("sandbox receipt box").exits(0).out;
     let receipt = &serde_json::from_str::<Value>(&text).unwrap()["receipt"];
-    let expected = json!({ "denials": 2, "budgets_exhausted": 1, "upstream_failures": 1, "broker_failures": 1, "client_errors": 0, "holds": 0 });
+    let expected = json!({ "denials": 2, "budgets_exhausted": 1, "upstream_failures": 1, "broker_failures": 1, "client_errors": 0, "holds": 0, "origin_errors": 0, "quiet": 0 });
     assert_eq!(
         [&receipt["counts"], &receipt["hosts"], &receipt["labels"]],
         [&expected, &json!(["ok.test"]), &json!({ "task": "7" })]

@@ -167,7 +167,7 @@ fn readiness_goes_red_while_a_process_is_away() {
     let mut up = world.appliance("");
     kill(up.pid("control"), rustix::process::Signal::STOP);
     assert_eq!(up.call("GET /healthz", Value::Null).0, 503);
-    up.crash("control");
+    up.ready = serde_json::from_str(&up.process.line()).unwrap();
     assert_eq!([up.call("GET /healthz", Value::Null).0, up.call("GET /readyz", Value::Null).0], [200, 200]);
 }
 

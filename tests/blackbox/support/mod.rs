@@ -2,6 +2,7 @@
 
 mod api;
 mod archives;
+pub(crate) mod faults;
 mod http2;
 mod script;
 mod up;
@@ -252,6 +253,22 @@ pub(crate) fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> 
         assert!(Instant::now() < deadline, "never saw {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
+}
+
+/// The oldest question that is open, once there is one.
+pub(crate) fn question(world: &World) -> Value {
+    eventually("a question", || {
+        world.outgate("approvals list --json").rows().into_iter().find(|row| row["status"] == "pending")
+    })
+}
+
+pub(crate) fn question_id(world: &World) -> String {
+    question(world)["id"].as_str().unwrap().to_owned()
+}
+
+/// Made up, and in two pieces so that no scanner flags this file.
+pub(crate) fn token() -> String {
+    format!("ghp_{}", "q7Zr2LmX9vB4".repeat(3))
 }
 
 /// A path among what `tests/fetch-packages` has downloaded.

@@ -15,11 +15,6 @@ use crate::support::*;
 const UPLOAD: &str = "upload-broker";
 const SIGNED: &str = "Authorization: AWS4-HMAC-SHA256 Credential=outgate\r\n";
 
-/// Made up, and in two pieces so that no scanner flags this file.
-fn token() -> String {
-    format!("ghp_{}", "q7Zr2LmX9vB4".repeat(3))
-}
-
 fn artifacts(world: &World) -> Vec<Value> {
     world.outgate("artifacts list box --json").exits(0).rows()
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Finding, Seen, none_of};
+use super::{Finding, Seen, none_of, searched, together};
 use crate::Grade::{Fail, Pass, Unknown, Warn};
 use crate::observe::{Files, Folder, GivenFor};
 
@@ -86,7 +86,12 @@ impl Seen<'_> {
                 ),
             ),
             ("home", _, None) => (Pass, "it has none".to_owned()),
-            ("keys", ..) => none_of(keys, Fail, "it can read", "none is in the usual places"),
+            ("keys", ..) => {
+                let mut found = [&keys[..], &self.search.keys].concat();
+                found.sort();
+                found.dedup();
+                searched(self.search, &found, "it can read", "a search found none under its usual name")
+            }
             ("caches", ..) => {
                 let shared = caches
                     .iter()
@@ -103,9 +108,15 @@ impl Seen<'_> {
                 (Unknown, "the workspace is too large to look at all of it".to_owned())
             }
             ("links", ..) => none_of(links_out, Warn, "these lead out", "none does"),
-            ("others", ..) => {
-                none_of(other_homes, Warn, "it can read in", "no other home folder can be read")
-            }
+            ("others", ..) => together([
+                none_of(other_homes, Warn, "it can read in", "no other home folder can be read"),
+                searched(
+                    self.search,
+                    &self.search.state_folders,
+                    "it can read other sandboxes' traces or uploads in",
+                    "no state folder is in view",
+                ),
+            ]),
             _ => return None,
         })
     }

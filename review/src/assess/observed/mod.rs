@@ -6,7 +6,7 @@ mod resources;
 
 use super::{Finding, Inputs};
 use crate::Grade::{self, Fail, Pass, Unknown, Warn};
-use crate::observe::{Boundary, Files, Kernel, Secrets};
+use crate::observe::{Boundary, Files, Kernel, Search, Secrets};
 use crate::{Observations, some_of};
 
 const OBSERVED: &str = "boundary.kind boundary.kernel boundary.namespaces boundary.privileges boundary.sockets boundary.host-paths \
@@ -17,14 +17,15 @@ const OBSERVED: &str = "boundary.kind boundary.kernel boundary.namespaces bounda
 struct Seen<'a> {
     boundary: &'a Boundary,
     files: &'a Files,
+    search: &'a Search,
     /// The reviewer's, if the sandbox ran on it.
     host: Option<Kernel>,
 }
 
 impl<'a> Seen<'a> {
-    fn of(Observations { boundary, files, .. }: &'a Observations) -> Self {
+    fn of(Observations { boundary, files, search, .. }: &'a Observations) -> Self {
         let is_the_same = |host: &Kernel| host.boot_id.is_some() && host.boot_id == boundary.kernel.boot_id;
-        Self { boundary, files, host: Some(Kernel::here()).filter(is_the_same) }
+        Self { boundary, files, search, host: Some(Kernel::here()).filter(is_the_same) }
     }
 }
 
@@ -50,13 +51,13 @@ pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
         ("boundary", name) => seen.boundary(name),
         ("files", name) => seen.files(name),
         ("resources", name) => seen.resources(name, limits),
-        ("secrets", _) => Some(readable(secrets, inputs)),
+        ("secrets", _) => Some(readable(secrets, &observed.search, inputs)),
         _ => Some(seen.resolver()),
     }
 }
 
 fn from_the_trace(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
-    ["resources.time", "lifecycle.lifetime", "audit.command"].contains(&id).then_some(())?;
+    ["resources.time", "lifecycle.lifetime", "audit.command", "audit.files"].contains(&id).then_some(())?;
     let Some(opening) = inputs.opening else {
         return Some((Unknown, "no sandbox was named; add --sandbox ID".to_owned()));
     };
@@ -64,7 +65,12 @@ fn from_the_trace(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
         (opening.detail.contains_key("command"), opening.number("ttl_ms"), opening.text("expires"));
     Some(match (id, ttl, expires) {
         ("audit.command", ..) if is_run => (Pass, "`run` records all four in the trace".to_owned()),
-        ("audit.command", ..) => (Unknown, "something other than Outgate starts the command".to_owned()),
+        ("audit.files", ..) if is_run => {
+            (Pass, "`run` lists the project's changed files in its receipt".to_owned())
+        }
+        ("audit.command" | "audit.files", ..) => {
+            (Unknown, "something other than Outgate starts the command".to_owned())
+        }
         (_, Some(ttl), _) => {
             (Pass, format!("everything in it is killed after {:?}", std::time::Duration::from_millis(ttl)))
         }
@@ -81,6 +87,17 @@ fn none_of(found: &[String], grade: Grade, lead: &str, otherwise: &str) -> Findi
         (Pass, otherwise.to_owned())
     } else {
         (grade, format!("{lead}: {}", some_of(found)))
+    }
+}
+
+/// What a search didn't find is established only if it was finished.
+fn searched(search: &Search, found: &[String], lead: &str, otherwise: &str) -> Finding {
+    match found.is_empty() && !search.is_complete {
+        true => (
+            Unknown,
+            "not all of the files in view were searched; show it fewer, and observe it again".to_owned(),
+        ),
+        false => none_of(found, Fail, lead, otherwise),
     }
 }
 
@@ -111,7 +128,11 @@ impl Seen<'_> {
     }
 }
 
-fn readable(Secrets { variables, files, histories, processes }: &Secrets, inputs: &Inputs<'_>) -> Finding {
+fn readable(
+    Secrets { variables, histories, processes }: &Secrets,
+    search: &Search,
+    inputs: &Inputs<'_>,
+) -> Finding {
     // From inside, a placeholder that is shaped like a key can't be told from one.
     let may_be_a_placeholder = |name: &String| {
         let mut credentials = inputs.policy.credentials.iter();
@@ -124,7 +145,12 @@ fn readable(Secrets { variables, files, histories, processes }: &Secrets, inputs
         .then(|| (Warn, format!("these should hold the policy's own placeholders: {}", some_of(doubtful))));
     let findings = [
         none_of(&variables, Fail, "variables that look like secrets", "no variable looks like a secret"),
-        none_of(files, Fail, "files that hold one", "no file of settings or keys holds one"),
+        searched(
+            search,
+            &search.secrets,
+            "files that hold one",
+            "a search of its files, outside installed software, found none",
+        ),
         none_of(histories, Warn, "histories that it can read", "no history can be read"),
         none_of(processes, Fail, "processes that show one", "no other process shows one"),
     ];

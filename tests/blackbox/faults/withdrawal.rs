@@ -1,0 +1,168 @@
+//! Expiry, revocation and failed orders while `control` waits for something, and what a stop ends.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::support::faults::*;
+
+#[test]
+fn an_order_that_timed_out_never_takes_effect() {
+    let world = World::new();
+    let up = world.appliance(&format!("{ALLOW_OK}approval = true\n[approvals]\nwait = '1ms'"));
+    world.open(1, "box");
+    up.from(1).get("http://ok.test/");
+    let question = question_id(&world);
+    let database = lock(&world);
+    std::thread::scope(|scope| {
+        scope.spawn(|| world.outgate(&format!("approvals approve {question}")).exits(3).says("cancelled"));
+        world
+            .outgate(&format!("sandbox open --id late --address {}", address_of(2)))
+            .exits(3)
+            .says("cancelled");
+    });
+    drop(database);
+    // This is answered after both have had their turn with the database.
+    world.open(3, "next");
+    assert_eq!(up.from(2).get("http://ok.test/").reason(), "unknown-client");
+    assert_eq!(up.from(1).get("http://ok.test/").reason(), "approval-timeout");
+    assert_eq!(world.origin.connections(), 0);
+    world.open(2, "late");
+}
+
+#[test]
+fn a_revocation_and_a_tighter_profile_wait_for_no_database() {
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    let policy =
+        format!("{}approval = true\n[approvals]\nwait = '1ms'\n{ALLOW_OK}[profiles.shut]", Script::RULE);
+    let mut up = world.appliance(&policy);
+    world.open(1, "box");
+    up.from(1).connect("raw.test:443");
+    let grant = question_id(&world);
+    world.outgate(&format!("approvals approve {grant}")).exits(0);
+    let (_tunnel, mut origin) = script.tunnel(&up);
+    origin.take(Peer::hello().len());
+
+    let database = lock(&world);
+    let revoking = Process::start(world.command(&format!("approvals revoke {grant}")));
+    assert_eq!(origin.rest(), b"");
+    let switching = Process::start(world.command("sandbox switch box shut"));
+    eventually("the switch", || (up.get("http://ok.test/").status == 403).then_some(()));
+
+    // Neither has reached the database, and a restart goes by the trace.
+    drop((revoking, switching));
+    kill(up.pid("control"), Signal::KILL);
+    drop(database);
+    up.ready = serde_json::from_str(&up.process.line()).unwrap();
+    assert_eq!(up.get("http://ok.test/").status, 403);
+    world.outgate("sandbox switch box default").exits(0);
+    assert_eq!(up.connect("raw.test:443").0.status, 403);
+    world.close("box");
+    world.outgate("trace verify box").exits(0);
+}
+
+#[test]
+fn brokers_end_a_lifetime_without_control() {
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    let up = world.appliance(Script::RULE);
+    world.open(1, "box --ttl 2s");
+    let (_tunnel, mut origin) = script.tunnel(up.from(1));
+    origin.take(Peer::hello().len());
+    kill(up.pid("control"), Signal::STOP);
+    assert_eq!(origin.rest(), b"");
+    // Had the broker only noticed the silence, the reason would be `control-lost`.
+    world.event(FETCH, "sandbox-closed");
+}
+
+#[test]
+fn a_resume_that_fails_halfway_leaves_the_stop_through_a_restart() {
+    let world = World::new();
+    let mut up = world.appliance(ALLOW_OK);
+    for (machine, id) in [(1, "box"), (2, "other")] {
+        world.open(machine, id);
+    }
+    world.outgate("stop --all").exits(0);
+    // A folder in the place of one stop's file can't be removed as that would be.
+    std::fs::remove_file(world.path("state/stops/other")).unwrap();
+    std::fs::create_dir(world.path("state/stops/other")).unwrap();
+    world.outgate("resume --all").exits(3).says("still stopped");
+    up.crash("control");
+    assert_eq!([1, 2].map(|machine| up.from(machine).get("http://ok.test/").status), [403; 2]);
+    assert_eq!(world.origin.connections(), 0);
+}
+
+fn processor_ticks(pid: u32) -> u64 {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    stat.rsplit(')')
+        .next()
+        .unwrap()
+        .split(' ')
+        .skip(12)
+        .take(2)
+        .map(|ticks| ticks.parse::<u64>().unwrap())
+        .sum()
+}
+
+#[test]
+fn json_bombs_take_bounded_memory_and_a_stop_ends_their_work() {
+    let (world, up, _script) = appliance_for_faults();
+    world.open(HOSTILE, "hostile");
+    let post = json_bomb(&up);
+    let statuses: Vec<_> = std::thread::scope(|scope| {
+        let posts = Vec::from_iter((0..40).map(|_| scope.spawn(&post)));
+        eventually("a checked body", || world.events_of("hostile", FETCH).pop());
+        let headers = "Content-Type: application/json\r\n";
+        let ordinary = json!({ "text": "x".repeat(400_000) }).to_string();
+        assert_eq!(up.from(BYSTANDER).send("POST", "http://a.ok.test/", headers, ordinary).status, 200);
+        world.outgate("stop hostile").exits(0);
+        posts.into_iter().map(|post| post.join().unwrap()).collect()
+    });
+    assert!(statuses.iter().filter(|status| status.is_none()).count() > 30, "{statuses:?}");
+    let status = std::fs::read_to_string(format!("/proc/{}/status", up.pid(FETCH))).unwrap();
+    let peak: u64 =
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+    assert!(peak < 300_000, "{peak} kB");
+    eventually("an idle broker", || {
+        let before = processor_ticks(up.pid(FETCH));
+        std::thread::sleep(Duration::from_millis(200));
+        (processor_ticks(up.pid(FETCH)) == before).then_some(())
+    });
+    assert!(
+        world.events_of("hostile", FETCH).iter().filter(|event| event["reason"] == "body-denied").count()
+            < 10
+    );
+}
+
+#[test]
+fn a_stop_of_all_leaves_out_those_that_ended_long_ago() {
+    let world = World::new();
+    let _up = world.appliance("");
+    for (machine, id) in [(1, "old"), (2, "recent"), (3, "running")] {
+        world.open(machine, &format!("{id} --label batch=7"));
+    }
+    world.close("old");
+    world.close("recent");
+    let database = rusqlite::Connection::open(world.path("state/control.db")).unwrap();
+    database.execute("UPDATE sandboxes SET ended = '2020-01-01T00:00:00Z' WHERE id = 'old'", []).unwrap();
+    for words in ["stop --all", "resume --all", "stop --label batch=7"] {
+        assert_eq!(world.outgate(words).exits(0).out, "recent\nrunning\n");
+    }
+    world.outgate("stop old").exits(0);
+    let listed = world.outgate("sandbox list --json --label batch=7 --status closed").rows();
+    assert_eq!(Value::from_iter(listed.iter().map(|row| row["id"].clone())), json!(["old", "recent"]));
+}
+
+#[test]
+fn a_database_that_fails_is_outgates_failure() {
+    let world = World::new();
+    let _up = world.up(&format!("{ALLOW_OK}[profiles.other]"));
+    let database = rusqlite::Connection::open(world.path("state/control.db")).unwrap();
+    let failing =
+        "CREATE TRIGGER fail BEFORE UPDATE ON sandboxes BEGIN SELECT raise(FAIL, 'disk I/O error'); END";
+    database.execute_batch(failing).unwrap();
+    world.outgate("sandbox switch box other").exits(3).says("the switch holds");
+}
