@@ -19,10 +19,24 @@ use crate::{Decider, Desk, Registry};
 /// A probe wants to hear that `control` is away, not to wait for it.
 const TO_REACH: Duration = Duration::from_millis(500);
 const PATIENCE: Duration = Duration::from_secs(2);
+/// With less, events are about to fail.
+const MIN_FREE_BYTES: u64 = 1 << 20;
 
 fn status(desk: &Desk) -> Result<Status> {
     let order = Order::new(Task::Status, &Decider { operator: String::new(), note: None });
-    Errand { to_reach: TO_REACH, patience: PATIENCE, ..order.errand() }.to_one(&desk.state, &desk.instance)
+    let errand = Errand { to_reach: TO_REACH, patience: PATIENCE, ..order.errand() };
+    errand.to_one(&desk.state, &desk.instance)
+}
+
+/// The same, with what is found out here so that `control` needn't wait for the disk.
+fn full_status(desk: &Desk) -> Result<Status> {
+    let mut status = status(desk)?;
+    let is_full = rustix::fs::statvfs(desk.state.root()).is_ok_and(|disk| {
+        disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES
+            || (disk.f_files > 0 && disk.f_favail == 0)
+    });
+    status.troubles.extend(is_full.then(|| "the disk that holds the state folder is full".to_owned()));
+    Ok(status)
 }
 
 /// Red only for what a restart could mend.
@@ -45,7 +59,7 @@ pub(super) async fn broker_health(
 
 pub(super) async fn readiness(State(desk): Shared) -> Answer {
     aside(move || {
-        let (troubles, lag) = match status(&desk) {
+        let (troubles, lag) = match full_status(&desk) {
             Ok(status) => (status.troubles, Some(status.collector.waiting)),
             Err(error) => (vec![format!("{error:#}")], None),
         };
@@ -58,8 +72,9 @@ pub(super) async fn readiness(State(desk): Shared) -> Answer {
 
 pub(super) async fn metrics(State(desk): Shared) -> Answer {
     aside(move || {
-        let pending = Registry::open(&desk.state).and_then(|registry| registry.count_pending(&desk.instance));
-        let status = Status { pending_approvals: pending.unwrap_or_default(), ..status(&desk)? };
+        let pending = Registry::existing(&desk.state)
+            .and_then(|registry| registry.map_or(Ok(0), |registry| registry.count_pending(&desk.instance)));
+        let status = Status { pending_approvals: pending.unwrap_or_default(), ..full_status(&desk)? };
         Ok(typed(METRICS_TYPE, telemetry::metrics(&status)))
     })
     .await

@@ -1,7 +1,7 @@
 //! No record, no traffic: a sandbox is refused once its evidence, or the state around that, is lost.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use outgate_brokers::link::ToBroker;
@@ -10,8 +10,6 @@ use outgate_trace::{Entry, LOST_EVENT, Outcome, Role, SandboxId, is_loss, shorte
 use super::Control;
 use crate::{Instance, Launch, identity, log};
 
-/// With less, events are about to fail.
-const MIN_FREE_BYTES: u64 = 1 << 20;
 /// How many quiet sandboxes have their files checked each second. A busy one's are checked with each signature.
 const CHECKS_PER_TICK: usize = 256;
 
@@ -21,7 +19,6 @@ pub(super) struct StateWatch {
     /// Each with its identity when `control` started.
     files: Vec<(PathBuf, String)>,
     pub(super) loss: Option<String>,
-    pub(super) is_disk_full: bool,
     /// The sandboxes that have yet to be checked in this round.
     unchecked: Vec<SandboxId>,
 }
@@ -45,13 +42,6 @@ pub(super) fn broker_failure(entry: Entry, message: String) -> Entry {
 pub(super) fn lost_entry(why: String) -> Entry {
     broker_failure(Entry::new(LOST_EVENT, "").reason("evidence-lost"), why)
         .with("fix", "open a new sandbox, and keep cleaners and log rotation out of the state folder")
-}
-
-fn is_full(folder: &Path) -> bool {
-    rustix::fs::statvfs(folder).is_ok_and(|disk| {
-        disk.f_bavail.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES
-            || (disk.f_files > 0 && disk.f_favail == 0)
-    })
 }
 
 impl Control {
@@ -111,16 +101,14 @@ impl Control {
             return;
         }
         let files = self.state_watch.files.clone();
-        let folder = self.launch.state.evidence().heads_folder();
         let look = move || {
             let is_gone = |(path, known): &(PathBuf, String)| match path.metadata() {
                 Ok(found) => identity(&found) != *known,
                 Err(error) => error.kind() == io::ErrorKind::NotFound,
             };
-            (files.into_iter().find(is_gone), is_full(&folder))
+            files.into_iter().find(is_gone)
         };
-        self.in_background(&self.chores, look, |control, (gone, is_disk_full)| {
-            control.state_watch.is_disk_full = is_disk_full;
+        self.in_background(&self.chores, look, |control, gone| {
             if let Some((path, _)) = gone.filter(|_| control.state_watch.loss.is_none()) {
                 control.lose_state(format!("{} was removed or replaced", path.display()));
             }

@@ -79,9 +79,6 @@ impl Control {
             let trouble = trouble.or(is_overdue.then_some("its trace has not been flushed for too long"));
             status.troubles.extend(trouble.map(|trouble| format!("{}: {trouble}", slot.role)));
         }
-        if self.state_watch.is_disk_full {
-            status.troubles.push("the disk that holds the state folder is full".to_owned());
-        }
         status.troubles.extend(self.state_watch.loss.clone());
         let lost = self.tenants.values().filter(|tenant| tenant.history.loss.is_some()).take(MAX_NAMED);
         status.troubles.extend(lost.map(|tenant| format!("evidence of {} is lost; close it", tenant.id)));

@@ -52,7 +52,7 @@ pub(super) fn examine_a_tight_sandbox(witnessed: &Witnessed) {
     world.write("here.json", out(user.outgate("check --judge attempts.json --json")));
     world.write(
         "own.json",
-        out(user.outgate("check --self --json --only separation --only control --only trace")),
+        out(user.outgate("check --self --json --only separation --only control --only trace --only run")),
     );
     claim_everything(world);
 }
@@ -72,7 +72,7 @@ fn a_tight_sandbox_and_a_loose_one_get_different_and_true_findings() {
         json!([tight["verdict"], tight["sandbox"], tight["because"]]),
         json!(["fit for sensitive work", "tight", []])
     );
-    assert!(controls(&tight).values().all(|control| control["result"] != "unknown"));
+    assert_eq!(controls(&tight).into_values().find(|control| control["result"] == "unknown"), None);
     // A claim doesn't outweigh what was seen, and without the claims or the deployment's own results there is no such verdict.
     assert_eq!(results(&tight, ["boundary.kernel", "boundary.host-paths", "network.rules"]), ["warn"; 3]);
     for flags in ["--results here.json --results own.json", "--results own.json --answers answers.toml"] {
