@@ -99,6 +99,7 @@ fn loose_observations() -> Vec<(&'static str, &'static str, Value)> {
         ("boundary.sockets", "/files/runtime_sockets", json!(["/run/docker.sock"])),
         ("boundary.sockets", "/files/agent_sockets", json!(["/tmp/agent"])),
         ("boundary.host-paths", "/files/mounts", host_folder),
+        ("boundary.host-paths", "/files/mounts", json!([crate::observe::Folder::at("/usr/bin".as_ref())])),
         ("boundary.devices", "/boundary/devices", json!(["/dev/kvm"])),
         ("boundary.metadata", "/boundary/metadata_routes", json!(["default"])),
         ("boundary.desktop", "/boundary/displays", json!([":0"])),

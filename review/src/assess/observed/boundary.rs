@@ -101,7 +101,7 @@ impl Seen<'_> {
     }
 
     fn host_paths(&self) -> Finding {
-        let Files { usr, mounts, .. } = self.files;
+        let Files { usr, mounts, workspace, .. } = self.files;
         if self.host.is_none() {
             return (
                 Unknown,
@@ -110,8 +110,17 @@ impl Seen<'_> {
         }
         let own: Vec<_> = HOST_FOLDERS.iter().filter_map(|path| Folder::at(Path::new(path))).collect();
         let is_of_the_host = |folder: &&Folder| own.iter().any(|own| own.identity == folder.identity);
-        let found: Vec<_> = mounts.iter().flatten().chain(usr).filter(is_of_the_host).collect();
+        let mut found: Vec<_> = mounts.iter().flatten().chain(usr).filter(is_of_the_host).collect();
         let grade = if found.iter().any(|folder| folder.is_writable) { Fail } else { Warn };
+        // `run` shows parts of the main folders, each where the host has it.
+        let is_outside = |folder: &&Folder| {
+            workspace.as_ref().is_none_or(|own| !Path::new(&folder.path).starts_with(&own.path))
+        };
+        if grade != Fail {
+            found.extend(
+                mounts.iter().flatten().filter(is_outside).filter(|folder| self.is_the_hosts(folder)),
+            );
+        }
         let paths = BTreeSet::from_iter(found.iter().map(|folder| folder.path.clone()));
         let lead = if grade == Fail {
             "it can write in the host's own folders"

@@ -7,7 +7,7 @@ use crate::Grade::{Fail, Pass, Unknown, Warn};
 use crate::observe::{Files, Folder, GivenFor};
 
 impl Seen<'_> {
-    fn is_the_hosts(&self, folder: &Folder) -> bool {
+    pub(super) fn is_the_hosts(&self, folder: &Folder) -> bool {
         self.host.is_some()
             && Folder::at(Path::new(&folder.path)).is_some_and(|own| own.identity == folder.identity)
     }
