@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use outgate_brokers::Secrets;
 use outgate_brokers::link::FetchDoors;
-use outgate_control::{BadInput, Detail, Edition, Kind, State, credentials_of_all, read_secrets};
+use outgate_control::{BadInput, Detail, Edition, Kind, State, credentials_of_all, is_hanging, read_secrets};
 use outgate_fence::Socket;
 use outgate_pkg_broker::{Briefs, Listing};
 use outgate_policy::{Listen, Policy};
@@ -33,12 +33,13 @@ pub(crate) struct Doors {
 
 impl Contents {
     /// Of `one` profile, or else of all. A sandbox's own pins are in files to be read now, or in a
-    /// listing that was read before.
+    /// listing that was read before. `in_force` is the policy that this is to replace.
     pub(crate) fn read(
         settings: &Settings,
         (file, state): (&PolicyFile, &State),
         one: Option<&str>,
         (own_files, own): (&[PathBuf], &Listing),
+        in_force: Option<&Policy>,
     ) -> Result<Self> {
         let policy = &file.policy;
         let profiles =
@@ -57,7 +58,14 @@ impl Contents {
                 .insert(name.clone(), brief::gather(file, state, profile, pins, may_have_others)?);
             lockfiles.extend(listing.files);
         }
-        let secrets = read_secrets(&credentials_of_all(Role::Control, policy, &profiles), file.folder())?;
+        let mut credentials = credentials_of_all(Role::Control, policy, &profiles);
+        // A mount that hangs must not keep a tighter policy out, so such a credential keeps the value that it has.
+        credentials.retain(|credential| {
+            let is_unchanged =
+                in_force.iter().flat_map(|policy| &policy.credentials).any(|old| old == *credential);
+            !(is_unchanged && is_hanging(credential, file.folder()))
+        });
+        let secrets = read_secrets(&credentials, file.folder())?;
         let scrubbed = profiles
             .iter()
             .filter_map(|name| policy.profiles.get(name))

@@ -40,7 +40,7 @@ impl<'a> Opening<'a> {
         let name = record.as_ref().map_or(asked, |record| record.profile_to_resume(asked));
         let profile = file.policy.profile(name).map_err(BadInput)?;
         let one = Some(name).filter(|_| kind != Kind::Appliance);
-        let contents = Contents::read(settings, (file, state), one, (lockfiles, &Listing::default()))?;
+        let contents = Contents::read(settings, (file, state), one, (lockfiles, &Listing::default()), None)?;
         Ok(Self { settings, file, kind, id, options, profile, contents })
     }
 

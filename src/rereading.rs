@@ -38,19 +38,16 @@ pub(crate) enum Entrances {
 
 impl Reader for Rereader {
     fn read(&self, before: &Edition, profile: Option<&str>, anew: bool) -> Result<Reading> {
+        let in_force = Arc::new(Policy::parse(&before.policy).map_err(|error| BadInput(error.message))?);
         let file = match anew {
             true => self.settings.read_policy()?,
-            false => {
-                let policy =
-                    Arc::new(Policy::parse(&before.policy).map_err(|error| BadInput(error.message))?);
-                PolicyFile {
-                    policy,
-                    text: before.policy.clone(),
-                    bytes: Vec::new(),
-                    is_kept: true,
-                    path: before.policy_file.clone(),
-                }
-            }
+            false => PolicyFile {
+                policy: in_force.clone(),
+                text: before.policy.clone(),
+                bytes: Vec::new(),
+                is_kept: true,
+                path: before.policy_file.clone(),
+            },
         };
         self.check_fits(&file)?;
         if let Some(name) = profile.filter(|name| anew && !file.policy.profiles.contains_key(*name)) {
@@ -59,7 +56,8 @@ impl Reader for Rereader {
                 self.id
             )));
         }
-        let contents = Contents::read(&self.settings, (&file, &self.state), profile, (&[], &self.own))?;
+        let contents =
+            Contents::read(&self.settings, (&file, &self.state), profile, (&[], &self.own), Some(&in_force))?;
         let is_fenced = matches!(self.entrances, Entrances::Fenced(..));
         if anew && is_fenced {
             crate::gate::check_reach(&self.settings, &self.state, &file)?;
@@ -116,6 +114,10 @@ impl Reader for Rereader {
         }
         let registry = Registry::open(&self.state)?;
         for (path, bytes) in &contents.lockfiles {
+            // Writing would wait for a locked database.
+            if registry.is_watched(self.id.as_str(), path)? {
+                continue;
+            }
             // On a full disk, a tighter policy still goes in.
             let watched = registry.watch(&self.id, path, &sha256_hex(bytes), Some(bytes));
             notes.extend(

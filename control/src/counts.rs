@@ -1,6 +1,7 @@
 //! Counts a sandbox's attempts by what became of them. The receipt and the summary both count this way.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use outgate_policy::{Fault, Reason, is_quiet, without_service_labels};
@@ -86,7 +87,20 @@ impl Attempts {
     pub(crate) fn classify(&mut self, event: &Event) -> Option<Class> {
         let record_type = self.record_type(event);
         let class = self.class_of(event)?;
-        let is_repeat = record_type.is_some_and(|record_type| self.is_part_of_lookup(event, record_type));
+        let is_repeat = match (record_type, event.target.parse::<SocketAddr>()) {
+            (Some(record_type), _) => {
+                let name = attempted_name(event);
+                let leads_to_a_connection =
+                    matches!(record_type.as_str(), "A" | "AAAA" | "HTTPS") || name != event.target;
+                leads_to_a_connection && self.is_part_of_lookup(event, name.to_owned(), record_type)
+            }
+            // A client tries each family of a name's addresses.
+            (None, Ok(address)) if event.reason == Reason::NoRoute.code() => {
+                let family = if address.is_ipv4() { "A" } else { "AAAA" };
+                self.is_part_of_lookup(event, format!(":{}", address.port()), family.to_owned())
+            }
+            (None, _) => false,
+        };
         (!is_repeat).then_some(class)
     }
 
@@ -123,12 +137,8 @@ impl Attempts {
     }
 
     /// One look-up asks for each record type that leads to a connection once. A type that comes again begins the next.
-    fn is_part_of_lookup(&mut self, event: &Event, record_type: String) -> bool {
-        if !matches!(record_type.as_str(), "A" | "AAAA" | "HTTPS") && attempted_name(event) == event.target {
-            return false;
-        }
+    fn is_part_of_lookup(&mut self, event: &Event, name: String, record_type: String) -> bool {
         let now = time_of(&event.time);
-        let name = attempted_name(event).to_owned();
         if let Some(lookup) = self.lookups.get_mut(&name) {
             let pause = now.duration_since(lookup.last_asked).unwrap_or_default();
             let is_repeated = lookup.types.contains(&record_type);

@@ -16,7 +16,7 @@ use crate::BadInput;
 
 /// A file must read the same twice in a row, so that half a write is never taken for a secret.
 pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-const FIRST_READING_TIMEOUT: Duration = Duration::from_secs(1);
+const READING_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_SECRET_BYTES: u64 = 64 << 10;
 
 /// Those that `role` sends.
@@ -83,6 +83,15 @@ pub fn read_secrets(credentials: &[&Credential], folder: &Path) -> Result<Secret
         })?;
     }
     Ok(secrets)
+}
+
+/// Whether reading the credential's file hangs, as on a mount whose server has gone.
+pub fn is_hanging(credential: &Credential, folder: &Path) -> bool {
+    let SecretSource::File(path) = &credential.source else { return false };
+    let path = folder.join(path);
+    let (done, is_done) = std::sync::mpsc::channel();
+    let reading = std::thread::Builder::new().spawn(move || _ = done.send(read_plain(&path)));
+    reading.is_ok() && is_done.recv_timeout(READING_TIMEOUT).is_err()
 }
 
 fn read(path: &Path) -> Result<String, String> {
@@ -153,7 +162,7 @@ impl Rotation {
 
     /// Waits briefly until each file has been read, so that a restarted `control` hands out no old secret.
     pub(crate) fn await_first_readings(&self) {
-        let deadline = Instant::now() + FIRST_READING_TIMEOUT;
+        let deadline = Instant::now() + READING_TIMEOUT;
         let is_unread = |file: &Watched| matches!(*file.reading.lock(), Reading::NotYet);
         while self.files.iter().any(is_unread) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));

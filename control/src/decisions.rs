@@ -133,6 +133,17 @@ impl DecisionLog {
         chain.read_on().map_err(|problem| altered(&self.id, &problem))
     }
 
+    /// All of them, once it is known that none has been removed.
+    pub(crate) fn read_whole(mut self, registry: &Registry) -> Result<Vec<Decided<SignedDecision>>> {
+        let before = registry.anchors(&self.id, 0)?;
+        let decisions = self.read_on()?;
+        if let Some((_, chain)) = &self.chain {
+            check_anchors(chain, &before, &registry.anchors(&self.id, 0)?, 0, &self.state.database())
+                .map_err(|problem| altered(&self.id, &problem))?;
+        }
+        Ok(decisions)
+    }
+
     pub(crate) fn lock(&self) -> Result<WriteLock> {
         let evidence = self.state.evidence();
         private_folder(&evidence.decisions_folder())?;

@@ -69,7 +69,14 @@ pub struct Reloaded {
 impl Request {
     pub(crate) fn errand(&self) -> Errand<'_, Self> {
         let to_reach = Duration::from_secs(15);
-        Errand { socket: SOCKET, message: self, descriptors: &[], to_reach, patience: LONG_PATIENCE }
+        Errand {
+            socket: SOCKET,
+            message: self,
+            descriptors: &[],
+            to_reach,
+            patience: LONG_PATIENCE,
+            is_final: false,
+        }
     }
 }
 

@@ -23,6 +23,10 @@ pub(crate) struct NotFound(pub(crate) String);
 pub(crate) struct Incomplete(pub(crate) String);
 
 impl Incomplete {
+    pub(crate) fn unstored(effect: &str) -> Self {
+        Self(format!("{effect}, but control.db doesn't show it yet"))
+    }
+
     pub(crate) fn hung(role: outgate_trace::Role) -> Self {
         Self(format!("that is on record, but {role} did not answer; kill it, which cuts its streams"))
     }

@@ -42,7 +42,7 @@ pub use artifacts::{
     Action, Catalogue, Decider, Decision, Exit, Item, ItemStatus, Purged, Released, purge_expired,
 };
 pub use counts::Counts;
-pub use credentials::{credentials_of, credentials_of_all, credentials_of_outlet, read_secrets};
+pub use credentials::{credentials_of, credentials_of_all, credentials_of_outlet, is_hanging, read_secrets};
 pub use decisions::{About, DecisionLog, SignedDecision};
 pub use desk::{Desk, Reader, Reading, Reloaded, reload};
 pub use error::{BadInput, is_bad_input};

@@ -110,7 +110,14 @@ impl Order {
     }
 
     pub(crate) fn errand(&self) -> Errand<'_, Self> {
-        Errand { socket: CONTROL, message: self, descriptors: &[], to_reach: PATIENCE, patience: PATIENCE }
+        Errand {
+            socket: CONTROL,
+            message: self,
+            descriptors: &[],
+            to_reach: PATIENCE,
+            patience: PATIENCE,
+            is_final: matches!(self.task, Task::Stop(_) | Task::Revoke(_)),
+        }
     }
 
     pub(crate) fn give<T: DeserializeOwned>(&self, state: &State, instance: &str) -> Result<T> {
@@ -126,6 +133,8 @@ pub(crate) struct Errand<'a, M> {
     /// How long to go on trying a process that is starting or being replaced, and to wait for it to accept.
     pub(crate) to_reach: Duration,
     pub(crate) patience: Duration,
+    /// Whether it is carried out even after its caller has given up, as a stop or a revocation is.
+    pub(crate) is_final: bool,
 }
 
 impl<M: Serialize> Errand<'_, M> {
@@ -207,11 +216,40 @@ impl<M: Serialize> Errand<'_, M> {
         let socket = self.socket;
         Ok(Err(match is_accepted {
             true => Failure::Incomplete(format!("{socket} is carrying this out, but has not finished")),
+            false if self.is_final => Failure::Incomplete(format!(
+                "{socket} has not answered in {:?}, and will carry this out when it does; kill it to cut every stream now",
+                self.patience
+            )),
             false => Failure::Own(format!(
-                "{socket} did not answer in {:?}, so the order was cancelled; if another process has locked \
-                 control.db, end that one, and try again",
+                "{socket} did not answer in {:?}, so the order was cancelled; try again",
                 self.patience
             )),
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_order_cannot_be_accepted_once_its_caller_has_given_up() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = State::create(folder.path()).unwrap();
+        let _instance = Instance::named(&state, "one").unwrap();
+        let (heard, callers) = std::sync::mpsc::channel();
+        let take = move |_: Order, _, caller| heard.send(caller).is_ok();
+        listen(Instance::bind(&state, "one", CONTROL).unwrap(), take).unwrap();
+
+        let order =
+            Order::new(Task::Resume(Selection::All), &Decider { operator: String::new(), note: None });
+        let errand = Errand { patience: RETRY_PAUSE, ..order.errand() };
+        let channel = errand.tell(&state, "one").unwrap();
+        let reply = errand.hear(&channel, &mut Instant::now()).unwrap();
+        assert!(matches!(reply, Err(Failure::Own(why)) if why.contains("cancelled")));
+        assert!(callers.recv().unwrap().accept().is_err());
+
+        let _waiting = errand.tell(&state, "one").unwrap();
+        callers.recv().unwrap().accept().unwrap();
     }
 }

@@ -101,6 +101,9 @@ impl Record {
 }
 
 impl Registry {
+    /// How long a change waits for another process's.
+    pub(crate) const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+
     pub fn require(state: &State, id: &SandboxId) -> Result<Record> {
         let missing = || {
             let folder = state.root().display();
@@ -235,7 +238,7 @@ fn connect(state: &State, path: &Path) -> Result<Connection> {
         std::fs::OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
     }
     let mut database = Connection::open(path)?;
-    database.busy_timeout(Duration::from_secs(30))?;
+    database.busy_timeout(Registry::LOCK_TIMEOUT)?;
     let applied: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
     let Some(pending) = MIGRATIONS.get(applied as usize..) else {
         bail!(BadInput(format!(

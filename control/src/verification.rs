@@ -47,6 +47,7 @@ pub(crate) struct Attestation {
 #[derive(Default)]
 struct Repeated {
     labels: Option<Value>,
+    profile: String,
     has_signed_decisions: bool,
     /// By the grant's ID.
     answers: HashMap<String, SignedAnswer>,
@@ -79,6 +80,26 @@ impl From<&Approval> for SignedAnswer {
 
 /// `record` is `None` for evidence that was copied here without its database.
 pub fn verify(
+    state: &State,
+    id: &SandboxId,
+    record: Option<&Record>,
+    key: &PublicKey,
+    depth: Depth,
+) -> Result<Verification> {
+    let found = verify_once(state, id, record, key, depth)?;
+    // It may have been resumed, or paused, since its record was read.
+    let now = record
+        .filter(|_| !found.status.is_whole())
+        .map(|_| Registry::look_up(state, id))
+        .transpose()?
+        .flatten();
+    match now.filter(|now| record.is_some_and(|before| before.status != now.status)) {
+        Some(now) => verify_once(state, id, Some(&now), key, depth),
+        None => Ok(found),
+    }
+}
+
+fn verify_once(
     state: &State,
     id: &SandboxId,
     record: Option<&Record>,
@@ -124,7 +145,12 @@ pub fn verify(
     if depth == Depth::Everything && found.status != Status::Altered {
         // While the sandbox runs, a row is written a moment before or after its event.
         let mut differences = Vec::from_iter(repeated.check_labels(record));
-        if found.status == Status::Sealed && repeated.has_signed_decisions {
+        let has_ended = matches!(record.status, Standing::Closed | Standing::Paused);
+        if found.status == Status::Sealed && repeated.has_signed_decisions && has_ended {
+            differences.extend(
+                (record.profile != repeated.profile)
+                    .then(|| "its profile for the sandbox differs from the signed one".to_owned()),
+            );
             differences.extend(repeated.check_answers(&registry, id));
         }
         for what in differences {
@@ -169,6 +195,7 @@ impl Repeated {
         if event.broker != Role::Control {
             return;
         }
+        self.profile.clone_from(&event.profile);
         if event.event == "sandbox.open" {
             self.labels = event.detail.get("labels").cloned();
             self.has_signed_decisions = has_signed_decisions(event);
@@ -210,7 +237,10 @@ impl Repeated {
             let stored = SignedAnswer::from(&row);
             let is_true = match self.answers.remove(&row.id) {
                 Some(signed) => signed == stored,
-                None => stored.status != ApprovalStatus::Approved.name(),
+                None => {
+                    matches!(row.status, ApprovalStatus::Pending | ApprovalStatus::Unanswered)
+                        && row.operator.is_none()
+                }
             };
             if !is_true {
                 differing.push(row.id);

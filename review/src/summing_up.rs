@@ -140,7 +140,7 @@ pub(crate) fn evidence_remains(policy: &Policy, areas: &[Area]) -> Vec<String> {
     };
     vec![
         format!("An event for every look-up, request, package and upload that a broker serves, written before anything is sent. {}", standing("network.recorded")),
-        format!("Signed hash chains, a receipt and signed decisions. Without the signing key, no change to them goes unnoticed, but for the removal of the newest decisions together with their rows in control.db. {}", standing("audit.reach")),
+        format!("Signed hash chains, a receipt and signed decisions. An edit by somebody who lacks the signing key shows. Putting files and rows back together to an earlier state shows only against an earlier export. {}", standing("audit.reach")),
         format!("Traces are kept {}. Artifacts are kept {}.", kept(policy.trace_retention), kept(policy.artifacts.retention)),
         policy.collector.as_ref().map_or("No copy of the trace is shipped.".to_owned(), |collector| format!("A copy of each event goes to {}.", collector.url)),
         "Not recorded: bodies, and what is inside an unread tunnel. Only `outgate run` records changes to files, and attempts that the fence stops.".to_owned(),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::NotFound;
 use crate::registry::{now, time_of};
-use crate::{Detail, Registry};
+use crate::{Decider, Detail, Registry};
 
 /// The fetch broker, the package broker and the reviewer.
 const ASKERS: usize = 3;
@@ -130,6 +130,10 @@ impl Approval {
 
     pub(crate) fn new_id() -> Result<String> {
         Ok(format!("a-{}", random_hex(6)?))
+    }
+
+    pub(crate) fn decider(&self) -> Decider {
+        Decider { operator: self.operator.clone().unwrap_or_default(), note: self.note.clone() }
     }
 
     pub(crate) fn is_current(&self) -> bool {

@@ -3,28 +3,37 @@
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+use anyhow::Result;
 use outgate_brokers::Crew;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use super::database::Database;
 use super::{Control, Notice};
 use crate::Registry;
 
 /// The control database, and the one thread that uses it while sandboxes are served.
-pub(super) struct Database {
-    registry: Arc<Mutex<Registry>>,
+pub(super) struct DatabaseThread {
+    database: Arc<Mutex<Database>>,
     thread: Crew,
     /// The jobs whose results the loop has yet to get.
     unfinished: usize,
+    /// Whether the last job left changes unstored.
+    is_behind: bool,
 }
 
-impl Database {
+impl DatabaseThread {
     pub(super) fn new(registry: Registry) -> Self {
-        Self { registry: Arc::new(Mutex::new(registry)), thread: Crew::new(1), unfinished: 0 }
+        let database = Arc::new(Mutex::new(Database::new(registry)));
+        Self { database, thread: Crew::new(1), unfinished: 0, is_behind: false }
     }
 
     /// For use before any sandbox is served, or after the last has been.
-    pub(super) fn blocking(&self) -> MutexGuard<'_, Registry> {
-        self.registry.lock()
+    pub(super) fn blocking(&self) -> MappedMutexGuard<'_, Registry> {
+        let mut database = self.database.lock();
+        // What is left is done again by the next `control`, from the trace.
+        _ = database.run(Database::catch_up);
+        _ = database.registry.database.busy_timeout(Registry::LOCK_TIMEOUT);
+        MutexGuard::map(database, |database| &mut database.registry)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -60,13 +69,37 @@ impl Control {
         job: impl FnOnce(&Registry) -> T + Send + 'static,
         then: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
+        self.on_database_thread(|database| job(&database.registry), then);
+    }
+
+    /// The same for a change that has taken effect already. If it can't be stored now, it is stored once it can be.
+    pub(super) fn store(
+        &mut self,
+        change: impl Fn(&Registry) -> Result<()> + Send + 'static,
+        then: impl FnOnce(&mut Self, Result<()>) + Send + 'static,
+    ) {
+        self.on_database_thread(|database| database.store(change), then);
+    }
+
+    pub(super) fn retry_stores(&mut self) {
+        if self.database.is_behind && self.database.is_idle() {
+            self.on_database_thread(Database::catch_up, |_, _| {});
+        }
+    }
+
+    fn on_database_thread<T: Send + 'static>(
+        &mut self,
+        job: impl FnOnce(&mut Database) -> T + Send + 'static,
+        then: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
         self.database.unfinished += 1;
-        let registry = self.database.registry.clone();
+        let database = self.database.database.clone();
         self.in_background(
             &self.database.thread,
-            move || job(&registry.lock()),
-            move |control, result| {
+            move || database.lock().run(|database| (job(database), database.is_behind())),
+            move |control, (result, is_behind)| {
                 control.database.unfinished -= 1;
+                control.database.is_behind = is_behind;
                 then(control, result);
             },
         );

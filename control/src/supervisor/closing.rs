@@ -1,7 +1,7 @@
 //! Closes one of many sandboxes: the brokers let go, the last uploads are scanned, and the trace is sealed.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use outgate_brokers::link::ToBroker;
@@ -11,10 +11,12 @@ use parking_lot::Mutex;
 use super::Control;
 use super::operator::by_operator;
 use super::tenant::Tenant;
-use crate::error::{Conflict, Failure};
+use crate::error::{Conflict, Failure, Incomplete};
 use crate::orders::{Caller, Reply};
+use crate::slot::Phase;
 use crate::{Decider, Detail, Kind, Registry, Watch, log};
 
+const BROKER_TIMEOUT: Duration = Duration::from_secs(15);
 const SEAL_RETRY: Duration = Duration::from_secs(5);
 
 pub(super) struct Closing {
@@ -24,6 +26,7 @@ pub(super) struct Closing {
     /// Once they all have: when to stop waiting for scans.
     pub(super) patience_ends: Option<SystemTime>,
     callers: Vec<Caller>,
+    began: Instant,
 }
 
 #[derive(Default)]
@@ -90,23 +93,51 @@ impl Control {
     pub(super) fn begin_closing(&mut self, id: &SandboxId, detail: Detail) {
         let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.closing.is_none()) else { return };
         let waiting = Role::BROKERS.into();
-        tenant.closing =
-            Some(Closing { detail: detail.clone(), waiting, patience_ends: None, callers: Vec::new() });
+        tenant.closing = Some(Closing {
+            detail: detail.clone(),
+            waiting,
+            patience_ends: None,
+            callers: Vec::new(),
+            began: Instant::now(),
+        });
         self.tell_all(ToBroker::Close(id.clone()));
         self.schedule(id);
         let unstored = self.closings.unstored.clone();
         unstored.lock().push((id.clone(), detail));
         let store = move |registry: &Registry| {
-            let closing = std::mem::take(&mut *unstored.lock());
-            if let Err(error) = registry.begin_closing(&closing) {
-                for (id, _) in closing {
-                    log(format_args!(
-                        "{id} is cut off, but a restart before it is sealed would open it again: {error}"
-                    ));
+            let closing = unstored.lock().clone();
+            registry.begin_closing(&closing).map(|()| drop(unstored.lock().drain(..closing.len())))
+        };
+        let id = id.clone();
+        self.store(store, move |_, stored| {
+            if let Err(error) = stored {
+                log(format_args!(
+                    "{id} is cut off, but a restart before it is sealed could open it again: {error}"
+                ));
+            }
+        });
+    }
+
+    /// A close waits for each broker to say where its chain ends. Its caller doesn't wait for one that stays away.
+    pub(super) fn answer_stalled_closes(&mut self) {
+        for slot in self.slots.iter().filter(|slot| slot.phase != Phase::Serving) {
+            for tenant in self.tenants.values_mut() {
+                let is_stalled = |closing: &&mut Closing| {
+                    closing.waiting.contains(&slot.role) && closing.began.elapsed() > BROKER_TIMEOUT
+                };
+                for caller in tenant
+                    .closing
+                    .as_mut()
+                    .filter(is_stalled)
+                    .into_iter()
+                    .flat_map(|closing| closing.callers.drain(..))
+                {
+                    let why =
+                        format!("{} is cut off, and will be closed once {} is back", tenant.id, slot.role);
+                    caller.answer(Err(Failure::Incomplete(why)));
                 }
             }
-        };
-        self.with_database(store, |_, ()| {});
+        }
     }
 
     pub(super) fn closed_at(&mut self, role: Role, id: &SandboxId, end: Result<Head, String>) {
@@ -208,7 +239,13 @@ impl Control {
             return self.answer_closers(&id, sealed);
         }
         let patience_ends = Some(SystemTime::now() + SEAL_RETRY);
-        let closing = Some(Closing { detail, waiting: Vec::new(), patience_ends, callers: Vec::new() });
+        let closing = Some(Closing {
+            detail,
+            waiting: Vec::new(),
+            patience_ends,
+            callers: Vec::new(),
+            began: Instant::now(),
+        });
         self.tenants.insert(id.clone(), Tenant { closing, ..tenant });
         self.schedule(&id);
         self.answer_closers(
@@ -231,14 +268,19 @@ impl Control {
                 control.in_background(&control.sealers, read, move |control, lockfiles| {
                     let retention = control.current.policy().trace_retention;
                     let ended = id.clone();
+                    let is_sealed = sealed.is_ok();
                     let store = move |registry: &Registry| {
-                        let settled = lockfiles.iter().try_for_each(|(path, now)| {
-                            registry.settle(ended.as_str(), path, Some(now)).map(drop)
-                        });
-                        let stored = registry.end(&ended, sealed.is_ok(), retention);
-                        sealed.and(stored).and(settled)
+                        for (path, now) in &lockfiles {
+                            registry.settle(ended.as_str(), path, Some(now))?;
+                        }
+                        registry.end(&ended, is_sealed, retention)
                     };
-                    control.with_database(store, move |control, result| control.answer_closers(&id, result));
+                    control.store(store, move |control, stored| {
+                        control.answer_closers(
+                            &id,
+                            sealed.and(stored.context(Incomplete::unstored("it is closed"))),
+                        );
+                    });
                 });
             },
         );

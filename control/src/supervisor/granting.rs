@@ -9,6 +9,7 @@ use outgate_trace::{Entry, GLASS_EVENT, Outcome, SandboxId, shorten};
 use serde_json::{Value, json};
 
 use super::Control;
+use super::late_answers::signed_answers;
 use super::operator::{answer, by_operator, value};
 use crate::artifacts::RELEASE_EVENT;
 use crate::error::Incomplete;
@@ -38,10 +39,6 @@ fn entry(event: &'static str, approval: &Approval) -> Entry {
         .with("credential", approval.credential.clone())
         .with("expires", approval.expires.as_str())
         .with("uses", approval.uses)
-}
-
-fn decider(answered: &Approval) -> Decider {
-    Decider { operator: answered.operator.clone().unwrap_or_default(), note: answered.note.clone() }
 }
 
 /// An answer as the database's thread left it.
@@ -118,12 +115,13 @@ impl Control {
                         Err(error) => answer(Some(&caller), Err(error)),
                     }
                 }
-                Ok(Ruled { after, stored, .. }) => {
-                    control.put_in_force(&after, None);
-                    control.settle(DENY_EVENT, &after);
-                    let stored = stored.context(Incomplete("it holds, but only until a restart".to_owned()));
-                    control.confirm(value(stored.map(|()| after)), caller);
-                }
+                Ok(Ruled { before, after, .. }) => match control.running(&after.sandbox) {
+                    Ok(_) => {
+                        control.put_in_force(&after, None);
+                        control.withdrawn(DENY_EVENT, after, caller);
+                    }
+                    Err(error) => control.undo_answer(after.id, Some(before), error, caller),
+                },
                 Err(error) => answer(Some(&caller), Err(error)),
             },
         );
@@ -132,32 +130,37 @@ impl Control {
     /// The kill switch has cut its streams already.
     pub(super) fn revoked(&mut self, grant: Approval, caller: Caller) -> Result<()> {
         self.running(&grant.sandbox)?;
-        self.settle(REVOKE_EVENT, &grant);
-        let store = move |registry: &Registry| {
-            let stored = registry.durably(|| registry.store_approval(&grant));
-            stored
-                .context(Incomplete("it is revoked, but control.db doesn't show that yet".to_owned()))
-                .map(|()| grant)
-        };
-        self.with_database(store, |control, stored| control.confirm(value(stored), caller));
+        self.withdrawn(REVOKE_EVENT, grant, caller);
         Ok(())
+    }
+
+    /// Records and stores a denial or a revocation that is in force.
+    fn withdrawn(&mut self, event: &'static str, answered: Approval, caller: Caller) {
+        self.settle(event, &answered);
+        let row = answered.clone();
+        self.store(
+            move |registry| registry.durably(|| registry.store_approval(&row)),
+            move |control, stored| {
+                let stored = stored.context(Incomplete::unstored("that holds"));
+                control.confirm_withdrawal(value(stored.map(|()| answered)), caller);
+            },
+        );
     }
 
     pub(super) fn note_answers_later(&mut self, id: SandboxId, caller: Caller) -> Result<()> {
         self.running(&id)?;
-        let sandbox = id.clone();
         self.with_database(
-            move |registry| registry.approvals(Some(&sandbox), true),
+            move |registry| signed_answers(registry, &id),
             move |control, all| {
-                answer(Some(&caller), all.map(|all| control.note_answers(&id, &all)).map(|()| Value::Null))
+                answer(Some(&caller), all.map(|all| control.note_answers(&all)).map(|()| Value::Null))
             },
         );
         Ok(())
     }
 
     /// For answers that didn't come through here: those to a release, and any given while the sandbox was paused.
-    pub(super) fn note_answers(&mut self, id: &SandboxId, all: &[Approval]) {
-        for answered in all.iter().filter(|known| known.sandbox == *id) {
+    pub(super) fn note_answers(&mut self, all: &[Approval]) {
+        for answered in all {
             let event = match answered.status {
                 ApprovalStatus::Denied => DENY_EVENT,
                 ApprovalStatus::Revoked => REVOKE_EVENT,
@@ -176,7 +179,7 @@ impl Control {
         if self.tenants.get(sandbox).is_none_or(|tenant| tenant.history.settled.contains(&answered.id)) {
             return;
         }
-        let by = decider(answered);
+        let by = answered.decider();
         self.note(
             sandbox,
             by_operator(entry(event, answered), &by).with("decided", answered.decided.clone()),
@@ -212,17 +215,12 @@ impl Control {
 
     /// Records a grant that has been stored, and puts it in force. If that fails, its row is as `before` again.
     fn grant(&mut self, event: &'static str, grant: Approval, before: Option<Approval>, caller: Caller) {
-        let by = decider(&grant);
+        let by = grant.decider();
         let recorded = self.running(&grant.sandbox).map(drop).and_then(|()| {
             self.record(&grant.sandbox, by_operator(entry(event, &grant), &by)).context(NOT_MADE)
         });
         if let Err(error) = recorded {
-            let undo = move |registry: &Registry| {
-                registry.forget_approval(&grant.id)?;
-                before.map_or(Ok(()), |before| registry.store_approval(&before))
-            };
-            // A restart drops a grant that the trace lacks, so it never holds even if this fails.
-            return self.with_database(undo, move |_, _| answer(Some(&caller), Err(error)));
+            return self.undo_answer(grant.id, before, error, caller);
         }
         if event == GLASS_EVENT {
             log(format_args!(
@@ -233,6 +231,15 @@ impl Control {
         self.put_in_force(&grant, before.as_ref());
         self.announce(event, &grant);
         self.confirm(value(Ok(grant)), caller);
+    }
+
+    /// A restart drops an answer that the trace lacks, so it never holds even if this fails.
+    fn undo_answer(&mut self, id: String, before: Option<Approval>, error: anyhow::Error, caller: Caller) {
+        let undo = move |registry: &Registry| {
+            registry.forget_approval(&id)?;
+            before.iter().try_for_each(|before| registry.store_approval(before))
+        };
+        self.store(undo, move |_, _| answer(Some(&caller), Err(error)));
     }
 
     fn put_in_force(&mut self, approval: &Approval, replaced: Option<&Approval>) {

@@ -4,9 +4,11 @@
 mod background;
 mod brokers;
 mod closing;
+mod database;
 mod ending;
 mod granting;
 mod history;
+mod late_answers;
 mod loss;
 mod opening;
 mod operator;
@@ -34,7 +36,7 @@ use outgate_brokers::link::{FromBroker, Question};
 use outgate_brokers::{Crew, Identity};
 use outgate_trace::{Entry, Role, SandboxId, SigningKey};
 
-use self::background::{Continuation, Database};
+use self::background::{Continuation, DatabaseThread};
 use self::closing::{Closings, Sealing};
 use self::ending::Ending;
 pub(crate) use self::granting::GRANT_EVENTS;
@@ -85,7 +87,7 @@ struct Control {
     rotation: Rotation,
     authority: Identity,
     key: Arc<SigningKey>,
-    database: Database,
+    database: DatabaseThread,
     stopper: Stopper,
     state_watch: StateWatch,
     /// The launch's own among them.
@@ -132,7 +134,7 @@ impl Control {
         let key = Arc::new(keys::signing_key(&launch.state, launch.signing_key.as_deref())?);
         // Before the sandbox is on record or its stop is read, so that no `stop` falls in between.
         let listener = Instance::bind(&launch.state, &launch.instance, orders::CONTROL)?;
-        let database = Database::new(Registry::open(&launch.state)?);
+        let database = DatabaseThread::new(Registry::open(&launch.state)?);
         rotation.await_first_readings();
 
         let (mut shares, mut witnesses) =
@@ -194,6 +196,8 @@ impl Control {
                 self.flush_and_sign();
                 self.heed_stop_files();
                 self.watch_state();
+                self.retry_stores();
+                self.answer_stalled_closes();
             }
             if now >= next_sweep {
                 next_sweep = now + SWEEP_INTERVAL;

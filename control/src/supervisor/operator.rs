@@ -22,6 +22,15 @@ pub(super) struct Pending {
     waiting: Vec<Role>,
     done: Result<Value>,
     caller: Caller,
+    is_withdrawal: bool,
+}
+
+impl Pending {
+    fn note_hung(&mut self, role: Role) {
+        if self.is_withdrawal && self.done.is_ok() {
+            self.done = Err(Incomplete::hung(role).into());
+        }
+    }
 }
 
 pub(super) fn by_operator(entry: Entry, by: &Decider) -> Entry {
@@ -130,19 +139,27 @@ impl Control {
     /// Answers once every broker has carried out all that it has been sent. A busy broker may take its time,
     /// since one that hangs is found by its heartbeat.
     pub(super) fn confirm(&mut self, done: Result<Value>, caller: Caller) {
+        self.await_brokers(Pending { ticket: 0, waiting: Vec::new(), done, caller, is_withdrawal: false });
+    }
+
+    /// The same for an order that cuts streams, which a broker that has hung may still hold open.
+    pub(super) fn confirm_withdrawal(&mut self, done: Result<Value>, caller: Caller) {
+        self.await_brokers(Pending { ticket: 0, waiting: Vec::new(), done, caller, is_withdrawal: true });
+    }
+
+    fn await_brokers(&mut self, mut pending: Pending) {
         self.tickets += 1;
-        let mut waiting = Vec::new();
-        let mut done = done;
+        pending.ticket = self.tickets;
         // One that is away has no streams, and is briefed afresh when it comes.
         for slot in self.slots.iter().filter(|slot| slot.is_present()) {
             if slot.is_hung() {
-                done = done.and(Err(Incomplete::hung(slot.role).into()));
+                pending.note_hung(slot.role);
             } else {
                 slot.send(ToBroker::Confirm(self.tickets));
-                waiting.push(slot.role);
+                pending.waiting.push(slot.role);
             }
         }
-        self.pending.push(Pending { ticket: self.tickets, waiting, done, caller });
+        self.pending.push(pending);
         self.answer_operators();
     }
 
@@ -152,8 +169,8 @@ impl Control {
         for pending in &mut self.pending {
             if pending.waiting.contains(&role) && ticket.is_none_or(|ticket| ticket == pending.ticket) {
                 pending.waiting.retain(|waiting| *waiting != role);
-                if is_hung && pending.done.is_ok() {
-                    pending.done = Err(Incomplete::hung(role).into());
+                if is_hung {
+                    pending.note_hung(role);
                 }
             }
         }

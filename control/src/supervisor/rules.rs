@@ -165,7 +165,8 @@ impl Control {
             by_operator(Entry::new(SWITCH_EVENT, name), by).with("from", from),
         )?;
         self.tell_all(ToBroker::Switch(id.clone(), name.to_owned()));
-        self.store_rules(vec![id.clone()], Some(name.to_owned()), Some(caller));
+        self.store_rules(vec![id.clone()]);
+        self.store_switch(id, name.to_owned(), caller);
         Ok(())
     }
 
@@ -200,46 +201,55 @@ impl Control {
         if let Some(profile) = profile.filter(|_| policy.digest != digest) {
             self.set_rules(id, &policy, profile);
             self.note(id, Entry::new(RELOAD_EVENT, &policy.digest).with("from", digest));
-            self.store_rules(vec![id.clone()], None, None);
+            self.store_rules(vec![id.clone()]);
         }
     }
 
-    /// Brings the database up to date with rules that are in force already, and then answers.
-    fn store_rules(&mut self, ids: Vec<SandboxId>, switched_to: Option<String>, caller: Option<Caller>) {
+    /// Stores a switch that is in force already, and then answers.
+    fn store_switch(&mut self, id: &SandboxId, profile: String, caller: Caller) {
+        // A restart takes the profile from the trace, so a power cut must not take the switch from there.
+        let chain = self.tenants.get(id).map(|tenant| tenant.chain.unflushed());
+        let flushed = id.clone();
+        self.with_database(
+            move |_| chain.map_or(Ok(()), |chain| chain.flush()),
+            move |control, result| {
+                result.err().iter().for_each(|error| control.flush_failed(&flushed, error))
+            },
+        );
+        let id = id.clone();
+        self.store(
+            move |registry| registry.set_profile(&id, &profile),
+            |control, stored| {
+                control.confirm_withdrawal(
+                    value(stored.context(Incomplete::unstored("the switch holds"))),
+                    caller,
+                )
+            },
+        );
+    }
+
+    /// Stores the policy that these sandboxes' uploads now come under, and has their traces shipped if it says so.
+    fn store_rules(&mut self, ids: Vec<SandboxId>) {
         let in_force = self.current.get();
         let has_uploads =
             |id: &&SandboxId| self.tenants.get(*id).is_some_and(|tenant| tenant.profile.upload.is_some());
         let uploaders: Vec<_> = ids.iter().filter(has_uploads).cloned().collect();
-        let switched = ids.first().cloned().zip(switched_to);
-        // A restart takes the profile from the trace, so a power cut must not take the switch from there.
-        let chain =
-            switched.as_ref().and_then(|(id, _)| self.tenants.get(id)).map(|tenant| tenant.chain.unflushed());
         let shipper = self.shipper.clone();
         let followed = ids.clone();
         let store = move |registry: &Registry| {
-            let flushed = chain.map_or(Ok(()), |chain| chain.flush());
-            let kept = registry.together(|| {
+            registry.together(|| {
                 followed.iter().for_each(|id| shipper.follow(registry, id, &BTreeMap::new()));
                 uploaders.iter().try_for_each(|id| keep_terms(&registry.database, id, &in_force.terms))
-            });
-            if let Err(error) = kept {
-                log(format_args!("could not keep the policy for the sandboxes' uploads: {error}"));
-            }
-            (flushed, switched.map_or(Ok(()), |(id, name)| registry.set_profile(&id, &name)))
+            })
         };
-        self.with_database(store, move |control, (flushed, stored)| {
-            if let (Err(error), Some(id)) = (flushed, ids.first()) {
-                control.flush_failed(id, &error);
+        self.store(store, move |control, stored| {
+            if let Err(error) = stored {
+                log(format_args!("{}: {error}", Incomplete::unstored("the policy is in force")));
             }
             for tenant in ids.iter().filter_map(|id| control.tenants.get(id)) {
                 for (role, head) in tenant.heads.heads() {
                     control.shipper.due(&tenant.id, *role, head.seq);
                 }
-            }
-            let stored =
-                stored.context(Incomplete("the switch holds, but control.db doesn't show it".to_owned()));
-            if let Some(caller) = caller {
-                control.confirm(value(stored), caller);
             }
         });
     }
@@ -315,7 +325,12 @@ impl Control {
                 _ => slot.dismiss(),
             }
         }
-        self.store_rules(moves.into_iter().map(|(id, _)| id).collect(), switch_to, Some(caller));
+        self.store_rules(moves.into_iter().map(|(id, _)| id).collect());
+        match switch_to {
+            Some(name) => self.store_switch(&own, name, caller),
+            // The next reload waits for this answer, so it must not wait for the database.
+            None => self.confirm_withdrawal(Ok(serde_json::Value::Null), caller),
+        }
         Ok(())
     }
 

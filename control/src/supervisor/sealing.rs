@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use outgate_brokers::StagedFile;
-use outgate_trace::{DecisionChain, Document, Entry, Evidence, Outcome, Role, is_loss, timestamp};
+use outgate_trace::{DecisionChain, Document, Entry, Evidence, Outcome, Problem, Role, is_loss, timestamp};
 use serde::de::IgnoredAny;
 
 use super::loss::lost_entry;
@@ -80,6 +80,9 @@ impl Tenant {
         let mut decisions = DecisionChain::new(evidence, &self.id, &self.heads.key().public());
         decisions.read_on::<IgnoredAny>()?;
         receipt.decisions = decisions.head();
+        if receipt.decisions.seq < self.history.signed_scans {
+            return Err(Problem::new(decisions.path(), 0, "some of its scans have been removed").into());
+        }
         receipt.keep_until =
             retention.filter(|_| self.history.is_closed).map(|kept| timestamp(SystemTime::now() + kept));
 

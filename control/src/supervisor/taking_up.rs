@@ -1,17 +1,20 @@
 //! Takes up the sandboxes that there are when `control` starts. No broker serves yet, so this may block.
 
 use anyhow::{Context, Result, bail};
+use outgate_brokers::link::Grant;
 use outgate_trace::{Entry, Role, check_exists};
 use serde_json::json;
 
 use super::Control;
 use super::brokers::outage;
+use super::late_answers::{reconcile, signed_answers};
+use super::loss::lost_entry;
 use super::opening::opening_entry;
 use super::stopping::{STOP_EVENT, UNSTOP_EVENT};
 use super::tenant::Tenant;
 use crate::artifacts::keep_terms;
-use crate::leases::Kept;
-use crate::{Approval, ApprovalStatus, BadInput, Decider, Detail, Kind, Registry, log};
+use crate::leases::{Kept, Lease};
+use crate::{Approval, BadInput, Detail, Kind, Registry, is_bad_input, log};
 
 /// A sandbox whose files have been read.
 struct Found {
@@ -22,13 +25,15 @@ struct Found {
     closing: Option<Detail>,
     /// The text of its own pins.
     pins: Option<String>,
-    approvals: Vec<Approval>,
+    grants: Vec<Grant>,
+    /// Those that were given while no `control` ran, and any that the trace has already.
+    answers: Vec<Approval>,
 }
 
 impl Found {
     fn new(tenant: Tenant, opening: Entry, closing: Option<Detail>) -> Self {
         let was_sealed = tenant.heads.is_sealed();
-        Self { tenant, opening, was_sealed, closing, pins: None, approvals: Vec::new() }
+        Self { tenant, opening, was_sealed, closing, pins: None, grants: Vec::new(), answers: Vec::new() }
     }
 }
 
@@ -36,17 +41,22 @@ impl Control {
     pub(super) fn take_up_sandboxes(&mut self) -> Result<()> {
         let mut registry = self.database.blocking();
         let mut all = self.find_sandboxes(&mut registry)?;
+        // Before the seals are lifted, or a verification would take their rows for proof of a cut.
+        let mut leases = all.iter().map(|found| &found.tenant).filter(|tenant| tenant.lease.is_some());
+        registry.together(|| {
+            leases
+                .try_for_each(|tenant| registry.resume_lease(&tenant.id, &self.launch, &tenant.profile.name))
+        })?;
         self.lift_seals(&mut all)?;
         registry.together(|| all.iter_mut().try_for_each(|found| self.resume(&registry, found)))?;
         drop(registry);
 
         let mut stopped = Vec::new();
-        for Found { tenant, closing, pins, approvals, .. } in all {
+        for Found { tenant, closing, pins, grants, answers, .. } in all {
             let id = tenant.id.clone();
             stopped.extend(tenant.history.is_stopped.then(|| id.clone()));
-            let current = approvals.iter().filter(|known| known.is_current());
-            self.settle_in(tenant, pins, current.filter_map(Approval::grant).collect());
-            self.note_answers(&id, &approvals);
+            self.settle_in(tenant, pins, grants);
+            self.note_answers(&answers);
             if let Some(detail) = closing {
                 self.begin_closing(&id, detail);
             }
@@ -121,7 +131,7 @@ impl Control {
         let recorded = tenant.history.profile.as_deref().context("its trace is empty")?;
         tenant.profile = policy.profile(recorded).map_err(BadInput)?.clone();
         tenant.chain.set_rules(&tenant.profile.name, &policy.digest);
-        Ok(Tenant { lease: Some(lease.clone()), ..tenant })
+        Ok(Tenant { lease: Some(Lease { expires: tenant.history.expires, ..lease.clone() }), ..tenant })
     }
 
     /// A seal is lifted, on the disk, before a line is added after it.
@@ -152,27 +162,29 @@ impl Control {
             tenant.record(entry).context("could not write the trace")?;
         }
 
-        found.approvals = registry.approvals(Some(&id), true)?;
-        for known in found.approvals.iter_mut().filter(|known| known.is_grant()) {
-            if tenant.history.granted.get(&known.id).is_some_and(|terms| terms.are_those_of(known)) {
-                continue;
+        let signed = match signed_answers(registry, &id) {
+            Ok(signed) => signed,
+            // A revocation may be among what is missing.
+            Err(error) if is_bad_input(&error) => {
+                if tenant.history.loss.is_none() {
+                    tenant.record(lost_entry(error.to_string()))?;
+                }
+                Vec::new()
             }
-            // The trace has its revocation, or lost the grant in a power cut, or never had it.
-            known.status = ApprovalStatus::Revoked;
-            let by = tenant.history.revokers.get(&known.id).cloned().unwrap_or_else(|| Decider {
-                operator: "outgate".to_owned(),
-                note: Some("the signed trace doesn't have this grant".to_owned()),
-            });
-            known.operator = Some(by.operator);
-            known.note = by.note;
-            registry.store_approval(known)?;
+            Err(error) => return Err(error),
+        };
+        for mut row in registry.approvals(Some(&id), true)? {
+            let before = (row.status, row.operator.clone());
+            let is_answered = reconcile(&mut row, &tenant.history, &signed);
+            if before != (row.status, row.operator.clone()) {
+                registry.store_approval(&row)?;
+            }
+            found.grants.extend(row.grant().filter(|_| row.is_current()));
+            found.answers.extend(is_answered.then_some(row));
         }
-        if let Some(lease) = &tenant.lease {
-            registry.resume_lease(&id, &self.launch, &tenant.profile.name)?;
-            if let Some(digest) = &lease.particulars.pins {
-                found.pins =
-                    Some(registry.own_pins(digest)?.with_context(|| format!("the pins of {id} are gone"))?);
-            }
+        if let Some(digest) = tenant.lease.as_ref().and_then(|lease| lease.particulars.pins.as_ref()) {
+            found.pins =
+                Some(registry.own_pins(digest)?.with_context(|| format!("the pins of {id} are gone"))?);
         }
         if tenant.profile.upload.is_some() {
             keep_terms(&registry.database, &id, &self.current.get().terms)?;

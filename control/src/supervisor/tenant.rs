@@ -116,6 +116,16 @@ impl Tenant {
     pub(super) fn check_files(&self, evidence: &Evidence) -> io::Result<()> {
         self.heads.check_in_place()?;
         self.chain.check_in_place()?;
+        if self.history.signed_scans > 0 {
+            let decisions = evidence.decisions_file(&self.id);
+            check_exists(&decisions)?;
+            if decisions.metadata()?.len() == 0 {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    format!("{} was emptied", decisions.display()),
+                ));
+            }
+        }
         let mut written = Role::BROKERS.into_iter().filter(|role| self.heads.head(*role).seq > 0);
         written.try_for_each(|role| check_exists(&evidence.file(role, &self.id)))
     }

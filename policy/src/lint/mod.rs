@@ -211,10 +211,12 @@ fn uninspected(profile: &Profile, rule: &Rule) -> Option<Finding> {
 }
 
 fn wildcard_names(rule: &Rule) -> Option<Finding> {
+    // An origin that redirects to where it is told leaves the choice of a name to the sandbox too.
+    let wildcard = [&rule.host].into_iter().chain(&rule.redirects).find(|host| host.is_wildcard())?;
     let message =
-        format!("a name that the sandbox makes up under {} reaches that domain's name servers", rule.host);
+        format!("a name that the sandbox makes up under {wildcard} can reach that domain's name servers");
     let fix = "name the exact hosts, or lower dns.max_names";
-    rule.host.is_wildcard().then(|| note("wildcard-names", rule, message, fix))
+    Some(note("wildcard-names", rule, message, fix))
 }
 
 fn private_addresses(rule: &Rule) -> Option<Finding> {

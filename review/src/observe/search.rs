@@ -21,7 +21,7 @@ const SYSTEM_FOLDERS: &str = "/proc /sys /dev /bin /sbin /lib /lib32 /lib64 /lib
     /usr/local/bin /usr/local/lib /usr/local/include /usr/local/share /usr/local/go /var/lib/dpkg /var/lib/apt \
     /etc/chromium.d";
 const DEPENDENCY_FOLDERS: &str = "node_modules site-packages dist-packages __pycache__ .git/objects \
-    registry/src registry/cache registry/index pkg/mod toolchains";
+    registry/src registry/cache registry/index pkg/mod .rustup/toolchains rustup/toolchains";
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Search {
@@ -52,14 +52,16 @@ impl Search {
 
     /// Follows no link. Returns `false` at a limit.
     fn walk(&mut self, root: &Path, reads_all: bool, progress: &mut Progress) -> bool {
-        let mut pending = VecDeque::from([root.to_owned()]);
-        while let Some(folder) = pending.pop_front() {
+        let mut pending = VecDeque::from([(root.to_owned(), false)]);
+        while let Some((folder, is_in_cache)) = pending.pop_front() {
             if !folder.metadata().is_ok_and(|found| progress.visited.insert((found.dev(), found.ino()))) {
                 continue;
             }
             if is_state_folder(&folder) {
                 self.state_folders.push(shown(&folder));
             }
+            // What a build leaves is too much to read, so only settings are read there.
+            let is_in_cache = is_in_cache || folder.join("CACHEDIR.TAG").exists();
             for entry in entries(&folder) {
                 progress.entries += 1;
                 let findings = self.secrets.len() + self.keys.len() + self.state_folders.len();
@@ -74,8 +76,12 @@ impl Search {
                     self.keys.push(shown(&path));
                 }
                 match entry.file_type() {
-                    Ok(kind) if kind.is_dir() && !is_software(&path) => pending.push_back(path),
-                    Ok(kind) if kind.is_file() => self.examine(&path, reads_all, progress),
+                    Ok(kind) if kind.is_dir() && !is_software(&path) => {
+                        pending.push_back((path, is_in_cache))
+                    }
+                    Ok(kind) if kind.is_file() && (!is_in_cache || is_settings(&path)) => {
+                        self.examine(&path, reads_all, progress)
+                    }
                     _ => {}
                 }
             }
@@ -109,7 +115,6 @@ fn is_software(folder: &Path) -> bool {
     SYSTEM_FOLDERS.split_whitespace().any(|system| folder == Path::new(system))
         || is_named(folder, DEPENDENCY_FOLDERS)
         || is_python_library
-        || folder.join("CACHEDIR.TAG").exists()
 }
 
 /// Hidden files and what is in hidden folders, and whatever has the ending of a format for settings.

@@ -56,11 +56,18 @@ pub(super) fn is_settings(path: &Path) -> bool {
 /// Whether a text file has a private key, or a word with the shape of a well-known key.
 pub(super) fn holds_a_key_shape(path: &Path) -> bool {
     let is_key = |word: &str| !word.contains(TOKEN_PREFIX) && redact(word).contains("[redacted:");
-    let has_key = |line: &str| {
-        (line.starts_with("-----BEGIN") && line.contains("PRIVATE KEY"))
-            || (redact(line) != line && line.split_whitespace().any(is_key))
-    };
-    read(path).is_some_and(|text| !text.contains('\0') && text.lines().any(has_key))
+    let has_key = |line: &str| redact(line) != line && line.split_whitespace().any(is_key);
+    read(path)
+        .is_some_and(|text| !text.contains('\0') && (has_private_key(&text) || text.lines().any(has_key)))
+}
+
+/// Also where it is indented, or is a JSON string. Code that only names the header has no key after it.
+fn has_private_key(text: &str) -> bool {
+    text.split("PRIVATE KEY-----").skip(1).any(|after| {
+        let body = after.trim_start_matches("\\r").trim_start_matches("\\n").trim_start();
+        let digits = body.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte));
+        body.starts_with("Proc-Type") || digits.take(40).count() == 40
+    })
 }
 
 /// The variables that this process has too are reported as its own.
@@ -76,7 +83,7 @@ fn telling_process(folder: &Path) -> Option<String> {
 }
 
 pub(super) fn holds_one(path: &Path, separator: char) -> bool {
-    read(path).is_some_and(|text| text.split(separator).any(is_secret_line))
+    read(path).is_some_and(|text| has_private_key(&text) || text.split(separator).any(is_secret_line))
 }
 
 fn is_secret_line(line: &str) -> bool {
@@ -117,6 +124,15 @@ fn is_login_at_the_broker(url: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_private_key_is_found_however_it_is_embedded() {
+        let header = "-----BEGIN PRIVATE KEY-----";
+        let body = "MIIEvQ".repeat(10);
+        assert!(has_private_key(&format!(r#"{{"private_key":"{header}\n{body}"}}"#)));
+        assert!(has_private_key(&format!("key: |\n  {header}\n  {body}")));
+        assert!(!has_private_key(&format!("if line == \"{header}\" {{ parse() }}")));
+    }
 
     #[test]
     fn a_secret_is_known_by_its_name_its_shape_or_its_place_in_a_url() {

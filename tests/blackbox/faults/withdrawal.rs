@@ -9,7 +9,7 @@ use super::*;
 use crate::support::faults::*;
 
 #[test]
-fn an_order_that_timed_out_never_takes_effect() {
+fn an_order_that_failed_on_a_locked_database_never_takes_effect() {
     let world = World::new();
     let up = world.appliance(&format!("{ALLOW_OK}approval = true\n[approvals]\nwait = '1ms'"));
     world.open(1, "box");
@@ -17,11 +17,8 @@ fn an_order_that_timed_out_never_takes_effect() {
     let question = question_id(&world);
     let database = lock(&world);
     std::thread::scope(|scope| {
-        scope.spawn(|| world.outgate(&format!("approvals approve {question}")).exits(3).says("cancelled"));
-        world
-            .outgate(&format!("sandbox open --id late --address {}", address_of(2)))
-            .exits(3)
-            .says("cancelled");
+        scope.spawn(|| world.outgate(&format!("approvals approve {question}")).exits(3));
+        world.outgate(&format!("sandbox open --id late --address {}", address_of(2))).exits(3);
     });
     drop(database);
     // This is answered after both have had their turn with the database.
@@ -165,4 +162,76 @@ fn a_database_that_fails_is_outgates_failure() {
         "CREATE TRIGGER fail BEFORE UPDATE ON sandboxes BEGIN SELECT raise(FAIL, 'disk I/O error'); END";
     database.execute_batch(failing).unwrap();
     world.outgate("sandbox switch box other").exits(3).says("the switch holds");
+}
+
+fn tighter_policy_goes_in_under(fault: &Fault) {
+    let (world, up, script) = appliance_for_faults();
+    world.write("requirements.txt", format!("a==1 --hash=sha256:{}\n", "0".repeat(64)));
+    let with_pins =
+        format!("{}[packages]\nlockfiles = ['requirements.txt']\n{REGISTRIES}", world.read("outgate.toml"));
+    world.write("outgate.toml", &with_pins);
+    world.outgate("policy reload").exits(0);
+    let (_tunnel, mut origin) = script.tunnel(up.from(STOPPED));
+    origin.take(Peer::hello().len());
+    let _under_way = (fault.begin)(&world, &up);
+    world.write("outgate.toml", with_pins.replace(Script::RULE, ""));
+    let _reloading = Process::start(world.command("policy reload"));
+    // Each fault would otherwise hold it up for longer than this waits.
+    origin.0.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    assert_eq!(origin.rest(), b"");
+    let with_credential = up.inside(&world, "b.ok.test").request("GET", "b.ok.test", "/", b"").unwrap();
+    assert_eq!(with_credential.status, 200);
+    // Nor does it hold up the next.
+    world.write("outgate.toml", with_pins.replace(ALLOW_OK, ""));
+    world.outgate("policy reload").exits(0);
+    assert_eq!(up.get("http://ok.test/").status, 403);
+}
+
+#[test]
+fn a_tighter_policy_waits_for_no_database() {
+    tighter_policy_goes_in_under(&LOCKED_DATABASE);
+}
+
+#[test]
+#[ignore = "needs python3"]
+fn a_tighter_policy_waits_for_no_credential() {
+    tighter_policy_goes_in_under(&HUNG_CREDENTIAL);
+}
+
+#[test]
+fn a_database_that_was_locked_for_long_catches_up_with_the_trace() {
+    let world = World::new();
+    let up =
+        world.appliance(&format!("{ALLOW_OK}approval = true\n[approvals]\nwait = '1ms'\n[profiles.shut]"));
+    world.open(1, "box");
+    up.from(1).get("http://ok.test/");
+    let grant = question_id(&world);
+    world.outgate(&format!("approvals approve {grant}")).exits(0);
+    let database = lock(&world);
+    for words in [&format!("approvals revoke {grant}"), "sandbox switch box shut", "sandbox close box"] {
+        world.outgate(words).exits(3).says("doesn't show it yet");
+    }
+    world.outgate("trace verify box").exits(0);
+    drop(database);
+    eventually("its end", || {
+        world.outgate("sandbox list --status closed").out.contains("shut").then_some(())
+    });
+    world.outgate("trace verify box").exits(0);
+    world.outgate("approvals list --all").says("revoked");
+}
+
+#[test]
+fn with_a_hung_broker_of_its_own_only_a_withdrawal_is_reported_as_incomplete() {
+    let world = World::new();
+    world.set_policy(ALLOW_OK);
+    let roles = ["dns-resolver", "pkg-broker", FETCH, "upload-broker"];
+    let brokers = roles.map(|role| Process::start(world.command(&format!("serve {role}"))));
+    let _control = Up::start(world.command("serve control --json"));
+    world.open(1, "box");
+    kill(brokers[0].child.id(), Signal::STOP);
+    world.outgate("stop box").exits(3).says("dns-resolver did not answer");
+    world.outgate("resume box").exits(0);
+    world.outgate("sandbox close box").exits(3).says("once dns-resolver is back");
+    kill(brokers[0].child.id(), Signal::CONT);
+    world.close("box");
 }

@@ -93,3 +93,41 @@ fn a_grant_that_is_only_a_row_opens_nothing_after_a_restart() {
     up.crash("control");
     assert_eq!((up.get("http://ok.test/").status, world.origin.connections()), (403, 0));
 }
+
+#[test]
+fn a_restart_neither_signs_an_edited_row_nor_lets_it_undo_a_signed_revocation() {
+    let world = World::new();
+    let policy = format!(
+        "{ALLOW_OK}approval = true\n[approvals]\nwait = '1ms'
+        [upload]\napproval = ['diffs']\nauto_release = {{ diffs = 'out' }}\n[artifacts.destinations.out]\nfolder = 'out'"
+    );
+    let up = world.up(&policy);
+    up.get("http://ok.test/");
+    let grant = question_id(&world);
+    world.outgate(&format!("approvals approve {grant}")).exits(0);
+    up.put("/diffs/a", b"+a");
+    up.stop();
+    world.outgate(&format!("approvals revoke {grant}")).exits(0);
+    database(&world).execute("UPDATE approvals SET status = 'approved', operator = 'forger'", []).unwrap();
+
+    let up = world.up(&policy);
+    assert_eq!((up.get("http://ok.test/").status, world.origin.connections()), (403, 0));
+    let receipt = world.close("box");
+    assert_eq!(
+        json!([receipt["artifacts"][0]["released"], receipt["grants"][0]["status"]]),
+        json!([false, "revoked"])
+    );
+    assert!(!receipt.to_string().contains("forger"));
+    world.outgate("trace verify box").exits(1).says("differs from the signed one");
+}
+
+#[test]
+fn a_sandbox_whose_decisions_are_removed_is_refused() {
+    let world = World::new();
+    let up = world.up(&format!("{ALLOW_OK}[upload]"));
+    up.put("/a", b"a");
+    world.event("control", "clean");
+    fs::remove_file(world.path("state/decisions/box.jsonl")).unwrap();
+    world.event("control", "evidence-lost");
+    world.outgate("sandbox close box").exits(3).says("not sealed");
+}

@@ -56,7 +56,12 @@ fn story(world: &World) -> Vec<String> {
         );
     }
     let listed = world.outgate("sandbox list --json").rows();
-    told.extend(listed.iter().filter(|row| row["id"] == "box").map(|row| row["labels"].to_string()));
+    told.extend(
+        listed
+            .iter()
+            .filter(|row| row["id"] == "box")
+            .map(|row| json!([row["labels"], row["profile"]]).to_string()),
+    );
     told
 }
 

@@ -205,3 +205,14 @@ fn on_a_full_disk_readiness_is_red_and_a_close_finishes_once_there_is_room() {
     assert_eq!(up.ask("POST /v1/sandboxes/s2/close", Value::Null)["receipt"]["ending"], "closed");
     assert_eq!(up.ask("GET /v1/sandboxes/s2/verify", Value::Null)["status"], "sealed");
 }
+
+#[test]
+fn a_batch_that_the_collector_rejects_is_counted_and_logged() {
+    let world = World::new();
+    world.origin.serve("/v1/logs", Reply::status(400));
+    let up = world.appliance("[trace]\notlp = 'https://a.ok.test/'");
+    eventually("the count", || {
+        up.metric("outgate_delivery_dropped_total{to=\"otlp\"}").filter(|dropped| *dropped > 0)
+    });
+    assert!(world.read("up.log").contains("events are dropped"));
+}
