@@ -223,7 +223,8 @@ fn a_database_that_was_locked_for_long_catches_up_with_the_trace() {
 #[test]
 fn with_a_hung_broker_of_its_own_only_a_withdrawal_is_reported_as_incomplete() {
     let world = World::new();
-    world.set_policy(ALLOW_OK);
+    let listen = "[listen]\ndns = '127.4.9.1:15353'\nfetch = '127.4.9.1:13128'\npackages = '127.4.9.1:13141'\nupload = '127.4.9.1:13900'\n";
+    world.set_policy(&format!("{ALLOW_OK}{listen}"));
     let roles = ["dns-resolver", "pkg-broker", FETCH, "upload-broker"];
     let brokers = roles.map(|role| Process::start(world.command(&format!("serve {role}"))));
     let _control = Up::start(world.command("serve control --json"));
