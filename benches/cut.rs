@@ -1,4 +1,4 @@
-//! How long a stop takes to cut an open stream, under each fault: `cargo bench --bench cut`. It needs root and strace.
+//! How long a stop takes to cut an open stream, under each fault: `cargo bench --bench cut`. It needs strace and python3.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "it shares the tests' helpers")]
 
@@ -13,11 +13,11 @@ use support::{Peer, Process};
 
 const RUNS: usize = 5;
 const TARGET: Duration = Duration::from_millis(100);
-const NO_FAULT: Fault = Fault { name: "no fault", begin: |_, _| Box::new(()), is_an_outage: false };
+const NO_FAULT: Fault = Fault::new("no fault", |_, _| Box::new(()));
 
 /// From just before `outgate stop` is started until the origin sees its connection end.
 fn time_to_cut(fault: &Fault) -> Duration {
-    let (world, up, script) = appliance_for_faults();
+    let (world, up, script) = appliance_for_faults(fault);
     let (_tunnel, mut origin) = script.tunnel(up.from(STOPPED));
     origin.take(Peer::hello().len());
     let _under_way = (fault.begin)(&world, &up);

@@ -32,6 +32,7 @@ mod service;
 mod splice;
 mod staged;
 mod stakes;
+mod stop_pipe;
 mod strangers;
 mod tasks;
 mod tls;

@@ -24,6 +24,7 @@ pub enum ToBroker {
     /// then any witness.
     Snapshot(Box<Snapshot>),
     /// The answer to `Ready`. No client is served before it, so none is served past a stop that is on its way.
+    /// Its descriptor, if it has one, is the pipe through which `stop` can reach the broker directly.
     Serve,
     Alive,
     /// With the sockets again, among which may be new ones. A sandbox may change its profile in the same step.

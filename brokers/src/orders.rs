@@ -4,7 +4,7 @@
 //! that could block to another thread.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver};
@@ -23,6 +23,7 @@ use crate::link::{FromBroker, MAX_SILENT_SECONDS, ToBroker};
 use crate::listen::Doors;
 use crate::roster::Roster;
 use crate::stakes::Ending;
+use crate::stop_pipe::StopPipe;
 use crate::{Crew, Service};
 
 /// How long cut streams get to record their ends before a chain is closed.
@@ -41,6 +42,7 @@ pub(crate) struct Attendant<'a, S: Service> {
     /// One thread, which keeps the orders that could block in their order.
     worker: Crew,
     closers: Crew,
+    stop_pipe: Option<StopPipe>,
 }
 
 impl<'a, S: Service> Attendant<'a, S> {
@@ -52,6 +54,7 @@ impl<'a, S: Service> Attendant<'a, S> {
             changed: Arc::default(),
             worker: Crew::new(1),
             closers: Crew::new(CLOSING_THREADS),
+            stop_pipe: None,
         }
     }
 
@@ -93,10 +96,29 @@ impl<'a, S: Service> Attendant<'a, S> {
         // For a `control` that hangs in the middle of a message.
         link.stream().set_read_timeout(Some(Duration::from_secs(MAX_SILENT_SECONDS.into())))?;
         loop {
-            match link.await_message(MAX_SILENT_SECONDS).and_then(|()| link.receive()) {
+            match self.next_order(link) {
                 Ok((order, descriptors)) => self.obey(order, descriptors)?,
                 Err(error) => return has_ended.try_recv().map_err(|_| error),
             }
+        }
+    }
+
+    /// The pipe is read first, so that no stop in it comes after a later resume.
+    fn next_order(&mut self, link: &Channel) -> io::Result<(ToBroker, Vec<OwnedFd>)> {
+        loop {
+            let has_message =
+                link.await_message_or(self.stop_pipe.as_ref().map(AsFd::as_fd), MAX_SILENT_SECONDS)?;
+            let stopped = self.stop_pipe.as_mut().map(StopPipe::read).unwrap_or_default();
+            self.stop(&stopped);
+            if has_message {
+                return link.receive();
+            }
+        }
+    }
+
+    fn stop(&mut self, ids: &[SandboxId]) {
+        for seat in ids.iter().filter_map(|id| self.roster.find(id)) {
+            self.cut.add(seat.stop());
         }
     }
 
@@ -105,12 +127,11 @@ impl<'a, S: Service> Attendant<'a, S> {
         match order {
             ToBroker::Snapshot(_) => return Err(io::ErrorKind::InvalidData.into()),
             ToBroker::Alive => {}
-            ToBroker::Serve => roster.hub.started.cancel(),
-            ToBroker::Stop(ids) => {
-                for seat in ids.iter().filter_map(|id| roster.find(id)) {
-                    self.cut.add(seat.stop());
-                }
+            ToBroker::Serve => {
+                self.stop_pipe = descriptors.into_iter().next().map(StopPipe::new);
+                roster.hub.started.cancel();
             }
+            ToBroker::Stop(ids) => self.stop(&ids),
             ToBroker::Resume(ids) => {
                 for seat in ids.iter().filter_map(|id| roster.find(id)) {
                     seat.resume();

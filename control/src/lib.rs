@@ -29,6 +29,7 @@ mod shards;
 mod slot;
 mod state;
 mod stop;
+mod stop_pipe;
 mod summary;
 mod supervisor;
 mod telemetry;

@@ -30,6 +30,8 @@ pub(crate) struct Link {
     /// `None` for a broker that something else starts.
     child: Option<Mutex<Child>>,
     pub(crate) pid: Option<u32>,
+    /// The broker's end of its [pipe for stops](crate::stop_pipe), until it has been sent.
+    stop_pipe: Mutex<Option<OwnedFd>>,
     status: Mutex<LinkStatus>,
     changed: Condvar,
 }
@@ -54,6 +56,7 @@ impl Link {
         role: Role,
         channel: Channel,
         child: Option<Child>,
+        stop_pipe: Option<OwnedFd>,
         was_hung: bool,
         notices: Sender<Notice>,
     ) -> io::Result<Arc<Self>> {
@@ -64,6 +67,7 @@ impl Link {
             channel,
             outbox,
             pid: child.as_ref().map(Child::id),
+            stop_pipe: Mutex::new(stop_pipe),
             child: child.map(Mutex::new),
             status: Mutex::new(LinkStatus { is_hung: was_hung, ..LinkStatus::default() }),
             changed: Condvar::new(),
@@ -174,7 +178,7 @@ impl Link {
                 self.change(|status| {
                     status.has_served = true;
                     status.is_hung = false;
-                    self.send(ToBroker::Serve, Vec::new());
+                    self.send(ToBroker::Serve, Vec::from_iter(self.stop_pipe.lock().take().map(Arc::new)));
                 });
             }
             _ => {}

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use outgate_fence::Channel;
 use outgate_trace::SandboxId;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,8 @@ use crate::{Approval, Decider, Edition, Instance, Ruling, Selection, State};
 const PATIENCE: Duration = Duration::from_secs(15);
 /// For an order that has been accepted: a close waits for the last scans, and a reload reads every lockfile.
 pub(crate) const LONG_PATIENCE: Duration = Duration::from_secs(3600);
+/// A `control` that is running accepts a stop far sooner.
+const MOMENT: Duration = Duration::from_millis(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// Each takes a descriptor.
 const MAX_AT_ONCE: usize = 256;
@@ -104,6 +107,11 @@ pub(crate) fn listen<T: DeserializeOwned>(
     std::thread::Builder::new().spawn(listen).map(drop)
 }
 
+fn is_silent_until(channel: &Channel, deadline: Instant) -> bool {
+    let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or_default();
+    poll(&mut [PollFd::new(channel.stream(), PollFlags::IN)], Some(&left)) == Ok(0)
+}
+
 impl Order {
     pub(crate) fn new(task: Task, by: &Decider) -> Self {
         Self { task, by: by.clone() }
@@ -145,6 +153,16 @@ impl<M: Serialize> Errand<'_, M> {
 
     /// One result for each of `instances` that is running. All are told before any is waited for.
     pub(crate) fn to_each<T: DeserializeOwned>(&self, state: &State, instances: &[String]) -> Vec<Result<T>> {
+        self.to_each_or(state, instances, None)
+    }
+
+    /// The same, calling `if_silent` with each instance that has not accepted within a moment.
+    pub(crate) fn to_each_or<T: DeserializeOwned>(
+        &self,
+        state: &State,
+        instances: &[String],
+        mut if_silent: Option<&mut dyn FnMut(&str)>,
+    ) -> Vec<Result<T>> {
         let mut results = Vec::new();
         for some in instances.chunks(MAX_AT_ONCE) {
             let mut waiting = Vec::from_iter(some);
@@ -152,6 +170,14 @@ impl<M: Serialize> Errand<'_, M> {
             let mut deadline = last_reached + self.patience;
             loop {
                 let told: Vec<_> = waiting.drain(..).map(|name| (name, self.tell(state, name))).collect();
+                if let Some(if_silent) = &mut if_silent {
+                    let moment_ends = Instant::now() + MOMENT;
+                    for (name, channel) in &told {
+                        if channel.as_ref().is_ok_and(|channel| is_silent_until(channel, moment_ends)) {
+                            if_silent(name);
+                        }
+                    }
+                }
                 for (name, channel) in told {
                     let was_reached = channel.is_ok();
                     let heard = channel.and_then(|channel| self.hear(&channel, &mut deadline));

@@ -88,7 +88,9 @@ impl Slot {
         } else {
             (Instance::connect(&launch.state, &launch.instance, name)?.into(), None)
         };
-        self.link = Some(Link::open(self.role, channel, child, self.was_hung, notices)?);
+        // Without one, as on a full disk, a stop waits for a hung `control` to be replaced.
+        let stop_pipe = crate::stop_pipe::create(&launch.state, &launch.instance, self.role).ok();
+        self.link = Some(Link::open(self.role, channel, child, stop_pipe, self.was_hung, notices)?);
         self.phase = Phase::Starting;
         self.is_dismissed = false;
         self.is_ending = false;

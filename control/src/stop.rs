@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Error, Result};
@@ -19,8 +18,6 @@ use crate::{Decider, Filter, Instance, Kind, Record, Registry, Standing, State};
 
 /// A stop by label, or of all, also freezes the artifacts of sandboxes that ended this recently.
 const RECENT: Duration = Duration::from_secs(24 * 3600);
-/// If some `control` hasn't answered by then, the stop's files are written without it, for its replacement.
-const MARK_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Selection {
@@ -83,8 +80,8 @@ impl State {
 pub fn switch(state: &State, which: &Selection, stops: bool, by: &Decider) -> Switched {
     let (mut switched, task) = (Switched::default(), if stops { Task::Stop } else { Task::Resume });
     let order = Order::new(task(which.clone()), by);
-    let tell_all = |switched: &mut Switched| {
-        for reply in order.errand().to_each::<Vec<SandboxId>>(state, &Instance::names(state)) {
+    let tell_all = |switched: &mut Switched, if_silent: Option<&mut dyn FnMut(&str)>| {
+        for reply in order.errand().to_each_or::<Vec<SandboxId>>(state, &Instance::names(state), if_silent) {
             match reply {
                 Ok(ids) => switched.sandboxes.extend(ids.iter().map(|id| (id.to_string(), true))),
                 Err(error) => switched.failures.push(error),
@@ -92,21 +89,13 @@ pub fn switch(state: &State, which: &Selection, stops: bool, by: &Decider) -> Sw
         }
     };
     let mut marked_early = Vec::new();
-    std::thread::scope(|scope| {
-        let (answered, has_answered) = mpsc::channel::<()>();
-        let marked = &mut marked_early;
-        let mark_if_slow = move || {
-            if stops && has_answered.recv_timeout(MARK_AFTER) == Err(RecvTimeoutError::Timeout) {
-                *marked = mark_unended(state, which).unwrap_or_default();
-            }
-        };
-        _ = std::thread::Builder::new().spawn_scoped(scope, mark_if_slow);
-        tell_all(&mut switched);
-        drop(answered);
-    });
+    let mut stop_directly = |instance: &str| {
+        marked_early.extend(stop_without_control(state, instance, which).unwrap_or_default())
+    };
+    tell_all(&mut switched, stops.then_some(&mut stop_directly));
     match switch_the_rest(state, (which, by), stops, &marked_early, &mut switched) {
         // One of them may have started since, just too early to see its file.
-        Ok(true) if switched.failures.is_empty() => tell_all(&mut switched),
+        Ok(true) if switched.failures.is_empty() => tell_all(&mut switched, None),
         Ok(_) => {}
         Err(error) => {
             switched.failures.push(error.context("sandboxes that are not running were left as they were"))
@@ -159,12 +148,13 @@ fn recent(registry: &Registry, labels: Vec<(String, String)>) -> Result<Vec<Reco
     Ok(records)
 }
 
-/// Stops, by their files, those that may be served again. Returns their IDs.
-fn mark_unended(state: &State, which: &Selection) -> Result<Vec<SandboxId>> {
+/// Has the instance's brokers cut its sandboxes off, and writes their files for its next `control`. Returns their IDs.
+fn stop_without_control(state: &State, instance: &str, which: &Selection) -> Result<Vec<SandboxId>> {
     let Some(registry) = Registry::existing(state)? else { return Ok(Vec::new()) };
     let records = candidates(&registry, which, true)?;
-    let unended = records.iter().filter(|record| record.ended.is_none() && !record.stopped);
-    let ids = Vec::from_iter(unended.filter_map(|record| record.id.parse().ok()));
+    let its_own = records.iter().filter(|record| record.instance.as_deref() == Some(instance));
+    let ids = Vec::from_iter(its_own.filter_map(|record| record.id.parse().ok()));
+    crate::stop_pipe::send(state, instance, &ids);
     state.set_stopped(&ids, true)?;
     Ok(ids)
 }

@@ -74,12 +74,17 @@ impl Channel {
     ///
     /// The seconds are counted one by one, so that a pause of the whole machine counts as one.
     pub fn await_message(&self, seconds: u32) -> io::Result<()> {
+        self.await_message_or(None, seconds).map(drop)
+    }
+
+    /// The same, but it also returns, with `false`, if only `other` has something to read.
+    pub fn await_message_or(&self, other: Option<BorrowedFd<'_>>, seconds: u32) -> io::Result<bool> {
         let second = Timespec { tv_sec: 1, tv_nsec: 0 };
+        let own = self.0.as_fd();
+        let mut both = [own, other.unwrap_or(own)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         for _ in 0..seconds {
-            if rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&second)))?
-                > 0
-            {
-                return Ok(());
+            if rustix::io::retry_on_intr(|| poll(&mut both, Some(&second)))? > 0 {
+                return Ok(!both[0].revents().is_empty());
             }
         }
         Err(io::Error::new(io::ErrorKind::TimedOut, format!("it was silent for {seconds} seconds")))

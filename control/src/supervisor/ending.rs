@@ -116,6 +116,7 @@ impl Control {
                 "some uploads stay unscanned or unreleased; `outgate artifacts list` scans them"
             ));
         }
+        crate::stop_pipe::remove_all(&self.launch.state, &self.launch.instance);
         while !self.stopper.files.is_idle() {
             std::thread::sleep(Duration::from_millis(1));
         }

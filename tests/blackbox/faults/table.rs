@@ -23,7 +23,7 @@ fn look_up_without_retry(up: &Up, count: usize) {
 }
 
 fn holds_under(fault: &Fault) {
-    let (world, up, script) = appliance_for_faults();
+    let (world, up, script) = appliance_for_faults(fault);
     let (mut tunnel, mut origin) = script.tunnel(up.from(STOPPED));
     origin.take(Peer::hello().len());
     let (mut download, mut source) = script.tunnel(up.from(BYSTANDER));
@@ -74,7 +74,7 @@ fn hundreds_of_closes() {
 }
 
 #[test]
-#[ignore = "needs root and strace"]
+#[ignore = "needs strace"]
 fn hundreds_of_closes_on_a_slow_disk() {
     holds_under(&SLOW_DISK);
 }

@@ -106,7 +106,7 @@ fn processor_ticks(pid: u32) -> u64 {
 
 #[test]
 fn json_bombs_take_bounded_memory_and_a_stop_ends_their_work() {
-    let (world, up, _script) = appliance_for_faults();
+    let (world, up, _script) = appliance_for_faults(&JSON_BOMBS);
     world.open(HOSTILE, "hostile");
     let post = json_bomb(&up);
     let statuses: Vec<_> = std::thread::scope(|scope| {
@@ -165,7 +165,7 @@ fn a_database_that_fails_is_outgates_failure() {
 }
 
 fn tighter_policy_goes_in_under(fault: &Fault) {
-    let (world, up, script) = appliance_for_faults();
+    let (world, up, script) = appliance_for_faults(fault);
     world.write("requirements.txt", format!("a==1 --hash=sha256:{}\n", "0".repeat(64)));
     let with_pins =
         format!("{}[packages]\nlockfiles = ['requirements.txt']\n{REGISTRIES}", world.read("outgate.toml"));
@@ -235,4 +235,19 @@ fn with_a_hung_broker_of_its_own_only_a_withdrawal_is_reported_as_incomplete() {
     world.outgate("sandbox close box").exits(3).says("once dns-resolver is back");
     kill(brokers[0].child.id(), Signal::CONT);
     world.close("box");
+}
+
+#[test]
+fn a_stop_reaches_the_brokers_past_a_hung_control() {
+    let (world, up, script) = appliance_for_faults(&HUNG_CONTROL);
+    let (_tunnel, mut origin) = script.tunnel(up.from(STOPPED));
+    origin.take(Peer::hello().len());
+    kill(up.pid("control"), Signal::STOP);
+    let _stopping = Process::start(world.command("stop stopped"));
+    assert_eq!(origin.rest(), b"");
+    // Had the broker only noticed the silence, the reason would be `control-lost`.
+    let end = eventually("the stream's end", || {
+        world.events_of("stopped", FETCH).into_iter().find(|event| event["event"] == "fetch.end")
+    });
+    assert_eq!(end["reason"], "sandbox-stopped");
 }

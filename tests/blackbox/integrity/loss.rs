@@ -5,7 +5,6 @@ use std::io::Write;
 use rustix::process::Signal;
 
 use super::*;
-use crate::support::faults::inject;
 
 fn two_sandboxes() -> (World, Up) {
     let world = World::new();
@@ -62,13 +61,20 @@ fn a_sandbox_whose_file_is_removed_rotated_or_emptied_is_refused_alone() {
     }
 }
 
+/// The process's flushes of this file fail, until what this returns is dropped.
+fn fail_flushes(world: &World, pid: u32, file: &str) -> Process {
+    let mut strace = std::process::Command::new("strace");
+    strace.args(["-fqq", "-o", "/dev/null", "-etrace=fdatasync", "-einject=fdatasync:error=EIO"]);
+    strace.args(["-p", &pid.to_string(), "-P"]).arg(world.path(file)).current_dir(world.path(""));
+    Process::start(strace)
+}
+
 #[test]
 #[ignore = "needs root and strace"]
 fn a_flush_that_failed_once_is_never_tried_into_a_success() {
     for (role, file) in [(FETCH, "trace/fetch-broker"), ("control", "heads")] {
         let (world, mut up) = two_sandboxes();
-        let tracer =
-            inject(&world, up.pid(role), "fdatasync", "error=EIO", Some(&format!("state/{file}/box.jsonl")));
+        let tracer = fail_flushes(&world, up.pid(role), &format!("state/{file}/box.jsonl"));
         await_refusal(&up);
         drop(tracer);
         world.event("control", "evidence-lost");

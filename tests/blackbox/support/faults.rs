@@ -26,11 +26,12 @@ pub(crate) struct Fault {
     pub(crate) begin: fn(&World, &Up) -> Box<dyn Any>,
     /// Whether it ends with a process being replaced, which is an outage in every receipt.
     pub(crate) is_an_outage: bool,
+    pub(crate) has_slow_disk: bool,
 }
 
 impl Fault {
-    const fn new(name: &'static str, begin: fn(&World, &Up) -> Box<dyn Any>) -> Self {
-        Self { name, begin, is_an_outage: false }
+    pub(crate) const fn new(name: &'static str, begin: fn(&World, &Up) -> Box<dyn Any>) -> Self {
+        Self { name, begin, is_an_outage: false, has_slow_disk: false }
     }
 }
 
@@ -38,7 +39,7 @@ pub(crate) const LOCKED_DATABASE: Fault =
     Fault::new("a locked database, with an open waiting", lock_database);
 pub(crate) const MASS_EXPIRY: Fault = Fault::new("300 sandboxes expiring", expire_many);
 pub(crate) const SLOW_DISK: Fault =
-    Fault::new("the same, with 50 ms for each flush", expire_many_on_a_slow_disk);
+    Fault { has_slow_disk: true, ..Fault::new("the same, with 50 ms for each flush", expire_many) };
 pub(crate) const HUNG_CREDENTIAL: Fault =
     Fault::new("a credential's file that can't be opened", hang_credential);
 pub(crate) const JSON_BOMBS: Fault = Fault::new("40 gzipped JSON bodies of 30 MB at a time", post_json_bombs);
@@ -51,15 +52,25 @@ pub(crate) const HUNG_CONTROL: Fault =
     Fault { is_an_outage: true, ..Fault::new("a hung control", |_, up| hang(up, "control")) };
 
 /// An appliance with the sandboxes `stopped` and `bystander`, and the origin that the first has a tunnel to.
-pub(crate) fn appliance_for_faults() -> (World, Up, Script) {
+pub(crate) fn appliance_for_faults(fault: &Fault) -> (World, Up, Script) {
     let mut world = World::new();
     let script = scripted(&mut world);
     world.write("secret", "0123456789abcdef");
-    let up = world.appliance(&format!(
+    world.set_policy(&format!(
         "{ALLOW_OK}{}deny_json = {{ '**.type' = ['url'] }}\n[upload]\n[credentials.key]\nfrom_file = 'secret'
         [[fetch.allow]]\nhost = 'b.ok.test'\ncredential = 'key'",
         format_args!("{}[[fetch.allow]]\nhost = 'a.ok.test'\n", Script::RULE)
     ));
+    let mut command = world.command("up --json");
+    if fault.has_slow_disk {
+        let flushes = "fsync,fdatasync,syncfs";
+        let mut strace = Command::new("strace");
+        strace.args(["-Dfqq", "--seccomp-bpf", "-o", "/dev/null"]).current_dir(world.path(""));
+        strace.args([format!("-etrace={flushes}"), format!("-einject={flushes}:delay_enter=50000")]);
+        strace.arg(OUTGATE).args(command.get_args());
+        command = strace;
+    }
+    let up = Up::start(command);
     world.open(STOPPED, "stopped");
     world.open(BYSTANDER, "bystander");
     (world, up, script)
@@ -107,46 +118,15 @@ fn lock_database(world: &World, _: &Up) -> Box<dyn Any> {
     Box::new((database, Process::start(world.command("sandbox open --id waiting"))))
 }
 
-fn expire_many(world: &World, up: &Up) -> Box<dyn Any> {
-    open_many(up);
-    await_expiries(world);
-    Box::new(())
-}
-
-fn expire_many_on_a_slow_disk(world: &World, up: &Up) -> Box<dyn Any> {
-    open_many(up);
-    let roles = ["control", "dns-resolver", FETCH, "pkg-broker", "upload-broker"];
-    let tracers =
-        roles.map(|role| inject(world, up.pid(role), "fsync,fdatasync,syncfs", "delay_enter=50000", None));
-    await_expiries(world);
-    Box::new(tracers)
-}
-
 /// They all expire at one moment.
-fn open_many(up: &Up) {
+fn expire_many(world: &World, up: &Up) -> Box<dyn Any> {
     let end = Instant::now() + Duration::from_secs(12);
     for number in 0..300 {
         let ttl = end.saturating_duration_since(Instant::now()).as_millis().max(1);
         up.ask("POST /v1/sandboxes", json!({ "id": format!("brief-{number}"), "ttl": format!("{ttl}ms") }));
     }
-}
-
-fn await_expiries(world: &World) {
     eventually("the first receipt", || (!world.stored("receipts").is_empty()).then_some(()));
-}
-
-/// Has `strace` do `what` to these system calls of the process, or only to those on one file.
-pub(crate) fn inject(world: &World, pid: u32, calls: &str, what: &str, file: Option<&str>) -> Process {
-    let mut strace = Command::new("strace");
-    strace.args(["-fqq", "-o", "/dev/null", "-p", &pid.to_string()]).current_dir(world.path(""));
-    strace.args([format!("-etrace={calls}"), format!("-einject={calls}:{what}")]);
-    strace.args(file.map(|file| format!("-P{}", world.path(file).display())));
-    let tracer = Process::start(strace);
-    let is_traced = |task: PathBuf| {
-        !fs::read_to_string(task.join("status")).is_ok_and(|text| text.contains("TracerPid:\t0"))
-    };
-    eventually("strace", || entries(format!("/proc/{pid}/task")).into_iter().all(is_traced).then_some(()));
-    tracer
+    Box::new(())
 }
 
 /// Opening a file waits for the holder of its lease, as it would for a mount that hangs.
