@@ -66,7 +66,11 @@ pub(crate) fn appliance_for_faults(fault: &Fault) -> (World, Up, Script) {
         let flushes = "fsync,fdatasync,syncfs";
         let mut strace = Command::new("strace");
         strace.args(["-Dfqq", "--seccomp-bpf", "-o", "/dev/null"]).current_dir(world.path(""));
-        strace.args([format!("-etrace={flushes}"), format!("-einject={flushes}:delay_enter=50000")]);
+        // strace stops a thread at every call until that has made a traced one, and each thread begins with this.
+        strace.args([
+            format!("-etrace={flushes},set_robust_list"),
+            format!("-einject={flushes}:delay_enter=50000"),
+        ]);
         strace.arg(OUTGATE).args(command.get_args());
         command = strace;
     }
