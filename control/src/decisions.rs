@@ -135,13 +135,8 @@ impl DecisionLog {
 
     /// All of them, once it is known that none has been removed.
     pub(crate) fn read_whole(mut self, registry: &Registry) -> Result<Vec<Decided<SignedDecision>>> {
-        let before = registry.anchors(&self.id, 0)?;
-        let decisions = self.read_on()?;
-        if let Some((_, chain)) = &self.chain {
-            check_anchors(chain, &before, &registry.anchors(&self.id, 0)?, 0, &self.state.database())
-                .map_err(|problem| altered(&self.id, &problem))?;
-        }
-        Ok(decisions)
+        let Some((_, chain)) = &mut self.chain else { return Ok(Vec::new()) };
+        registry.read_decisions(&self.id, chain)?.map_err(|problem| altered(&self.id, &problem))
     }
 
     pub(crate) fn lock(&self) -> Result<WriteLock> {
@@ -191,7 +186,7 @@ fn altered(id: &SandboxId, problem: &Problem) -> anyhow::Error {
 }
 
 /// The database's digest of one line.
-pub(crate) struct Anchor {
+struct Anchor {
     head: Head,
     /// Otherwise the line was about to be written, and a crash may have come between.
     is_written: bool,
@@ -199,7 +194,7 @@ pub(crate) struct Anchor {
 
 /// Checks the chain's lines from `first` on. `before` was read before the chain, and `after` after it, so a
 /// decision that is being made meanwhile is no mismatch.
-pub(crate) fn check_anchors(
+fn check_anchors(
     chain: &DecisionChain,
     before: &[Anchor],
     after: &[Anchor],
@@ -226,8 +221,22 @@ pub(crate) fn check_anchors(
 }
 
 impl Registry {
+    /// Reads the chain, and checks all of it against the rows. The outer error is the database's.
+    pub(crate) fn read_decisions(
+        &self,
+        id: &SandboxId,
+        chain: &mut DecisionChain,
+    ) -> Result<Result<Vec<Decided<SignedDecision>>, Problem>> {
+        let before = self.anchors(id, 0)?;
+        let read = chain.read_on();
+        let after = self.anchors(id, 0)?;
+        Ok(read.and_then(|decisions| {
+            check_anchors(chain, &before, &after, 0, &self.state.database()).map(|()| decisions)
+        }))
+    }
+
     /// From line `first` on, in order.
-    pub(crate) fn anchors(&self, id: &SandboxId, first: u64) -> Result<Vec<Anchor>> {
+    fn anchors(&self, id: &SandboxId, first: u64) -> Result<Vec<Anchor>> {
         let mut query = self.database.prepare_cached(
             "SELECT seq, sha256, is_written FROM decisions WHERE sandbox = ? AND seq >= ? ORDER BY seq",
         )?;

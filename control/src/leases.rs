@@ -159,7 +159,7 @@ impl Registry {
         let (change, id) = (self.database.unchecked_transaction()?, id.as_str());
         change.execute(
             "UPDATE sandboxes SET sealed = ?2, instance = NULL, purge_after = ?3, ended = ?5,
-             kind = iif(kind = 'up', ?4, kind)             WHERE id = ?1",
+             kind = iif(kind = 'up', ?4, kind) WHERE id = ?1",
             params![
                 id,
                 is_sealed,

@@ -136,7 +136,7 @@ pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Decider) -> Re
 
 /// Keeps an attached sandbox open for another `limits.lease_timeout`.
 pub fn hold_attached(state: &State, appliance: &str, id: &SandboxId, sockets: &[OwnedFd]) -> Result<()> {
-    let order = Order::new(Task::HoldAttached(id.clone()), &Decider { operator: String::new(), note: None });
+    let order = Order::anonymous(Task::HoldAttached(id.clone()));
     let descriptors = Vec::from_iter(sockets.iter().map(AsFd::as_fd));
     Errand { descriptors: &descriptors, ..order.errand() }.to_one(state, appliance)
 }

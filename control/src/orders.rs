@@ -117,6 +117,11 @@ impl Order {
         Self { task, by: by.clone() }
     }
 
+    /// An order that leaves no event, and so names no operator.
+    pub(crate) fn anonymous(task: Task) -> Self {
+        Self { task, by: Decider { operator: String::new(), note: None } }
+    }
+
     pub(crate) fn errand(&self) -> Errand<'_, Self> {
         Errand {
             socket: CONTROL,
@@ -267,8 +272,7 @@ mod tests {
         let take = move |_: Order, _, caller| heard.send(caller).is_ok();
         listen(Instance::bind(&state, "one", CONTROL).unwrap(), take).unwrap();
 
-        let order =
-            Order::new(Task::Resume(Selection::All), &Decider { operator: String::new(), note: None });
+        let order = Order::anonymous(Task::Resume(Selection::All));
         let errand = Errand { patience: RETRY_PAUSE, ..order.errand() };
         let channel = errand.tell(&state, "one").unwrap();
         let reply = errand.hear(&channel, &mut Instant::now()).unwrap();

@@ -13,12 +13,9 @@ use outgate_trace::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::decisions::check_anchors;
 use crate::orders::{Errand, Order, Task};
 use crate::supervisor::GRANT_EVENTS;
-use crate::{
-    Approval, ApprovalStatus, Catalogue, Decider, Record, Registry, SignedDecision, Standing, State,
-};
+use crate::{Approval, ApprovalStatus, Catalogue, Record, Registry, SignedDecision, Standing, State};
 
 /// In `sandbox.open`. From 2 on, every decision about the sandbox is signed, and unsigned rows count for nothing.
 pub(crate) const EVIDENCE_VERSION: u64 = 2;
@@ -88,15 +85,14 @@ pub fn verify(
 ) -> Result<Verification> {
     let found = verify_once(state, id, record, key, depth)?;
     // It may have been resumed, or paused, since its record was read.
-    let now = record
-        .filter(|_| !found.status.is_whole())
-        .map(|_| Registry::look_up(state, id))
-        .transpose()?
-        .flatten();
-    match now.filter(|now| record.is_some_and(|before| before.status != now.status)) {
-        Some(now) => verify_once(state, id, Some(&now), key, depth),
-        None => Ok(found),
+    if let Some(before) = record
+        && !found.status.is_whole()
+        && let Some(now) = Registry::look_up(state, id)?
+        && now.status != before.status
+    {
+        return verify_once(state, id, Some(&now), key, depth);
     }
+    Ok(found)
 }
 
 fn verify_once(
@@ -132,14 +128,8 @@ fn verify_once(
     }
 
     let registry = Registry::open(state)?;
-    let anchors = registry.anchors(id, 0)?;
-    let mut chain = DecisionChain::new(&evidence, id, key);
-    match chain.read_on::<SignedDecision>() {
-        Ok(decisions) => {
-            let checked = check_anchors(&chain, &anchors, &registry.anchors(id, 0)?, 0, &state.database());
-            checked.err().into_iter().for_each(|problem| found.add(problem));
-            decisions.into_iter().for_each(|decided| repeated.add_late(decided.what));
-        }
+    match registry.read_decisions(id, &mut DecisionChain::new(&evidence, id, key))? {
+        Ok(decisions) => decisions.into_iter().for_each(|decided| repeated.add_late(decided.what)),
         Err(problem) => found.add(problem),
     }
     if depth == Depth::Everything && found.status != Status::Altered {
@@ -173,8 +163,7 @@ fn attestation(
     depth: Depth,
 ) -> Option<Attestation> {
     let nonce = random_hex(16).ok()?;
-    let order =
-        Order::new(Task::Attest(id.clone(), nonce.clone()), &Decider { operator: String::new(), note: None });
+    let order = Order::anonymous(Task::Attest(id.clone(), nonce.clone()));
     let errand = match depth {
         Depth::Signed => Errand { to_reach: BRIEF_WAIT, patience: BRIEF_WAIT, ..order.errand() },
         Depth::Everything => order.errand(),

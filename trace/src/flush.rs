@@ -6,12 +6,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::Problem;
+
 /// Each flush waits for the device, so past this many one flush of the whole file system is quicker.
 const ONE_BY_ONE: usize = 16;
 
 /// An error which says that a file of evidence no longer holds what was written to it.
 pub(crate) fn lost(path: &Path, what: impl Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("{}: {what}", path.display()))
+    Problem::new(path, 0, what.to_string()).into()
 }
 
 /// Fails with a loss if a file of evidence is no longer there.
@@ -32,10 +34,6 @@ pub struct Unflushed {
 }
 
 impl Unflushed {
-    pub fn at(path: PathBuf) -> Self {
-        Self { path, file: None }
-    }
-
     /// The kernel drops the pages that it couldn't write, and a second try succeeds without them. So a
     /// failure here is a loss.
     pub fn flush(&self) -> io::Result<()> {

@@ -7,7 +7,7 @@ use crate::chain::{NOT_AN_EVENT, follow};
 use crate::digest::sha256_digits;
 use crate::line::{Line, lasting_fields};
 use crate::line_file::LineFile;
-use crate::{Entry, Event, Evidence, Head, Outcome, Role, SandboxId, Unflushed};
+use crate::{Entry, Event, Evidence, Head, Outcome, Problem, Role, SandboxId, Unflushed};
 
 const MAX_WAITING_BYTES: usize = 64 << 10;
 
@@ -207,5 +207,5 @@ impl Writer {
 }
 
 fn altered(path: &Path, line: u64, what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("{}:{line}: {what}", path.display()))
+    Problem::new(path, line, what).into()
 }

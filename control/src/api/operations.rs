@@ -14,7 +14,7 @@ use super::reply::{Answer, Body, JSON, Note, Operator, aside, json, typed};
 use crate::orders::{Errand, Order, Task};
 use crate::supervisor::Status;
 use crate::telemetry::{self, METRICS_TYPE};
-use crate::{Decider, Desk, Registry};
+use crate::{Desk, Registry};
 
 /// A probe wants to hear that `control` is away, not to wait for it.
 const TO_REACH: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const MIN_FREE_BYTES: u64 = 1 << 20;
 
 fn status(desk: &Desk) -> Result<Status> {
-    let order = Order::new(Task::Status, &Decider { operator: String::new(), note: None });
+    let order = Order::anonymous(Task::Status);
     let errand = Errand { to_reach: TO_REACH, patience: PATIENCE, ..order.errand() };
     errand.to_one(&desk.state, &desk.instance)
 }

@@ -1,5 +1,6 @@
 //! Closes one of many sandboxes: the brokers let go, the last uploads are scanned, and the trace is sealed.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -27,6 +28,12 @@ pub(super) struct Closing {
     pub(super) patience_ends: Option<SystemTime>,
     callers: Vec<Caller>,
     began: Instant,
+}
+
+impl Closing {
+    fn new(detail: Detail, waiting: Vec<Role>, patience_ends: Option<SystemTime>) -> Self {
+        Self { detail, waiting, patience_ends, callers: Vec::new(), began: Instant::now() }
+    }
 }
 
 #[derive(Default)]
@@ -92,14 +99,7 @@ impl Control {
     /// It cuts first, whatever can be written.
     pub(super) fn begin_closing(&mut self, id: &SandboxId, detail: Detail) {
         let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.closing.is_none()) else { return };
-        let waiting = Role::BROKERS.into();
-        tenant.closing = Some(Closing {
-            detail: detail.clone(),
-            waiting,
-            patience_ends: None,
-            callers: Vec::new(),
-            began: Instant::now(),
-        });
+        tenant.closing = Some(Closing::new(detail.clone(), Role::BROKERS.into(), None));
         self.tell_all(ToBroker::Close(id.clone()));
         self.schedule(id);
         let unstored = self.closings.unstored.clone();
@@ -122,16 +122,11 @@ impl Control {
     pub(super) fn answer_stalled_closes(&mut self) {
         for slot in self.slots.iter().filter(|slot| slot.phase != Phase::Serving) {
             for tenant in self.tenants.values_mut() {
-                let is_stalled = |closing: &&mut Closing| {
-                    closing.waiting.contains(&slot.role) && closing.began.elapsed() > BROKER_TIMEOUT
-                };
-                for caller in tenant
-                    .closing
-                    .as_mut()
-                    .filter(is_stalled)
-                    .into_iter()
-                    .flat_map(|closing| closing.callers.drain(..))
-                {
+                let Some(closing) = &mut tenant.closing else { continue };
+                if !closing.waiting.contains(&slot.role) || closing.began.elapsed() <= BROKER_TIMEOUT {
+                    continue;
+                }
+                for caller in closing.callers.drain(..) {
                     let why =
                         format!("{} is cut off, and will be closed once {} is back", tenant.id, slot.role);
                     caller.answer(Err(Failure::Incomplete(why)));
@@ -232,20 +227,13 @@ impl Control {
         if sealed.is_ok() || tenant.is_unsealable() {
             self.counts.closed += 1;
             self.shipper.finish(&id, tenant.heads.head(Role::Control).seq);
-            return self.store_end(id, sealed);
+            return self.read_lockfiles_at_end(id, sealed);
         }
         // It stays on record as closing, so the next `control` tries again.
         if self.ending.is_some() {
             return self.answer_closers(&id, sealed);
         }
-        let patience_ends = Some(SystemTime::now() + SEAL_RETRY);
-        let closing = Some(Closing {
-            detail,
-            waiting: Vec::new(),
-            patience_ends,
-            callers: Vec::new(),
-            began: Instant::now(),
-        });
+        let closing = Some(Closing::new(detail, Vec::new(), Some(SystemTime::now() + SEAL_RETRY)));
         self.tenants.insert(id.clone(), Tenant { closing, ..tenant });
         self.schedule(&id);
         self.answer_closers(
@@ -254,8 +242,8 @@ impl Control {
         );
     }
 
-    /// Stores that it has ended, and what it left in the lockfiles that it was opened with.
-    fn store_end(&mut self, id: SandboxId, sealed: Result<()>) {
+    /// Finds what it left in the lockfiles that it was opened with, and then stores its end.
+    fn read_lockfiles_at_end(&mut self, id: SandboxId, sealed: Result<()>) {
         let watched = id.clone();
         self.with_database(
             move |registry| registry.watches_of(&watched).unwrap_or_default(),
@@ -266,24 +254,26 @@ impl Control {
                 };
                 let read = move || Vec::from_iter(watches.into_iter().map(digest));
                 control.in_background(&control.sealers, read, move |control, lockfiles| {
-                    let retention = control.current.policy().trace_retention;
-                    let ended = id.clone();
-                    let is_sealed = sealed.is_ok();
-                    let store = move |registry: &Registry| {
-                        for (path, now) in &lockfiles {
-                            registry.settle(ended.as_str(), path, Some(now))?;
-                        }
-                        registry.end(&ended, is_sealed, retention)
-                    };
-                    control.store(store, move |control, stored| {
-                        control.answer_closers(
-                            &id,
-                            sealed.and(stored.context(Incomplete::unstored("it is closed"))),
-                        );
-                    });
+                    control.store_end(id, sealed, lockfiles);
                 });
             },
         );
+    }
+
+    /// Stores that it has ended, with each lockfile's digest, and answers those who closed it.
+    fn store_end(&mut self, id: SandboxId, sealed: Result<()>, lockfiles: Vec<(PathBuf, String)>) {
+        let retention = self.current.policy().trace_retention;
+        let ended = id.clone();
+        let is_sealed = sealed.is_ok();
+        let store = move |registry: &Registry| {
+            for (path, now) in &lockfiles {
+                registry.settle(ended.as_str(), path, Some(now))?;
+            }
+            registry.end(&ended, is_sealed, retention)
+        };
+        self.store(store, move |control, stored| {
+            control.answer_closers(&id, sealed.and(stored.context(Incomplete::unstored("it is closed"))));
+        });
     }
 
     fn answer_closers(&mut self, id: &SandboxId, result: Result<()>) {

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use outgate_brokers::link::Admission;
 use outgate_policy::{Listen, Policy, Profile};
 use outgate_trace::{
-    Entry, Evidence, HeadLog, Role, SandboxId, SigningKey, Stamp, When, Writer, check_exists,
+    Entry, Evidence, HeadLog, Problem, Role, SandboxId, SigningKey, Stamp, When, Writer, check_exists,
 };
 
 use super::closing::Closing;
@@ -120,10 +120,7 @@ impl Tenant {
             let decisions = evidence.decisions_file(&self.id);
             check_exists(&decisions)?;
             if decisions.metadata()?.len() == 0 {
-                return Err(io::Error::new(
-                    io::ErrorKind::InvalidData,
-                    format!("{} was emptied", decisions.display()),
-                ));
+                return Err(Problem::new(&decisions, 0, "it was emptied").into());
             }
         }
         let mut written = Role::BROKERS.into_iter().filter(|role| self.heads.head(*role).seq > 0);

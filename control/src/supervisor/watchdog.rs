@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::log;
 
-/// The loop does nothing that takes a hundredth of this, unless a write to a trace hangs.
+/// How long the loop may stand still. It waits for no flush, so only a write that hangs should come near this.
 const MAX_STALLED_SECONDS: u32 = 30;
 
 /// It watches until it is dropped.
