@@ -31,7 +31,7 @@ impl Reason {
     /// Whether Outgate itself said no. Otherwise something failed, or what was asked for doesn't exist.
     pub fn is_denial(self) -> bool {
         !matches!(self.fault(), Fault::Upstream | Fault::Broker)
-            && !matches!(self, Self::PackageNotFound | Self::NoSuchHost)
+            && !matches!(self, Self::PackageNotFound | Self::PackageWithheld | Self::NoSuchHost)
     }
 }
 
@@ -131,6 +131,7 @@ reasons! {
     TooSlow "too-slow" Sandbox 408,
     ClientGone "client-gone" Sandbox 400,
     PackageNotFound "package-not-found" Sandbox 404,
+    PackageWithheld "package-withheld" Sandbox 502,
     NoSuchHost "no-such-host" Sandbox 502,
     BudgetExhausted "budget-exhausted" Budget 403,
     TooManyNames "too-many-names" Budget 403,

@@ -66,7 +66,7 @@ impl PkgBroker {
         }
         if apt::is_root(path) && !has_pinned_root {
             let permit = self.permit_unpinned(by_path, registry, path, "").await?;
-            return match self.root(ask.source(&permit), path).await.transpose() {
+            return match self.root(ask.unpinned_source(&permit), path).await.transpose() {
                 Some(wanted) => self.deliver(ask, wanted, Basis::FirstUse, permit).await,
                 None => Ok(absent(&permit)),
             };

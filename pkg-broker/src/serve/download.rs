@@ -47,7 +47,7 @@ impl PkgBroker {
         // Elsewhere a version is only looked for in the listing, but for go it goes upstream too.
         let version = if id.ecosystem == Ecosystem::Go { id.version.as_str() } else { "" };
         let permit = self.permit_unpinned(entry, ask.registry, &id.name, version).await?;
-        let wanted = self.depot.wanted_unpinned(ask.source(&permit), &id).await;
+        let wanted = self.depot.wanted_unpinned(ask.unpinned_source(&permit), &id).await;
         self.deliver(ask, wanted, Basis::FirstUse, permit).await
     }
 

@@ -73,9 +73,10 @@ impl PkgBroker {
             Reach::Everything if !is_pinned => self.permit_unpinned(entry, registry, name, "").await?,
             _ => self.permit(entry.reason("pinned")).await?,
         };
+        let source = if is_pinned { ask.source(&permit) } else { ask.unpinned_source(&permit) };
         let offer = self
             .depot
-            .offer(ask.source(&permit), name, reach)
+            .offer(source, name, reach)
             .await
             .map_err(|refusal| end_with(&permit, ask, name, refusal))?;
         if !matches!(reach, Reach::Pins) {
@@ -141,7 +142,7 @@ impl PkgBroker {
         }
         let permit = self.permit_unpinned(entry, registry, name, version).await?;
         let resolve = async {
-            let listed = self.depot.supply.go_version(ask.source(&permit), name, query).await?;
+            let listed = self.depot.supply.go_version(ask.unpinned_source(&permit), name, query).await?;
             let listed =
                 listed.ok_or_else(|| supply::not_found(&package_url(Ecosystem::Go, name, version)))?;
             self.depot.judge_age_as(

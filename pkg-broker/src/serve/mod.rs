@@ -106,7 +106,12 @@ struct Ask<'a> {
 
 impl Ask<'_> {
     fn source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
-        Source { registry: self.registry, recorded: permit.recorded() }
+        Source { registry: self.registry, recorded: permit.recorded(), sandbox_chose_name: false }
+    }
+
+    /// The same, for looking up something that has no pin.
+    fn unpinned_source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
+        Source { sandbox_chose_name: true, ..self.source(permit) }
     }
 }
 

@@ -46,11 +46,13 @@ type Place = (Scheme, Destination);
 pub(crate) struct Source<'a> {
     pub(crate) registry: &'a Registry,
     pub(crate) recorded: &'a Recorded,
+    /// Whether what is asked for has no pin, so that the sandbox may have made it up.
+    pub(crate) sandbox_chose_name: bool,
 }
 
 impl<'a> Source<'a> {
     pub(crate) fn for_operator(registry: &'a Registry) -> Self {
-        Self { registry, recorded: const { &Recorded::not_for_a_sandbox() } }
+        Self { registry, recorded: const { &Recorded::not_for_a_sandbox() }, sandbox_chose_name: false }
     }
 }
 
@@ -198,7 +200,7 @@ impl Upstream {
                 (status, Some(next)) if status.is_redirection() => url = next,
                 (status, _) => {
                     self.pacing.heed(&place.1, response.headers());
-                    return Err(turned_away(source.registry, &url, status));
+                    return Err(turned_away(source, &url, status));
                 }
             }
         }
@@ -207,7 +209,7 @@ impl Upstream {
 
     async fn send(
         &self,
-        Source { registry, recorded }: Source<'_>,
+        Source { registry, recorded, .. }: Source<'_>,
         place: &Place,
         url: &Url,
         accept: Option<&str>,
@@ -294,7 +296,8 @@ async fn drain<S: Sink>(mut body: Incoming, mut sink: S, url: &Url) -> Result<S,
     Ok(sink)
 }
 
-fn turned_away(registry: &Registry, url: &Url, status: StatusCode) -> Setback {
+fn turned_away(source: Source<'_>, url: &Url, status: StatusCode) -> Setback {
+    let registry = source.registry;
     let mut refusal = failed(url, &format!("answered {status}"));
     if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
         refusal.fix = match &registry.credential {
@@ -303,6 +306,12 @@ fn turned_away(registry: &Registry, url: &Url, status: StatusCode) -> Setback {
             }
             None => format!("if it is private, name a credential in [{}]", registry.id),
         };
+        // Some registries answer so for a name that they lack. It is no 404, or a client would go on to a public index.
+        let is_bad_credential = status == StatusCode::UNAUTHORIZED && registry.credential.is_some();
+        if source.sandbox_chose_name && !is_bad_credential {
+            refusal.reason = Reason::PackageWithheld;
+            refusal.fix = format!("check the package's name; {}", refusal.fix);
+        }
     }
     let is_busy = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT);
     Setback { refusal, may_pass: is_busy || status.is_server_error() }

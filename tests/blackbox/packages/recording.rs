@@ -206,3 +206,42 @@ fn a_version_that_npm_resolved_but_did_not_download_is_listed_in_the_replay() {
     assert!(shown.contains("2.0.0") && up.package(LISTINGS[2]).text() == shown);
     assert_eq!(verdict(&up.package(&FILES[2].0.replace("1.0.0", "2.0.0"))), "package-not-pinned");
 }
+
+#[test]
+fn a_registry_that_withholds_a_made_up_name_has_had_no_outage() {
+    const CREDENTIAL: &str =
+        "[credentials.corp]\nfrom_file = 'token'\nheader = 'Authorization'\nformat = 'Bearer {}'\n";
+    let world = stocked();
+    world.write("token", "the-right-one");
+    for (path, status) in [
+        ("/index/ma/de/made-up", 401),
+        ("/simple/made-up/", 403),
+        ("/simple/tidy/", 403),
+        ("/made-up", 403),
+        ("/expired", 401),
+    ] {
+        world.registry.origin.serve(path, Reply::status(status));
+    }
+    for path in ["/made.test/up/@v/v1.0.0.info", "/debian/dists/made-up/InRelease"] {
+        world.origin.serve(path, Reply::status(403));
+    }
+    let policy = tables("unpinned = 'record'").replace("npm.test/' }", "npm.test/', credential = 'corp' }");
+    let others = "go = { url = 'https://a.ok.test/' }\napt = { url = 'http://ok.test/debian/' }";
+    let up = world.up(&format!("{policy}{others}\n{CREDENTIAL}"));
+    for (path, expected) in [
+        ("/cargo/ma/de/made-up", "package-withheld"),
+        ("/pypi/simple/made-up/", "package-withheld"),
+        ("/npm/made-up", "package-withheld"),
+        ("/npm/made-up/-/made-up-1.0.0.tgz", "package-withheld"),
+        ("/go/made.test/up/@v/v1.0.0.info", "package-withheld"),
+        ("/apt/dists/made-up/InRelease", "package-withheld"),
+        // The registry turns down the policy's credential, or a name that the operator pinned.
+        ("/npm/expired", "upstream-failed"),
+        ("/pypi/simple/tidy/", "upstream-failed"),
+    ] {
+        let refused = up.package(path);
+        assert_eq!((refused.status, refused.reason()), (502, expected), "{path}");
+    }
+    let counts = world.close("box")["counts"].take();
+    assert_eq!((&counts["client_errors"], &counts["upstream_failures"]), (&json!(6), &json!(2)));
+}
