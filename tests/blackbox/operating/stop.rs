@@ -96,7 +96,9 @@ fn a_broker_that_does_not_answer_a_stop_is_killed() {
     let (_tunnel, mut origin) = script.tunnel(&up);
     kill(up.pid(FETCH), Signal::STOP);
     world.outgate("stop box").exits(0);
-    assert!(!fs::exists(format!("/proc/{}", up.pid(FETCH))).unwrap());
+    // `stop` returns once the signal is sent, and the kernel removes the process a moment later.
+    let process = format!("/proc/{}", up.pid(FETCH));
+    eventually("the killed broker's removal", || (!fs::exists(&process).unwrap()).then_some(()));
     origin.rest();
     assert_eq!(up.connect("raw.test:443").0.reason(), "sandbox-stopped");
 }
