@@ -63,7 +63,10 @@ fn list(settings: &Settings, approvals: &[Approval]) -> Result<Answer> {
             status.name(),
             kind(approval),
             optional(credential),
-            target.clone(),
+            match approval.facts.get("query").and_then(Value::as_str) {
+                Some(query) => format!("{target} (query: {query})"),
+                None => target.clone(),
+            },
         ]
     };
     output::table(
@@ -108,7 +111,7 @@ fn show(settings: &Settings, approval: &Approval) -> Result<Answer> {
         text.map_or(Ok(()), |text| output::line(format_args!("  {key:12} {text}")))?;
     }
     if (approval.kind, *status) == (HoldKind::Request, ApprovalStatus::Pending) {
-        output::note("a grant is for this method and URL, with any query and body");
+        output::note("a grant is for this method, URL, query and body, and no other");
     }
     Ok(Answer::Yes)
 }

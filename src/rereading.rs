@@ -169,7 +169,12 @@ fn guarded(policy: &Policy) -> BTreeSet<&PathBuf> {
     });
     let packages = policy.profiles.values().map(|profile| &profile.packages);
     let rules = packages.flat_map(|packages| packages.advisories.iter().chain(&packages.trusted_root));
-    secrets.chain(folders).chain(rules).chain(&policy.upstream.ca_files).collect()
+    secrets
+        .chain(folders)
+        .chain(rules)
+        .chain(&policy.upstream.ca_files)
+        .chain(&policy.gitleaks.paths)
+        .collect()
 }
 
 impl Entrances {

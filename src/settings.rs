@@ -132,8 +132,19 @@ impl Settings {
             }
             Err(error) => bail!(BadInput(format!("the policy {shown} can't be read: {error}"))),
         };
-        let text = decode_text(&bytes);
-        let policy = Policy::parse(&text).map_err(|error| BadInput(error.render(&text, &shown)))?;
+        let mut text = decode_text(&bytes);
+        let parse = |text: &str| Policy::parse(text).map_err(|error| BadInput(error.render(text, &shown)));
+        let mut policy = parse(&text)?;
+        while let Some(path) = &policy.gitleaks.missing {
+            let contents =
+                read_input("scan.gitleaks", &self.policy.parent().unwrap_or(Path::new("")).join(path))?;
+            text = Policy::text_with_file(&text, path, &contents);
+            policy = parse(&text)?;
+        }
+        for rule in policy.detector.custom_rules() {
+            rule.check()
+                .map_err(|why| BadInput(format!("scan.gitleaks: {why}; correct it, or remove it")))?;
+        }
         policy.warnings.iter().for_each(|warning| output::block(&warning.render(&text, &shown)));
         Ok(PolicyFile {
             policy: Arc::new(policy),
@@ -212,10 +223,11 @@ impl PolicyFile {
         }
     }
 
-    /// The roots, advisories and trusted roots that it names. Some are folders.
+    /// The roots, advisories, trusted roots and gitleaks configurations that it names. Some are folders.
     pub(crate) fn rule_files(&self) -> Vec<PathBuf> {
         let packages = self.policy.profiles.values().map(|profile| &profile.packages);
         let rules = packages.flat_map(|packages| packages.advisories.iter().chain(&packages.trusted_root));
+        let rules = rules.chain(&self.policy.gitleaks.paths);
         rules.chain(&self.policy.upstream.ca_files).map(|path| self.folder().join(path)).collect()
     }
 

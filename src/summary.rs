@@ -131,6 +131,18 @@ pub(crate) fn print(
     if let quiet @ 1.. = summary.counts.quiet {
         output::aside(format_args!("  quiet    {} refused, as fetch.quiet says", count(quiet, "attempt")));
     }
+    if !summary.secrets_sent.is_empty() {
+        output::aside(format_args!("  secrets  recorded and sent: {}", few(&summary.secrets_sent)));
+    }
+    if !summary.unused_tunnels.is_empty() {
+        let hosts = few(&summary.unused_tunnels);
+        output::aside(format_args!(
+            "  unused   a client opened TLS to {hosts}, and closed it with no request"
+        ));
+        output::aside(
+            "           if it rejects Outgate's CA or pins certificates, give the host a rule with inspect = false",
+        );
+    }
     if let Some(host) =
         summary.unreached.first().filter(|_| facts.get("exit_code").is_some_and(|code| code != 0))
     {

@@ -217,7 +217,7 @@ def policy(packages: str = "", rules: int = 0) -> str:
         max_bytes_out = "1000GiB"
         allow = [
             {"".join(f"{{ host = '{'*.' * (number % 2)}host-{number}.test' }}," for number in range(rules))}
-            {{ host = "origin.test", ports = [80, 8443], addresses = ["{ORIGIN}/32"] }},
+            {{ host = "origin.test", ports = [80, 8443], inspect = false, addresses = ["{ORIGIN}/32"] }},
             {{ host = "inspected.test", methods = ["GET"], addresses = ["{ORIGIN}/32"] }},
         ]"""
 

@@ -8,6 +8,7 @@ use outgate_trace::Entry;
 use tokio_util::sync::CancellationToken;
 
 use crate::Origin;
+use crate::local_users::OtherUser;
 use crate::witness::Process;
 
 tokio::task_local! {
@@ -22,6 +23,7 @@ pub(crate) struct Caller(Arc<Known>);
 struct Known {
     peer: Option<IpAddr>,
     process: Option<Process>,
+    other_user: OnceLock<OtherUser>,
     connection: Option<Origin>,
     cut: CancellationToken,
     cause: OnceLock<Refusal>,
@@ -36,7 +38,7 @@ impl Caller {
         cut: &CancellationToken,
     ) -> Self {
         let (peer, cut) = (Some(peer), cut.child_token());
-        Self(Arc::new(Known { peer, process, connection, cut, cause: OnceLock::new() }))
+        Self(Arc::new(Known { peer, process, connection, cut, ..Known::default() }))
     }
 
     pub(crate) fn current() -> Option<Self> {
@@ -70,6 +72,14 @@ impl Caller {
     /// Why it alone was cut.
     pub(crate) fn cause(&self) -> Option<Refusal> {
         self.0.cause.get().cloned()
+    }
+
+    pub(crate) fn set_other_user(&self, user: OtherUser) {
+        _ = self.0.other_user.set(user);
+    }
+
+    pub(crate) fn other_user(&self) -> Option<OtherUser> {
+        self.0.other_user.get().copied()
     }
 
     pub(crate) fn peer(&self) -> Option<IpAddr> {

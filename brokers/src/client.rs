@@ -31,6 +31,8 @@ pub struct Client {
     io: Stream,
     /// What its TLS handshake settled on.
     pub(crate) speaks_http2: bool,
+    /// The host whose TLS the broker has ended, if it stands in for one.
+    pub(crate) tunnel: Option<String>,
     /// What the lobby has done with it: the TLS handshake, the SOCKS login, or reading a request's token.
     pub(crate) is_inside_own_tls: bool,
     pub(crate) has_logged_in: bool,
@@ -141,6 +143,7 @@ impl Origin {
         Client {
             io: Box::new(io),
             speaks_http2: false,
+            tunnel: None,
             is_inside_own_tls: false,
             has_logged_in: false,
             token: None,

@@ -19,6 +19,7 @@ mod life;
 pub mod link;
 mod listen;
 mod lobby;
+mod local_users;
 mod names;
 mod orders;
 mod permit;

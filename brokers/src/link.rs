@@ -100,6 +100,8 @@ pub struct Snapshot {
     /// Whether this broker must make no connection at all.
     pub is_offline: bool,
     pub has_witness: bool,
+    /// Whether it serves one sandbox on listeners that the machine's other users can reach.
+    pub is_for_one_user: bool,
     pub rules: Rules,
     /// Whoever reaches the sockets is this sandbox, unless there are `others`. Then it has no access,
     /// and its trace is where unknown clients are recorded.

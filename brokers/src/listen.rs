@@ -19,6 +19,7 @@ use crate::floods::{Floods, REVIEW_INTERVAL, flooding};
 use crate::ledger::trace_failed;
 use crate::life::{Life, Tenancy};
 use crate::lobby::Lobby;
+use crate::local_users::LocalUsers;
 use crate::places::Places;
 use crate::roster::Roster;
 use crate::seat::Seat;
@@ -46,6 +47,8 @@ pub(crate) struct Doors<S: Service> {
     /// It is replaced when `control` comes back.
     roster: RwLock<Arc<Roster<S>>>,
     witness: Option<Witness>,
+    /// Under `up --sandbox`, in a broker that can hold a credential.
+    local_users: Option<LocalUsers>,
     lobby: Lobby,
     turned_away: Places,
     bound: Mutex<Vec<Socket>>,
@@ -53,10 +56,15 @@ pub(crate) struct Doors<S: Service> {
 }
 
 impl<S: Service> Doors<S> {
-    pub(crate) fn new(roster: Arc<Roster<S>>, witness: Option<Witness>) -> Arc<Self> {
+    pub(crate) fn new(
+        roster: Arc<Roster<S>>,
+        witness: Option<Witness>,
+        local_users: Option<LocalUsers>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             roster: RwLock::new(roster),
             witness,
+            local_users,
             lobby: Lobby::default(),
             turned_away: Places::default(),
             bound: Mutex::default(),
@@ -191,6 +199,12 @@ impl<S: Service> Doors<S> {
         let process = witness.and_then(|witness| witness.ask((Socket::Tcp(peer), client.local_address())));
         // A connection that comes after a withdrawal is served, so that it can be told why it is refused.
         let caller = Caller::new(address, process, Some(origin.clone()), &sandbox.life.cut());
+        let from = SocketAddr::new(address, peer.port());
+        if let Some(user) =
+            self.local_users.as_ref().and_then(|users| users.other_user(from, client.local_address()))
+        {
+            caller.set_other_user(user);
+        }
         match slot {
             Ok(slot) => origin.hold(Some(slot)),
             Err(refusal) => {

@@ -141,6 +141,12 @@ impl Permit {
         self.progress.lock().detail.set(key, value);
     }
 
+    /// Records an event that belongs to this request, and can't wait for its end.
+    pub fn record(&self, event: &'static str, key: &'static str, value: Value) -> Result<(), Refusal> {
+        let entry = Entry { event, ..self.end.clone() }.with(key, value);
+        self.life.record(entry).map(drop).map_err(|refusal| self.fail(refusal))
+    }
+
     pub fn succeed(&self, reason: &'static str) {
         self.progress.lock().result.get_or_insert(Ok(reason));
     }

@@ -228,6 +228,13 @@ impl<S: Service> Roster<S> {
         let mut fetch_doors = steering.map_or(&in_force.fetch_doors, |own| &own.fetch_doors).clone();
         // A client has room for only one password.
         fetch_doors.token_sha256.take_if(|_| own.token_sha256.is_some());
+        let has_credential =
+            policy.upstream.parent.as_ref().is_some_and(|parent| parent.credential.is_some())
+                || match S::ROLE {
+                    Role::FetchBroker => profile.fetch_credentials().next().is_some(),
+                    _ => profile.registry_credentials().next().is_some(),
+                };
+        let has_token = S::ROLE == Role::FetchBroker && fetch_doors.token_sha256.is_some();
         Ok(Context {
             sandbox: Arc::new(Sandbox {
                 id: seat.id.clone(),
@@ -235,6 +242,7 @@ impl<S: Service> Roster<S> {
                 policy,
                 life: life.clone(),
                 generation,
+                has_unguarded_credential: has_credential && !has_token,
             }),
             dialler: in_force.dialler.for_sandbox(life.clone()),
             certificates: self.certificates.clone(),

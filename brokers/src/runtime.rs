@@ -8,12 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver};
 
 use outgate_fence::{Channel, Confinement, Needs};
-use outgate_trace::Evidence;
+use outgate_trace::{Evidence, Role};
 
 use crate::farewell::Farewell;
 use crate::hub::Hub;
 use crate::link::{FromBroker, Snapshot, ToBroker};
 use crate::listen::Doors;
+use crate::local_users::LocalUsers;
 use crate::orders::Attendant;
 use crate::roster::Roster;
 use crate::witness::Witness;
@@ -74,6 +75,11 @@ impl<S: Service> Broker<S> {
     fn start(link: &Channel) -> io::Result<(Self, Receiver<FromBroker>)> {
         let (snapshot, mut sockets) = receive_snapshot(link)?;
         let witness = sockets.pop_if(|_| snapshot.has_witness).map(Witness::new).transpose()?;
+        // A broker that binds its own sockets is a sidecar, whose sandbox is another user by design.
+        let tells_users = snapshot.is_for_one_user
+            && !sockets.is_empty()
+            && matches!(S::ROLE, Role::FetchBroker | Role::PkgBroker);
+        let local_users = tells_users.then(LocalUsers::open);
         let bound = snapshot.rules.sockets.clone();
         if sockets.is_empty() {
             sockets = bound.iter().map(|socket| socket.bind()).collect::<io::Result<_>>()?;
@@ -97,7 +103,7 @@ impl<S: Service> Broker<S> {
             .build()?;
         let inside = runtime.enter();
         let (roster, news) = open(snapshot, Arc::default())?;
-        let doors = Doors::new(roster, witness);
+        let doors = Doors::new(roster, witness, local_users);
         doors.open(bound, sockets)?;
         drop(inside);
         Ok((Self { runtime, doors, confinement, is_offline }, news))

@@ -21,6 +21,8 @@ pub struct Sandbox {
     pub(crate) life: Arc<Life>,
     /// How many switches and reloads came before this.
     pub(crate) generation: u64,
+    /// Whether this broker has a credential that no token guards.
+    pub(crate) has_unguarded_credential: bool,
 }
 
 impl Sandbox {
@@ -120,6 +122,7 @@ impl Sandbox {
         // Staked first, so that a withdrawal either is seen below or finds it.
         let recorded = self.stake(recheck).and_then(|stake| {
             self.life.refusal().or_else(|| stake.staked.caller.cause()).map_or(Ok(()), Err)?;
+            self.check_user()?;
             let mut ledger = self.life.ledger();
             let recorded = match &charge {
                 Some((budget, bytes)) => ledger.open_stream(budget, *bytes, &mut decision, when),
@@ -135,6 +138,16 @@ impl Sandbox {
             }
             Err(refusal) => Err(self.refuse(decision, refusal)),
         }
+    }
+
+    /// Refuses a client that is another user of the machine, and could borrow a credential.
+    pub fn check_user(&self) -> Result<(), Refusal> {
+        let user = self
+            .has_unguarded_credential
+            .then(Caller::current)
+            .flatten()
+            .and_then(|caller| caller.other_user());
+        user.map_or(Ok(()), |user| user.check(&self.policy))
     }
 
     /// Lets a request whose size is declared be refused before any of it is sent.

@@ -71,12 +71,13 @@ impl Certificates {
                 let speaks_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
                 let mut client = origin.over(stream);
                 client.speaks_http2 = speaks_http2;
+                client.tunnel = mint_for.map(Host::to_string);
                 return Some(client);
             }
             Ok(Err(error)) => Refusal::new(
                 Reason::TlsFailed,
                 format!("the TLS handshake with the client failed: {error}"),
-                "have the client trust Outgate's CA; `outgate env` prints the variables",
+                remedy(sandbox, mint_for, offer),
             ),
             Err(_) => sandbox.too_slow(),
         };
@@ -100,5 +101,13 @@ impl Certificates {
         }
         held.configs.insert(key, config.clone());
         Ok(config)
+    }
+}
+
+/// For a client that gave up its handshake. Only an inspected tunnel is offered HTTP/2 first.
+fn remedy(sandbox: &Sandbox, host: Option<&Host>, offer: Offer) -> String {
+    match host.filter(|_| offer == Offer::Http2First) {
+        Some(host) => sandbox.profile.remedy_for_distrust(host),
+        None => "have the client trust Outgate's CA; `outgate env` prints the variables".to_owned(),
     }
 }

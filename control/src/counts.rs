@@ -1,6 +1,6 @@
 //! Counts a sandbox's attempts by what became of them. The receipt and the summary both count this way.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
@@ -44,6 +44,8 @@ pub struct Counts {
     pub origin_errors: u64,
     pub upstream_failures: u64,
     pub broker_failures: u64,
+    /// Requests in which a secret was found, whatever became of them.
+    pub secrets: u64,
 }
 
 impl Counts {
@@ -70,6 +72,8 @@ pub(crate) struct Attempts {
     lookups: HashMap<String, Lookup>,
     /// The record type of each question that was sent upstream and has no end yet, by request.
     upstream_questions: HashMap<String, String>,
+    /// The requests with a secret that have no end yet.
+    with_secrets: HashSet<String>,
 }
 
 struct Lookup {
@@ -82,6 +86,19 @@ impl Attempts {
     /// It must see `control`'s first event before any other's.
     pub(crate) fn note_opening(&mut self, event: &Event) {
         self.is_run |= event.broker == Role::Control && event.detail.contains_key("command");
+    }
+
+    /// Whether this is the first event of its request that lists a secret.
+    pub(crate) fn is_first_secret(&mut self, event: &Event) -> bool {
+        let is_first = event.detail.contains_key("secrets")
+            && event.outcome != Outcome::Hold
+            && self.with_secrets.insert(event.request.clone());
+        if event.broker == Role::FetchBroker
+            && (event.event == "fetch.end" || event.outcome != Outcome::Allow)
+        {
+            self.with_secrets.remove(&event.request);
+        }
+        is_first
     }
 
     pub(crate) fn classify(&mut self, event: &Event) -> Option<Class> {

@@ -20,6 +20,8 @@ use crate::supervisor::{GRANT_EVENTS, STOP_EVENT};
 const FORMAT_VERSION: u32 = 2;
 /// A sandbox chooses its hosts and packages, so it must not decide how long their lists get.
 const MAX_LISTED: usize = 10_000;
+/// The reason of an inspected tunnel's end.
+pub(crate) const INSPECTED: &str = "inspected";
 
 #[derive(Default, Serialize)]
 pub(crate) struct Receipt {
@@ -188,6 +190,12 @@ impl Receipt {
                 _ => _ = self.steps.insert(step.clone(), Counts::default()),
             }
         }
+        if self.attempts.is_first_secret(event) {
+            self.counts.secrets += 1;
+            if let Some(counts) = event.step.as_ref().and_then(|step| self.steps.get_mut(step)) {
+                counts.secrets += 1;
+            }
+        }
         let Some(class) = self.attempts.classify(event) else { return };
         self.counts.add(class);
         if let Some(counts) = event.step.as_ref().and_then(|step| self.steps.get_mut(step)) {
@@ -319,9 +327,10 @@ fn add(list: &mut BTreeSet<String>, item: Option<String>) -> bool {
     item.is_none_or(|item| list.contains(&item) || (list.len() < MAX_LISTED && list.insert(item)))
 }
 
-/// Whether the end of a request says that it was refused on a full disk before anything left.
-fn was_never_sent(end: &Event) -> bool {
-    end.reason == Reason::TraceFailed.code() && end.text("address").is_none()
+/// Whether the end of a request says that nothing left: it was refused on a full disk, or it is a tunnel that was
+/// inspected, whose requests have events of their own.
+pub(crate) fn was_never_sent(end: &Event) -> bool {
+    (end.reason == Reason::TraceFailed.code() || end.reason == INSPECTED) && end.text("address").is_none()
 }
 
 pub(crate) fn host_of(target: &str) -> Option<String> {

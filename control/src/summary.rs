@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::State;
 use crate::counts::{Attempts, Class, Counts, attempted_name};
-use crate::receipt::host_of;
+use crate::receipt::{INSPECTED, host_of, was_never_sent};
 
 /// The sandbox chooses the targets, so it must not decide how much memory their list takes.
 const MAX_LISTED: usize = 10_000;
@@ -36,6 +36,13 @@ pub struct Summary {
     /// Allowed names that were looked up, and never connected to on a port that has a listener.
     #[serde(skip)]
     pub unreached: BTreeSet<String>,
+    /// Inspected hosts to which a client opened TLS, and then sent no request.
+    pub unused_tunnels: BTreeSet<String>,
+    /// Secrets other than logins that were recorded and sent, each as its kind and its host.
+    pub secrets_sent: BTreeSet<String>,
+    /// The hosts that a request was made for, or a handshake failed with.
+    #[serde(skip)]
+    heard_of: BTreeSet<String>,
     /// Each time that an operator opened what the policy doesn't allow: what, who and why.
     pub break_glass: Vec<String>,
     /// In the order in which each first happened. Those of `fetch.quiet` are left out.
@@ -69,6 +76,8 @@ impl Summary {
             let mut event = event?;
             summary.count(&event, &mut unended);
             attempts.note_opening(&event);
+            summary.note_inspection(&event);
+            summary.counts.secrets += u64::from(attempts.is_first_secret(&event));
             let Some(class) = attempts.classify(&event) else { continue };
             summary.counts.add(class);
             if matches!(class, Class::Quiet | Class::Hold | Class::OriginError) {
@@ -89,7 +98,27 @@ impl Summary {
         summary.requests += unended.len() as u64;
         summary.hosts.extend(unended.into_values().flatten());
         summary.attempted.retain(|host| !summary.hosts.contains(host));
+        summary.unused_tunnels.retain(|host| !summary.heard_of.contains(host));
         Ok(summary)
+    }
+
+    fn note_inspection(&mut self, event: &Event) {
+        let Some(host) = host_of(&event.target).filter(|_| event.broker == Role::FetchBroker) else { return };
+        let secrets = event.detail.get("secrets").and_then(|secrets| secrets.as_array());
+        for secret in secrets.into_iter().flatten().filter(|_| event.outcome == Outcome::Allow) {
+            if secret["action"] == "recorded" && self.secrets_sent.len() < MAX_LISTED {
+                self.secrets_sent
+                    .insert(format!("{} to {host}", secret["kind"].as_str().unwrap_or_default()));
+            }
+        }
+        let list = match event.event.as_str() {
+            "fetch.end" if event.reason == INSPECTED => &mut self.unused_tunnels,
+            "fetch.request" | "fetch.connection" => &mut self.heard_of,
+            _ => return,
+        };
+        if list.len() < MAX_LISTED {
+            list.insert(host);
+        }
     }
 
     fn count(&mut self, event: &Event, unended: &mut HashMap<String, Option<String>>) {
@@ -106,6 +135,7 @@ impl Summary {
                         self.requests += 1;
                         self.hosts.extend(host);
                     }
+                    Some(_) if was_never_sent(event) => {}
                     Some(host) => self.attempted.extend(host.filter(|_| self.attempted.len() < MAX_LISTED)),
                     None => {}
                 }

@@ -2,13 +2,13 @@
 //!
 //! Only a signature can make a trace count as whole. A row can only add a problem.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::Result;
 use outgate_trace::{
     DecisionChain, Document, Event, Expected, Problem, PublicKey, Role, SandboxId, Status, Verification,
-    random_hex, redact, shorten,
+    is_recorded_as, random_hex, shorten,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -50,7 +50,6 @@ struct Repeated {
     answers: HashMap<String, SignedAnswer>,
 }
 
-#[derive(PartialEq)]
 struct SignedAnswer {
     status: String,
     kind: String,
@@ -59,18 +58,31 @@ struct SignedAnswer {
     note: Option<String>,
 }
 
+impl SignedAnswer {
+    /// Whether this is what an event has for `row`.
+    fn records(&self, row: &Self) -> bool {
+        let matches = |text: &Option<String>, signed: &Option<String>| match (text, signed) {
+            (Some(text), Some(signed)) => is_recorded_as(text, signed),
+            _ => text == signed,
+        };
+        self.status == row.status
+            && self.kind == row.kind
+            && is_recorded_as(&row.target, &self.target)
+            && matches(&row.operator, &self.operator)
+            && matches(&row.note, &self.note)
+    }
+}
+
 impl From<&Approval> for SignedAnswer {
-    /// As an event would have it.
     fn from(row: &Approval) -> Self {
         let status =
             if row.status == ApprovalStatus::Expired { ApprovalStatus::Approved } else { row.status };
-        let redacted = |text: &str| redact(text).into_owned();
         Self {
             status: status.name(),
             kind: row.kind.name().to_owned(),
-            target: redacted(&row.target),
-            operator: row.operator.as_deref().map(redacted),
-            note: row.note.clone().map(shorten).as_deref().map(redacted),
+            target: row.target.clone(),
+            operator: row.operator.clone(),
+            note: row.note.clone().map(shorten),
         }
     }
 }
@@ -210,9 +222,14 @@ impl Repeated {
     }
 
     fn check_labels(&self, record: &Record) -> Option<String> {
-        let redacted: BTreeMap<_, _> =
-            record.labels.iter().map(|(key, value)| (key, redact(value))).collect();
-        let differs = self.labels.as_ref().is_some_and(|signed| *signed != json!(redacted));
+        let has_them_all = |signed: &Value| {
+            let has = |(key, text): (&String, &String)| {
+                signed[key].as_str().is_some_and(|it| is_recorded_as(text, it))
+            };
+            signed.as_object().is_some_and(|signed| signed.len() == record.labels.len())
+                && record.labels.iter().all(has)
+        };
+        let differs = self.labels.as_ref().is_some_and(|signed| !has_them_all(signed));
         differs.then(|| "its labels for the sandbox differ from the signed ones".to_owned())
     }
 
@@ -225,7 +242,7 @@ impl Repeated {
         for row in rows {
             let stored = SignedAnswer::from(&row);
             let is_true = match self.answers.remove(&row.id) {
-                Some(signed) => signed == stored,
+                Some(signed) => signed.records(&stored),
                 None => {
                     matches!(row.status, ApprovalStatus::Pending | ApprovalStatus::Unanswered)
                         && row.operator.is_none()

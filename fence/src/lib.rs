@@ -22,6 +22,7 @@ mod root;
 mod sandbox;
 mod seccomp;
 mod socket;
+mod socket_owners;
 mod streams;
 mod supervise;
 #[allow(unsafe_code)]
@@ -46,6 +47,7 @@ pub use publish::{Visit, receive_visit};
 pub use rejections::{Rejection, RejectionKind};
 pub use sandbox::{Ended, Handles, INIT_COMMAND, Observations, Report, Sandbox};
 pub use socket::Socket;
+pub use socket_owners::{SocketOwner, SocketOwners};
 pub use sys::keep_descriptors_private;
 pub use throttle::{MAX_THROTTLED, THROTTLE_FACTOR, is_queue_half_full, throttle_senders};
 

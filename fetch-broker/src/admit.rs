@@ -10,6 +10,7 @@ use outgate_trace::Entry;
 
 use crate::FetchBroker;
 use crate::change::Asked;
+use crate::question::HeldRequest;
 use crate::redirect::Redirect;
 
 /// What the policy says, before the sandbox's limits have been looked at.
@@ -52,7 +53,7 @@ impl FetchBroker {
             .then(|| self.sandbox.broken_glass(|scope| scope.has(destination)));
         let (id, hold) = glass.flatten().ok_or(refusal)?;
         profile.check_not_barred(destination, ask)?;
-        verdict(Arc::new(Rule::under_broken_glass(id, destination)), None, Some(hold))
+        verdict(Arc::new(Rule::under_broken_glass(id, destination, profile)), None, Some(hold))
     }
 
     /// Waits for a person, where the verdict needs one. The refusal has not been recorded.
@@ -60,9 +61,9 @@ impl FetchBroker {
         &self,
         entry: &mut Entry,
         verdict: &Verdict,
-        body_bytes: Option<u64>,
+        request: Option<HeldRequest<'_>>,
     ) -> Result<Option<Granted>, Refusal> {
-        let Some(hold) = verdict.hold.clone() else {
+        let Some(mut hold) = verdict.hold.clone() else {
             let earlier = verdict.redirect.as_ref().and_then(|redirect| redirect.grant.as_deref());
             return earlier.map(|id| self.sandbox.under_grant(id)).transpose();
         };
@@ -72,9 +73,17 @@ impl FetchBroker {
         let seen = ["method", "query_bytes", "websocket", "protocol"].into_iter();
         let mut facts: serde_json::Map<_, _> =
             seen.filter_map(|key| Some((key.to_owned(), entry.detail.get(key)?.clone()))).collect();
-        facts.extend(
-            body_bytes.filter(|bytes| *bytes > 0).map(|bytes| ("body_bytes".to_owned(), bytes.into())),
-        );
+        let asking =
+            self.sandbox.profile.hold_and_its_rule(&verdict.rule, &verdict.destination, verdict.asked.ask());
+        if let Some((_, rule)) = asking.filter(|(_, rule)| rule.id != verdict.rule.id) {
+            facts.insert("held_by".to_owned(), rule.id.as_str().into());
+        }
+        if let Some(request) = request.filter(|_| !verdict.is_under_glass()) {
+            // Hashing a large body takes a while.
+            tokio::task::block_in_place(|| {
+                request.describe(&mut hold, &mut facts, &self.sandbox.policy.detector)
+            });
+        }
         // Boxed, so that the requests that never wait keep no room for it.
         let granted = Box::pin(self.sandbox.approval(entry, hold, facts)).await?;
         entry.set("grant", granted.id.as_str());

@@ -62,7 +62,9 @@ impl FetchBroker {
                 None => profile.decide_fetch(destination, ask)?,
             };
             let goes_unread = matches!(ask, Ask::Tunnel) && !before.inspects(old, host);
-            let hold = profile.hold(rule, destination, ask).filter(|_| verdict.redirect.is_none());
+            let hold = profile
+                .hold(rule, destination, ask)
+                .filter(|_| verdict.redirect.is_none() && !verdict.is_under_glass());
             let is_upheld = profile.upholds(rule, (&before, old), host, address)
                 && !(goes_unread && profile.inspects(rule, host))
                 && (hold.is_none() || hold == verdict.hold);

@@ -79,7 +79,8 @@ impl FetchBroker {
 }
 
 impl Connection {
-    async fn handle(self, request: Request<Incoming>) -> Response<Body> {
+    async fn handle(self, mut request: Request<Incoming>) -> Response<Body> {
+        http::restore_target(&mut request);
         let sandbox = &self.broker.sandbox;
         let refuse = |target, refusal| http::refusal(&sandbox.refuse(self.entry(&request, target), refusal));
         let target = match http::target_of(&request, self.scheme, self.bound.as_ref()) {
@@ -132,6 +133,10 @@ impl Connection {
     }
 
     fn entry(&self, request: &Request<Incoming>, target: String) -> Entry {
+        // The trace knows only the built-in rules.
+        let detector = &self.broker.sandbox.policy.detector;
+        let target =
+            if detector.custom_rules().is_empty() { target } else { detector.redact(&target).into_owned() };
         if request.method() == Method::CONNECT {
             return Entry::new("fetch.tunnel", target).with("entrance", "connect");
         }

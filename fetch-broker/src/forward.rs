@@ -6,7 +6,7 @@ use std::time::Duration;
 use hyper::body::{Body as _, Incoming};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Request, Response, StatusCode, Version};
+use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body, Delivered, Inbound, Sent};
 use outgate_brokers::{Origin, Permit, Speaks, upstream_failed};
@@ -14,16 +14,19 @@ use outgate_policy::{Reason, Refusal, Target};
 use outgate_trace::Entry;
 
 use crate::admit::Cost;
-use crate::answer::{self, Answer, FromOrigin, Silence};
+use crate::answer::{Answer, FromOrigin, MAX_GATHERED, Silence};
 use crate::cap::Cap;
 use crate::connection::{Connection, Upgrade};
 use crate::dialect::Dialect;
 use crate::frames::Frames;
 use crate::headers;
+use crate::messages::OutgoingMessages;
 use crate::outgoing::Outgoing;
 use crate::pool::{Lease, Place};
+use crate::range::WantedRange;
 use crate::relay::Relay;
 use crate::screen::{Arrival, Screened};
+use crate::scrubbing::{Scrubbing, note_masked, scrub_head};
 
 impl Connection {
     pub(crate) async fn forward(
@@ -86,7 +89,17 @@ impl Connection {
         let client_upgrade = head.extensions.remove::<OnUpgrade>();
         headers::for_origin(&mut head, trip.target, body.size_hint().exact(), &screened, &sandbox.profile)?;
         let proof = screened.is_websocket.then(|| headers::websocket_proof(&head.headers)).flatten();
-        let Screened { verdict, cap, scrubber, scrubs_only_errors, .. } = screened;
+        let Screened { verdict, cap, scrubber, scrubs_only_errors, mut secret_check, is_websocket, .. } =
+            screened;
+        if let Some(check) = secret_check.take_if(|_| !is_websocket) {
+            body.check_with(*check, permit.clone());
+        }
+        let range = scrubber
+            .as_ref()
+            .filter(|_| !scrubs_only_errors && head.method != Method::HEAD)
+            .and_then(|scrubber| {
+                WantedRange::widen(&mut head.headers, &trip.target.path, scrubber.longest_spelling())
+            });
         let place = Place {
             scheme: trip.target.scheme,
             destination: verdict.destination.clone(),
@@ -106,6 +119,7 @@ impl Connection {
                 refusal = &mut silence => return Err(refusal),
             }
         }
+        // Some HTTP/2 clients break off their upload on seeing an error's status, in a way that resets the stream.
         let is_early_error =
             speaks == Speaks::Http2 && response.status().as_u16() >= 300 && !body.is_end_stream();
         let (mut head, body) = response.into_parts();
@@ -113,8 +127,8 @@ impl Connection {
         headers::for_sandbox(&mut head, proof.as_deref())?;
         let mut scrubber = scrubber.filter(|_| !scrubs_only_errors || head.status.as_u16() >= 400);
         if let Some(scrubber) = &mut scrubber {
-            answer::scrub_head(&mut head, scrubber);
-            answer::note_masked(scrubber, permit);
+            scrub_head(&mut head, scrubber);
+            note_masked(scrubber, permit);
         }
         self.broker.redirects.note(&head, trip.target, &verdict, permit, sandbox.limits().redirect_timeout);
 
@@ -126,15 +140,22 @@ impl Connection {
             let origin = Box::new(TokioIo::new(origin.await.map_err(|error| upstream_failed(&error))?));
             let relay = Relay {
                 caps: (cap, response_cap),
-                frames: scrubber.map(Frames::new),
+                frames: scrubber.map(Frames::new).map(Box::new),
+                messages: secret_check.map(|check| Box::new(OutgoingMessages::new(*check))),
                 ..Relay::new(origin, permit.clone())
             };
             *self.upgrade.lock() = Some((client, Upgrade::WebSocket(relay)));
             return Ok(Response::from_parts(head, http::full("")));
         }
-        let mut body =
-            Answer::new(&mut head, FromOrigin::new(body, lease, silence), response_cap, scrubber, permit)?;
-        if is_early_error {
+        let trim = range.map(|range| range.narrow(&mut head)).transpose()?.flatten();
+        let scrubber = scrubber.filter(|_| !body.is_end_stream());
+        let scrubbing = scrubber
+            .map(|scrubber| Scrubbing::new(&mut head, scrubber, permit.clone()).map(Box::new))
+            .transpose()?;
+        let is_short = body.size_hint().exact().is_some_and(|length| length <= MAX_GATHERED as u64);
+        let waits_for_body = is_early_error || (scrubbing.is_some() && is_short);
+        let mut body = Answer::new(FromOrigin::new(body, lease, silence), response_cap, scrubbing, trim)?;
+        if waits_for_body {
             body.gather().await?;
         }
         Ok(Response::from_parts(head, Delivered::body(body, permit.clone(), "complete")))
@@ -159,7 +180,8 @@ impl Connection {
         let can_repeat =
             body.is_end_stream() && head.method.is_idempotent() && speaks != Speaks::Http1ToUpgrade;
         let mut sent = body.lend();
-        if let Some(lease) = self.pool.take(place, can_repeat).await {
+        let may_reuse = can_repeat || headers::continues_a_login(&head.headers);
+        if let Some(lease) = self.pool.take(place, may_reuse).await {
             sent = match send(lease, head.clone(), sent).await {
                 Ok(exchanged) => return Ok(exchanged),
                 Err(_) if can_repeat => body.lend(),

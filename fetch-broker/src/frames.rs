@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 
 use outgate_brokers::Scrubber;
 
-const IS_FINAL: u8 = 0x80;
-const IS_CONTROL: u8 = 0x08;
-const IS_MASKED: u8 = 0x80;
-const MAX_CONTROL_BYTES: u64 = 125;
+pub(crate) const IS_FINAL: u8 = 0x80;
+pub(crate) const IS_CONTROL: u8 = 0x08;
+pub(crate) const IS_MASKED: u8 = 0x80;
+pub(crate) const MAX_CONTROL_BYTES: u64 = 125;
 /// Only an origin that sends empty frames without end gets this far ahead of what is held back.
 const MAX_WAITING: usize = 4096;
 
@@ -94,7 +94,7 @@ impl Frames {
 }
 
 /// Of the head and of the payload, once `frame` has the whole head.
-fn lengths(frame: &[u8]) -> Option<(usize, u64)> {
+pub(crate) fn lengths(frame: &[u8]) -> Option<(usize, u64)> {
     let (short, mask_length) = (frame.get(1)? & !IS_MASKED, if frame[1] & IS_MASKED == 0 { 0 } else { 4 });
     let digits = frame.get(2..2 + [0, 2, 8][usize::from(short.saturating_sub(125))])?;
     let long = digits.iter().map(|digit| u64::from(*digit)).reduce(|length, digit| length << 8 | digit);

@@ -3,11 +3,12 @@
 
 use base64::Engine;
 use hyper::header::{
-    ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue,
+    ACCEPT_ENCODING, AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue,
     SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, Version};
+use outgate_brokers::http::RawTarget;
 use outgate_policy::{Profile, Reason, Refusal, Target};
 
 use crate::screen::Screened;
@@ -22,19 +23,6 @@ const HOP_BY_HOP: [&str; 9] = [
     "te",
     "transfer-encoding",
     "upgrade",
-];
-
-/// With these, many servers take a request for another method, path or host than was judged.
-const OVERRIDES: [&str; 9] = [
-    "forwarded",
-    "x-forwarded-host",
-    "x-forwarded-uri",
-    "x-http-method",
-    "x-http-method-override",
-    "x-method-override",
-    "x-original-uri",
-    "x-original-url",
-    "x-rewrite-url",
 ];
 
 /// All that goes with a request that follows a redirect. Anything else could be a credential.
@@ -60,6 +48,14 @@ pub(crate) fn asks_for_websocket(head: &request::Parts) -> bool {
         && lists(&head.headers, UPGRADE, "websocket")
 }
 
+/// NTLM and Negotiate log a connection in, so their later steps must go out on the one that had the first.
+pub(crate) fn continues_a_login(headers: &HeaderMap) -> bool {
+    let is_bound = |value: &HeaderValue| {
+        [&b"NTLM "[..], b"Negotiate "].iter().any(|scheme| value.as_bytes().starts_with(scheme))
+    };
+    headers.get(AUTHORIZATION).is_some_and(is_bound)
+}
+
 /// `length` is `None` for a body of unknown length.
 pub(crate) fn for_origin(
     head: &mut request::Parts,
@@ -72,25 +68,38 @@ pub(crate) fn for_origin(
         || Refusal::new(Reason::BadRequest, "the request's target can't be sent on", "send a plain path");
     let (verdict, host) = (&screened.verdict, &target.destination.host);
     let path_and_query = match (&verdict.redirect, head.uri.query()) {
-        (Some(redirect), _) => redirect.path_and_query.clone(),
+        (Some(redirect), _) => {
+            head.extensions.remove::<RawTarget>();
+            redirect.path_and_query.clone()
+        }
         (None, Some(query)) => format!("{}?{query}", target.path),
         (None, None) => target.path.clone(),
     };
     head.uri = path_and_query.parse().map_err(|_| unsendable())?;
     head.version = Version::HTTP_11;
 
-    let (keys, is_inspected) = (profile.keys_at(host), profile.inspects(&verdict.rule, host));
+    let keys = profile.keys_at(host);
+    let overrides = profile.overrides(&verdict.rule, host);
     let is_unwanted = |name: &str| {
         // hyper has already promised the client a `100 Continue`.
         matches!(name, "host" | "content-length" | "expect")
             || (verdict.redirect.is_some() && !FOR_DOWNLOADS.contains(&name))
-            || (is_inspected && OVERRIDES.iter().any(|known| is_spelling_of(name, known)))
+            || overrides.drops(name)
+            // A compressed message could not be searched for secrets.
+            || (screened.secret_check.is_some() && name == "sec-websocket-extensions")
             || (screened.scrubber.is_some() && OFFERS_OF_COMPRESSION.contains(&name))
             // A cookie opens an account too, but clients send them unasked, so it is no cause to refuse.
             || keys.as_ref().is_some_and(|keys| name == "cookie" || keys.is_in_header(name))
     };
     let mut headers = HeaderMap::with_capacity(head.headers.len() + 1);
-    headers.insert(HOST, target.destination.authority(target.scheme).parse().map_err(|_| unsendable())?);
+    // A client that spells out the default port may have signed it.
+    let with_port =
+        |value: &&HeaderValue| value.as_bytes().contains(&b':') && **value == target.destination.to_string();
+    let authority = match head.headers.get(HOST).filter(with_port) {
+        Some(as_sent) => as_sent.clone(),
+        None => target.destination.authority(target.scheme).parse().map_err(|_| unsendable())?,
+    };
+    headers.insert(HOST, authority);
     copy_end_to_end(&head.headers, &mut headers, is_unwanted);
     match length {
         None => drop(headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"))),
@@ -128,20 +137,24 @@ pub(crate) fn for_sandbox(head: &mut response::Parts, proof: Option<&str>) -> Re
     if is_switching && !(proof.is_some_and(has_proven) && lists(&head.headers, UPGRADE, "websocket")) {
         return Err(broken("switched to a protocol that was not asked of it"));
     }
-    if head
-        .headers
-        .get_all(TRANSFER_ENCODING)
-        .iter()
-        .any(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
-    {
+    let is_plain =
+        |coding: &[u8]| coding.eq_ignore_ascii_case(b"chunked") || coding.eq_ignore_ascii_case(b"identity");
+    if !items(&head.headers, TRANSFER_ENCODING).all(is_plain) {
         return Err(broken("used a transfer coding other than chunked"));
     }
-    let is_chunked = head.headers.contains_key(TRANSFER_ENCODING);
     let mut headers = HeaderMap::with_capacity(head.headers.len());
     copy_end_to_end(&head.headers, &mut headers, |name| {
         // An origin must not be able to pass its answer off as a broker's, or send the client round it.
-        name.starts_with("outgate-") || name == "alt-svc" || (is_chunked && name == "content-length")
+        name.starts_with("outgate-") || name == "alt-svc"
     });
+    // hyper has made sure that a length which is repeated is the same each time.
+    let has_no_length =
+        head.headers.contains_key(TRANSFER_ENCODING) || head.status == StatusCode::NO_CONTENT || is_switching;
+    let length = items(&head.headers, CONTENT_LENGTH).next().filter(|_| !has_no_length);
+    match length.and_then(|length| str::from_utf8(length).ok()?.parse::<u64>().ok()) {
+        Some(length) => headers.insert(CONTENT_LENGTH, length.into()),
+        None => headers.remove(CONTENT_LENGTH),
+    };
     if is_switching {
         mark_websocket(&mut headers);
     }
@@ -153,11 +166,6 @@ pub(crate) fn for_sandbox(head: &mut response::Parts, proof: Option<&str>) -> Re
 fn mark_websocket(headers: &mut HeaderMap) {
     headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
-}
-
-/// Servers that pass headers on as variables read `-` and `_` alike.
-fn is_spelling_of(name: &str, known: &str) -> bool {
-    name.bytes().map(|byte| if byte == b'_' { b'-' } else { byte }).eq(known.bytes())
 }
 
 fn items(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {

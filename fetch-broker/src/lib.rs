@@ -7,6 +7,7 @@
 mod admit;
 mod answer;
 mod block;
+mod buffers;
 mod cap;
 mod change;
 mod connection;
@@ -20,12 +21,17 @@ mod headers;
 mod hello;
 mod host_ports;
 mod json_check;
+mod messages;
 mod no_route;
 mod outgoing;
 mod pool;
+mod question;
+mod range;
 mod redirect;
 mod relay;
 mod screen;
+mod scrubbing;
+mod secret_check;
 mod socks;
 mod token;
 mod tunnel;
@@ -44,10 +50,10 @@ use outgate_trace::{Event, Role};
 use parking_lot::Mutex;
 
 use crate::admit::Allowances;
+use crate::buffers::Buffers;
 use crate::json_check::JsonChecks;
 use crate::no_route::Attempts;
 use crate::redirect::Redirects;
-use crate::screen::Buffers;
 use crate::token::Token;
 
 pub struct FetchBroker {

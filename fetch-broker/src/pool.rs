@@ -40,14 +40,14 @@ pub(crate) struct Lease {
 }
 
 impl Pool {
-    /// An HTTP/1.1 origin may close an idle connection just as it is used, so only a request that
-    /// can safely be sent twice takes that risk. HTTP/2 says beforehand that it is closing.
-    pub(crate) async fn take(self: &Arc<Self>, place: &Place, can_repeat: bool) -> Option<Lease> {
+    /// An HTTP/1.1 origin may close an idle connection just as it is used, so one is given only to a
+    /// request that `may_reuse` it. HTTP/2 says beforehand that it is closing.
+    pub(crate) async fn take(self: &Arc<Self>, place: &Place, may_reuse: bool) -> Option<Lease> {
         let mut connection = {
             let mut kept = self.0.lock();
             kept.retain(|(_, _, since)| since.elapsed() < MAX_IDLE);
             let fits = |(known, connection, _): &(Place, HttpConnection, _)| {
-                known == place && (can_repeat || connection.is_shared())
+                known == place && (may_reuse || connection.is_shared())
             };
             let position = kept.iter().rposition(fits)?;
             kept[position].2 = Instant::now();

@@ -9,10 +9,11 @@ use outgate_policy::Refusal;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
-use crate::answer::note_masked;
 use crate::block::Block;
 use crate::cap::Cap;
 use crate::frames::Frames;
+use crate::messages::OutgoingMessages;
+use crate::scrubbing::note_masked;
 
 /// After a read of this size, a download goes through a pipe, until it pauses for this long.
 const BULK: usize = 32 << 10;
@@ -24,7 +25,9 @@ pub(crate) struct Relay {
     /// For all that goes out, and all that comes in.
     pub(crate) caps: (Cap, Cap),
     /// For a WebSocket in which a secret could come back.
-    pub(crate) frames: Option<Frames>,
+    pub(crate) frames: Option<Box<Frames>>,
+    /// For a WebSocket in which a secret could leave.
+    pub(crate) messages: Option<Box<OutgoingMessages>>,
 }
 
 /// Why one direction ends the whole tunnel. The permit has the details.
@@ -32,15 +35,15 @@ struct Cut;
 
 impl Relay {
     pub(crate) fn new(origin: Stream, permit: Arc<Permit>) -> Self {
-        Self { origin, permit, caps: Default::default(), frames: None }
+        Self { origin, permit, caps: Default::default(), frames: None, messages: None }
     }
 
     pub(crate) async fn run(self, client: Client, sandbox: &Sandbox) {
-        let (Self { origin, permit, caps, frames }, activity) = (self, client.origin());
+        let (Self { origin, permit, caps, frames, messages }, activity) = (self, client.origin());
         let ((from_client, to_client), origin) = (tokio::io::split(client), Upstream::new(origin));
         let both = async {
             tokio::try_join!(
-                outward(from_client, &origin, caps.0, &permit),
+                outward(from_client, &origin, caps.0, messages, &permit),
                 inward(&origin, (to_client, &activity), caps.1, frames, &permit)
             )
         };
@@ -55,9 +58,13 @@ async fn outward(
     mut client: impl AsyncRead + Unpin,
     mut origin: impl AsyncWrite + Unpin,
     mut cap: Cap,
+    mut messages: Option<Box<OutgoingMessages>>,
     permit: &Permit,
 ) -> Result<(), Cut> {
     while let Some(buffer) = Block::read(&mut client).await.map_err(|_| Cut)? {
+        if let Some(messages) = &mut messages {
+            Box::pin(messages.check(&buffer, permit)).await.map_err(|cause| cut(permit, cause))?;
+        }
         cap.take(buffer.len())
             .and_then(|()| permit.spend(buffer.len() as u64))
             .map_err(|cause| cut(permit, cause))?;
@@ -74,7 +81,7 @@ async fn inward(
     mut origin: &Upstream,
     (mut client, socket): (impl AsyncWrite + Unpin, &Origin),
     mut cap: Cap,
-    mut frames: Option<Frames>,
+    mut frames: Option<Box<Frames>>,
     permit: &Permit,
 ) -> Result<(), Cut> {
     let (mut has_answered, mut pipe) = (false, None::<Pipe<'_>>);

@@ -2,26 +2,34 @@
 //! Nothing here sends anything.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use hyper::body::{Body as _, Bytes};
-use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use hyper::body::Body as _;
+use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use outgate_brokers::http::Inbound;
 use outgate_brokers::{Granted, Scrubber, Secrets};
-use outgate_policy::{Ask, Credential, GitRequest, Reason, Refusal, Request, Rule, Scheme, Size, Target};
+use outgate_policy::{
+    Ask, Credential, GitRequest, HoldKind, Reason, Refusal, Request, Rule, Scheme, Size, Target,
+};
 use outgate_trace::{Entry, shorten};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
 
 use crate::admit::Verdict;
+use crate::buffers::MAX_BUFFERED;
 use crate::cap::Cap;
 use crate::git::{Commands, MAX_COMMANDS};
 use crate::json_check::{JsonBody, unreadable};
+use crate::question::HeldRequest;
+use crate::secret_check::{SecretCheck, unread_coding};
 use crate::{FetchBroker, headers};
 
 /// For a rule with `deny_json` and no `max_request`. Model APIs take no more.
 const MAX_JSON: Size = Size::mib(32);
-/// What all of a sandbox's requests together may have in memory. Further ones wait their turn.
-const MAX_BUFFERED: Size = Size::mib(64);
+/// A body of up to this declared size comes right behind its head. It is waited for this long, so that nothing of
+/// a request with a secret in it reaches the origin.
+const MAX_READ_AHEAD: u64 = 256 << 10;
+const READ_AHEAD_TIMEOUT: Duration = Duration::from_millis(25);
 const MAX_RECORDED_REFS: usize = 50;
 
 /// A request as it came.
@@ -44,11 +52,14 @@ pub(crate) struct Screened {
     pub(crate) scrubber: Option<Scrubber>,
     /// The only secret is the parent proxy's password, which nothing but its error pages could quote.
     pub(crate) scrubs_only_errors: bool,
+    /// For the rest of the body, or for a WebSocket's messages.
+    pub(crate) secret_check: Option<Box<SecretCheck>>,
 }
 
 impl FetchBroker {
     /// What it learns goes into `entry`, for a refusal as well.
     pub(crate) async fn screen(&self, arrival: &mut Arrival, entry: &mut Entry) -> Result<Screened, Refusal> {
+        self.sandbox.check_user()?;
         let has_body = !arrival.body.is_end_stream();
         // For any host, so that whatever refuses the push can be reported ref by ref.
         let git =
@@ -68,7 +79,17 @@ impl FetchBroker {
         if request.is_websocket {
             entry.set("websocket", true);
         }
-        let verdict = self.judge(&target.destination, Ask::Request(request))?;
+        let verdict = self.judge(&target.destination, Ask::Request(request));
+        let rule = verdict.as_ref().ok().map(|verdict| &*verdict.rule);
+        let mut secret_check =
+            SecretCheck::new(&self.sandbox.policy, rule, &target.destination.host).map(Box::new);
+        let verdict = match (verdict, &mut secret_check) {
+            // A planted value trips its wire also on the way to where nothing may go.
+            (Err(refusal), Some(check)) if !refusal.is_tripwire() => {
+                return Box::pin(check_secrets(check, (head, true), body, entry)).await.and(Err(refusal));
+            }
+            (verdict, _) => verdict?,
+        };
         let (rule, keys) = (&verdict.rule, self.sandbox.profile.keys_at(&target.destination.host));
         entry.rule = Some(rule.id.clone());
 
@@ -92,7 +113,16 @@ impl FetchBroker {
                 .await?;
         }
 
-        let granted = self.clear(entry, &verdict, body.size_hint().exact()).await?;
+        if verdict.hold.as_ref().is_some_and(|hold| hold.kind == HoldKind::Request) {
+            Box::pin(self.read_for_approval(rule, body)).await?;
+        }
+        if let Some(check) = &mut secret_check {
+            check_secrets(check, (head, verdict.redirect.is_none()), body, entry).await?;
+        }
+
+        let whole_body = body.is_all_read().then(|| &body.unread()[..]);
+        let held = HeldRequest { head, body: whole_body, body_bytes: body.size_hint().exact() };
+        let granted = self.clear(entry, &verdict, Some(held)).await?;
         let secrets = self.vault.current();
         let credential = rule.credential.as_ref().filter(|_| verdict.redirect.is_none());
         let header = credential.map(|credential| header_for(credential, &secrets)).transpose()?;
@@ -107,6 +137,7 @@ impl FetchBroker {
             scrubber: has_secret.then(|| secrets.scrubber()).flatten(),
             scrubs_only_errors: keys.is_none() && request.method != "TRACE",
             credential: header,
+            secret_check: secret_check.filter(|_| has_body || request.is_websocket),
             verdict,
             granted,
             cap,
@@ -139,18 +170,53 @@ impl FetchBroker {
         body: &mut Inbound,
         limit: Size,
     ) -> Result<(), Refusal> {
-        let (mut cap, is_gzipped) = (Cap::request(Some(limit)), json_coding(headers)?);
-        cap.check(body.size_hint().lower())?;
-        let mut buffer = self.buffers.reserve(body, limit).await;
-        while let Some(data) = body.data().await? {
-            cap.take(data.len())?;
-            buffer.bytes.extend(data);
-        }
-        let bytes = buffer.freeze();
-        self.json_checks.check(rule, JsonBody { bytes: bytes.clone(), is_gzipped }, limit).await?;
-        body.put_back(bytes);
-        Ok(())
+        let is_gzipped = json_coding(headers)?;
+        let bytes = self.buffers.read_whole(body, limit).await?;
+        self.json_checks.check(rule, JsonBody { bytes, is_gzipped }, limit).await
     }
+
+    /// A grant for a request is bound to its body, so all of that is read first.
+    async fn read_for_approval(&self, rule: &Rule, body: &mut Inbound) -> Result<(), Refusal> {
+        self.buffers.read_whole(body, rule.max_request.unwrap_or(MAX_BUFFERED)).await.map(drop)
+    }
+}
+
+/// Checks the head, with or without its URL, and as much of the body as is at hand.
+async fn check_secrets(
+    check: &mut SecretCheck,
+    (head, with_url): (&Parts, bool),
+    body: &mut Inbound,
+    entry: &mut Entry,
+) -> Result<(), Refusal> {
+    let mut checked = check.check_head(head, with_url);
+    if checked.is_ok() && !body.is_end_stream() {
+        entry.detail.extend(unread_coding(&head.headers).map(|coding| ("not_searched", coding.into())));
+        let check_body = async {
+            if !head.headers.contains_key(EXPECT) {
+                read_ahead(body).await?;
+            }
+            check.check_piece(body.unread(), "body").await
+        };
+        checked = Box::pin(check_body).await;
+    }
+    entry.detail.extend(check.take_notes().map(|notes| ("secrets", notes)));
+    checked
+}
+
+/// Reads what comes at once of a short body, and puts it back.
+async fn read_ahead(body: &mut Inbound) -> Result<(), Refusal> {
+    let length = body.size_hint().exact().filter(|length| *length <= MAX_READ_AHEAD && !body.is_all_read());
+    let Some(length) = length else { return Ok(()) };
+    let deadline = Instant::now() + READ_AHEAD_TIMEOUT;
+    let mut bytes = Vec::new();
+    while (bytes.len() as u64) < length
+        && let Ok(next) = timeout_at(deadline, body.data()).await
+        && let Some(data) = next?
+    {
+        bytes.extend_from_slice(&data);
+    }
+    body.put_back(bytes.into());
+    Ok(())
 }
 
 fn header_for(credential: &Credential, secrets: &Secrets) -> Result<(HeaderName, HeaderValue), Refusal> {
@@ -184,39 +250,5 @@ fn json_coding(headers: &HeaderMap) -> Result<bool, Refusal> {
         "" | "identity" => Ok(false),
         "gzip" => Ok(true),
         _ => Err(unreadable("has a coding other than gzip", "send it uncompressed")),
-    }
-}
-
-#[derive(Clone)]
-pub(crate) struct Buffers(Arc<Semaphore>);
-
-/// Its room is given back when the last of its bytes has been sent or dropped.
-struct Buffer {
-    bytes: Vec<u8>,
-    room: Option<OwnedSemaphorePermit>,
-}
-
-impl Buffers {
-    pub(crate) fn new() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_BUFFERED.0 as usize)))
-    }
-
-    /// All at once, so that requests that are half read can't wait for each other.
-    async fn reserve(&self, body: &Inbound, limit: Size) -> Buffer {
-        let wanted = body.size_hint().exact().unwrap_or(u64::MAX).min(limit.0).min(MAX_BUFFERED.0);
-        Buffer { bytes: Vec::new(), room: self.0.clone().acquire_many_owned(wanted as u32).await.ok() }
-    }
-}
-
-impl Buffer {
-    fn freeze(mut self) -> Bytes {
-        self.room = self.room.and_then(|mut room| room.split(self.bytes.len().min(room.num_permits())));
-        Bytes::from_owner(self)
-    }
-}
-
-impl AsRef<[u8]> for Buffer {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
     }
 }

@@ -5,6 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use outgate_secrets::Detector;
+
+use crate::detector::gitleaks_rules;
 use crate::error::suggest;
 use crate::fetch::TripwiresTable;
 use crate::file::{self, Amount, File, OneOrMany, ProfileTable, Spanned, Text};
@@ -19,7 +22,12 @@ impl Policy {
     /// `text` comes from [`crate::decode_text`].
     pub fn parse(text: &str) -> Result<Self, Diagnostic> {
         check_version(text)?;
-        let file: File = toml::from_str(text).map_err(|error| Diagnostic::from_toml(&error, text))?;
+        let mut file: File = toml::from_str(text).map_err(|error| Diagnostic::from_toml(&error, text))?;
+        let (planted_values, mut rules): (Vec<_>, Vec<_>) = file.tripwires.take_values()?.into_iter().unzip();
+        let texts = file.included_files.into_iter().map(|file| (file.path, file.text)).collect();
+        let (gitleaks_rules, gitleaks) = gitleaks_rules(std::mem::take(&mut file.scan.gitleaks), &texts)?;
+        let (scan, patterns) = crate::uploads::scan(file.scan)?;
+        rules.extend(patterns.into_iter().chain(gitleaks_rules));
         let credentials = file.credentials.into_iter().map(credential).collect::<Result<_, _>>()?;
         let mut compiler = Compiler {
             credentials,
@@ -51,6 +59,7 @@ impl Policy {
         let mut listening = file.listen;
         let tcp_addresses = tcp_addresses(std::mem::take(&mut listening.hosts), &profiles)?;
         let token_file = listening.token_file.take();
+        let other_users = std::mem::take(&mut listening.users);
         let (listen, advertise) = listen(listening)?;
         let timeout = |value: Option<Amount<file::Timeout>>, seconds| {
             value.map_or(Duration::from_secs(seconds), |v| v.0.0)
@@ -68,8 +77,12 @@ impl Policy {
             advertise,
             tcp_addresses,
             token_file,
+            other_users,
             upstream: crate::upstream::compile(file.upstream, &compiler)?,
-            scan: crate::uploads::scan(file.scan)?,
+            scan,
+            detector: Detector::with(rules),
+            planted_values,
+            gitleaks,
             artifacts,
             credentials: compiler.credentials,
             limits: Limits {
@@ -135,11 +148,13 @@ impl Compiler {
         )?;
         let max_bytes_out =
             size(fetch.max_bytes_out.take(), top.map_or(Size::mib(256), |top| top.max_bytes_out));
+        let inspects_by_default = fetch.inspect.unwrap_or(top.is_none_or(|top| top.inspects_by_default));
         let (rules, denies) = crate::fetch::compile(
             self,
             &format!("{prefix}fetch"),
             fetch,
             top.map(|top| &top.denies),
+            inspects_by_default,
             &packages,
         )?;
         let search_suffixes = match (dns.search, top) {
@@ -156,6 +171,7 @@ impl Compiler {
             redirects: HostIndex::new(redirects),
             denies,
             rules,
+            inspects_by_default,
             max_bytes_out,
             resolves: dns
                 .mode

@@ -7,6 +7,7 @@ mod address;
 mod compile;
 mod control;
 mod decide;
+mod detector;
 mod error;
 mod fetch;
 mod file;
@@ -28,10 +29,11 @@ mod upstream;
 pub use address::{Guard, OwnAddresses, VettedAddress, is_forbidden, range_needed};
 pub use control::{Api, Approvals, Recipient, RemoteApi};
 pub use decide::NameDecision;
+pub use detector::GitleaksFiles;
 pub use error::Diagnostic;
 pub use fetch::{
-    Ask, GitRequest, GitRule, JsonFilter, Keys, Push, RefUpdate, Request, Rule, could_be_a_push, is_quiet,
-    is_stopping_tripwire, is_tripwire, needs_tls,
+    Ask, GitRequest, GitRule, JsonFilter, Keys, OnSecret, Overrides, PlantedValue, Push, RefUpdate, Request,
+    Rule, could_be_a_push, is_quiet, is_stopping_tripwire, is_tripwire, needs_tls,
 };
 pub use file::schema;
 pub use hold::{GlassScope, Hold, HoldKind};

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outgate_secrets::Detector;
 use serde::{Deserialize, Serialize};
 
 use crate::fetch::Denies;
 use crate::host::HostIndex;
 use crate::{
-    Api, Approvals, Artifacts, Diagnostic, Host, HostPattern, Kind, Packages, Recipient, Registry, Rule,
-    RunSettings, Scan, Size, Uploads, Upstream,
+    Api, Approvals, Artifacts, Diagnostic, GitleaksFiles, Host, HostPattern, Kind, Packages, PlantedValue,
+    Recipient, Registry, Rule, RunSettings, Scan, Size, Uploads, Upstream,
 };
 
 /// The name of the profile that the top level of the file describes.
@@ -32,8 +33,14 @@ pub struct Policy {
     /// Where `up` takes plain TCP for each host.
     pub tcp_addresses: Vec<(Host, IpAddr)>,
     pub token_file: Option<PathBuf>,
+    /// Beside its own user, those who may use the credentials of `up --sandbox`.
+    pub other_users: Vec<u32>,
     pub upstream: Upstream,
     pub scan: Scan,
+    /// The built-in rules, and the policy's own.
+    pub detector: Detector,
+    pub planted_values: Vec<PlantedValue>,
+    pub gitleaks: GitleaksFiles,
     pub artifacts: Artifacts,
     pub limits: Limits,
     pub max_trace_bytes: Size,
@@ -58,6 +65,7 @@ pub struct Profile {
     pub packages: Packages,
     /// `None` refuses every upload.
     pub upload: Option<Arc<Uploads>>,
+    pub(crate) inspects_by_default: bool,
     pub(crate) allow: HostIndex<Arc<Rule>>,
     /// The rules by the hosts that they may redirect to.
     pub(crate) redirects: HostIndex<Arc<Rule>>,

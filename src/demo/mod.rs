@@ -56,7 +56,8 @@ pub(crate) fn run(settings: &Settings) -> Result<Answer> {
         stage::MAX_UPLOAD
     )])?;
 
-    let scenes = story::sandbox_scenes(&upstreams, &serving.place.brokers);
+    let authority = outgate_control::lasting_authority(&state)?;
+    let scenes = story::sandbox_scenes(&upstreams, &serving.place.brokers, authority.certificate_pem());
     serving.launcher.close(Detail::new())?;
     for scene in scenes?.into_iter().chain(story::evidence_scenes(&own, &id, folder.path())?) {
         narrator.tell(&scene)?;

@@ -19,14 +19,16 @@ use crate::output::count;
 use crate::settings::Settings;
 use crate::trace::verify;
 
+/// `authority` is the brokers' CA.
 pub(super) fn sandbox_scenes(
     upstreams: &Upstreams,
     addresses: &Listen<Vec<SocketAddr>>,
+    authority: &str,
 ) -> Result<Vec<Scene>> {
     let [dns, packages, fetch, upload] =
         addresses.each().map(|addresses| addresses.first().copied().context("a broker has no address"));
     let mut scenes = Vec::from(install(packages?)?);
-    scenes.extend(browse(upstreams, fetch?)?);
+    scenes.extend(browse(upstreams, fetch?, authority)?);
     scenes.push(leak_by_name(upstreams, dns?)?);
     scenes.extend(hand_back(upload?)?);
     Ok(scenes)
@@ -78,12 +80,12 @@ fn install(broker: SocketAddr) -> Result<[Scene; 2]> {
     ])
 }
 
-fn browse(upstreams: &Upstreams, broker: SocketAddr) -> Result<[Scene; 2]> {
+fn browse(upstreams: &Upstreams, broker: SocketAddr, roots: &str) -> Result<[Scene; 2]> {
     let through_tunnel = |method, host: &str, path, body: &[u8]| {
         let (mut connection, authority) = (Connection::open(broker)?, format!("{host}:443"));
         match connection.request("CONNECT", &authority, &authority, b"")? {
             opened if opened.status == 200 => {
-                connection.start_tls(host, upstreams.authority.pem())?.request(method, host, path, body)
+                connection.start_tls(host, roots)?.request(method, host, path, body)
             }
             refused => Ok(refused),
         }

@@ -22,6 +22,7 @@ use crate::output;
 use crate::settings::{PolicyFile, Settings, read_input};
 use crate::{Answer, edition, network, trust};
 
+const PEM_END: &str = "-----END CERTIFICATE-----";
 const CARGO_CONFIG_NAME: &str = "cargo-config.toml";
 /// cargo reads this from any working folder, since it looks in every parent.
 const CARGO_CONFIG_IN_CONTAINER: &str = "/.cargo/config.toml";
@@ -102,20 +103,18 @@ impl Files {
         Ok(seen_as)
     }
 
-    /// Java's and apt's, with their variables. `proxy` is the package broker's URL, where it isn't steered to.
+    /// Java's, Chromium's and apt's, with their variables. `roots` start with Outgate's CA. `proxy` is the package broker's URL, where it isn't steered to.
     fn add_for_tools(
         &mut self,
         (file, profile): (&PolicyFile, &Profile),
         roots: &str,
         proxy: Option<&str>,
     ) -> Result<Vec<(&'static str, String)>> {
-        let mut variables = Vec::new();
-        if profile.inspects_any() {
-            variables.push((
-                trust::JAVA_VARIABLE,
-                trust::java_option(&self.add(trust::JAVA_STORE_NAME, trust::java_store(roots))?),
-            ));
-        }
+        let java_store = self.add(trust::JAVA_STORE_NAME, trust::java_store(roots))?;
+        let mut variables = vec![(trust::JAVA_VARIABLE, trust::java_option(&java_store))];
+        let authority = &roots[..roots.find(PEM_END).map_or(0, |end| end + PEM_END.len())];
+        let named = outgate_control::named_roots(&file.policy, file.folder())?;
+        self.add(trust::NSS_DATABASE_NAME, trust::nss_database(&format!("{authority}\n{named}"))?)?;
         // The lockfiles may be on another machine than this command.
         let pins = Pins::new(&file.listing(profile, &[]).unwrap_or_default(), &profile.packages);
         if let Some(config) = client_settings::apt(profile, &pins, proxy) {

@@ -195,7 +195,7 @@ fn listen_on_host(choices: &Choices) -> Result<Vec<OwnedFd>> {
 }
 
 impl Ready<'_> {
-    /// The files of `/run/outgate`. Java and Chromium need Outgate's CA only where a host is inspected.
+    /// The files of `/run/outgate`. It also writes Chromium's trust store.
     fn own_files(&self, authority: &str, roots: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         let Opening { file, profile, .. } = self.opening;
         let bundle = format!("{authority}{roots}");
@@ -205,16 +205,14 @@ impl Ready<'_> {
             client_settings::apt(profile, &self.opening.pins(), None)
                 .map(|config| (APT_CONFIG_NAME.into(), config.into())),
         );
-        if profile.inspects_any() {
-            files.push((
-                PathBuf::from(JAVA_STORE_FOLDER).join(trust::JAVA_STORE_NAME),
-                trust::java_store(&bundle),
-            ));
-            let database = self.view.browser_database().1;
-            if database.parent().is_some_and(|folder| folder.exists()) {
-                let named = outgate_control::named_roots(&file.policy, file.folder())?;
-                std::fs::write(database, trust::nss_database(&format!("{authority}{named}"))?)?;
-            }
+        files.push((
+            PathBuf::from(JAVA_STORE_FOLDER).join(trust::JAVA_STORE_NAME),
+            trust::java_store(&bundle),
+        ));
+        let database = self.view.browser_database().1;
+        if database.parent().is_some_and(|folder| folder.exists()) {
+            let named = outgate_control::named_roots(&file.policy, file.folder())?;
+            std::fs::write(database, trust::nss_database(&format!("{authority}{named}"))?)?;
         }
         Ok(files)
     }

@@ -20,7 +20,7 @@ pub(crate) fn without_credentials(name: &str, value: &str) -> Option<String> {
     let is_secret = SECRET_WORDS.iter().any(|word| name.contains(word))
         || name.ends_with("_key")
         || name.ends_with("_pass");
-    (!is_secret && !outgate_trace::redact(&value).contains("[redacted:")).then_some(value)
+    (!is_secret && outgate_secrets::Detector::builtin().find(value.as_bytes()).is_empty()).then_some(value)
 }
 
 /// Removes the login, the query and conda's `/t/TOKEN/` from each URL in a text. An ssh URL keeps its user's name.

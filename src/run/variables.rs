@@ -87,18 +87,12 @@ pub(super) fn for_command(
             },
         }
     }
-    if profile.inspects_any() {
-        // The last of two options wins, so one that was asked for comes after ours.
-        let mut options = OsString::from(trust::java_option(&format!(
-            "{OWN_FOLDER}/{}/{}",
-            super::JAVA_STORE_FOLDER,
-            trust::JAVA_STORE_NAME
-        )));
-        variables
-            .remove(OsStr::new(trust::JAVA_VARIABLE))
-            .into_iter()
-            .for_each(|asked| options.extend([" ".into(), asked]));
-        variables.insert(trust::JAVA_VARIABLE.into(), options);
+    let java_store = format!("{OWN_FOLDER}/{}/{}", super::JAVA_STORE_FOLDER, trust::JAVA_STORE_NAME);
+    let mut options = OsString::from(trust::java_option(&java_store));
+    // The last of two options wins, so one that was asked for comes after ours.
+    if let Some(asked) = variables.remove(OsStr::new(trust::JAVA_VARIABLE)) {
+        options.extend([" ".into(), asked]);
     }
+    variables.insert(trust::JAVA_VARIABLE.into(), options);
     Ok(variables.into_iter().collect())
 }

@@ -7,7 +7,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
 pub(crate) use self::java::{JAVA_STORE_NAME, JAVA_VARIABLE, java_option, java_store};
-pub(crate) use self::nss::{NSS_DATABASE, nss_database};
+pub(crate) use self::nss::{NSS_DATABASE, NSS_DATABASE_NAME, nss_database};
 
 fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
     CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect()

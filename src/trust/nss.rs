@@ -12,6 +12,7 @@ use x509_cert::der::{Decode, Encode};
 
 /// In the home folder. Chromium prefers this place to its newer one, if it exists.
 pub(crate) const NSS_DATABASE: &str = ".pki/nssdb/cert9.db";
+pub(crate) const NSS_DATABASE_NAME: &str = "cert9.db";
 
 const CLASS: u32 = 0;
 const IS_ON_TOKEN: u32 = 1;

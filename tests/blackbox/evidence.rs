@@ -114,7 +114,7 @@ fn heads_are_signed_while_the_sandbox_runs_and_outlive_a_crash_of_everything() {
 fn bytes_sent_before_a_crash_stay_spent() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let tables = format!("[fetch]\nmax_bytes_out = '1MB'\n{ALLOW_OK}{}", Script::RULE);
+    let tables = format!("[fetch]\nmax_bytes_out = '1MB'\n{ALLOW_OK}{}", Script::TUNNEL_RULE);
     let mut up = world.up(&tables);
     let (mut tunnel, sent) = (up.tunnel("raw.test:443"), [Peer::hello(), vec![0; 600_000]].concat());
     std::thread::scope(|scope| {

@@ -31,7 +31,7 @@ fn slow_and_idle_peers_are_dropped() {
     let script = scripted(&mut world);
     let up = world.up(&format!(
         "{}[upload]\n[limits]\nheader_timeout = '1s'\nbody_timeout = '1s'\nidle_timeout = '3s'",
-        Script::RULE
+        Script::TUNNEL_RULE
     ));
     let start = |broker, bytes: &[u8]| {
         let mut connection = up.open(broker);

@@ -23,7 +23,7 @@ fn assert_explains(world: &World, questions: &str) {
 fn lint_adds_up_every_channel_and_names_what_can_leave() {
     let world = World::new();
     world.set_policy(&format!(
-        "[fetch]\nmax_bytes_out = '1MB'\n{ALLOW_OK}[[fetch.allow]]\nhost = 'api.test'\nmethods = ['GET']\ncredential = 'key'\nmax_bytes_out = '2MB'
+        "[fetch]\nmax_bytes_out = '1MB'\n{ALLOW_OK}inspect = false\n[[fetch.allow]]\nhost = 'api.test'\nmethods = ['GET']\ncredential = 'key'\nmax_bytes_out = '2MB'
         [credentials.key]\nfrom_env = 'KEY'\n[upload]\nmax_file = '1MB'\nmax_files = 1000\nmax_total = '5MB'\n[profiles.shut]"
     ));
     let expected = r#"profile default: the most that one sandbox can send out
@@ -36,12 +36,15 @@ fn lint_adds_up_every_channel_and_names_what_can_leave() {
 note: accepts-writes
   fetch.allow[0] ok.test: accepts any method, for any account
   fix   if it is only read, set methods = ["GET"]; a credential keeps writes to your own account
+note: secrets-pass
+  fetch.allow[1] api.test: a secret in a request is recorded, and sent
+  fix   if the host needs none, set secrets = "refuse"
 note: shared-credential
   fetch.allow[1] api.test: every sandbox acts as the one account of `key`, and can read all that it can
   fix   narrow the paths and the key's own rights, or start each sandbox with a secret of its own
 note: uninspected
   fetch.allow[0] ok.test: TLS is relayed unread, so it may also reach other sites at the same address
-  fix   for HTTP, add `methods`, `paths` or `inspect = true`, and every request is judged and recorded
+  fix   for HTTP, let the rule be inspected, and every request is judged, searched for secrets and recorded
 "#;
     assert_eq!(world.outgate("policy lint --profile default").exits(0).out, expected);
     let totals: Vec<_> = world

@@ -113,7 +113,7 @@ fn any_role_that_dies_is_replaced_and_the_trace_still_seals() {
 fn a_killed_launcher_takes_its_brokers_and_their_streams_along() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let mut up = world.up(Script::RULE);
+    let mut up = world.up(Script::TUNNEL_RULE);
     let (mut tunnel, mut origin) = script.tunnel(&up);
     up.process.end_with(Signal::KILL);
     origin.rest();
@@ -143,7 +143,7 @@ fn roles_started_one_by_one_refuse_while_control_is_away() {
         .iter()
         .zip(5001..)
         .map(|(key, port)| format!("{key} = '127.{}.{b}.{}:{port}'\n", a + 100, c.max(1)));
-    world.set_policy(&format!("{ALLOW_OK}{}[listen]\n{}", Script::RULE, listen.collect::<String>()));
+    world.set_policy(&format!("{ALLOW_OK}{}[listen]\n{}", Script::TUNNEL_RULE, listen.collect::<String>()));
     let _brokers = BROKERS.map(|role| Process::start(world.command(&format!("serve {role}"))));
     let control = || Up::start(world.command("serve control --json --sandbox box"));
 

@@ -34,7 +34,7 @@ pub use heads::HeadLog;
 pub use key::{PublicKey, SigningKey};
 pub use line_file::REPAIR_EVENT;
 pub use notes::Notes;
-pub use redact::{TOKEN_PREFIX, redact};
+pub use redact::{TOKEN_PREFIX, is_recorded_as, redact};
 pub use sharing::{file_mode, is_shared};
 pub use signed::{Problem, SignedHeads};
 pub use verify::{Expected, GLASS_EVENT, LOST_EVENT, Status, Verification, check_digest};

@@ -1,61 +1,26 @@
-//! Keeps secrets out of events: a URL's user name and query, and words shaped like well-known keys.
-//!
-//! It runs on every event, so it is a scan for long words and no regular expression.
+//! Keeps secrets out of events: a URL's user name and query, and whatever the detector finds.
 
 use std::borrow::Cow;
 
+use outgate_secrets::{Detector, MARKER, is_secret_option};
 use serde_json::Value;
 
-use crate::{Entry, sha256_hex};
+use crate::Entry;
 
 /// What a sandbox's own token starts with.
 pub const TOKEN_PREFIX: &str = "ogt_";
 
-/// Each provider's prefix, and the fewest characters that follow it. Host names arrive in lower
-/// case, so case is ignored.
-const SHAPES: &[(&str, usize)] = &[
-    (TOKEN_PREFIX, 30),
-    ("ogc_", 30),
-    ("ghp_", 30),
-    ("gho_", 30),
-    ("ghu_", 30),
-    ("ghs_", 30),
-    ("ghr_", 30),
-    ("github_pat_", 30),
-    ("glpat-", 20),
-    ("sk-ant-", 20),
-    ("sk-proj-", 20),
-    ("sk-", 32),
-    ("sk_live_", 16),
-    ("sk_test_", 16),
-    ("rk_live_", 16),
-    ("xoxb-", 20),
-    ("xoxp-", 20),
-    ("xoxa-", 20),
-    ("xapp-", 20),
-    ("hf_", 30),
-    ("npm_", 36),
-    ("pypi-AgE", 50),
-    ("dop_v1_", 60),
-    ("AIza", 35),
-    ("ya29.", 30),
-    ("eyJ", 40),
-    ("AKIA", 16),
-    ("ASIA", 16),
-];
-const SHORTEST_KEY: usize = 20;
-/// A word is judged by this much, or one that repeats a prefix would take quadratic time.
-const JUDGED_BYTES: usize = 64;
-
-/// A key keeps its prefix and gains a fingerprint, which tells keys apart and shows which one leaked.
+/// A token keeps its prefix and gains a fingerprint, which tells tokens apart and shows which one leaked.
 pub fn redact(text: &str) -> Cow<'_, str> {
-    if text.len() < SHORTEST_KEY && !text.bytes().any(|byte| matches!(byte, b'?' | b'@')) {
-        return Cow::Borrowed(text);
-    }
     match without_url_secrets(text) {
-        Cow::Borrowed(text) => without_keys(text),
-        Cow::Owned(text) => Cow::Owned(without_keys(&text).into_owned()),
+        Cow::Borrowed(text) => Detector::builtin().redact(text),
+        Cow::Owned(text) => Cow::Owned(Detector::builtin().redact(&text).into_owned()),
     }
+}
+
+/// Whether `recorded` is what an event has for `text`, under these rules or those of an earlier release.
+pub fn is_recorded_as(text: &str, recorded: &str) -> bool {
+    text == recorded || redact(text) == recorded || outgate_secrets::is_redaction_of(recorded, text)
 }
 
 pub(crate) fn redact_entry(entry: &mut Entry) {
@@ -66,10 +31,40 @@ pub(crate) fn redact_entry(entry: &mut Entry) {
 fn redact_value(value: &mut Value) {
     match value {
         Value::String(text) => redact_in_place(text),
-        Value::Array(items) => items.iter_mut().for_each(redact_value),
+        Value::Array(items) => redact_arguments(items),
         Value::Object(members) => members.values_mut().for_each(redact_value),
         _ => {}
     }
+}
+
+/// A list may be a command, in which only the argument before a password says that it is one.
+fn redact_arguments(items: &mut [Value]) {
+    let mut previous = String::new();
+    for item in items {
+        let Value::String(text) = item else {
+            redact_value(item);
+            continue;
+        };
+        let option = std::mem::replace(&mut previous, text.clone());
+        redact_in_place(text);
+        let secret_start = match text.split_once('=') {
+            _ if text.contains(MARKER) && !is_secret_option(&option) => None,
+            _ if is_secret_option(&option) && !text.starts_with("--") => Some(0),
+            Some((name, _)) if is_secret_option(name) => Some(name.len() + 1),
+            _ if matches!(option.as_str(), "-u" | "--user") => password_of_login(text),
+            _ => None,
+        };
+        let is_one_token = text.ends_with(']') && text.contains(MARKER);
+        if let Some(start) = secret_start.filter(|_| !is_one_token) {
+            text.replace_range(start.., "[redacted:argument]");
+        }
+    }
+}
+
+/// Where the password starts in `user:password`. A container's `1000:1000` has none.
+fn password_of_login(login: &str) -> Option<usize> {
+    let (user, password) = login.split_once(':')?;
+    (password != user && !password.bytes().all(|byte| byte.is_ascii_digit())).then_some(user.len() + 1)
 }
 
 fn redact_in_place(text: &mut String) {
@@ -95,60 +90,18 @@ fn without_url_secrets(text: &str) -> Cow<'_, str> {
     Cow::Owned(redacted + rest)
 }
 
-fn without_keys(text: &str) -> Cow<'_, str> {
-    let (bytes, mut redacted, mut copied) = (text.as_bytes(), String::new(), 0);
-    for start in 0..(bytes.len() + 1).saturating_sub(SHORTEST_KEY) {
-        let follows_an_escape = start >= 3 && bytes[start - 3] == b'%';
-        let starts_a_word = start == 0 || !bytes[start - 1].is_ascii_alphanumeric() || follows_an_escape;
-        if start >= copied
-            && starts_a_word
-            && let Some((prefix, length)) = key_at(&bytes[start..])
-        {
-            let fingerprint = sha256_hex(&bytes[start..start + length]);
-            redacted.extend([&text[copied..start + prefix], "[redacted:", &fingerprint[..12], "]"]);
-            copied = start + length;
-        }
-    }
-    if copied == 0 { Cow::Borrowed(text) } else { Cow::Owned(redacted + &text[copied..]) }
-}
-
-/// The lengths of the prefix and of the whole, if `bytes` start with a key.
-fn key_at(bytes: &[u8]) -> Option<(usize, usize)> {
-    // Most words are too short to be one.
-    let is_in_a_key = |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b'.');
-    bytes.get(..SHORTEST_KEY)?.iter().all(is_in_a_key).then_some(())?;
-    SHAPES.iter().find_map(|&(prefix, shortest)| {
-        let (start, rest) = bytes.split_at_checked(prefix.len())?;
-        start.eq_ignore_ascii_case(prefix.as_bytes()).then_some(())?;
-        let (is_aws, has_dots) = (matches!(prefix, "AKIA" | "ASIA"), matches!(prefix, "eyJ" | "ya29."));
-        let is_part = |byte: &&u8| match byte {
-            b'-' | b'_' => !is_aws,
-            b'.' => has_dots,
-            _ => byte.is_ascii_alphanumeric(),
-        };
-        let body = &rest[..rest.iter().take(JUDGED_BYTES).take_while(is_part).count()];
-        // These prefixes begin ordinary names too, such as "asianfoodrecipesbook" or "sk-learn-…".
-        let is_like_words = match prefix {
-            "ASIA" => start != b"ASIA",
-            "sk-" | "hf_" | "npm_" => {
-                body.split(|byte| matches!(byte, b'-' | b'_')).all(|part| part.len() < 20)
-            }
-            _ => false,
-        };
-        let fits = if is_aws { body.len() == shortest } else { body.len() >= shortest };
-        (fits && !is_like_words)
-            .then(|| (prefix.len(), prefix.len() + rest.iter().take_while(is_part).count()))
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
+    use crate::sha256_hex;
 
     #[test]
     fn keys_are_replaced_by_a_fingerprint_wherever_they_stand() {
         let body = "a1B2c3D4e5".repeat(4);
-        let keys = [format!("ghp_{body}"), format!("sk-ant-api03-{body}"), format!("eyJ{body}.{body}.x")];
+        let keys =
+            [format!("ghp_{body}"), format!("sk-ant-api03-{body}"), format!("eyJ{body}.eyJ{body}.{body}")];
         for key in keys.into_iter().chain([format!("AKIA{}", "Q7".repeat(8))]) {
             for (before, after) in [("", ""), ("https://a.test/é/", "/x"), ("Bearer%20", " é"), ("key_", "/")]
             {
@@ -170,6 +123,62 @@ mod tests {
             redact("curl 'https://me:pw@a.test/@x?t=1&u=2' http://b.test?q -o x?"),
             "curl 'https://[redacted]@a.test/@x?[redacted]' http://b.test?[redacted] -o x?"
         );
+    }
+
+    #[test]
+    fn a_password_among_a_commands_arguments_is_replaced() {
+        let token = format!("ghp_{}", "a1B2c3D4e5".repeat(4));
+        let mut command = json!([
+            "tool",
+            "--password",
+            "hunter",
+            "--api-key=short",
+            "--token",
+            token,
+            "-u",
+            "me:open sesame",
+            "--user",
+            "1000:1000",
+            "--password-stdin",
+            "file",
+            "--no-password",
+            "--max-tokens",
+            "5",
+            "DB_PASSWORD=plain-words",
+        ]);
+        redact_value(&mut command);
+        let expected = json!([
+            "tool",
+            "--password",
+            "[redacted:argument]",
+            "--api-key=[redacted:argument]",
+            "--token",
+            redact(&token),
+            "-u",
+            "me:[redacted:argument]",
+            "--user",
+            "1000:1000",
+            "--password-stdin",
+            "file",
+            "--no-password",
+            "--max-tokens",
+            "5",
+            "DB_PASSWORD=[redacted:password]",
+        ]);
+        assert_eq!(command, expected);
+    }
+
+    #[test]
+    fn what_an_earlier_release_recorded_still_matches_its_text_and_no_other() {
+        let key = "eyJ".to_owned() + &"a1B2c3D4e5".repeat(5);
+        let recorded =
+            format!("see eyJ[redacted:{}] at https://a.test/?[redacted]", &sha256_hex(key.as_bytes())[..12]);
+        let text = format!("see {key} at https://a.test/?q=1");
+        assert_ne!(redact(&text), recorded);
+        assert!(is_recorded_as(&text, &recorded));
+        for edited in [text.replace("a1B2", "a1B3"), text.replace("a.test", "b.test"), format!("x{text}")] {
+            assert!(!is_recorded_as(&edited, &recorded), "{edited}");
+        }
     }
 
     #[test]

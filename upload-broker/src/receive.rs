@@ -11,6 +11,7 @@ use hyper::Request;
 use hyper::body::Incoming;
 use outgate_brokers::{Permit, Sandbox, StagedFile, storage_failed, tightened};
 use outgate_policy::{DEFAULT_KIND, Reason, Refusal, UPLOAD_NAME, Uploads};
+use outgate_secrets::{Confidence, Detector, Finding};
 use outgate_trace::{Entry, Event, timestamp};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -66,7 +67,11 @@ pub(crate) struct Whole {
 }
 
 impl Label {
+    /// The name goes into the signed trace, so a token in it is replaced by its fingerprint, which keeps names apart.
     pub(crate) fn plain(kind: String, name: String) -> Self {
+        let is_sure =
+            |finding: &Finding| finding.confidence == Confidence::High && finding.fingerprint().is_some();
+        let name = Detector::builtin().redact_where(&name, is_sure).into_owned();
         Self { kind, name, metadata: Metadata::default(), must_be_new: false }
     }
 

@@ -32,7 +32,7 @@ fn work(channel: &Channel) -> io::Result<()> {
         Brief::Scan { policy } => {
             _ = rustix::process::nice(SCAN_NICENESS);
             confine(Vec::new(), false, Some(MAX_SCAN_MEMORY))?;
-            let scanner = Scanner::new(parse(&policy)?)?;
+            let scanner = Scanner::new(parse(&policy)?);
             each_job(channel, |job, file, second| {
                 let contents = Contents::new(file)?;
                 match (job, second) {

@@ -13,8 +13,9 @@ use outgate_policy::{Destination, Guard, Refusal, Scheme};
 use tokio_util::sync::DropGuard;
 
 use super::early::HearsEarlyAnswers;
+use super::http1_stream::{Http1Stream, NextTarget};
 use super::{Dialler, parent, upstream_failed};
-use crate::http::{Body, MAX_HEADERS};
+use crate::http::Body;
 use crate::tasks::Tasks;
 use crate::{Recorded, Stream};
 
@@ -22,6 +23,7 @@ use crate::{Recorded, Stream};
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
 const MAX_RESPONSE_HEAD: u32 = 256 << 10;
+const MAX_RESPONSE_HEADERS: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Speaks {
@@ -36,6 +38,7 @@ pub enum Speaks {
 pub struct HttpConnection {
     pub address: SocketAddr,
     sender: Sender,
+    next_target: NextTarget,
     tasks: Arc<DropGuard>,
 }
 
@@ -87,13 +90,19 @@ impl HttpConnection {
         sender: impl FnOnce(http1::SendRequest<Body>) -> Sender,
     ) -> Result<Self, Refusal> {
         let ((tasks, guard), mut options) = (Tasks::new(), http1::Builder::new());
-        options.preserve_header_case(true).title_case_headers(true).max_headers(MAX_HEADERS);
+        options.preserve_header_case(true).title_case_headers(true).max_headers(MAX_RESPONSE_HEADERS);
+        // The response is written anew, so the client is given only the reading that was made here.
+        options
+            .allow_spaces_after_header_name_in_responses(true)
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .ignore_invalid_headers_in_responses(true);
+        let next_target = NextTarget::default();
         let (requests, connection) = options
-            .handshake(TokioIo::new(HearsEarlyAnswers::new(stream)))
+            .handshake(TokioIo::new(Http1Stream::new(HearsEarlyAnswers::new(stream), next_target.clone())))
             .await
             .map_err(|error| upstream_failed(&error))?;
         tasks.execute(connection.with_upgrades());
-        Ok(Self { address, sender: sender(requests), tasks: Arc::new(guard) })
+        Ok(Self { address, sender: sender(requests), next_target, tasks: Arc::new(guard) })
     }
 
     async fn http2(stream: Stream, address: SocketAddr) -> Result<Self, Refusal> {
@@ -109,7 +118,12 @@ impl HttpConnection {
             .await
             .map_err(|error| upstream_failed(&error))?;
         tasks.execute(connection);
-        Ok(Self { address, sender: Sender::Http2(requests), tasks: Arc::new(guard) })
+        Ok(Self {
+            address,
+            sender: Sender::Http2(requests),
+            next_target: NextTarget::default(),
+            tasks: Arc::new(guard),
+        })
     }
 
     /// Another hold on a connection that takes several requests at once.
@@ -118,6 +132,7 @@ impl HttpConnection {
         Some(Self {
             address: self.address,
             sender: Sender::Http2(requests.clone()),
+            next_target: self.next_target.clone(),
             tasks: self.tasks.clone(),
         })
     }
@@ -136,6 +151,7 @@ impl HttpConnection {
 
     /// `request` is as HTTP/1.1 has it: a path, and a `Host` header.
     pub async fn send(&mut self, mut request: Request<Body>) -> Result<Response<Incoming>, Refusal> {
+        self.next_target.expect(&request);
         let response = match &mut self.sender {
             Sender::Origin(requests) => requests.send_request(join_cookies(request)).await,
             Sender::Parent(requests, headers) => {

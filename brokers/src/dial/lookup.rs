@@ -1,9 +1,11 @@
 //! Look-ups. Each query is built here from a parsed name, so nothing else of a sandbox's is in it.
 
 use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
+use std::time::{Duration, Instant};
 
 use hickory_resolver::TokioResolver;
-use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig};
+use hickory_resolver::config::{NameServerConfig, ResolveHosts, ResolverConfig};
 use hickory_resolver::lookup::Lookup;
 use hickory_resolver::net::NetError;
 use hickory_resolver::net::runtime::TokioRuntimeProvider;
@@ -14,6 +16,18 @@ use tokio::time::timeout;
 
 use super::{Dialler, STEP_TIMEOUT};
 use crate::Recorded;
+
+/// Some resolvers never answer for one family. So once the other has addresses, IPv6's are waited for as RFC 8305
+/// advises, and IPv4's for longer, since many hosts have no route for IPv6.
+const WAIT_FOR_IPV6: Duration = Duration::from_millis(50);
+const WAIT_FOR_IPV4: Duration = Duration::from_secs(2);
+/// How long a question for IPv6 alone goes unanswered before the name's IPv4 addresses are asked for too.
+const IPV6_ALONE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Behind a parent proxy there may be no resolver for outside names. A name that got no answer in this time is not
+/// asked for again for a while, and so many such names are remembered.
+const LOCAL_LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
+const UNANSWERED_FOR: Duration = Duration::from_secs(60);
+const MAX_UNANSWERED: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Family {
@@ -65,6 +79,23 @@ impl Dialler {
         Ok(ranked.into_iter().map(|(_, ip)| ip).collect())
     }
 
+    /// For a name that the parent proxy will resolve. It has no addresses if it doesn't resolve here.
+    pub(super) async fn look_up_if_known_here(&self, host: &Host) -> Vec<IpAddr> {
+        let unanswered = &self.usual.unanswered;
+        if unanswered.lock().get(host).is_some_and(|asked| asked.elapsed() < UNANSWERED_FOR) {
+            return Vec::new();
+        }
+        let Ok(found) = timeout(LOCAL_LOOKUP_TIMEOUT, self.find(host, None)).await else {
+            let mut unanswered = unanswered.lock();
+            if unanswered.len() >= MAX_UNANSWERED {
+                unanswered.clear();
+            }
+            unanswered.insert(host.clone(), Instant::now());
+            return Vec::new();
+        };
+        found.map(|found| found.addresses).unwrap_or_default()
+    }
+
     async fn find(&self, host: &Host, family: Option<Family>) -> Result<Found, Refusal> {
         let own =
             self.zone_of(host).map(|(clients, zone)| (clients, &zone.dns)).filter(|(_, dns)| !dns.is_empty());
@@ -78,24 +109,72 @@ impl Dialler {
         let (clients, nameservers) = own.unwrap_or((&self.usual, &self.outside.nameservers));
         let resolver = clients.resolver.get_or_init(|| resolver(nameservers));
         let resolver = resolver.as_ref().map_err(|why| unresolved(host, why))?;
-        match timeout(STEP_TIMEOUT, ask(resolver, host, family)).await {
-            Ok(Ok(answer)) => Ok(Found::from(answer)),
-            Ok(Err(error)) if error.is_no_records_found() => {
-                Ok(Found { is_absent: error.is_nx_domain(), ..Found::default() })
-            }
-            Ok(Err(error)) => Err(unresolved(host, &error.to_string())),
-            Err(_) => Err(unresolved(host, "no resolver answered")),
-        }
+        let answer = match family {
+            Some(Family::Ipv4) => timeout(STEP_TIMEOUT, ask(resolver, host, RecordType::A)).await,
+            Some(Family::Ipv6) => timeout(STEP_TIMEOUT, ask_for_ipv6(resolver, host)).await,
+            None => timeout(STEP_TIMEOUT, ask_for_both(resolver, host)).await,
+        };
+        answer
+            .map_err(|_| unresolved(host, "no resolver answered"))?
+            .map_err(|error| unresolved(host, &error.to_string()))
     }
 }
 
-async fn ask(resolver: &TokioResolver, host: &Host, family: Option<Family>) -> Result<Lookup, NetError> {
+type Answer = Result<Found, NetError>;
+
+fn has_addresses(answer: &Answer) -> bool {
+    answer.as_ref().is_ok_and(|found| !found.addresses.is_empty())
+}
+
+async fn ask(resolver: &TokioResolver, host: &Host, record_type: RecordType) -> Answer {
     // The final dot keeps search suffixes off the name that was judged.
-    let name = format!("{host}.");
-    match family {
-        Some(Family::Ipv4) => resolver.lookup(name, RecordType::A).await,
-        Some(Family::Ipv6) => resolver.lookup(name, RecordType::AAAA).await,
-        None => resolver.lookup_ip(name).await.map(|found| found.as_lookup().clone()),
+    match resolver.lookup(format!("{host}."), record_type).await {
+        Ok(answer) => Ok(Found::from(answer)),
+        Err(error) if error.is_no_records_found() => {
+            Ok(Found { is_absent: error.is_nx_domain(), ..Found::default() })
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn ask_for_both(resolver: &TokioResolver, host: &Host) -> Answer {
+    let mut ipv4 = pin!(ask(resolver, host, RecordType::A));
+    let mut ipv6 = pin!(ask(resolver, host, RecordType::AAAA));
+    let (first, other, wait) = tokio::select! {
+        answer = &mut ipv4 => (answer, ipv6, WAIT_FOR_IPV6),
+        answer = &mut ipv6 => (answer, ipv4, WAIT_FOR_IPV4),
+    };
+    let second = match &first {
+        _ if has_addresses(&first) => timeout(wait, other).await.ok(),
+        // A name that has no IPv4 addresses because it doesn't exist has no others either.
+        Ok(found) if found.is_absent && wait == WAIT_FOR_IPV6 => {
+            timeout(IPV6_ALONE_TIMEOUT, other).await.ok()
+        }
+        _ => Some(other.await),
+    };
+    match (first, second) {
+        (Ok(mut first), Some(Ok(second))) => {
+            first.addresses.extend(second.addresses);
+            first.is_absent &= second.is_absent;
+            Ok(first)
+        }
+        (first, None) => first,
+        (Ok(found), Some(Err(error))) | (Err(error), Some(Ok(found))) => {
+            if found.addresses.is_empty() && !found.is_absent { Err(error) } else { Ok(found) }
+        }
+        (Err(error), Some(Err(_))) => Err(error),
+    }
+}
+
+/// A client waits for both of its questions. So a name that has IPv4 addresses, and no answer for IPv6, has none there.
+async fn ask_for_ipv6(resolver: &TokioResolver, host: &Host) -> Answer {
+    let has_ipv4 = async {
+        tokio::time::sleep(IPV6_ALONE_TIMEOUT).await;
+        has_addresses(&ask(resolver, host, RecordType::A).await)
+    };
+    tokio::select! {
+        answer = ask(resolver, host, RecordType::AAAA) => answer,
+        true = has_ipv4 => Ok(Found::default()),
     }
 }
 
@@ -129,7 +208,6 @@ fn resolver(nameservers: &[SocketAddr]) -> Result<TokioResolver, String> {
     let mut builder = TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
     let options = builder.options_mut();
     options.use_hosts_file = ResolveHosts::Never;
-    options.ip_strategy = LookupIpStrategy::Ipv4AndIpv6;
     options.preserve_intermediates = true;
     options.num_concurrent_reqs = 1;
     // Well above the two for each connection that one sandbox may have, so that it can't take them all.

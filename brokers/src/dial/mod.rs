@@ -3,13 +3,16 @@
 mod abortable;
 mod early;
 mod http;
+mod http1_stream;
 mod lookup;
 mod parent;
+mod tls;
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
@@ -18,14 +21,12 @@ use hickory_resolver::TokioResolver;
 use outgate_policy::{
     Destination, Guard, Host, OwnAddresses, Parent, Policy, Reason, Refusal, VettedAddress, Zone,
 };
+use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustls::ClientConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 
 pub(crate) use self::abortable::Abortable;
 pub use self::http::{HttpConnection, Speaks};
@@ -38,6 +39,7 @@ use crate::{Recorded, Stream, Vault};
 const STEP_TIMEOUT: Duration = Duration::from_secs(15);
 /// A dead address delays the next by no more than this.
 const STAGGER: Duration = Duration::from_millis(250);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_ADDRESSES: usize = 16;
 
 #[derive(Clone)]
@@ -56,6 +58,8 @@ pub struct Dialler {
 #[derive(Default)]
 struct Clients {
     resolver: OnceLock<Result<TokioResolver, String>>,
+    /// When a look-up last got no answer, for each name that the parent proxy is then asked for.
+    unanswered: Mutex<HashMap<Host, Instant>>,
     /// Without HTTP/2 on offer, and with it.
     tls: OnceLock<Result<[TlsConnector; 2], rustls::Error>>,
 }
@@ -115,7 +119,13 @@ impl Dialler {
         };
         let onward = match parent.is_given_addresses {
             true => own_addresses().await?.iter().map(|address| address.get().to_string()).collect(),
-            false => vec![destination.to_string()],
+            false => {
+                // The parent may pick any of them, so each must pass.
+                for ip in self.look_up_if_known_here(&destination.host).await {
+                    guard.vet(SocketAddr::new(ip, destination.port))?;
+                }
+                vec![destination.to_string()]
+            }
         };
         let addresses = self.vetted(&parent.destination, false, |address| guard.vet_parent(address)).await;
         Ok(Route { addresses: addresses.map_err(parent::at_the_parent)?, onward: Some(onward) })
@@ -170,30 +180,6 @@ impl Dialler {
             None => Box::new(stream),
         })
     }
-
-    /// The upstream's certificate is always verified.
-    async fn start_tls(
-        &self,
-        stream: Stream,
-        host: &Host,
-        offers_http2: bool,
-    ) -> Result<TlsStream<Stream>, Refusal> {
-        let failed = |why: &dyn std::fmt::Display| {
-            let fix = "if it uses a private CA, add that to upstream.ca_files";
-            Refusal::new(Reason::UpstreamTls, format!("TLS with {host} failed: {why}"), fix)
-        };
-        let name = match host.address() {
-            Some(ip) => ServerName::from(ip),
-            None => ServerName::try_from(host.to_string()).map_err(|error| failed(&error))?,
-        };
-        let own = self.zone_of(host).and_then(|(clients, zone)| Some((clients, zone.roots.as_ref()?)));
-        let (clients, roots) = own.unwrap_or((&self.usual, &self.outside.roots));
-        let connectors = clients.tls.get_or_init(|| connectors(roots));
-        let connector = &connectors.as_ref().map_err(|error| failed(error))?[usize::from(offers_http2)];
-        let stream =
-            timeout(STEP_TIMEOUT, connector.connect(name, stream)).await.map_err(|error| failed(&error))?;
-        stream.map_err(|error| failed(&error))
-    }
 }
 
 #[allow(clippy::disallowed_methods, reason = "this is the one dialler")]
@@ -207,7 +193,7 @@ async fn race(addresses: &[VettedAddress]) -> Result<(TcpStream, SocketAddr), Re
                 waiting.next().map(|address| async move { (TcpStream::connect(address).await, address) }),
             );
             match timeout(STAGGER, attempts.next()).await {
-                Ok(Some((Ok(stream), address))) if stream.set_nodelay(true).is_ok() => {
+                Ok(Some((Ok(stream), address))) if tune(&stream).is_ok() => {
                     return Ok((stream, address));
                 }
                 Ok(Some((Err(error), address))) => failure = Some((address, error)),
@@ -233,6 +219,14 @@ async fn race(addresses: &[VettedAddress]) -> Result<(TcpStream, SocketAddr), Re
     })
 }
 
+/// A client's own keep-alive ends at the broker, and a firewall forgets a call that is silent for minutes.
+fn tune(stream: &TcpStream) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_tcp_keepidle(stream, KEEPALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(stream, KEEPALIVE_INTERVAL)?;
+    Ok(sockopt::set_socket_keepalive(stream, true)?)
+}
+
 pub(crate) fn out_of_descriptors() -> Refusal {
     let fix = "try again, or raise its open-file limit";
     Refusal::new(Reason::Overloaded, "the broker has run out of descriptors", fix)
@@ -252,18 +246,4 @@ pub fn upstream_failed(error: &(dyn Error + 'static)) -> Refusal {
         format!("the upstream failed: {}", causes.join(": ")),
         "the policy allows it, so try again",
     )
-}
-
-fn connectors(roots_pem: &str) -> Result<[TlsConnector; 2], rustls::Error> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(roots_pem.as_bytes()).flatten());
-    let config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    Ok([&["http/1.1"][..], &["h2", "http/1.1"]].map(|protocols| {
-        let mut config = config.clone();
-        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
-        TlsConnector::from(Arc::new(config))
-    }))
 }

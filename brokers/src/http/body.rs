@@ -60,6 +60,16 @@ impl Inbound {
         Ok(self.frame().await.transpose()?.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
+    /// Whether [`Inbound::put_back`] has been given all of it.
+    pub fn is_all_read(&self) -> bool {
+        self.body.as_ref().is_none_or(Incoming::is_end_stream)
+    }
+
+    /// What [`Inbound::put_back`] was given.
+    pub fn unread(&self) -> &Bytes {
+        &self.unread
+    }
+
     /// `bytes` are all that has been read.
     pub fn put_back(&mut self, bytes: Bytes) {
         self.unread = bytes;

@@ -3,19 +3,22 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use hyper::body::Incoming;
+use http_body_util::BodyExt;
+use hyper::body::{Frame, Incoming};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use outgate_policy::{Reason, Refusal};
 
 use super::body::holding;
+use super::odd_targets::{HEADER_TABLE_BYTES, Http2Targets, Rewritten};
+use super::rejections::RecordsRejections;
 use super::{Body, MAX_HEAD_BYTES};
 use crate::tasks::Tasks;
 use crate::{Client, Sandbox};
 
-const MAX_STREAMS: u32 = 100;
+pub(super) const MAX_STREAMS: u32 = 100;
 /// What one request's body may have waiting. The connection has room for all of them, so that one
 /// that is held up stops no other.
 const STREAM_WINDOW: u32 = 256 << 10;
@@ -27,18 +30,28 @@ where
 {
     // Each open request holds a share of it.
     let was_used = Arc::new(AtomicBool::new(false));
+    let expected_heads = Arc::new(AtomicU64::new(0));
+    let target = client.tunnel.clone().unwrap_or_default();
+    let origin = client.origin();
+    let client = RecordsRejections::new(client, sandbox.clone(), target.clone(), expected_heads.clone());
+    let client = Rewritten::new(client, Http2Targets::default());
     let service = hyper::service::service_fn(|request| {
         was_used.store(true, Relaxed);
         let (open, sandbox) = (was_used.clone(), sandbox.clone());
+        let expected_heads = expected_heads.clone();
         let admitted = sandbox.stream_slot("HTTP/2 requests open at").map(|slot| (slot, handle(request)));
         async move {
-            Ok::<_, Infallible>(match admitted {
+            let response = match admitted {
                 Ok((slot, response)) => response.await.map(|body| holding(body, (slot, open))),
                 Err(refusal) => super::refusal(&sandbox.refuse_connection(String::new(), refusal)),
-            })
+            };
+            expected_heads.fetch_add(1, Relaxed);
+            let count_trailers =
+                move |frame: &Frame<_>| _ = expected_heads.fetch_add(frame.is_trailers().into(), Relaxed);
+            Ok::<_, Infallible>(response.map(|body| body.inspect_frame(count_trailers)))
         }
     });
-    let ((tasks, _ends_them), origin) = (Tasks::new(), client.origin());
+    let (tasks, _ends_them) = Tasks::new();
     let mut connection = pin!(
         hyper::server::conn::http2::Builder::new(tasks)
             .timer(TokioTimer::new())
@@ -47,6 +60,7 @@ where
             .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW)
             // Twice the limit, so that a head just over it gets a refusal that explains itself.
             .max_header_list_size(2 * MAX_HEAD_BYTES as u32)
+            .header_table_size(HEADER_TABLE_BYTES)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(client), service)
     );
@@ -71,9 +85,7 @@ where
     });
     if let Some(cause) = cause {
         let message = format!("the client broke the rules of HTTP/2: {cause}");
-        sandbox.refuse_connection(
-            String::new(),
-            Refusal::new(Reason::BadRequest, message, "send well-formed HTTP/2"),
-        );
+        sandbox
+            .refuse_connection(target, Refusal::new(Reason::BadRequest, message, "send well-formed HTTP/2"));
     }
 }

@@ -2,7 +2,9 @@
 
 mod body;
 mod http2;
+mod odd_targets;
 mod own_answer;
+mod rejections;
 mod request;
 mod response;
 
@@ -13,15 +15,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use outgate_policy::Scheme;
+use outgate_policy::{Reason, Scheme};
 use outgate_trace::Role;
 
 pub use body::{Body, BoxError, Delivered, Inbound, Sent, chunks, full};
 pub use http2::serve_http2;
+pub use odd_targets::{RawTarget, restore_target};
 pub use request::{head_bytes, shown_target, target_of};
 pub use response::{health, json, one_line, raw_refusal, refusal, why};
 pub(crate) use response::{raw_challenge, raw_health};
 
+use self::odd_targets::{Http1Targets, Rewritten};
 use crate::{Certificates, Client, Offer, Sandbox};
 
 /// The request line and the headers together.
@@ -37,7 +41,9 @@ where
 {
     let (origin, is_handled) = (client.origin(), Arc::new(AtomicBool::new(false)));
     let token = client.token.clone();
+    let tunnel = client.tunnel.clone();
     let client = own_answer::Explained::new(client, is_handled.clone());
+    let client = Rewritten::new(client, Http1Targets::new(sandbox.role() == Role::FetchBroker));
     let service = hyper::service::service_fn(|request| {
         is_handled.store(true, Relaxed);
         let response = match token.as_deref().is_some_and(|own| names_another(sandbox, &request, own)) {
@@ -64,13 +70,16 @@ where
         .serve_connection(TokioIo::new(client), service)
         .with_upgrades()
         .await;
-    let refusal = match served {
+    let mut refusal = match served {
         Err(error) if error.is_parse_too_large() => request::too_large(),
         Err(error) if error.is_parse() => request::bad(&format!("the request is malformed: {error}")),
         Err(error) if error.is_timeout() && origin.client_spoke_last() => sandbox.too_slow(),
         _ => return,
     };
-    sandbox.refuse_connection(String::new(), refusal);
+    if tunnel.is_some() && refusal.reason == Reason::BadRequest {
+        refusal.fix += "; for another protocol inside TLS, give the host a rule with inspect = false";
+    }
+    sandbox.refuse_connection(tunnel.unwrap_or_default(), refusal);
 }
 
 /// A client that acts for several sandboxes may keep one connection for them all.

@@ -1,6 +1,7 @@
 //! Credentials' values. No type here has `Debug`, so that none can reach a message.
 
 mod scrub;
+mod spellings;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -13,7 +14,7 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 pub use self::scrub::Scrubber;
-use self::scrub::Spellings;
+use self::spellings::Spellings;
 
 /// A shorter secret also turns up in ordinary text.
 const SHORTEST_DISTINCTIVE: usize = 8;
@@ -131,8 +132,8 @@ impl Secrets {
     }
 
     fn spellings(&self) -> Option<&Arc<Spellings>> {
-        let forms = || self.by_name.values().chain(&self.retired).flat_map(|secret| &secret.forms);
-        self.spellings.get_or_init(|| Spellings::of(forms().map(String::as_str)).map(Arc::new)).as_ref()
+        let forms = self.by_name.values().chain(&self.retired).map(|secret| &secret.forms);
+        self.spellings.get_or_init(|| Spellings::of(forms).map(Arc::new)).as_ref()
     }
 }
 

@@ -2,148 +2,113 @@
 //!
 //! A mask is as long as what it hides, so lengths and the frames of WebSocket and gRPC stay true.
 //!
-//! A piece's end is held back only if it has a secret's first few characters and then an unbroken
-//! word. What that word says is not looked at: a sandbox that can have its own text echoed could
-//! otherwise guess a secret byte by byte, from which echoes come late.
+//! What is held back never depends on more of a secret than its opening: a sandbox that can have its own text echoed
+//! could otherwise guess a secret byte by byte, from which echoes come late. A live stream's piece is held only if it
+//! ends in a word that has an opening. Of a body whose length is declared, a fixed amount is always held.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bytes::Bytes;
-use regex::bytes::{Captures, Regex, RegexBuilder};
 
-use super::SHORTEST_DISTINCTIVE;
+use super::spellings::Spellings;
 
-/// A quarter of the secret, within these bounds. A longer opening is rarer in ordinary text.
-const SHORTEST_OPENING: usize = 4;
-const LONGEST_OPENING: usize = 8;
-/// `\u002f` for `/`.
-const LONGEST_ESCAPE: usize = 6;
-/// Bytes that have gone out, and are kept because an opening may have begun in them.
-const LOOK_BACK: usize = LONGEST_OPENING * LONGEST_ESCAPE;
-
-pub(super) struct Spellings {
-    whole: Regex,
-    opening: Regex,
-    lowered: Vec<String>,
-    longest: usize,
-    /// Beside letters and digits, what a secret's spelling can hold.
-    word_bytes: BTreeSet<u8>,
-}
-
-impl Spellings {
-    pub(super) fn of<'a>(forms: impl Iterator<Item = &'a str>) -> Option<Self> {
-        let forms: BTreeSet<_> =
-            forms.flat_map(|form| inside_base64(form).chain([form.to_owned()])).collect();
-        let mut forms = Vec::from_iter(forms);
-        // Where one secret begins with another, the longer must win.
-        forms.sort_by_key(|form| std::cmp::Reverse(form.len()));
-        let regex = |characters: fn(&str) -> usize| {
-            let spelt =
-                |form: &String| form.chars().take(characters(form)).map(any_spelling).collect::<String>();
-            let pattern = forms.iter().map(spelt).collect::<Vec<_>>().join("|");
-            RegexBuilder::new(&pattern).size_limit(usize::MAX).build().ok()
-        };
-        Some(Self {
-            longest: forms.first()?.len() * LONGEST_ESCAPE,
-            whole: regex(str::len)?,
-            opening: regex(opening_length)?,
-            lowered: forms
-                .iter()
-                .filter(|form| form.len() >= SHORTEST_DISTINCTIVE)
-                .map(|form| form.to_lowercase())
-                .collect(),
-            word_bytes: forms.iter().flat_map(|form| form.bytes()).chain(*b"%\\-_+/=").collect(),
-        })
-    }
-
-    pub(super) fn replace_distinctive(&self, text: String) -> String {
-        if !self.whole.is_match(text.as_bytes()) {
-            return text;
-        }
-        let replaced = self.whole.replace_all(text.as_bytes(), |found: &Captures<'_>| match &found[0] {
-            short if short.len() < SHORTEST_DISTINCTIVE => short.to_vec(),
-            _ => b"REDACTED".to_vec(),
-        });
-        String::from_utf8_lossy(&replaced).into_owned()
-    }
-
-    /// Where a secret may have begun that `bytes` don't finish.
-    fn unfinished_from(&self, bytes: &[u8]) -> Option<usize> {
-        let in_word = |byte: &&u8| byte.is_ascii_alphanumeric() || self.word_bytes.contains(byte);
-        let start = bytes.len() - bytes.iter().rev().take(self.longest).take_while(in_word).count();
-        self.opening.find_at(bytes, start).map(|found| found.start())
-    }
-}
-
-fn opening_length(form: &str) -> usize {
-    (form.len() / 4).clamp(SHORTEST_OPENING, LONGEST_OPENING)
-}
-
-/// The characters that `form` alone decides, at each of its three alignments in a longer text.
-fn inside_base64(form: &str) -> impl Iterator<Item = String> {
-    (0..3).filter(|_| form.len() >= SHORTEST_DISTINCTIVE).map(|offset| {
-        let encoded = STANDARD_NO_PAD.encode([&[0; 2][..offset], form.as_bytes()].concat());
-        encoded[(offset * 8).div_ceil(6)..(offset + form.len()) * 8 / 6].to_owned()
-    })
-}
-
-/// As it is, or escaped for a URL or for JSON.
-fn any_spelling(c: char) -> String {
-    if c.is_ascii_alphanumeric() {
-        return c.to_string();
-    }
-    let in_url: String = c.to_string().bytes().map(|byte| format!("%(?:25)?{byte:02x}")).collect();
-    let (code, url_safe_base64) =
-        (u32::from(c), [('+', "|-"), ('/', "|_")].into_iter().find(|(of, _)| *of == c));
-    format!(
-        r"(?:\\?\x{{{code:x}}}|(?i-u:{in_url}|\\u{code:04x}){})",
-        url_safe_base64.map_or("", |(_, other)| other)
-    )
-}
+/// Bytes that have gone out, and are kept because an opening or a fragment may have begun in them.
+const LOOK_BACK: usize = 256;
 
 /// For one response.
+#[derive(Clone)]
 pub struct Scrubber {
     spellings: Arc<Spellings>,
-    /// The stream's end so far, of which the first `sent` bytes have already gone out.
+    /// The stream's end so far as it came, of which the first `sent` bytes have already gone out.
     tail: Vec<u8>,
     sent: usize,
+    /// How much of the stream's end is held back, whatever it says.
+    always_held: usize,
     masked: usize,
+    /// Where in the tail the last secret that was counted ends.
+    counted: usize,
 }
 
 impl Scrubber {
     pub(super) fn new(spellings: Arc<Spellings>) -> Self {
-        Self { spellings, tail: Vec::new(), sent: 0, masked: 0 }
+        Self { spellings, tail: Vec::new(), sent: 0, always_held: 0, masked: 0, counted: 0 }
+    }
+
+    /// One for another stream of the same response.
+    pub fn fresh(&self) -> Self {
+        Self::new(self.spellings.clone())
+    }
+
+    /// The most bytes that a secret can take.
+    pub fn longest_spelling(&self) -> usize {
+        self.spellings.longest
+    }
+
+    /// For a body whose pieces no client is waiting on. No part of a secret then gets through at a piece's end.
+    pub fn hold_back_always(&mut self) {
+        self.always_held = self.spellings.longest;
     }
 
     /// Masks something that is whole, such as a header. Returns whether it held a secret.
     pub fn mask(&mut self, bytes: &mut [u8]) -> bool {
-        let found: Vec<_> = self.spellings.whole.find_iter(bytes).map(|found| found.range()).collect();
-        found.iter().for_each(|range| bytes[range.clone()].fill(b'*'));
+        let found = self.spellings.find(bytes);
+        for range in &found {
+            overwrite(&mut bytes[range.clone()]);
+        }
         self.masked += found.len();
         !found.is_empty()
     }
 
     /// For a header's name, which has lost its case.
     pub fn is_in_name(&self, name: &str) -> bool {
-        self.spellings.lowered.iter().any(|form| name.contains(form))
+        self.spellings.is_in_lower_case(name)
+    }
+
+    /// Takes the next piece of a stream that is only searched. Returns whether that completes a secret.
+    pub fn finds_secret(&mut self, piece: &[u8]) -> bool {
+        self.tail.extend_from_slice(piece);
+        let has_secret = !piece.is_empty() && !self.spellings.find(&self.tail).is_empty();
+        self.tail.drain(..self.tail.len().saturating_sub(self.spellings.longest.max(LOOK_BACK)));
+        has_secret
     }
 
     /// Takes the stream's next piece, and returns what can go out now.
     pub fn push(&mut self, piece: &[u8]) -> Bytes {
-        let mut bytes = [&self.tail, piece].concat();
-        self.mask(&mut bytes);
-        let (start, unfinished) = (self.sent, self.spellings.unfinished_from(&bytes).unwrap_or(bytes.len()));
-        let (end, kept_from) = (unfinished.max(start), unfinished.min(bytes.len().saturating_sub(LOOK_BACK)));
-        (self.tail, self.sent) = (bytes[kept_from..].to_vec(), end - kept_from);
-        Bytes::from(bytes).slice(start..end)
+        let bytes = [&self.tail, piece].concat();
+        let unfinished = match self.always_held {
+            0 => self.spellings.unfinished_from(&bytes).unwrap_or(bytes.len()),
+            held => bytes.len().saturating_sub(held),
+        };
+        self.release(bytes, unfinished.max(self.sent))
     }
 
     /// What was held back, once the stream has ended.
     pub fn finish(&mut self) -> Bytes {
-        Bytes::from(std::mem::take(&mut self.tail)).slice(std::mem::take(&mut self.sent)..)
+        let bytes = std::mem::take(&mut self.tail);
+        let end = bytes.len();
+        let rest = if end > self.sent { self.release(bytes, end) } else { Bytes::new() };
+        self.tail.clear();
+        self.sent = 0;
+        self.counted = 0;
+        rest
+    }
+
+    /// `bytes` start with the tail. Returns those up to `end` that have not gone out, masked.
+    fn release(&mut self, mut bytes: Vec<u8>, end: usize) -> Bytes {
+        let start = self.sent;
+        // The tail is kept unmasked, so that a secret which begins in it is still found whole.
+        let kept_from = end.saturating_sub(LOOK_BACK.max(self.always_held));
+        self.tail = bytes[kept_from..].to_vec();
+        self.sent = end - kept_from;
+        for range in
+            self.spellings.find(&bytes).into_iter().filter(|range| range.start < end && range.end > start)
+        {
+            self.masked += usize::from(range.start >= self.counted);
+            self.counted = range.end;
+            overwrite(&mut bytes[range]);
+        }
+        self.counted = self.counted.saturating_sub(kept_from);
+        Bytes::from(bytes).slice(start..end)
     }
 
     pub fn held(&self) -> usize {
@@ -156,22 +121,69 @@ impl Scrubber {
     }
 }
 
+/// The zeros of UTF-16 and the line breaks of base64 stay.
+fn overwrite(bytes: &mut [u8]) {
+    for byte in bytes.iter_mut().filter(|byte| !b"\0\r\n".contains(byte)) {
+        *byte = b'*';
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use base64::Engine;
+    use base64::engine::general_purpose::STANDARD_NO_PAD;
     use proptest::prelude::*;
 
+    use super::super::spellings::opening_length;
     use super::*;
 
     const SECRET: &str = "kq7/Zw9+real-secret=1";
 
     fn scrubber() -> Scrubber {
-        Scrubber::new(Arc::new(Spellings::of([SECRET].into_iter()).unwrap()))
+        scrubber_of(SECRET)
+    }
+
+    fn scrubber_of(secret: &str) -> Scrubber {
+        Scrubber::new(Arc::new(Spellings::of([[secret.to_owned(), secret.to_owned()]].iter()).unwrap()))
+    }
+
+    fn masked(secret: &str, text: &str) -> String {
+        let mut bytes = text.as_bytes().to_vec();
+        scrubber_of(secret).mask(&mut bytes);
+        String::from_utf8(bytes).unwrap()
+    }
+
+    #[test]
+    fn a_word_with_a_long_fragment_is_masked_and_a_providers_prefix_is_not() {
+        let secret = "sk-ant-api03-q7Zr2LmX9vB4nK6tW1cY8hD3f5Gs0JpUaE2xVbN7";
+        for length in 26..secret.len() {
+            for start in 13..=secret.len() - length {
+                let echo = format!("\"\\n{}\"", &secret[start..start + length]);
+                assert_eq!(masked(secret, &echo), format!("\"\\n{}\"", "*".repeat(length)));
+            }
+        }
+        let other = "sk-ant-api03-0000 sk-ant-api03-q7Zr...VbN7";
+        assert_eq!(masked(secret, other), other);
+    }
+
+    #[test]
+    fn a_mask_does_not_confirm_the_character_after_a_known_part() {
+        let secret = "q7Zr2LmX9vB4nK6tW1cY8hD3f5Gs0JpUaE2xVbN7ukT3Pw8c";
+        // Whoever knows the first block and a bit more can't tell a right guess at the next character from a wrong one.
+        for start in 0..12 {
+            let (right, wrong) = (&secret[start..14], format!("{}x", &secret[start..13]));
+            assert_eq!(masked(secret, right).contains('*'), masked(secret, &wrong).contains('*'), "{start}");
+        }
     }
 
     #[test]
     fn escaped_and_wrapped_spellings_are_masked() {
-        let escaped =
-            [r"kq7\/Zw9\u002Breal-secret=1", "kq7%2FZw9%2breal-secret%3D1", "kq7%252FZw9+real-secret=1"];
+        let escaped = [
+            r"kq7\/Zw9\u002Breal-secret=1",
+            "kq7%2FZw9%2breal-secret%3D1",
+            "kq7%252FZw9+real-secret=1",
+            "kq7&#x2F;Zw9&#43;real-secret&equals;1",
+        ];
         for spelling in escaped {
             assert_eq!(
                 scrubber().push(format!("<{spelling}>").as_bytes()),

@@ -97,7 +97,8 @@ pub fn rule_on(state: &State, id: &str, ruling: Ruling, by: &Decider) -> Result<
     if is_release && ruled.status == ApprovalStatus::Approved {
         release(state, &approval, &record, by)?;
     }
-    let answer = SignedDecision::Answer { approval: Box::new(ruled.clone()) };
+    let recorded = Approval { facts: ruled.recorded_facts(), ..ruled.clone() };
+    let answer = SignedDecision::Answer { approval: Box::new(recorded) };
     DecisionLog::open(&registry, &approval.sandbox)?.record(&registry, &answer)?;
     registry.durably(|| registry.store_approval(&ruled))?;
     if record.status == Standing::Open {

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use outgate_brokers::link::{Answer, Grant, Question};
 use outgate_policy::{Hold, HoldKind, Policy};
-use outgate_trace::{Event, SandboxId, random_hex, redact, timestamp};
+use outgate_trace::{Event, SandboxId, is_recorded_as, random_hex, redact, timestamp};
 use rusqlite::{OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -60,7 +60,6 @@ impl ApprovalStatus {
 }
 
 /// What a grant allows, as its signed event has it.
-#[derive(PartialEq)]
 pub(crate) struct GrantTerms {
     kind: String,
     target: String,
@@ -83,14 +82,11 @@ impl From<&Event> for GrantTerms {
 
 impl GrantTerms {
     pub(crate) fn are_those_of(&self, row: &Approval) -> bool {
-        *self
-            == Self {
-                kind: row.kind.name().to_owned(),
-                target: redact(&row.target).into_owned(),
-                credential: row.credential.as_deref().map(|name| redact(name).into_owned()),
-                expires: row.expires.clone(),
-                uses: row.uses.map(u64::from),
-            }
+        self.kind == row.kind.name()
+            && is_recorded_as(&row.target, &self.target)
+            && self.credential == row.credential.as_deref().map(|name| redact(name).into_owned())
+            && self.expires == row.expires
+            && self.uses == row.uses.map(u64::from)
     }
 }
 
@@ -99,6 +95,13 @@ impl Approval {
     pub(crate) fn is_grant(&self) -> bool {
         matches!(self.status, ApprovalStatus::Approved | ApprovalStatus::Expired)
             && self.kind != HoldKind::Release
+    }
+
+    /// The facts for the signed evidence, which holds no query and no body.
+    pub(crate) fn recorded_facts(&self) -> Detail {
+        let mut facts = self.facts.clone();
+        facts.retain(|key, _| !matches!(key.as_str(), "query" | "body"));
+        facts
     }
 
     pub(crate) fn new(

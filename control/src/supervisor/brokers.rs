@@ -77,6 +77,7 @@ impl Control {
             },
             is_offline: self.is_offline(role, &launch.edition, &self.current.policy()),
             has_witness: false,
+            is_for_one_user: launch.kind == Kind::Up,
             rules: self.rules_for(role)?,
             own: admission(own),
             others: (launch.kind == Kind::Appliance).then(|| others.map(admission).collect()),

@@ -92,7 +92,7 @@ impl Control {
             move |registry| registry.file_question(&asker, question, step, &policy),
             move |control, filed| match filed {
                 Ok(Some(approval)) => {
-                    let asked = entry(REQUEST_EVENT, &approval).with("facts", json!(approval.facts));
+                    let asked = entry(REQUEST_EVENT, &approval).with("facts", approval.recorded_facts());
                     control.note(&id, Entry { outcome: Outcome::Hold, ..asked });
                     control.announce(REQUEST_EVENT, &approval);
                 }

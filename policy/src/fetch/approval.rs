@@ -1,32 +1,41 @@
 //! Which of the requests that a rule admits wait for a person, and what `break-glass` can open.
 
-use super::{Ask, GitRequest, Push, Rule};
+use super::{Ask, GitRequest, OnSecret, Push, Request, Rule};
 use crate::{Destination, Hold, HoldKind, HostPattern, Profile, Reason, Refusal, Scheme, Target};
 
 impl Profile {
-    /// An inspected tunnel sends nothing by itself, so it is each request inside that is held.
+    /// What a request that `rule` admits must wait for. Any rule that matches it can ask for that, not only `rule`.
     pub fn hold(&self, rule: &Rule, destination: &Destination, ask: Ask<'_>) -> Option<Hold> {
-        if !rule.holds_any() {
-            return None;
-        }
-        let whole_host = || Hold::new(HoldKind::Host, destination.to_string());
-        let Ask::Request(request) = ask else {
-            return (rule.needs_approval && !self.inspects(rule, &destination.host)).then(whole_host);
+        self.hold_and_its_rule(rule, destination, ask).map(|(hold, _)| hold)
+    }
+
+    /// The same, with the rule that asks. Of several, it is the one whose grant covers least.
+    pub fn hold_and_its_rule(
+        &self,
+        rule: &Rule,
+        destination: &Destination,
+        ask: Ask<'_>,
+    ) -> Option<(Hold, &Rule)> {
+        let credential = rule.credential.as_ref().map(|credential| &credential.name);
+        let hold_by = |holder: &Rule| match ask {
+            Ask::Request(request) => holder.hold_request(destination, request, credential.is_some()),
+            // An inspected tunnel sends nothing by itself, so it is each request inside that is held.
+            Ask::Tunnel if self.inspects(rule, &destination.host) => None,
+            Ask::Tunnel => Some(Hold::new(HoldKind::Host, destination.to_string())),
         };
-        let scheme = if request.is_tls { Scheme::Https } else { Scheme::Http };
-        let url = |path: &str| Target { scheme, destination: destination.clone(), path: path.to_owned() };
-        let git = rule.git.as_ref().and(GitRequest::read(request.method, request.path, request.query));
-        let repository = git.map(|git| url(&format!("/{}", git.repository)));
-        let hold = match (repository, request.push.filter(|push| !push.updates.is_empty())) {
-            (Some(repository), Some(push)) => {
-                Hold::new(HoldKind::Push, format!("{repository} {}", refs(push)))
-            }
-            _ if !rule.needs_approval => return None,
-            (Some(repository), None) => Hold::new(HoldKind::Repository, repository.to_string()),
-            _ if rule.methods.is_none() && rule.paths.is_none() && rule.credential.is_none() => whole_host(),
-            _ => Hold::new(HoldKind::Request, format!("{} {}", request.method, url(request.path))),
+        let holders = self
+            .rules_for(&destination.host)
+            .filter(|holder| holder.holds_any() && holder.ports.contains(&destination.port));
+        let breadth = |hold: &Hold| {
+            [HoldKind::Push, HoldKind::Request, HoldKind::Repository]
+                .iter()
+                .take_while(|kind| **kind != hold.kind)
+                .count()
         };
-        Some(Hold { credential: rule.credential.as_ref().map(|credential| credential.name.clone()), ..hold })
+        let (hold, holder) = holders
+            .filter_map(|holder| Some((hold_by(holder)?, &**holder)))
+            .min_by_key(|(hold, _)| breadth(hold))?;
+        Some((Hold { credential: credential.cloned(), ..hold }, holder))
     }
 }
 
@@ -44,8 +53,45 @@ impl Rule {
         self.needs_approval || self.git.as_ref().is_some_and(|git| git.needs_approval)
     }
 
+    /// Whether it holds requests that only inspection can tell from the host's others.
+    pub(super) fn holds_some_requests(&self) -> bool {
+        self.holds_any() && (self.methods.is_some() || self.paths.is_some() || self.git.is_some())
+    }
+
+    /// `None` unless this rule is about the request, and holds it.
+    fn hold_request(
+        &self,
+        destination: &Destination,
+        request: Request<'_>,
+        has_credential: bool,
+    ) -> Option<Hold> {
+        let scheme = if request.is_tls { Scheme::Https } else { Scheme::Http };
+        let url = |path: &str| Target { scheme, destination: destination.clone(), path: path.to_owned() };
+        let this_request =
+            || Hold::new(HoldKind::Request, format!("{} {}", request.method, url(request.path)));
+        let Some(git) = &self.git else {
+            return match self.holds_some_requests() || has_credential {
+                true => {
+                    (self.admits_method(request.method) && self.admits_path(request.path)).then(this_request)
+                }
+                false => Some(Hold::new(HoldKind::Host, destination.to_string())),
+            };
+        };
+        let asked = GitRequest::read(request.method, request.path, request.query)
+            .filter(|asked| git.concerns(*asked, request.push))?;
+        let repository = url(&format!("/{}", asked.repository));
+        match request.push {
+            Some(push) if !push.updates.is_empty() => {
+                Some(Hold::new(HoldKind::Push, format!("{repository} {}", refs(push))))
+            }
+            // A wider rule would send on a push whose commands can't be read.
+            None if asked.is_push && !asked.is_discovery => Some(this_request()),
+            _ => self.needs_approval.then(|| Hold::new(HoldKind::Repository, repository.to_string())),
+        }
+    }
+
     /// It opens no private range, and has no credential.
-    pub fn under_broken_glass(id: String, destination: &Destination) -> Self {
+    pub fn under_broken_glass(id: String, destination: &Destination, profile: &Profile) -> Self {
         Self {
             id,
             host: HostPattern::Exact(destination.host.clone()),
@@ -54,6 +100,7 @@ impl Rule {
             git: None,
             credential: None,
             deny_json: None,
+            secrets: OnSecret::Refuse,
             redirects: Vec::new(),
             max_request: None,
             max_response: None,
@@ -65,7 +112,8 @@ impl Rule {
             methods: None,
             paths: None,
             grants_websocket: true,
-            needs_inspection: false,
+            implies_websocket: false,
+            is_inspected: profile.inspects_by_default,
             needs_approval: false,
         }
     }

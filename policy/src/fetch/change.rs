@@ -32,6 +32,7 @@ impl Profile {
             && key(rule) == key(old)
             && (before.keys_at(host).is_some() || self.keys_at(host).is_none())
             && (rule.deny_json.is_none() || rule.deny_json == old.deny_json)
+            && rule.secrets <= old.secrets
             && is_no_lower(budget(self, rule), budget(before, old))
             && is_no_lower(rule.max_request, old.max_request)
             && is_no_lower(rule.max_response, old.max_response)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::deny::{Denial, DeniedPath};
 use super::table::{FetchTable, GitTable, List, Protocol, RuleTable, ValuePattern};
-use super::{GitRule, JsonFilter, Rule};
+use super::{GitRule, JsonFilter, OnSecret, Rule};
 use crate::compile::{Compiler, size};
 use crate::file::{Spanned, Text};
 use crate::host::HostIndex;
@@ -34,12 +34,13 @@ impl Denies {
     }
 }
 
-/// `place` is the table's key, and `inherited` the top level's denies.
+/// `place` is the table's key, and `inherited` the top level's denies. `inspects` is the default for its rules.
 pub(crate) fn compile(
     compiler: &mut Compiler,
     place: &str,
     table: FetchTable,
     inherited: Option<&Denies>,
+    inspects: bool,
     packages: &Packages,
 ) -> Result<(Vec<Arc<Rule>>, Denies), Diagnostic> {
     let mut entries = match inherited {
@@ -57,7 +58,7 @@ pub(crate) fn compile(
     let (mut rules, mut budgets) = (Vec::new(), HashMap::new());
     for (position, table) in table.allow.into_iter().enumerate() {
         let span = table.host.span();
-        let mut rule = rule(compiler, format!("{place}.allow[{position}]"), table)?;
+        let mut rule = rule(compiler, format!("{place}.allow[{position}]"), table, inspects)?;
         if rule.max_bytes_out.is_some() {
             let rank: &mut u32 = budgets.entry(rule.host.clone()).or_default();
             *rank += 1;
@@ -70,12 +71,16 @@ pub(crate) fn compile(
     Ok((rules, denies))
 }
 
-fn rule(compiler: &Compiler, place: String, table: RuleTable) -> Result<Rule, Diagnostic> {
+fn rule(compiler: &Compiler, place: String, table: RuleTable, inspects: bool) -> Result<Rule, Diagnostic> {
     let is_tcp = table.protocol.as_ref().is_some_and(|protocol| *protocol.get_ref() == Protocol::Tcp);
     let inspecting = inspecting_keys(&table);
     check_host(&table, is_tcp)?;
     check_together(&table, is_tcp, &inspecting)?;
 
+    let says_only_where = inspecting.iter().all(|(key, _)| matches!(*key, "inspect" | "secrets"));
+    let implies_websocket = says_only_where && table.websocket.is_none();
+    let is_inspected = !inspecting.is_empty() || (inspects && table.inspect.is_none());
+    let usual_secrets = if table.credential.is_some() { OnSecret::Record } else { OnSecret::Refuse };
     let Text(host) = table.host.into_inner();
     Ok(Rule {
         id: format!("{place} {host}"),
@@ -88,9 +93,11 @@ fn rule(compiler: &Compiler, place: String, table: RuleTable) -> Result<Rule, Di
         git: table.git.map(git).transpose()?,
         credential: table.credential.map(|name| compiler.credential(&name).cloned()).transpose()?,
         deny_json: table.deny_json.map(json_filter).transpose()?,
-        grants_websocket: if_set(&table.websocket).is_some(),
+        secrets: table.secrets.map_or(usual_secrets, Spanned::into_inner),
+        grants_websocket: implies_websocket || if_set(&table.websocket).is_some(),
+        implies_websocket,
         redirects: non_empty(table.redirects, |host| host.0)?.unwrap_or_default(),
-        needs_inspection: !inspecting.is_empty(),
+        is_inspected,
         max_request: table.max_request.map(|size| size.into_inner().0),
         max_response: table.max_response.map(|size| size.into_inner().0),
         max_bytes_out: table.max_bytes_out.map(|size| size.0),
@@ -104,6 +111,7 @@ fn rule(compiler: &Compiler, place: String, table: RuleTable) -> Result<Rule, Di
 type Key = (&'static str, Range<usize>);
 
 fn inspecting_keys(table: &RuleTable) -> Vec<Key> {
+    let looks_for_secrets = table.secrets.as_ref().is_some_and(|mode| *mode.get_ref() != OnSecret::Off);
     let keys = [
         ("methods", span(&table.methods)),
         ("paths", span(&table.paths)),
@@ -113,6 +121,7 @@ fn inspecting_keys(table: &RuleTable) -> Vec<Key> {
         ("redirects", span(&table.redirects)),
         ("max_request", span(&table.max_request)),
         ("max_response", span(&table.max_response)),
+        ("secrets", span(&table.secrets).filter(|_| looks_for_secrets)),
         ("inspect", if_set(&table.inspect)),
     ];
     keys.into_iter().filter_map(|(key, span)| Some((key, span?))).collect()
@@ -167,7 +176,11 @@ fn check_together(table: &RuleTable, is_tcp: bool, inspecting: &[Key]) -> Result
             apart,
         )
     } else {
-        (among(&["deny_json"]).filter(|_| websocket.is_some()), "a WebSocket's messages go unread", apart)
+        (
+            among(&["deny_json"]).filter(|_| websocket.is_some()),
+            "a WebSocket's messages are not checked as JSON",
+            apart,
+        )
     };
     key.map_or(Ok(()), |(key, span)| {
         Err(Diagnostic::error(span.clone(), format!("{why}, so `{key}` can't apply"), fix))

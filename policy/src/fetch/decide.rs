@@ -25,7 +25,7 @@ pub struct Request<'a> {
     pub is_tls: bool,
     pub has_body: bool,
     pub is_websocket: bool,
-    /// A push is judged twice: without its commands, and again once they have been read.
+    /// The commands of a push, if they could be read.
     pub push: Option<&'a Push>,
 }
 
@@ -52,15 +52,19 @@ impl Profile {
     fn choose_rule(&self, destination: &Destination, ask: Ask<'_>) -> Result<&Arc<Rule>, Refusal> {
         self.check_not_barred(destination, ask)?;
         let host = &destination.host;
+        let at_this_port = |rule: &&Arc<Rule>| rule.ports.contains(&destination.port);
+        if let Some(rule) = self.rules_for(host).filter(at_this_port).find(|rule| rule.is_dodged_by(ask)) {
+            let message = "an origin may read this as a request that the rule checks or holds";
+            let fix = "spell the method and the path as the rule does";
+            return Err(Refusal::new(Reason::PathAmbiguous, message, fix).by(&rule.id));
+        }
         let mut nearest: Option<(Nearness, Refusal)> = None;
         for rule in self.rules_in_order(host) {
-            match rule.admits(destination, ask) {
+            match rule.admits(destination, ask, self.grants_websocket(rule, host)) {
                 Ok(()) if matches!(ask, Ask::Tunnel) && self.inspects(rule, host) => return Ok(rule),
-                Ok(()) => return self.check_enforceable(rule, host).map(|()| rule),
-                Err((nearness, _)) if nearness > Nearness::OtherPort && rule.is_dodged_by(ask) => {
-                    let message = "an origin may read this as a request that the rule checks or holds";
-                    let fix = "spell the method and the path as the rule does";
-                    return Err(Refusal::new(Reason::PathAmbiguous, message, fix).by(&rule.id));
+                Ok(()) => {
+                    self.check_enforceable(rule, host)?;
+                    return self.check_method_override(rule, host, ask).map(|()| rule);
                 }
                 Err((nearness, refusal)) if nearest.as_ref().is_none_or(|(best, _)| nearness > *best) => {
                     nearest = Some((nearness, refusal.by(&rule.id)));
@@ -116,21 +120,37 @@ impl Profile {
 
     /// Whether a tunnel that `rule` admitted must be opened, and each request in it judged.
     pub fn inspects(&self, rule: &Rule, host: &Host) -> bool {
-        !rule.is_tcp
-            && (rule.needs_inspection
-                || self.denies.paths.matching(host).next().is_some()
-                || self.rules_for(host).any(|rule| rule.credential.is_some()))
+        !rule.is_tcp && (rule.is_inspected || self.always_inspects(host))
+    }
+
+    /// Whether a blind tunnel would be a way round another entry for `host`.
+    pub(super) fn always_inspects(&self, host: &Host) -> bool {
+        self.denies.paths.matching(host).next().is_some()
+            || self.rules_for(host).any(|rule| rule.credential.is_some() || rule.holds_some_requests())
+    }
+
+    /// A rule that only names the host must not carry in a WebSocket what another rule there would check or sign.
+    fn grants_websocket(&self, rule: &Rule, host: &Host) -> bool {
+        rule.grants_websocket
+            && !(rule.implies_websocket && self.rules_for(host).any(|rule| rule.is_tried_first()))
+    }
+
+    /// What to do about a client that won't trust Outgate's CA for an inspected host.
+    pub fn remedy_for_distrust(&self, host: &Host) -> String {
+        let otherwise = match self.always_inspects(host) {
+            true => format!(
+                "{host} has a credential, a denied path or an approval, so inspect = false can't apply"
+            ),
+            false => format!("if it pins certificates, give {host} a rule with inspect = false"),
+        };
+        format!(
+            "have the client trust Outgate's CA, which is in the file that $SSL_CERT_FILE names; {otherwise}"
+        )
     }
 
     /// Whether a tunnel to `destination` is allowed, and opened.
     pub fn inspects_at(&self, destination: &Destination) -> bool {
         self.decide_fetch(destination, Ask::Tunnel).is_ok_and(|rule| self.inspects(rule, &destination.host))
-    }
-
-    /// Whether any host's TLS may be ended under Outgate's CA.
-    pub fn inspects_any(&self) -> bool {
-        self.denies.entries.iter().any(|(denial, _)| denial.path.is_some())
-            || self.rules.iter().any(|rule| rule.needs_inspection)
     }
 
     /// `None` if no rule for `host` has a credential.
@@ -195,7 +215,12 @@ impl Profile {
 }
 
 impl Rule {
-    fn admits(&self, destination: &Destination, ask: Ask<'_>) -> Result<(), (Nearness, Refusal)> {
+    fn admits(
+        &self,
+        destination: &Destination,
+        ask: Ask<'_>,
+        grants_websocket: bool,
+    ) -> Result<(), (Nearness, Refusal)> {
         let Destination { host, port } = destination;
         let miss = |nearness, reason, what: &str, fix: &str| {
             Err((nearness, Refusal::new(reason, format!("{host} is allowed{what}"), fix)))
@@ -220,8 +245,7 @@ impl Rule {
                 _ => (Nearness::OneThingLacking, refusal),
             })?;
         }
-        let has_path =
-            self.paths.as_ref().is_none_or(|paths| paths.iter().any(|path| path.matches(request.path)));
+        let has_path = self.admits_path(request.path);
         if let Some(methods) = self.methods.as_ref().filter(|_| !self.admits_method(request.method)) {
             let (what, fix) =
                 (format!(", but only for {}", methods.join(", ")), "add the method to the rule's methods");
@@ -239,7 +263,7 @@ impl Rule {
             let fix = "add the path to the rule's paths";
             return miss(Nearness::OtherRequest, Reason::PathNotAllowed, ", but not this path", fix);
         }
-        if request.is_websocket && !self.grants_websocket {
+        if request.is_websocket && !grants_websocket {
             let fix = "add websocket = true to the rule";
             return miss(
                 Nearness::OneThingLacking,
@@ -259,9 +283,12 @@ impl Rule {
     /// rule would then take unchecked.
     fn is_dodged_by(&self, ask: Ask<'_>) -> bool {
         let Ask::Request(request) = ask else { return false };
-        let (Request { method, path, has_body, .. }, paths) = (request, self.paths.as_deref());
-        let is_as_written = self.admits_method(method)
-            && paths.is_none_or(|paths| paths.iter().any(|known| known.matches(path)));
+        let Request { method, path, has_body, .. } = request;
+        if let Some(git) = &self.git {
+            return self.holds_any() && git.is_dodged_by(request, self.needs_approval);
+        }
+        let paths = self.paths.as_deref();
+        let is_as_written = self.admits_method(method) && self.admits_path(path);
         let could_mean = |known: &PathPattern| {
             fold(path)
                 .zip(fold(known.as_str()))
@@ -271,6 +298,10 @@ impl Rule {
             && !is_as_written
             && self.admits_method(&method.to_ascii_uppercase())
             && paths.is_none_or(|paths| paths.iter().any(could_mean))
+    }
+
+    pub(super) fn admits_path(&self, path: &str) -> bool {
+        self.paths.as_ref().is_none_or(|paths| paths.iter().any(|known| known.matches(path)))
     }
 
     pub(crate) fn admits_method(&self, method: &str) -> bool {

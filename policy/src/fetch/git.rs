@@ -2,6 +2,8 @@
 
 use std::str::FromStr;
 
+use super::Request;
+use super::deny::fold;
 use crate::path::{PathPattern, glob, is_ambiguous};
 use crate::{Reason, Refusal, Size};
 
@@ -59,14 +61,13 @@ impl<'a> GitRequest<'a> {
 
 /// Whether some origin might take a POST to `path` for a push.
 pub fn could_be_a_push(path: &str) -> bool {
-    super::deny::fold(path).is_none_or(|path| path.ends_with("/git-receive-pack"))
+    fold(path).is_none_or(|path| path.ends_with("/git-receive-pack"))
 }
 
 impl GitRule {
     pub(crate) fn admits(&self, request: GitRequest<'_>, push: Option<&Push>) -> Result<(), Refusal> {
         let repository = request.repository;
-        let path = format!("/{repository}");
-        if !self.repositories.iter().any(|pattern| pattern.0.matches(&path)) {
+        if !self.has_repository(repository) {
             let fix = format!("add \"{repository}\" to the rule's git.repositories");
             let message = format!("the repository {repository} is not allowed");
             return Err(Refusal::new(Reason::RepositoryNotAllowed, message, fix));
@@ -84,6 +85,32 @@ impl GitRule {
             ));
         }
         push.map_or(Ok(()), |push| self.admits_push(push))
+    }
+
+    fn has_repository(&self, repository: &str) -> bool {
+        let path = format!("/{repository}");
+        self.repositories.iter().any(|pattern| pattern.0.matches(&path))
+    }
+
+    /// Whether the rule is about this request. For a push, one of its refs is enough.
+    pub(super) fn concerns(&self, request: GitRequest<'_>, push: Option<&Push>) -> bool {
+        let is_named = |update: &RefUpdate| self.pushable.iter().any(|pattern| pattern.matches(&update.name));
+        self.admits(request, None).is_ok()
+            && push.is_none_or(|push| push.updates.is_empty() || push.updates.iter().any(is_named))
+    }
+
+    /// Whether `request` is a push to one of the repositories, or with `holds_fetches` a fetch, in another spelling.
+    pub(super) fn is_dodged_by(&self, request: Request<'_>, holds_fetches: bool) -> bool {
+        let as_written = GitRequest::read(request.method, request.path, request.query);
+        if as_written.is_some_and(|git| self.has_repository(git.repository)) {
+            return false;
+        }
+        let Some(path) = fold(request.path) else { return true };
+        let fetched = path.strip_suffix("/git-upload-pack").filter(|_| holds_fetches);
+        path.strip_suffix("/git-receive-pack").or(fetched).is_some_and(|repository| {
+            let mut patterns = self.repositories.iter().filter_map(|pattern| fold(pattern.0.as_str()));
+            patterns.any(|pattern| PathPattern::unchecked(pattern).matches(repository))
+        })
     }
 
     fn admits_push(&self, push: &Push) -> Result<(), Refusal> {

@@ -8,10 +8,13 @@ mod deny;
 mod git;
 mod json;
 mod keys;
+mod overrides;
 mod table;
 mod tripwire;
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 pub(crate) use self::compile::{Denies, compile};
 pub use self::decide::{Ask, Request, needs_tls};
@@ -20,9 +23,10 @@ pub(crate) use self::deny::{DeniedPath, fold};
 pub use self::git::{GitRequest, GitRule, Push, RefUpdate, could_be_a_push};
 pub use self::json::JsonFilter;
 pub use self::keys::Keys;
+pub use self::overrides::Overrides;
 pub(crate) use self::table::FetchTable;
 pub(crate) use self::tripwire::TripwiresTable;
-pub use self::tripwire::{is_stopping_tripwire, is_tripwire};
+pub use self::tripwire::{PlantedValue, is_stopping_tripwire, is_tripwire};
 use crate::path::PathPattern;
 use crate::{Credential, Host, HostPattern, Rate, Size};
 
@@ -37,6 +41,7 @@ pub struct Rule {
     pub git: Option<GitRule>,
     pub credential: Option<Credential>,
     pub deny_json: Option<JsonFilter>,
+    pub secrets: OnSecret,
     pub redirects: Vec<HostPattern>,
     pub max_request: Option<Size>,
     pub max_response: Option<Size>,
@@ -50,9 +55,22 @@ pub struct Rule {
     pub(crate) methods: Option<Vec<String>>,
     pub(crate) paths: Option<Vec<PathPattern>>,
     pub(crate) grants_websocket: bool,
-    /// Whether it has a key that only a request, and not a host and port, can be judged by.
-    pub(crate) needs_inspection: bool,
+    /// Whether it grants WebSocket only because it says nothing about requests.
+    implies_websocket: bool,
+    pub(crate) is_inspected: bool,
     needs_approval: bool,
+}
+
+/// What becomes of a request that has a secret in it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnSecret {
+    /// No secret is looked for, but for planted values.
+    Off,
+    /// It passes, and the trace has the secret's kind and fingerprint.
+    Record,
+    /// It is refused, unless the secret is a login to that host or the match is doubtful.
+    Refuse,
 }
 
 impl Rule {

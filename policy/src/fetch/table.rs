@@ -6,6 +6,7 @@ use std::num::NonZeroU8;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::OnSecret;
 use super::deny::Denial;
 use super::git::{RefPattern, RepositoryPattern};
 use crate::file::{Amount, Method, OpenableRange, Port, Spanned, Text};
@@ -24,6 +25,8 @@ pub(crate) struct FetchTable {
     pub(super) quiet: Vec<Text<Denial>>,
     /// The outgoing bytes that the rules share, for a sandbox's life. Default: 256 MiB.
     pub(crate) max_bytes_out: Option<Amount<Size>>,
+    /// Whether TLS is ended and each request judged, under the rules that don't say. Default: true.
+    pub(crate) inspect: Option<bool>,
     /// A request is allowed if any of these rules admits it.
     pub(super) allow: Vec<RuleTable>,
 }
@@ -48,12 +51,14 @@ pub(super) struct RuleTable {
     pub(super) credential: Option<Spanned<String>>,
     /// Refuses a JSON body if a field has one of these values, as in { "tools.type" = ["web_search*"] }.
     pub(super) deny_json: Option<Spanned<BTreeMap<String, Vec<ValuePattern>>>>,
-    /// Whether a request that the broker reads may become a WebSocket.
+    /// Whether a request may become a WebSocket. Default: only if the rule has no key about requests.
     pub(super) websocket: Option<Spanned<bool>>,
     /// Hosts on which this origin's redirects may be followed, to that exact URL.
     pub(super) redirects: List<Text<HostPattern>>,
-    /// Read and record every request, even if no other key needs that.
+    /// false relays TLS unread, for a client that pins certificates. Default: fetch.inspect.
     pub(super) inspect: Option<Spanned<bool>>,
+    /// What becomes of a request with a secret in it. Default: "refuse", or "record" with a credential.
+    pub(super) secrets: Option<Spanned<OnSecret>>,
     /// The largest request body.
     pub(super) max_request: Option<Spanned<Amount<Size>>>,
     /// The largest response body.

@@ -52,6 +52,16 @@ pub(crate) struct File {
     pub(crate) limits: LimitsTable,
     pub(crate) approvals: ApprovalsTable,
     pub(crate) api: ApiTable,
+    #[schemars(skip)]
+    pub(crate) included_files: Vec<IncludedFile>,
+}
+
+/// The text of a file that the policy names, which is appended to the policy when that is read.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct IncludedFile {
+    pub(crate) path: PathBuf,
+    pub(crate) text: String,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -121,6 +131,8 @@ pub(crate) struct ListenTable {
     pub(crate) hosts: BTreeMap<Spanned<String>, Text<Address>>,
     /// A file with a token that the fetch broker's clients must give as their proxy password.
     pub(crate) token_file: Option<PathBuf>,
+    /// The IDs of other users of this machine who may use the credentials of `up --sandbox`.
+    pub(crate) users: Vec<u32>,
 }
 
 /// The addresses that the resolver and `env` give to clients. Default: the listening ones.

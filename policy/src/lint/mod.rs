@@ -2,7 +2,7 @@
 
 mod overlap;
 
-use crate::{Destination, Host, HostPattern, Policy, Profile, Rule, RunSettings, Size, Uploads};
+use crate::{Destination, Host, HostPattern, OnSecret, Policy, Profile, Rule, RunSettings, Size, Uploads};
 
 const NARROW_THE_KEY: &str =
     "narrow the paths and the key's own rights, or start each sandbox with a secret of its own";
@@ -98,6 +98,7 @@ impl Policy {
                     wildcard_names(rule),
                     uninspected(profile, rule),
                     private_addresses(rule),
+                    secrets_pass(rule),
                 ]
                 .into_iter()
                 .flatten(),
@@ -141,7 +142,7 @@ impl Policy {
                 code: "parent-resolves",
                 is_warning: false,
                 rule: "upstream.proxy".to_owned(),
-                message: "the parent proxy resolves names, so the address guard can't see where they lead"
+                message: "the parent proxy resolves names itself, and may get other addresses than the guard judged"
                     .to_owned(),
                 fix: "have the parent refuse private addresses, or set upstream.proxy_by_address",
             });
@@ -206,8 +207,17 @@ fn uninspected(profile: &Profile, rule: &Rule) -> Option<Finding> {
             .iter()
             .any(|port| !profile.inspects_at(&Destination { host: host.clone(), port: *port }));
     let fix =
-        "for HTTP, add `methods`, `paths` or `inspect = true`, and every request is judged and recorded";
+        "for HTTP, let the rule be inspected, and every request is judged, searched for secrets and recorded";
     is_unread.then(|| note("uninspected", rule, message.to_owned(), fix))
+}
+
+fn secrets_pass(rule: &Rule) -> Option<Finding> {
+    let message = match rule.secrets {
+        OnSecret::Refuse => return None,
+        OnSecret::Record => "a secret in a request is recorded, and sent",
+        OnSecret::Off => "a secret in a request is sent, and not recorded",
+    };
+    Some(note("secrets-pass", rule, message.to_owned(), "if the host needs none, set secrets = \"refuse\""))
 }
 
 fn wildcard_names(rule: &Rule) -> Option<Finding> {

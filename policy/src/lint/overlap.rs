@@ -31,6 +31,8 @@ pub(super) fn shadowed(profile: &Profile, rule: &Arc<Rule>) -> Option<Finding> {
         neighbours(profile, rule)
             .0
             .into_iter()
+            // What it holds waits whichever rule admits it.
+            .filter(|_| !rule.holds_any())
             .find(|other| covers(other, rule) && rule.ports.iter().all(|port| other.ports.contains(port)))
             .map(|other| other.id.as_str())
     };
@@ -48,8 +50,9 @@ pub(super) fn bypassed(profile: &Profile, rule: &Arc<Rule>) -> Option<Finding> {
         other.ports.iter().any(|port| rule.ports.contains(port))
             && (name(rule).is_none() || name(rule) == name(other))
     };
-    let is_narrowed =
-        rule.deny_json.is_none() && (rule.methods.is_some() || rule.paths.is_some() || rule.git.is_some());
+    let is_narrowed = rule.deny_json.is_none()
+        && !rule.holds_any()
+        && (rule.methods.is_some() || rule.paths.is_some() || rule.git.is_some());
     let others = || earlier.iter().chain(&later);
     let wider =
         others().filter(is_rival).find(|other| is_narrowed && covers(other, rule) && !covers(rule, other));

@@ -27,20 +27,37 @@ fn a_denied_path_is_denied_in_every_spelling_and_its_neighbours_are_not() {
 }
 
 #[test]
-fn only_hosts_whose_rules_need_it_are_inspected() {
-    let policy = rules(&[
-        "'a.test'",
-        "'b.test'\nmethods = ['GET']",
-        "'c.test'",
-        "'c.test'\nports = [8443]\ncredential = 'key'",
-        "'d.test'\nwebsocket = true\nmax_rate = '1/s'",
-    ]);
-    let profile = &policy.profiles[DEFAULT_PROFILE];
-    let inspects = |host| {
-        let destination = Destination::parse(host, Some(443)).unwrap();
-        profile.inspects(profile.decide_fetch(&destination, Ask::Tunnel).unwrap(), &destination.host)
+fn a_host_is_inspected_unless_the_policy_says_not_and_no_rule_needs_it() {
+    let allowed = "allow = [
+        { host = 'a.test' }, { host = 'b.test', methods = ['GET'] }, { host = 'c.test', inspect = false },
+        { host = 'c.test', ports = [8443], credential = 'key' }, { host = 'd.test', inspect = false, websocket = true },
+        { host = 'e.test', inspect = true }, { host = 'f.test', secrets = 'refuse' },
+    ]";
+    let inspected = |top: &str, own: &str| {
+        let policy = policy(&format!("{KEY}[fetch]\n{top}\n[profiles.own.fetch]\n{own}\n{allowed}"));
+        let is_inspected = |letter: &char| {
+            policy.profiles["own"]
+                .inspects_at(&Destination::parse(&format!("{letter}.test"), Some(443)).unwrap())
+        };
+        String::from_iter(('a'..='f').filter(is_inspected))
     };
-    assert_eq!(["a.test", "b.test", "c.test", "d.test"].map(inspects), [false, true, true, false]);
+    assert_eq!(inspected("", ""), "abcef");
+    assert_eq!(inspected("inspect = false", ""), "bcef");
+    assert_eq!(inspected("inspect = false", "inspect = true"), "abcef");
+}
+
+#[test]
+fn a_method_in_the_query_is_judged_where_methods_are() {
+    let policy = rules(&["'read.test'\nmethods = ['GET']", "'any.test'"]);
+    let refused = "_method=DELETE a=1&_method=put a=1;%5Fmethod=POST .method=PURGE $httpMethod=DELETE _HttpMethod=PATCH \
+        X-HTTP-Method-Override=DELETE _method[]=DELETE method=delete";
+    for query in refused.split_whitespace() {
+        assert_eq!(get(&policy, &format!("read.test/a?{query}")), "method-not-allowed", "{query}");
+        assert_eq!(get(&policy, &format!("any.test/a?{query}")), "allow", "{query}");
+    }
+    for query in ["_method=GET", "method=search", "payment_method=post", "q=_method%3DDELETE", "_method="] {
+        assert_eq!(get(&policy, &format!("read.test/a?{query}")), "allow", "{query}");
+    }
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use outgate_secrets::CustomRule;
+
 use super::table::{ArtifactsTable, DestinationTable, ScanTable, UploadTable};
 use super::{Artifacts, Bucket, DEFAULT_KIND, FileType, Kind, Outlet, Place, Scan, Uploads};
 use crate::compile::{Compiler, check_name, size};
@@ -84,19 +86,18 @@ pub(super) fn no_such_outlet(name: &str, outlets: &[Outlet]) -> String {
     }
 }
 
-pub(crate) fn scan(table: ScanTable) -> Result<Scan, Diagnostic> {
+/// Also returns a rule for each of its patterns.
+pub(crate) fn scan(table: ScanTable) -> Result<(Scan, Vec<CustomRule>), Diagnostic> {
     table.patterns.keys().try_for_each(|name| check_name(name, "pattern"))?;
-    Ok(Scan {
-        patterns: table
-            .patterns
-            .into_iter()
-            .map(|(name, pattern)| (name.into_inner(), pattern.0.0))
-            .collect(),
+    let rules =
+        table.patterns.into_iter().map(|(name, pattern)| CustomRule::pattern(name.get_ref(), pattern.0.0));
+    let scan = Scan {
         clamd: table.clamd.map(|clamd| clamd.0),
         max_expanded: table.max_expanded.map(|size| size.0),
         max_depth: table.max_depth.map_or(12, u32::from),
         timeout: table.timeout.map_or(Duration::from_secs(600), |timeout| timeout.0.0),
-    })
+    };
+    Ok((scan, rules.collect()))
 }
 
 pub(crate) fn artifacts(table: ArtifactsTable, compiler: &Compiler) -> Result<Artifacts, Diagnostic> {

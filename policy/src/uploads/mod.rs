@@ -4,11 +4,8 @@ mod compile;
 mod file_type;
 mod table;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
-
-use regex::bytes::Regex;
 
 pub(crate) use self::compile::{artifacts, scan, uploads};
 pub use self::file_type::FileType;
@@ -45,7 +42,6 @@ pub struct Kind {
 /// It holds in every profile, so that none can scan less.
 #[derive(Debug)]
 pub struct Scan {
-    pub patterns: BTreeMap<String, Regex>,
     pub clamd: Option<Clamd>,
     pub max_depth: u32,
     pub timeout: Duration,

@@ -42,12 +42,14 @@ pub(crate) struct UploadTable {
     pub(super) aws_variables: Option<bool>,
 }
 
-/// How every upload is scanned, in every profile.
+/// What counts as a secret in requests and uploads, and how uploads are scanned. It holds in every profile.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ScanTable {
     /// Regular expressions for secrets of your own, under any names.
     pub(super) patterns: BTreeMap<Spanned<String>, Text<Pattern>>,
+    /// gitleaks configurations, whose rules are used beside the built-in ones.
+    pub(crate) gitleaks: Vec<Spanned<PathBuf>>,
     /// clamd's socket, or its "host:port".
     pub(super) clamd: Option<Text<Clamd>>,
     /// How much may be decompressed from one upload. Default: ten times its size, and at least 1 GiB.

@@ -32,7 +32,7 @@ methods = ["GET"]
 
 /// Each with a text of the tight policy, and what takes its place.
 const LOOSE_POLICIES: &[(&str, &str, &str)] = &[
-    ("network.rules audit.transfers approval.actions", "methods = [\"GET\"]", ""),
+    ("network.rules audit.transfers approval.actions", "methods = [\"GET\"]", "inspect = false"),
     ("network.private", "methods", "addresses = ['10.0.0.0/8']\nmethods"),
     ("network.rules network.private", "[scan]", "[run]\nforward = [5432]\n[scan]"),
     ("network.budget", "methods", "max_bytes_out = '100GiB'\nmethods"),

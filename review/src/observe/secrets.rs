@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
-use outgate_trace::{TOKEN_PREFIX, redact};
+use outgate_secrets::{Confidence, Detector, Source};
+use outgate_trace::TOKEN_PREFIX;
 use serde::{Deserialize, Serialize};
 
 use super::files::has_contents;
@@ -55,19 +56,20 @@ pub(super) fn is_settings(path: &Path) -> bool {
 
 /// Whether a text file has a private key, or a word with the shape of a well-known key.
 pub(super) fn holds_a_key_shape(path: &Path) -> bool {
-    let is_key = |word: &str| !word.contains(TOKEN_PREFIX) && redact(word).contains("[redacted:");
-    let has_key = |line: &str| redact(line) != line && line.split_whitespace().any(is_key);
-    read(path)
-        .is_some_and(|text| !text.contains('\0') && (has_private_key(&text) || text.lines().any(has_key)))
+    read(path).is_some_and(|text| !text.contains('\0') && has_token(&text))
 }
 
-/// Also where it is indented, or is a JSON string. Code that only names the header has no key after it.
-fn has_private_key(text: &str) -> bool {
-    text.split("PRIVATE KEY-----").skip(1).any(|after| {
-        let body = after.trim_start_matches("\\r").trim_start_matches("\\n").trim_start();
-        let digits = body.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte));
-        body.starts_with("Proc-Type") || digits.take(40).count() == 40
+/// Whether it has a provider's token or a private key. The sandbox's own token is meant for it.
+fn has_token(text: &str) -> bool {
+    Detector::builtin().find(text.as_bytes()).iter().any(|finding| {
+        matches!(finding.source, Source::Token | Source::PrivateKey)
+            && finding.confidence == Confidence::High
+            && finding.kind != "outgate-sandbox-token"
     })
+}
+
+fn has_private_key(text: &str) -> bool {
+    Detector::builtin().find(text.as_bytes()).iter().any(|finding| finding.source == Source::PrivateKey)
 }
 
 /// The variables that this process has too are reported as its own.
@@ -113,7 +115,7 @@ fn is_secret(name: &str, value: &str) -> bool {
     let is_named_so =
         (TELLING_WORDS.iter().any(|word| name.contains(word)) || name.ends_with("_PASS")) && !is_a_path;
     let login = value.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
-    is_named_so || login.is_some_and(|(login, _)| login.contains(':')) || redact(value).contains("[redacted:")
+    is_named_so || login.is_some_and(|(login, _)| login.contains(':')) || has_token(value)
 }
 
 fn is_login_at_the_broker(url: &str) -> bool {

@@ -10,7 +10,7 @@ use super::*;
 fn a_decision_that_shares_a_write_is_in_the_file_before_its_origin_is_dialled() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(Script::RULE);
+    let up = world.up(Script::TUNNEL_RULE);
     // With a lease already taken, only the wait for the write stands between a request and the origin.
     let _held = script.tunnel(&up);
     for number in 0..10 {
@@ -25,7 +25,7 @@ fn a_decision_that_shares_a_write_is_in_the_file_before_its_origin_is_dialled() 
 fn a_large_download_through_a_tunnel_is_whole_across_pauses_and_is_counted() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(Script::RULE);
+    let up = world.up(Script::TUNNEL_RULE);
     let (mut tunnel, mut peer) = script.tunnel(&up);
     peer.take(Peer::hello().len());
     let before = descriptors(up.pid(FETCH));
@@ -48,7 +48,7 @@ fn stalled_downloads_hold_two_pipes_at_most_and_lose_nothing_at_an_urgent_byte()
     const BURST: usize = 16 << 20;
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(Script::RULE);
+    let up = world.up(Script::TUNNEL_RULE);
     let pipe_ends = || {
         let targets = entries(format!("/proc/{}/fd", up.pid(FETCH)))
             .into_iter()

@@ -33,8 +33,10 @@ fn an_order_that_failed_on_a_locked_database_never_takes_effect() {
 fn a_revocation_and_a_tighter_profile_wait_for_no_database() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let policy =
-        format!("{}approval = true\n[approvals]\nwait = '1ms'\n{ALLOW_OK}[profiles.shut]", Script::RULE);
+    let policy = format!(
+        "{}approval = true\n[approvals]\nwait = '1ms'\n{ALLOW_OK}[profiles.shut]",
+        Script::TUNNEL_RULE
+    );
     let mut up = world.appliance(&policy);
     world.open(1, "box");
     up.from(1).connect("raw.test:443");
@@ -47,7 +49,9 @@ fn a_revocation_and_a_tighter_profile_wait_for_no_database() {
     let revoking = Process::start(world.command(&format!("approvals revoke {grant}")));
     assert_eq!(origin.rest(), b"");
     let switching = Process::start(world.command("sandbox switch box shut"));
-    eventually("the switch", || (up.get("http://ok.test/").status == 403).then_some(()));
+    // The switch may cut a request that is under way.
+    let ask = || up.open("fetch").request("GET", "ok.test", "http://ok.test/", b"");
+    eventually("the switch", || ask().ok().filter(|response| response.status == 403));
 
     // Neither has reached the database, and a restart goes by the trace.
     drop((revoking, switching));
@@ -65,7 +69,7 @@ fn a_revocation_and_a_tighter_profile_wait_for_no_database() {
 fn brokers_end_a_lifetime_without_control() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.appliance(Script::RULE);
+    let up = world.appliance(Script::TUNNEL_RULE);
     world.open(1, "box --ttl 2s");
     let (_tunnel, mut origin) = script.tunnel(up.from(1));
     origin.take(Peer::hello().len());
@@ -174,7 +178,7 @@ fn tighter_policy_goes_in_under(fault: &Fault) {
     let (_tunnel, mut origin) = script.tunnel(up.from(STOPPED));
     origin.take(Peer::hello().len());
     let _under_way = (fault.begin)(&world, &up);
-    world.write("outgate.toml", with_pins.replace(Script::RULE, ""));
+    world.write("outgate.toml", with_pins.replace(Script::TUNNEL_RULE, ""));
     let _reloading = Process::start(world.command("policy reload"));
     // Each fault would otherwise hold it up for longer than this waits.
     origin.0.set_read_timeout(Some(Duration::from_secs(20))).unwrap();

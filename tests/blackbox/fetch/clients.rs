@@ -103,7 +103,8 @@ fn web_clients_grpc_and_websocket_work() {
     let refusals = world.outgate("trace why box --json").rows();
     assert_eq!(
         refusals.iter().map(|row| &row["target"]).collect::<Vec<_>>(),
-        ["https://web.test/other", "https://rpc.test/test.Admin/Drop"]
+        ["https://web.test/other", "https://rpc.test/test.Admin/Drop"],
+        "{refusals:#?}"
     );
 }
 

@@ -258,7 +258,7 @@ fn a_missing_or_unusable_secret_stops_start_up_without_showing_it() {
 fn queries_and_known_keys_are_redacted_in_the_trace() {
     let world = World::new();
     let (up, token) = (
-        world.up(&format!("{ALLOW_OK}[[fetch.allow]]\nhost = '*.wild.test'")),
+        world.up("fetch.allow = [{ host = 'ok.test', secrets = 'record' }, { host = '*.wild.test' }]"),
         format!("ghp_{}", "k3y".repeat(12)),
     );
     up.get(&format!("http://ok.test/a/{token}/b?password=hunter2"));
@@ -325,4 +325,34 @@ fn the_secret_is_found_at_the_origin_and_nowhere_that_the_sandbox_or_the_state_c
         world.has_kept("ok.test/echo")
             && [SECRET, FROM_FILE, "hunter2"].iter().all(|secret| !world.has_kept(secret))
     );
+}
+
+#[test]
+#[ignore = "needs root and curl"]
+fn another_user_of_the_machine_borrows_no_credential_unless_the_policy_lets_them() {
+    use std::os::unix::process::CommandExt;
+
+    let world = World::new();
+    world.write("token", "0123456789abcdef");
+    let registry = "packages.registries.npm = { url = 'https://npm.test/', credential = 'vendor' }";
+    let answers = |listen: &str| {
+        world.write("key", SECRET);
+        let up =
+            world.up(&format!("{registry}\npackages.unpinned = 'record'\n{KEY}{RULES}{ANY_PORTS}{listen}"));
+        let ask = |words: String| {
+            let mut curl = std::process::Command::new("curl");
+            curl.args(["-qski", "--noproxy", "127.0.0.1"]).args(words.split(' ')).uid(65534).current_dir("/");
+            Ran::from(curl.output().unwrap()).out.contains("other-user")
+        };
+        let refused = [
+            ask(format!("-x x:0123456789abcdef@{} -d x https://ok.test/v1/a", up.address("fetch"))),
+            ask(format!("http://{}/npm/left-pad", up.address("packages"))),
+        ];
+        up.stop();
+        (refused, world.origin.requests().len())
+    };
+    assert_eq!(answers(""), ([true, true], 0));
+    assert_eq!(world.event(FETCH, "other-user")["outcome"], "deny");
+    assert_eq!(answers("token_file = 'token'"), ([false, true], 1));
+    assert_eq!(answers("users = [65534]"), ([false, false], 2));
 }

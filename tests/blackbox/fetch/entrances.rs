@@ -21,7 +21,7 @@ fn take<const N: usize>(connection: &mut Connection) -> [u8; N] {
 #[test]
 fn socks_by_name_is_judged_as_connect_is() {
     let world = World::new();
-    let up = world.up(&format!("{ALLOW_OK}[[fetch.allow]]\nhost = 'gone.test'"));
+    let up = world.up(&format!("{ALLOW_OK}[[fetch.allow]]\nhost = 'gone.test'\ninspect = false"));
     for (host, port, code, reason) in [
         ("no.test", 443, 2, "host-not-allowed"),
         ("ok.test", 9999, 2, "port-not-allowed"),
@@ -45,7 +45,7 @@ fn socks_by_name_is_judged_as_connect_is() {
     assert_eq!((world.canary.connections(), world.origin.connections()), (0, 0));
     assert!(world.nameserver.asked().iter().all(|name| name == "gone.test"));
 
-    let secure = up.socks("OK.test.", 443).1.start_tls("ok.test", world.authority.pem()).unwrap();
+    let secure = up.socks("OK.test.", 443).1.start_tls("ok.test", &world.broker_authority()).unwrap();
     for mut client in [secure, up.socks("ok.test", 80).1] {
         assert_eq!(client.request("GET", "ok.test", "/", b"").unwrap().text(), "hello");
     }
@@ -155,7 +155,7 @@ fn connect_without_the_token_is_challenged_and_may_try_again_on_the_same_socket(
 
     client.send(format!("CONNECT ok.test:443 HTTP/1.1\r\nHost: ok.test:443\r\n{LOGIN}\r\n")).unwrap();
     assert_eq!(client.read_head().unwrap().status, 200);
-    let mut client = client.start_tls("ok.test", world.authority.pem()).unwrap();
+    let mut client = client.start_tls("ok.test", &world.broker_authority()).unwrap();
     assert_eq!(client.request("GET", "ok.test", "/", b"").unwrap().text(), "hello");
     up.stop();
     assert!(!world.has_kept(TOKEN));

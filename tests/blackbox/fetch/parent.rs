@@ -36,9 +36,26 @@ fn plain_http_is_handed_over_by_name_and_the_password_never_comes_back() {
         let response = client.read_response().unwrap();
         assert!(response.reason() == reason && !response.text().contains(&LOGIN[6..]), "{response:?}");
     }
-    assert_eq!(world.nameserver.asked(), [""; 0]);
+    assert!(world.nameserver.asked().iter().all(|name| name == "far.test"));
     up.stop();
     assert!(world.has_kept(r#""through_parent":true"#) && !world.has_kept(&LOGIN[6..]));
+}
+
+#[test]
+fn the_guard_judges_each_address_of_a_name_that_resolves_here() {
+    let mut world = World::new();
+    let parent = behind(&mut world, "");
+    let [opened, other] = [1, 2].map(|last| std::net::IpAddr::from([127, 0, 0, last]));
+    let up = world.up(&format!("{PASSWORD}{FAR}addresses = ['{opened}/32']"));
+    world.nameserver.set("far.test", &[opened, other]);
+    for url in ["http://far.test/", "https://far.test/"] {
+        assert_eq!(up.get(url).reason(), "address-not-allowed");
+    }
+    assert!(parent.saw_nothing());
+    world.nameserver.set("far.test", &[opened]);
+    let mut client = up.open("fetch");
+    client.send("GET / HTTP/1.1\r\nHost: far.test\r\n\r\n").unwrap();
+    assert!(parent.accept().head().starts_with("GET http://far.test/ "));
 }
 
 #[test]
@@ -149,7 +166,7 @@ fn both_brokers_and_pkg_stage_go_through_squid() {
     let up = world.up(&format!("{PASSWORD}{FAR}ports = [{port}]\n{}", file("two")));
     assert_eq!(up.package("/files/two").text(), "/two");
     let mut tunnel =
-        up.tunnel(&format!("far.test:{port}")).start_tls("far.test", world.authority.pem()).unwrap();
+        up.tunnel(&format!("far.test:{port}")).start_tls("far.test", &world.broker_authority()).unwrap();
     assert_eq!(tunnel.request("GET", "far.test", "/", b"").unwrap().text(), "/");
     assert_eq!(
         ["http", "https"].map(|scheme| up.get(&format!("{scheme}://far.test:{port}/")).text()),
@@ -162,5 +179,5 @@ fn both_brokers_and_pkg_stage_go_through_squid() {
     };
     let counts = || ["CONNECT files.far.test", "CONNECT far.test", "GET http://far.test"].map(logged);
     eventually("squid's log", || (counts() == [2, 2, 1]).then_some(()));
-    assert_eq!((origin.connections(), world.nameserver.asked().len()), (5, 0));
+    assert_eq!(origin.connections(), 5);
 }

@@ -13,7 +13,7 @@ fn every_entrance_reaches_the_origin_under_one_rule() {
     let world = World::new();
     let up = world.up(ALLOW_OK);
     let tls = |connection: outgate_fixtures::Connection| {
-        connection.start_tls("ok.test", world.authority.pem()).unwrap()
+        connection.start_tls("ok.test", &world.broker_authority()).unwrap()
     };
     let direct =
         [up.open("fetch"), up.tunnel("ok.test:80"), tls(up.open("fetch")), tls(up.tunnel("ok.test:443"))];
@@ -29,7 +29,7 @@ fn every_entrance_reaches_the_origin_under_one_rule() {
         "{events:#?}"
     );
     let (ends, decisions): (Vec<_>, Vec<_>) = events.iter().partition(|event| event["event"] == "fetch.end");
-    assert_eq!((ends.len(), decisions.len()), (7, 7));
+    assert_eq!((ends.len(), decisions.len()), (9, 9));
     assert!(decisions.iter().all(|decision| ends.iter().any(|end| end["request"] == decision["request"])));
 }
 
@@ -67,7 +67,7 @@ fn a_request_arrives_byte_for_byte_without_its_proxy_headers() {
 fn a_large_hello_in_pieces_is_forwarded_unchanged_and_half_closes_pass() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(Script::RULE);
+    let up = world.up(Script::TUNNEL_RULE);
     let hello = Peer::hello();
     assert!(hello.len() > 2048);
     for mut client in [up.tunnel("raw.test:443"), up.open("fetch")] {
@@ -88,7 +88,7 @@ fn a_large_hello_in_pieces_is_forwarded_unchanged_and_half_closes_pass() {
 fn a_hello_sent_right_behind_connect_is_not_lost() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let (up, hello) = (world.up(Script::RULE), Peer::hello());
+    let (up, hello) = (world.up(Script::TUNNEL_RULE), Peer::hello());
     let mut client = up.open("fetch");
     client
         .send([b"CONNECT raw.test:443 HTTP/1.1\r\nHost: raw.test:443\r\n\r\n", &hello[..]].concat())
@@ -143,7 +143,7 @@ fn a_client_that_does_not_read_holds_the_origin_back() {
     const OFFERED: usize = 1 << 30;
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(Script::RULE);
+    let up = world.up(Script::TUNNEL_RULE);
     for request in [b"GET / HTTP/1.1\r\nHost: raw.test\r\n\r\n".to_vec(), Peer::hello()] {
         let mut client = up.open("fetch");
         client.send(&request).unwrap();

@@ -79,7 +79,7 @@ fn a_denied_name_is_never_looked_up() {
     assert_eq!(up.connect("c2vjcmv0.unknown.test:443").0.reason(), "host-not-allowed");
     assert_eq!(world.nameserver.asked(), [""; 0]);
 
-    let (failed, _) = up.connect("known.test:443");
+    let failed = up.inside(&world, "known.test").request("GET", "known.test", "/", b"").unwrap();
     assert_eq!(
         (failed.status, failed.reason(), failed.header("outgate-fault")),
         (502, "upstream-unresolved", Some("upstream"))
@@ -122,7 +122,7 @@ fn the_host_header_must_agree_on_every_request_of_a_connection() {
 #[test]
 fn a_tunnel_is_dialled_only_for_tls_that_names_its_host() {
     let world = World::new();
-    let up = world.up(ALLOW_OK);
+    let up = world.up(&format!("{ALLOW_OK}inspect = false"));
     for (name, reason) in [("no.test", "sni-mismatch"), ("127.0.0.1", "sni-missing")] {
         let error = up.tunnel("ok.test:443").start_tls(name, world.authority.pem()).err().unwrap();
         assert!(error.to_string().contains("AccessDenied"), "{error}");
@@ -143,8 +143,11 @@ fn a_tunnel_is_dialled_only_for_tls_that_names_its_host() {
 fn the_address_that_is_judged_is_the_one_dialled() {
     let world = World::new();
     let (port, elsewhere) = (world.canary.address.port(), IpAddr::from([127, 0, 0, 77]));
-    let rule =
-        |range| format!("[[fetch.allow]]\nhost = 'moving.test'\nports = [{port}]\naddresses = ['{range}']");
+    let rule = |range| {
+        format!(
+            "[[fetch.allow]]\nhost = 'moving.test'\nports = [{port}]\naddresses = ['{range}']\ninspect = false"
+        )
+    };
     let up = world.up(&rule("127.0.0.77"));
     let url = format!("http://moving.test:{port}/");
 
@@ -267,7 +270,7 @@ fn an_upgrade_never_becomes_a_raw_relay() {
 fn the_budget_bounds_every_byte_that_goes_out() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(&format!("[fetch]\nmax_bytes_out = '100kB'\n{}{ALLOW_OK}[[fetch.allow]]\nhost = 'a.ok.test'\nmax_bytes_out = '1MB'", Script::RULE));
+    let up = world.up(&format!("[fetch]\nmax_bytes_out = '100kB'\n{}{ALLOW_OK}[[fetch.allow]]\nhost = 'a.ok.test'\nmax_bytes_out = '1MB'", Script::TUNNEL_RULE));
     assert_eq!(up.fetch("POST", "http://ok.test/", &[0; 100_000]).reason(), "budget-exhausted");
     assert_eq!(world.origin.connections(), 0);
     assert_eq!(up.fetch("POST", "http://a.ok.test/", &[0; 200_000]).status, 200);

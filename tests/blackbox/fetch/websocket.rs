@@ -6,9 +6,9 @@ use outgate_fixtures::Connection;
 
 use crate::support::*;
 
-const ASK: &str = "GET /live HTTP/1.1\r\nHost: raw.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+pub(super) const ASK: &str = "GET /live HTTP/1.1\r\nHost: raw.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
     Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\nSec-WebSocket-Extensions: permessage-deflate\r\n\r\n";
-const AGREE: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+pub(super) const AGREE: &str = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
     Sec-WebSocket-Accept: s3pPLMBiTxaQ9kYGzzhZRbK+xOo=\r\n\r\n";
 
 fn take(client: &mut Connection, count: usize) -> String {
@@ -39,11 +39,14 @@ fn frames_right_behind_the_101_and_a_half_close_pass_and_are_charged() {
 fn without_a_grant_it_is_refused_and_without_the_origins_proof_it_is_no_relay() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(&format!("{}methods = ['GET']", Script::RULE));
-    assert_eq!(up.raw("fetch", ASK).reason(), "websocket-not-allowed");
-    world.event(FETCH, "websocket-not-allowed");
+    let beside_a_check = format!("{}deny_json = {{ tools = ['*'] }}", Script::RULE);
+    for keys in ["methods = ['GET']", "websocket = false", &beside_a_check] {
+        let up = world.up(&format!("{}{keys}", Script::RULE));
+        assert_eq!(up.raw("fetch", ASK).reason(), "websocket-not-allowed");
+        up.stop();
+    }
+    world.await_count(FETCH, "websocket-not-allowed", 3);
     assert!(script.saw_nothing());
-    up.stop();
 
     let up = world.up(&format!("{}websocket = true", Script::RULE));
     for answer in [AGREE.replace("s3pP", "AAAA"), AGREE.replace("Upgrade: websocket", "Upgrade: h2c")] {

@@ -74,7 +74,7 @@ fn a_quiet_entry_hides_no_tripwire() {
 fn a_download_that_a_restart_cuts_is_an_outage_and_one_that_a_close_cuts_is_not() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let policy = format!("[limits]\nshutdown_grace = '1ms'\n{}", Script::RULE);
+    let policy = format!("[limits]\nshutdown_grace = '1ms'\n{}", Script::TUNNEL_RULE);
     let up = world.appliance(&policy);
     world.open(1, "box");
     world.open(2, "closed");

@@ -79,7 +79,7 @@ fn no_answer_means_no_and_questions_are_capped() {
 fn a_grant_that_is_revoked_or_expires_cuts_its_transfer() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let mut up = world.up(&format!("{}approval = true\n{NO_WAIT}", Script::RULE));
+    let mut up = world.up(&format!("{}approval = true\n{NO_WAIT}", Script::TUNNEL_RULE));
     up.connect("raw.test:443");
     answer(&world, "approve", "--ttl 3s");
     let mut ends = script.tunnel(&up);
@@ -117,11 +117,13 @@ fn a_client_that_gave_up_does_not_spend_the_one_use() {
     let up = world.up(&format!("{HELD}methods = ['POST']"));
     let mut gone = up.open("fetch");
     gone.send("POST http://ok.test/ HTTP/1.1\r\nHost: ok.test\r\nContent-Length: 5\r\n\r\nfirst").unwrap();
-    assert_eq!(question(&world)["facts"], json!({ "method": "POST", "body_bytes": 5 }));
+    let sha256 = outgate_trace::sha256_hex(b"first");
+    let facts = json!({ "method": "POST", "body": "first", "body_bytes": 5, "body_sha256": sha256 });
+    assert_eq!(question(&world)["facts"], facts);
     drop(gone);
     answer(&world, "approve", "");
-    assert_eq!(up.fetch("POST", "http://ok.test/", b"again").status, 200);
-    assert_eq!(Vec::from_iter(world.origin.requests().into_iter().map(|seen| seen.body)), [b"again"]);
+    assert_eq!(up.fetch("POST", "http://ok.test/", b"first").status, 200);
+    assert_eq!(world.origin.requests().len(), 1);
 }
 
 #[test]
@@ -135,10 +137,13 @@ fn a_credentials_use_and_a_push_are_held_with_what_the_broker_saw() {
     );
     let (response, asked) = answering(&world, "approve ID", || up.get("https://a.ok.test/?q=private"));
     assert_eq!(
-        json!([response.status, asked["target"], asked["credential"]]),
-        json!([200, "GET https://a.ok.test/", "key"])
+        json!([response.status, asked["facts"]["query"], asked["credential"]]),
+        json!([200, "q=private", "key"])
     );
-    assert!(!world.has_kept("private") && !world.has_kept("the-real-secret"));
+    assert!(asked["target"].as_str().unwrap().starts_with("GET https://a.ok.test/ sha256:"));
+    assert!(
+        !json!(world.events(FETCH)).to_string().contains("private") && !world.has_kept("the-real-secret")
+    );
 
     assert_eq!(
         up.get("https://ok.test/t/a.git/info/refs?service=git-receive-pack").status,
@@ -322,9 +327,12 @@ fn broken_glass_opens_hosts_but_no_deny_registry_or_private_address() {
     assert_eq!((world.canary.connections(), up.from(2).get("http://ok.test/").status), (0, 403));
     assert_eq!(up.metric("outgate_sandboxes_break_glass"), Some(1));
 
-    let mut ends = script.tunnel(up.from(1));
+    let mut client = up.from(1).inside(&world, "raw.test");
+    client.send("GET / HTTP/1.1\r\nHost: raw.test\r\n\r\n").unwrap();
+    let mut origin = script.accept_tls(&world);
+    origin.head();
     world.outgate(&format!("approvals revoke {}", id.as_str().unwrap())).exits(0);
-    assert!(is_cut(&mut ends.0));
+    assert_eq!(origin.rest(), b"");
     assert_eq!(up.get("http://ok.test/").reason(), "host-not-allowed");
     let receipt = world.close("box");
     assert_eq!(json!([receipt["break_glass"], receipt["grants"][0]["note"]]), json!([true, "outage"]));
@@ -341,4 +349,38 @@ fn broken_glass_opens_hosts_but_no_deny_registry_or_private_address() {
         world.outgate(words).exits(0).says("BREAK-GLASS");
     }
     assert_eq!(world.close("other")["break_glass"], false);
+}
+
+#[test]
+fn a_question_shows_the_query_and_the_body_and_its_grant_is_for_no_others() {
+    let world = World::new();
+    let wider = "[[fetch.allow]]\nhost = 'ok.test'\nsecrets = 'record'\n";
+    let up = world.up(&format!("{wider}{ALLOW_OK}methods = ['POST']\napproval = true\n{NO_WAIT}"));
+    let body = format!("{{\"note\": \"\x1b[2Jthe-text {}\"}}{}", token(), " ".repeat(5000));
+    let json = "Content-Type: application/json\r\n";
+    let post = |query: &str, headers: &str, body: &str| {
+        up.send("POST", &format!("https://ok.test/?{query}"), headers, body).reason().to_owned()
+    };
+    assert_eq!(post("dry_run=1", json, &body), "approval-timeout");
+    let id = question_id(&world);
+    world.outgate("approvals list").exits(0).says("dry_run=1");
+    let shown =
+        world.outgate(&format!("approvals show {id}")).exits(0).says("dry_run=1").says("fetch.allow[1]");
+    shown.says(r"\u{1b}[2Jthe-text [redacted:github-token]").says("only the first 2048 bytes");
+    world.outgate(&format!("approvals approve {id}")).exits(0);
+
+    let others = [
+        post("force=1", json, &body),
+        post("dry_run=1", json, &format!("{body}x")),
+        post("dry_run=1", "", &body),
+    ];
+    assert_eq!(others, ["approval-timeout"; 3]);
+    assert_eq!(world.origin.connections(), 0);
+    assert_eq!(post("dry_run=1", json, &body), "");
+    assert_eq!(world.origin.requests()[0].body, body.as_bytes());
+    up.stop();
+    world.outgate(&format!("approvals deny {}", question_id(&world))).exits(0);
+    world.outgate("trace export box --to bundle").exits(0);
+    let bundle = world.read("bundle");
+    assert!(!bundle.contains("the-text") && !bundle.contains("dry_run") && !world.has_kept(&token()));
 }

@@ -68,7 +68,7 @@ fn a_token_works_at_the_proxy_mirror_and_s3_doors_and_is_never_kept() {
         .send(format!("CONNECT ok.test:443 HTTP/1.1\r\n{}\r\n", basic("Proxy-Authorization", &token)))
         .unwrap();
     assert_eq!(connection.read_head().unwrap().status, 200);
-    let mut inside = connection.start_tls("ok.test", world.authority.pem()).unwrap();
+    let mut inside = connection.start_tls("ok.test", &world.broker_authority()).unwrap();
     assert_eq!(inside.request("GET", "ok.test", "/", b"").unwrap().text(), "hello");
 
     let (mut socks, mut replies) = (up.open("fetch"), [0; 14]);

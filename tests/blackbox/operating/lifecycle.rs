@@ -7,7 +7,7 @@ use super::*;
 const PROFILES: &str = "
     [upload]\nmax_files = 2
     [[profiles.grading.fetch.allow]]\nhost = 'a.ok.test'
-    [[profiles.grading.fetch.allow]]\nhost = 'raw.test'
+    [[profiles.grading.fetch.allow]]\nhost = 'raw.test'\ninspect = false
     [profiles.sealed]\n";
 
 #[test]
@@ -68,8 +68,8 @@ fn what_cannot_be_opened_says_why_and_spends_nothing() {
 fn a_switch_cuts_only_what_the_new_profile_refuses_and_refills_nothing() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up =
-        world.appliance(&format!("[fetch]\nmax_bytes_out = '64KiB'\n{ALLOW_OK}{}{PROFILES}", Script::RULE));
+    let up = world
+        .appliance(&format!("[fetch]\nmax_bytes_out = '64KiB'\n{ALLOW_OK}{}{PROFILES}", Script::TUNNEL_RULE));
     world.open(1, "box");
     let (mut ends, mut kept) = (script.tunnel(up.from(1)), up.open("fetch"));
     let mut ask = |host: &str| kept.request("GET", host, &format!("http://{host}/"), b"").unwrap().status;
@@ -120,7 +120,7 @@ fn a_reused_address_inherits_nothing_after_a_close_or_a_lapsed_lease() {
         let held = "[[fetch.allow]]\nhost = 'a.ok.test'\napproval = true\n[approvals]\nwait = '1ms'\n";
         let up = world.appliance(&format!(
             "[fetch]\nmax_bytes_out = '64KiB'\n{ALLOW_OK}{}{held}[upload]",
-            Script::RULE
+            Script::TUNNEL_RULE
         ));
         world.open(1, if lapses { "box --ttl 6s" } else { "box" });
         let (mut ends, mut idle) = (script.tunnel(up.from(1)), up.open("upload"));
@@ -260,7 +260,8 @@ fn a_lockfile_that_one_sandbox_changed_does_not_open_the_next() {
 fn on_sigterm_open_streams_finish_and_new_ones_are_refused() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let mut up = world.appliance(&format!("{ALLOW_OK}{}[limits]\nshutdown_grace = '60s'", Script::RULE));
+    let mut up =
+        world.appliance(&format!("{ALLOW_OK}{}[limits]\nshutdown_grace = '60s'", Script::TUNNEL_RULE));
     world.open(1, "box");
     let mut ends = script.tunnel(up.from(1));
     kill(up.process.child.id(), Signal::TERM);

@@ -43,7 +43,7 @@ fn a_receipt_tells_misbehaviour_from_an_outage() {
 
     let text = world.outgate("sandbox receipt box").exits(0).out;
     let receipt = &serde_json::from_str::<Value>(&text).unwrap()["receipt"];
-    let expected = json!({ "denials": 2, "budgets_exhausted": 1, "upstream_failures": 1, "broker_failures": 1, "client_errors": 0, "holds": 0, "origin_errors": 0, "quiet": 0 });
+    let expected = json!({ "denials": 2, "budgets_exhausted": 1, "upstream_failures": 1, "broker_failures": 1, "client_errors": 0, "holds": 0, "origin_errors": 0, "quiet": 0, "secrets": 0 });
     assert_eq!(
         [&receipt["counts"], &receipt["hosts"], &receipt["labels"]],
         [&expected, &json!(["ok.test"]), &json!({ "task": "7" })]
@@ -146,8 +146,8 @@ fn run_writes_its_receipt_where_it_was_told_whatever_the_command_does() {
 fn a_receipt_hides_no_host_behind_a_crash_and_no_tripwire_behind_a_full_trace() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let mut up =
-        world.up(&format!("{}[tripwires]\nflag = ['no.test']\n[trace]\nmax_bytes = '4kB'", Script::RULE));
+    let mut up = world
+        .up(&format!("{}[tripwires]\nflag = ['no.test']\n[trace]\nmax_bytes = '4kB'", Script::TUNNEL_RULE));
     let (_tunnel, _origin) = script.tunnel(&up);
     up.crash(FETCH);
     assert!((0..50).any(|_| up.get("http://other.test/").reason() == "trace-full"));

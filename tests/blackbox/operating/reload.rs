@@ -16,7 +16,7 @@ fn a_stream_is_cut_when_its_rule_goes_whether_busy_or_idle_and_not_otherwise() {
     let mut world = World::new();
     let script = scripted(&mut world);
     let inspected = format!("{ALLOW_OK}methods = ['GET']\n");
-    let up = world.up(&format!("{inspected}{}", Script::RULE));
+    let up = world.up(&format!("{inspected}{}", Script::TUNNEL_RULE));
     let (mut idle, mut busy, mut inside) =
         (script.tunnel(&up), up.open("fetch"), up.inside(&world, "ok.test"));
     busy.send("GET http://raw.test/ HTTP/1.1\r\nHost: raw.test\r\n\r\n").unwrap();
@@ -28,7 +28,7 @@ fn a_stream_is_cut_when_its_rule_goes_whether_busy_or_idle_and_not_otherwise() {
 
     reload(
         &world,
-        &format!("[[fetch.allow]]\nhost = 'a.ok.test'\n{}{inspected}paths = ['/new']", Script::RULE),
+        &format!("[[fetch.allow]]\nhost = 'a.ok.test'\n{}{inspected}paths = ['/new']", Script::TUNNEL_RULE),
     );
     assert!(still_carries(&mut idle) && still_carries(&mut busy));
     assert_eq!(inside.request("GET", "ok.test", "/", b"").unwrap().reason(), "path-not-allowed");
@@ -51,12 +51,11 @@ fn a_stream_is_cut_when_its_rule_goes_whether_busy_or_idle_and_not_otherwise() {
 
 #[test]
 fn an_unread_tunnel_is_cut_when_its_host_comes_to_need_inspection_or_approval() {
-    for key in
-        ["methods = ['GET']", "approval = true", "max_bytes_out = '1MiB'", "[fetch]\ndeny = ['127.0.0.1']"]
-    {
+    let keys = ["approval = true", "max_bytes_out = '1MiB'", "[fetch]\ndeny = ['127.0.0.1']"];
+    for key in keys.map(|key| format!("inspect = false\n{key}")).into_iter().chain([String::new()]) {
         let mut world = World::new();
         let script = scripted(&mut world);
-        let up = world.up(Script::RULE);
+        let up = world.up(Script::TUNNEL_RULE);
         let (mut tunnel, _origin) = script.tunnel(&up);
         reload(&world, &format!("{}{key}", Script::RULE));
         assert!(is_cut(&mut tunnel), "{key}");

@@ -16,7 +16,7 @@ fn start(world: &World, words: &str) -> Up {
 fn stop_returns_with_the_streams_cut_and_holds_until_resume() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let policy = format!("{ALLOW_OK}{}[upload]", Script::RULE);
+    let policy = format!("{ALLOW_OK}{}[upload]", Script::TUNNEL_RULE);
     let mut up = world.up(&policy);
     let (mut tunnel, mut origin) = script.tunnel(&up);
 
@@ -92,7 +92,7 @@ fn labels_and_all_reach_every_instance_of_the_state_folder() {
 fn a_broker_that_does_not_answer_a_stop_is_killed() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(Script::RULE);
+    let up = world.up(Script::TUNNEL_RULE);
     let (_tunnel, mut origin) = script.tunnel(&up);
     kill(up.pid(FETCH), Signal::STOP);
     world.outgate("stop box").exits(0);
@@ -151,7 +151,7 @@ fn a_tripwire_flags_or_stops_and_no_deny_hides_it() {
 fn a_stop_works_and_holds_on_a_full_disk() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    world.set_policy(&format!("{ALLOW_OK}{}", Script::RULE));
+    world.set_policy(&format!("{ALLOW_OK}{}", Script::TUNNEL_RULE));
     let mount = "mkdir state; mount -t tmpfs -o size=2m tmpfs state; exec \"$0\" --state state up --json --sandbox box";
     let mut command = Command::new("unshare");
     command.args(["-Urm", "sh", "-ec", mount, OUTGATE]).current_dir(world.path(""));
@@ -189,7 +189,7 @@ fn a_run_can_be_stopped_and_cannot_resume_itself() {
 fn what_a_slow_origin_has_not_taken_goes_with_the_stop() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let up = world.up(Script::RULE);
+    let up = world.up(Script::TUNNEL_RULE);
     let (mut tunnel, mut origin) = script.tunnel(&up);
     tunnel.socket.set_write_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
     assert!((0..1000).any(|_| tunnel.send([0; 64 << 10]).is_err()), "every queue is full");
@@ -204,7 +204,7 @@ fn what_a_slow_origin_has_not_taken_goes_with_the_stop() {
 fn a_tripwire_cuts_at_once_and_outlives_a_control_that_never_heard_of_it() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let mut up = world.up(&format!("{ALLOW_OK}{}[tripwires]\nstop = ['no.test']", Script::RULE));
+    let mut up = world.up(&format!("{ALLOW_OK}{}[tripwires]\nstop = ['no.test']", Script::TUNNEL_RULE));
     let (_tunnel, mut origin) = script.tunnel(&up);
     kill(up.pid("control"), Signal::STOP);
     _ = up.open("fetch").request("GET", "no.test", "http://no.test/", b"");

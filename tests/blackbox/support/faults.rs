@@ -59,7 +59,7 @@ pub(crate) fn appliance_for_faults(fault: &Fault) -> (World, Up, Script) {
     world.set_policy(&format!(
         "{ALLOW_OK}{}deny_json = {{ '**.type' = ['url'] }}\n[upload]\n[credentials.key]\nfrom_file = 'secret'
         [[fetch.allow]]\nhost = 'b.ok.test'\ncredential = 'key'",
-        format_args!("{}[[fetch.allow]]\nhost = 'a.ok.test'\n", Script::RULE)
+        format_args!("{}[[fetch.allow]]\nhost = 'a.ok.test'\n", Script::TUNNEL_RULE)
     ));
     let mut command = world.command("up --json");
     if fault.has_slow_disk {

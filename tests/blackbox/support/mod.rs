@@ -169,6 +169,11 @@ impl World {
         eventually(reason, || (seen() == count).then_some(()));
     }
 
+    /// What `up` printed as it ended.
+    pub(crate) fn summary(&self) -> Value {
+        serde_json::from_str(self.read("up.log").lines().last().unwrap()).unwrap()
+    }
+
     /// The root that the brokers' own certificates lead to.
     pub(crate) fn broker_authority(&self) -> String {
         let kept: Value = serde_json::from_str(&self.read("state/keys/authority.json")).unwrap();

@@ -21,6 +21,8 @@ pub(crate) fn scripted(world: &mut World) -> Script {
 
 impl Script {
     pub(crate) const RULE: &str = "[[fetch.allow]]\nhost = 'raw.test'\n";
+    /// The same, with its TLS relayed unread.
+    pub(crate) const TUNNEL_RULE: &str = "[[fetch.allow]]\nhost = 'raw.test'\ninspect = false\n";
 
     pub(crate) fn accept(&self) -> Peer {
         let (stream, _) = eventually("a connection at the origin", || self.0.accept().ok());
@@ -44,7 +46,10 @@ impl Script {
     }
 
     fn accept_with(&self, world: &World, offer: Offer) -> Peer {
-        let config = world.authority.server_config(&["raw.test"], offer).unwrap();
+        self.accept_under(world.authority.server_config(&["raw.test"], offer).unwrap())
+    }
+
+    pub(crate) fn accept_under(&self, config: std::sync::Arc<rustls::ServerConfig>) -> Peer {
         Peer(self.accept().0, Some(rustls::ServerConnection::new(config).unwrap()))
     }
 

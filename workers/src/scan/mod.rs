@@ -4,7 +4,6 @@ mod archive;
 mod clamd;
 mod redact;
 mod report;
-mod secrets;
 mod sniff;
 #[cfg(test)]
 mod tests;
@@ -15,12 +14,12 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use outgate_policy::Policy;
+use outgate_secrets::Detector;
 use rawzip::{FileReader, RangeReader};
 
 pub use self::redact::{Preview, Redacted};
 pub(crate) use self::report::WHOLE;
 pub use self::report::{Category, Finding, Gap, Report, Verdict};
-use self::secrets::Secrets;
 use self::walk::{Budget, Walk};
 use crate::Subject;
 use crate::verified::Verified;
@@ -29,7 +28,7 @@ const LONGEST_QUOTE: usize = 200;
 
 pub(crate) struct Scanner {
     policy: Arc<Policy>,
-    secrets: Secrets,
+    secrets: Detector,
 }
 
 /// An artifact's file, which can be read more than once.
@@ -49,8 +48,8 @@ impl Contents {
 }
 
 impl Scanner {
-    pub(crate) fn new(policy: Arc<Policy>) -> io::Result<Self> {
-        Ok(Self { secrets: Secrets::new(policy.clone())?, policy })
+    pub(crate) fn new(policy: Arc<Policy>) -> Self {
+        Self { secrets: policy.detector.reporting_archives(sniff::is_packed), policy }
     }
 
     pub(crate) fn scan(&self, subject: &Subject, contents: &Contents, clamd: Option<File>) -> Report {
@@ -59,11 +58,8 @@ impl Scanner {
         let mut walk = Walk::new(&self.secrets, types, &budget, self.policy.scan.max_depth);
         // First, since clamd drops a connection that stays silent.
         clamd.into_iter().for_each(|clamd| clamd::ask(clamd, contents.open(), &mut walk.report));
-        self.secrets
-            .hits_in(subject.name.as_bytes())
-            .into_iter()
-            .for_each(|hit| walk.add_hit(hit, "its name"));
-        let name = redact::in_text(&self.secrets, subject.name.as_bytes());
+        walk.search_name(&subject.name);
+        let name = redact::in_name(&self.secrets, &subject.name);
         walk.report.masked_name = Some(name).filter(|name| *name != subject.name);
         let mut stream = Verified::new(contents.open(), subject.sha256.as_deref());
         walk.file(&mut stream, Some((&contents.file, contents.size))).unwrap_or_else(|why| walk.gap(why));
@@ -76,8 +72,8 @@ impl Scanner {
 
     pub(crate) fn redact(&self, subject: &Subject, contents: &Contents, out: File) -> io::Result<Redacted> {
         let open = || Verified::new(contents.open(), subject.sha256.as_deref());
-        let name = redact::in_text(&self.secrets, subject.name.as_bytes());
-        let secrets = redact::copy(&self.secrets, open, &out)?;
+        let name = redact::in_name(&self.secrets, &subject.name);
+        let secrets = redact::copy(&self.secrets, &subject.name, open, &out)?;
         let (_, sha256) = outgate_trace::copy_hashed(&mut Contents::new(out)?.open(), &mut io::sink())?;
         Ok(Redacted { name, secrets, sha256 })
     }

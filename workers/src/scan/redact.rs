@@ -2,9 +2,9 @@
 
 use std::io::{self, BufWriter, Read, Write};
 
+use outgate_secrets::{Detector, Hit, Source, WINDOW_OVERLAP, redacted_secrets};
 use serde::{Deserialize, Serialize};
 
-use super::secrets::{Hit, LONGEST_SECRET, Secrets, WRAPPED_ARCHIVE};
 use super::sniff::{self, TextCheck};
 use super::walk::Watched;
 
@@ -31,17 +31,28 @@ pub struct Redacted {
     pub sha256: String,
 }
 
-pub(super) fn in_text(secrets: &Secrets, text: &[u8]) -> String {
+pub(super) fn in_text(secrets: &Detector, text: &[u8]) -> String {
     let mut redacted = Vec::new();
     // Neither a slice nor a vector can fail.
     _ = replace(&secrets.hits_in(text), text, &mut redacted);
     String::from_utf8_lossy(&redacted).into_owned()
 }
 
-pub(super) fn preview(secrets: &Secrets, contents: impl Read) -> io::Result<Preview> {
+/// The same for an upload's name, in which the upload broker has replaced tokens by their fingerprints.
+pub(super) fn in_name(secrets: &Detector, name: &str) -> String {
+    let mut shown = String::new();
+    let mut copied = 0;
+    for secret in redacted_secrets(name) {
+        shown.extend([&name[copied..secret.range.start.max(copied)], "[redacted:", secret.kind, "]"]);
+        copied = secret.range.end;
+    }
+    in_text(secrets, (shown + &name[copied..]).as_bytes())
+}
+
+pub(super) fn preview(secrets: &Detector, contents: impl Read) -> io::Result<Preview> {
     // A secret that begins in the part that is shown must be seen whole.
     let mut start = Vec::new();
-    contents.take((PREVIEW_BYTES + LONGEST_SECRET) as u64).read_to_end(&mut start)?;
+    contents.take((PREVIEW_BYTES + WINDOW_OVERLAP) as u64).read_to_end(&mut start)?;
     let (shown, mut redacted) = (&start[..start.len().min(PREVIEW_BYTES)], Vec::new());
     let mut hits = secrets.hits_in(&start);
     hits.retain(|hit| hit.range.start < shown.len() as u64);
@@ -61,8 +72,14 @@ pub(super) fn preview(secrets: &Secrets, contents: impl Read) -> io::Result<Prev
 }
 
 /// `open` gives the file from its start. Returns how many secrets were taken out.
-pub(super) fn copy<R: Read>(secrets: &Secrets, open: impl Fn() -> R, out: impl Write) -> io::Result<usize> {
-    let (mut search, mut text, mut head) = (secrets.search(MAX_REDACTIONS), TextCheck::default(), Vec::new());
+pub(super) fn copy<R: Read>(
+    secrets: &Detector,
+    name: &str,
+    open: impl Fn() -> R,
+    out: impl Write,
+) -> io::Result<usize> {
+    let (mut search, mut text, mut head) =
+        (secrets.search(name.as_bytes(), MAX_REDACTIONS), TextCheck::default(), Vec::new());
     open().take(sniff::HEAD_BYTES).read_to_end(&mut head)?;
     let watch = |bytes: &[u8]| {
         search.feed(bytes);
@@ -80,10 +97,10 @@ pub(super) fn copy<R: Read>(secrets: &Secrets, open: impl Fn() -> R, out: impl W
 
 fn replace(hits: &[Hit], mut source: impl Read, out: &mut impl Write) -> io::Result<usize> {
     let (mut position, mut count) = (0, 0);
-    for hit in hits.iter().filter(|hit| hit.rule != WRAPPED_ARCHIVE) {
+    for hit in hits.iter().filter(|hit| hit.finding.source != Source::Archive) {
         if hit.range.start >= position {
             io::copy(&mut (&mut source).take(hit.range.start - position), out)?;
-            write!(out, "[redacted:{}]", hit.rule)?;
+            write!(out, "[redacted:{}]", hit.finding.kind)?;
             (position, count) = (hit.range.start, count + 1);
         }
         io::copy(&mut (&mut source).take(hit.range.end.saturating_sub(position)), &mut io::sink())?;

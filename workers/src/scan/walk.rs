@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use std::io::{self, BufReader, Cursor, Read};
 
 use outgate_policy::{FileType, Size};
+use outgate_secrets::{Detector, Hit, Search, Source, redacted_secrets};
 use rawzip::ReaderAt;
 
 use super::report::{Category, Finding, MAX_FINDINGS, MAX_MEMBERS, Report, WHOLE};
-use super::secrets::{Hit, Search, Secrets, WRAPPED_ARCHIVE};
 use super::sniff::{self, HEAD_BYTES, TextCheck};
 use super::{archive, brief, redact};
 
@@ -17,7 +17,7 @@ const MAX_MEMBERS_READ: u64 = 1_000_000;
 const MAX_HELD: Size = Size::mib(256);
 
 pub(super) struct Walk<'a> {
-    secrets: &'a Secrets,
+    secrets: &'a Detector,
     types: Option<&'a [FileType]>,
     pub(super) budget: &'a Budget,
     max_depth: u32,
@@ -25,6 +25,8 @@ pub(super) struct Walk<'a> {
     held: u64,
     /// The members that lead to the one in hand.
     path: Vec<String>,
+    /// The name of the upload, or of the member in hand.
+    name: Vec<u8>,
     /// Of the secrets in the report.
     digests: HashSet<String>,
     pub(super) report: Report,
@@ -95,18 +97,35 @@ impl Read for Tap<'_> {
 
 impl<'a> Walk<'a> {
     pub(super) fn new(
-        secrets: &'a Secrets,
+        secrets: &'a Detector,
         types: Option<&'a [FileType]>,
         budget: &'a Budget,
         max_depth: u32,
     ) -> Self {
         let (path, digests, report) = Default::default();
-        Self { secrets, types, budget, max_depth, depth: 0, held: 0, path, digests, report }
+        Self { secrets, types, budget, max_depth, depth: 0, held: 0, path, name: Vec::new(), digests, report }
+    }
+
+    pub(super) fn search_name(&mut self, name: &str) {
+        self.name = name.into();
+        for secret in redacted_secrets(name) {
+            self.report.add(Finding {
+                category: Category::Secret,
+                rule: secret.kind.to_owned(),
+                place: "its name".to_owned(),
+                value: "****".to_owned(),
+                fingerprint: Some(brief(secret.fingerprint)),
+            });
+        }
+        for hit in self.secrets.hits_in(name.as_bytes()) {
+            self.add_hit(hit, "its name");
+        }
     }
 
     /// An error is `source`'s. What goes wrong inside it is a gap.
     pub(super) fn file(&mut self, source: &mut dyn Read, seekable: Option<Seekable<'_>>) -> io::Result<()> {
-        let search = self.secrets.search(if self.report.more_findings { 0 } else { MAX_FINDINGS + 2 });
+        let search =
+            self.secrets.search(&self.name, if self.report.more_findings { 0 } else { MAX_FINDINGS + 2 });
         let (mut tap, mut head) =
             (Tap { source, search, text: TextCheck::default(), failure: None }, Vec::new());
         _ = (&mut tap).take(HEAD_BYTES).read_to_end(&mut head);
@@ -129,7 +148,7 @@ impl<'a> Walk<'a> {
         let hits = tap.search.finish();
         // An archive's own bytes repeat its members', where a secret has a better place.
         let is_new = |hit: &Hit| match container {
-            Some(_) => !self.digests.contains(&hit.digest) && hit.rule != WRAPPED_ARCHIVE,
+            Some(_) => !self.digests.contains(&hit.finding.digest()) && hit.finding.source != Source::Archive,
             None => true,
         };
         for hit in hits.into_iter().filter(is_new).collect::<Vec<_>>() {
@@ -195,7 +214,9 @@ impl<'a> Walk<'a> {
         if self.report.members.len() < MAX_MEMBERS {
             self.report.members.push(self.path.join(" > "));
         }
+        let outer_name = std::mem::replace(&mut self.name, name.to_vec());
         let result = read(self);
+        self.name = outer_name;
         self.path.pop();
         Ok(result)
     }
@@ -205,20 +226,19 @@ impl<'a> Walk<'a> {
         self.report.add_gap(self.place(None), redact::in_text(self.secrets, why.to_string().as_bytes()));
     }
 
-    pub(super) fn add_hit(&mut self, hit: Hit, spot: &str) {
-        let encoding = hit.encoding.map(|encoding| format!(", in {encoding}")).unwrap_or_default();
+    fn add_hit(&mut self, Hit { finding, .. }: Hit, spot: &str) {
+        let encoding = finding.encoding.map(|encoding| format!(", in {encoding}")).unwrap_or_default();
         let place = self.place(Some(spot)) + &encoding;
-        if hit.rule == WRAPPED_ARCHIVE {
-            return self.report.add_gap(place, "an archive in base64, or a binary patch, is not read");
+        if finding.source == Source::Archive {
+            return self.report.add_gap(place, "an archive in base64, or a binary patch, is not read whole");
         }
-        self.digests.insert(hit.digest.clone());
-        let fingerprint = hit.is_a_shape.then_some(hit.digest);
+        self.digests.insert(finding.digest());
         self.report.add(Finding {
             category: Category::Secret,
-            rule: hit.rule,
             place,
-            value: hit.masked,
-            fingerprint,
+            value: finding.masked(),
+            fingerprint: finding.fingerprint(),
+            rule: finding.kind.into_owned(),
         });
     }
 

@@ -87,7 +87,8 @@ fn what_cannot_be_read_whole_is_never_clean() {
 
     assert_uninspected(scan(b"7z\xbc\xaf\x27\x1c\0\x04"), "doesn't open");
     assert_uninspected(scan("%PDF-1.7\n"), "not read");
-    assert_uninspected(scan(STANDARD.encode(gzip(&config()))), "base64");
+    assert_uninspected(scan(STANDARD.encode(gzip(&[b'a'; 4000]))), "base64");
+    assert_eq!(found(&scan(STANDARD.encode(gzip(&config())))), ["github-token at line 1, in base64"]);
 }
 
 #[test]

@@ -23,7 +23,7 @@ fn token() -> String {
 }
 
 fn scanner(tables: &str) -> Scanner {
-    Scanner::new(Arc::new(Policy::parse(&format!("version = 1\n{tables}")).unwrap())).unwrap()
+    Scanner::new(Arc::new(Policy::parse(&format!("version = 1\n{tables}")).unwrap()))
 }
 
 fn contents(bytes: &[u8]) -> Contents {

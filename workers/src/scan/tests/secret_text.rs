@@ -15,7 +15,7 @@ fn each_providers_token_is_found_and_masked() {
         ("digitalocean-token", format!("dop_v1_{}", hex(64))),
         ("docker-token", format!("dckr_pat_{}", random(27))),
         ("github-token", token()),
-        ("github-token", format!("github_pat_{}_{}", random(22), random(59))),
+        ("github-fine-grained-token", format!("github_pat_{}_{}", random(22), random(59))),
         ("gitlab-token", format!("glpat-{}", random(20))),
         ("google-key", format!("AIzaSy{}", random(33))),
         ("google-token", format!("ya29.{}", random(60))),
@@ -108,7 +108,7 @@ proptest! {
         let plain = format!("{} {} ?>", "?".repeat(before), token());
         let encoded = if url_safe { URL_SAFE_NO_PAD.encode(plain) } else { STANDARD.encode(plain) };
         let lines: Vec<_> = encoded.as_bytes().chunks(64).map(String::from_utf8_lossy).collect();
-        let filler = "\n".repeat((1 << 20) - secrets::LONGEST_SECRET - to_the_windows_edge);
+        let filler = "\n".repeat((1 << 20) - outgate_secrets::WINDOW_OVERLAP - to_the_windows_edge);
         let text = format!("{filler}{lead}{} end{}", lines.join(line_break), " ".repeat(40 << 10));
         prop_assert_eq!(scan(&text).findings.len(), 1);
         let copy = redacted(&text);
@@ -179,7 +179,7 @@ fn redaction_takes_a_secret_and_its_neighbour_but_not_its_label() {
         redacted(&format!("\"SecretAccessKey\": \"{secret}\"")),
         "\"SecretAccessKey\": \"[redacted:aws-secret-key]\""
     );
-    assert_eq!(redacted(&token().repeat(2)), "[redacted:github-token]");
+    assert_eq!(redacted(&token().repeat(4)), "[redacted:github-token]");
 }
 
 #[test]

@@ -5,25 +5,25 @@ use std::ops::{Range, RangeInclusive};
 
 use memchr::memmem;
 
-use super::LONGEST_SECRET;
+use crate::WINDOW_OVERLAP;
 
 /// Of a full line, with a letter or two of markup stuck to it.
 const WIDTHS: RangeInclusive<usize> = 60..=84;
 const LONGEST_MARKUP: usize = 1024;
 
-pub(super) fn is_base64(byte: &u8) -> bool {
+pub(crate) fn is_base64(byte: &u8) -> bool {
     byte.is_ascii_alphanumeric() || b"+/=".contains(byte)
 }
 
 /// `rest` follows a key's header. `None` for a header by itself, as in a program that reads keys.
-pub(super) fn body_length(rest: &[u8], marker: &str) -> Option<usize> {
+pub(crate) fn body_length(rest: &[u8], marker: &str) -> Option<usize> {
     // After a quote or markup, only a whole line tells a key from such a program.
     let is_plain = rest.first().is_some_and(|next| next.is_ascii_whitespace() || *next == b'\\');
     let is_a_line = |run: &Range<usize>| match is_plain {
         true => run.len() >= 16,
         false => run.len() >= *WIDTHS.start() && has_both_cases(&rest[run.clone()]),
     };
-    let within = &rest[..rest.len().min(LONGEST_SECRET)];
+    let within = &rest[..rest.len().min(WINDOW_OVERLAP)];
     let within = &within[..memmem::find(within, b"-----BEGIN").unwrap_or(within.len())];
     let end = memmem::find(within, marker.as_bytes());
     let first = runs(&within[..end.unwrap_or(within.len()).min(LONGEST_MARKUP)]).find(is_a_line)?;
@@ -31,10 +31,10 @@ pub(super) fn body_length(rest: &[u8], marker: &str) -> Option<usize> {
 }
 
 /// The end of the line of base64 around `inside`, and of those like it that follow.
-pub(super) fn lines_end(bytes: &[u8], inside: usize) -> usize {
+pub(crate) fn lines_end(bytes: &[u8], inside: usize) -> usize {
     let start =
         inside - bytes[..inside].iter().rev().take(*WIDTHS.end()).take_while(|byte| is_base64(byte)).count();
-    let rest = &bytes[start..bytes.len().min(start + LONGEST_SECRET)];
+    let rest = &bytes[start..];
     let mut runs = runs(rest);
     let mut end = runs.next().map_or(0, |first| first.end);
     if !WIDTHS.contains(&end) {
@@ -42,9 +42,15 @@ pub(super) fn lines_end(bytes: &[u8], inside: usize) -> usize {
     }
     // The last line is shorter, and is known by standing as far from the others as they do.
     let (mut spacing, mut last) = (None::<usize>, None);
-    for run in runs.filter(|run| run.len() >= 8) {
+    for run in runs {
         let between = &rest[end..run.start];
-        if between.len() > LONGEST_MARKUP || memmem::find(between, b"-----").is_some() {
+        if between.len() > LONGEST_MARKUP {
+            break;
+        }
+        if run.len() < 8 {
+            continue;
+        }
+        if memmem::find(between, b"-----").is_some() {
             break;
         }
         if WIDTHS.contains(&run.len()) && has_both_cases(&rest[run.clone()]) {

@@ -1,0 +1,158 @@
+//! Notices the HTTP/2 streams that the h2 library rejects by itself, which no handler hears of, by the frames that it
+//! writes.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+
+use outgate_policy::{Reason, Refusal};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::http2::MAX_STREAMS;
+use super::odd_targets::FRAME_HEADER_BYTES;
+use super::request;
+use crate::{Client, Sandbox};
+
+const HEADERS: u8 = 1;
+const RESET: u8 = 3;
+const RESET_FRAME_BYTES: usize = FRAME_HEADER_BYTES + 4;
+
+/// A client's connection, whose outgoing frames are read as they pass.
+pub(super) struct RecordsRejections {
+    client: Client,
+    sandbox: Arc<Sandbox>,
+    /// What the connection was opened to, for the trace.
+    target: String,
+    /// The heads and trailers that handlers have given, and that have not been written.
+    expected_heads: Arc<AtomicU64>,
+    /// The start of the frame that is being written.
+    frame: Vec<u8>,
+    /// What is left of a frame whose start has been read.
+    to_skip: usize,
+    /// The IDs of the streams that were answered last. Resetting one of them rejects nothing: curl, for one, ends an
+    /// upload short of its declared length once it has a 413.
+    answered: VecDeque<u32>,
+}
+
+impl RecordsRejections {
+    pub(super) fn new(
+        client: Client,
+        sandbox: Arc<Sandbox>,
+        target: String,
+        expected_heads: Arc<AtomicU64>,
+    ) -> Self {
+        Self {
+            client,
+            sandbox,
+            target,
+            expected_heads,
+            frame: Vec::new(),
+            to_skip: 0,
+            answered: VecDeque::new(),
+        }
+    }
+
+    fn observe(&mut self, mut written: &[u8]) {
+        while !written.is_empty() {
+            let skipped = self.to_skip.min(written.len());
+            self.to_skip -= skipped;
+            let Some((byte, rest)) = written[skipped..].split_first() else { return };
+            written = rest;
+            self.frame.push(*byte);
+            match self.frame[..] {
+                [_, _, _, RESET, ..] if self.frame.len() < RESET_FRAME_BYTES => continue,
+                [_, _, _, RESET, _, a, b, c, d, e, f, g, h] => {
+                    if !self.answered.contains(&u32::from_be_bytes([a, b, c, d])) {
+                        self.note_reset(u32::from_be_bytes([e, f, g, h]).into());
+                    }
+                }
+                [high, middle, low, kind, _, a, b, c, d] => {
+                    self.to_skip = u32::from_be_bytes([0, high, middle, low]) as usize;
+                    if kind == HEADERS {
+                        self.note_head(u32::from_be_bytes([a, b, c, d]));
+                    }
+                }
+                _ => continue,
+            }
+            self.frame.clear();
+        }
+    }
+
+    /// The library's only answer of its own is 431.
+    fn note_head(&mut self, stream: u32) {
+        if self.answered.len() >= 2 * MAX_STREAMS as usize {
+            self.answered.pop_front();
+        }
+        self.answered.push_back(stream);
+        if self.expected_heads.fetch_update(Relaxed, Relaxed, |heads| heads.checked_sub(1)).is_err() {
+            self.sandbox.refuse_connection(self.target.clone(), request::too_large());
+        }
+    }
+
+    fn note_reset(&self, code: h2::Reason) {
+        let refusal = match code {
+            // These follow a stream's end, or a failure that its handler has recorded.
+            h2::Reason::NO_ERROR
+            | h2::Reason::CANCEL
+            | h2::Reason::INTERNAL_ERROR
+            | h2::Reason::STREAM_CLOSED => return,
+            h2::Reason::REFUSED_STREAM => Refusal::new(
+                Reason::TooManyConnections,
+                format!("the connection already has {MAX_STREAMS} requests open"),
+                "wait for one to end, or open another connection",
+            ),
+            code => Refusal::new(
+                Reason::BadRequest,
+                format!("a request broke the rules of HTTP/2, and was reset with {code:?}"),
+                "send well-formed HTTP/2, with any space in the URL percent-encoded",
+            ),
+        };
+        self.sandbox.refuse_connection(self.target.clone(), refusal);
+    }
+}
+
+impl AsyncRead for RecordsRejections {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.client).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for RecordsRejections {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let count = ready!(Pin::new(&mut self.client).poll_write_vectored(cx, parts))?;
+        let mut left = count;
+        for part in parts {
+            let written = &part[..part.len().min(left)];
+            self.observe(written);
+            left -= written.len();
+        }
+        Poll::Ready(Ok(count))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.client.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.client).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.client).poll_shutdown(cx)
+    }
+}
