@@ -29,7 +29,7 @@ impl NextTarget {
 pub(super) struct Http1Stream {
     stream: HearsEarlyAnswers,
     next_target: NextTarget,
-    /// What is left to write of a request line's start, and how many of hyper's bytes it stands for.
+    /// What is left to write of a request's head, and how many of hyper's bytes it stands for.
     replacement: Option<(Bytes, usize)>,
 }
 
@@ -65,12 +65,13 @@ impl AsyncWrite for Http1Stream {
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let Self { stream, next_target, replacement } = self.get_mut();
-        // hyper writes a head from one buffer.
+        // hyper writes a head from one buffer. It goes out in one write too, since some origins read only once.
         if let Some((encoded, RawTarget(raw))) = next_target.0.lock().take()
             && let Some(head) = parts.first()
             && let Some(start) = memchr::memmem::find(head, encoded.as_bytes())
         {
-            *replacement = Some(([&head[..start], &raw].concat().into(), start + encoded.len()));
+            let whole = [&head[..start], &raw, &head[start + encoded.len()..]].concat();
+            *replacement = Some((whole.into(), head.len()));
         }
         let Some((unwritten, replaced)) = replacement else {
             return Pin::new(stream).poll_write_vectored(cx, parts);
