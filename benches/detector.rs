@@ -1,4 +1,4 @@
-//! The secret detector's speed on one core: `cargo bench --bench detector -- FOLDER`.
+//! The secret detector's speed on one core, for a request's body: `cargo bench --bench detector -- FOLDER`.
 //!
 //! FOLDER has the ordinary text, such as the sources that `cargo vendor` writes.
 
@@ -40,10 +40,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         ("base64 of random bytes", STANDARD.encode(&random).into_bytes()),
         ("random bytes", random),
     ];
-    println!("{:24} {:>6} {:>16} {:>18}", "", "MiB", "file, MiB/s", "stream, MiB/s");
+    println!("{:24} {:>6} {:>6}", "", "MiB", "MiB/s");
     for (name, bytes) in samples {
         let mib = bytes.len() as f64 / f64::from(1 << 20);
-        let file = median(|| drop(Detector::builtin().hits_in(&bytes)));
         let stream = median(|| {
             let mut scan = StreamScan::default();
             for piece in bytes.chunks(PIECE_BYTES) {
@@ -51,7 +50,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 while scan.step(Detector::builtin()).is_some() {}
             }
         });
-        println!("{name:24} {mib:6.0} {:16.0} {:18.0}", mib / file.as_secs_f64(), mib / stream.as_secs_f64());
+        println!("{name:24} {mib:6.0} {:6.0}", mib / stream.as_secs_f64());
     }
     Ok(())
 }

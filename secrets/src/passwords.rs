@@ -184,8 +184,10 @@ fn in_setting(bytes: &[u8], anchor: Range<usize>) -> Option<Finding> {
     let text = &bytes[value.range.clone()];
     let next = bytes.get(value.range.end);
     let is_sentence = quoted.is_some() && next == Some(&b' ');
-    let is_code =
-        quoted.is_none() && next.is_some_and(|next| b"([<".contains(next) && bytes[after - 1] != b'>');
+    let is_call = next.is_some_and(|next| b"([<".contains(next) && bytes[after - 1] != b'>');
+    let is_type = bytes[anchor.end] == b':'
+        && [&b" = "[..], b",\n", b",\r"].iter().any(|end| bytes[value.range.end..].starts_with(end));
+    let is_code = quoted.is_none() && (is_call || is_type);
     if is_sentence || is_code || (is_stand_in(text) && label != Label::AwsSecret) {
         return None;
     }

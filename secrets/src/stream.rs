@@ -3,8 +3,6 @@
 //! Each piece is searched together with the end of what came before, so a secret is found in the piece that completes
 //! it, and nothing has to be held back.
 
-use std::collections::VecDeque;
-
 use crate::{Detector, Finding, Inflater};
 
 /// The most that one step searches of a piece.
@@ -15,45 +13,44 @@ const LONGEST_WORD: usize = 16 << 10;
 
 /// The state of one stream. It holds the piece in hand, and a bounded amount beside that.
 pub struct StreamScan {
-    unsearched: VecDeque<u8>,
     plain: Window,
     inflater: Inflater,
     inflated: Window,
 }
 
-/// The end of a text.
+/// The end of a text: what is kept of the part that has been searched, and then the rest.
 #[derive(Default)]
-struct Window(Vec<u8>);
+struct Window {
+    bytes: Vec<u8>,
+    kept_from: usize,
+    searched: usize,
+}
 
 impl Default for StreamScan {
     fn default() -> Self {
-        Self {
-            unsearched: VecDeque::new(),
-            plain: Window::default(),
-            inflater: Inflater::for_requests(),
-            inflated: Window::default(),
-        }
+        Self { plain: Window::default(), inflater: Inflater::for_requests(), inflated: Window::default() }
     }
 }
 
 impl StreamScan {
     /// Takes the next piece. It has been searched once [`StreamScan::step`] gives `None`.
     pub fn push(&mut self, piece: &[u8]) {
-        self.unsearched.extend(piece);
+        self.plain.push(piece);
         self.inflater.push(piece);
     }
 
     /// Does a bounded amount of work, however far the piece inflates, and returns what that found. A secret that
     /// ends at a piece's end may be found again with the next. The findings' ranges have no meaning.
     pub fn step(&mut self, detector: &Detector) -> Option<Vec<Finding>> {
-        let (waiting, _) = self.unsearched.as_slices();
-        if !waiting.is_empty() {
-            let length = waiting.len().min(STEP);
-            let findings = self.plain.search(detector, &waiting[..length]);
-            self.unsearched.drain(..length);
+        if let Some(findings) = self.plain.step(detector).or_else(|| self.step_inflated(detector)) {
             return Some(findings);
         }
-        let findings = self.inflated.search(detector, self.inflater.step()?);
+        self.inflated.push(self.inflater.step()?);
+        Some(self.step_inflated(detector).unwrap_or_default())
+    }
+
+    fn step_inflated(&mut self, detector: &Detector) -> Option<Vec<Finding>> {
+        let findings = self.inflated.step(detector)?;
         Some(
             findings
                 .into_iter()
@@ -64,21 +61,28 @@ impl StreamScan {
 }
 
 impl Window {
-    /// The secrets that end in `next`.
-    fn search(&mut self, detector: &Detector, next: &[u8]) -> Vec<Finding> {
-        if next.is_empty() {
-            return Vec::new();
+    fn push(&mut self, piece: &[u8]) {
+        self.bytes.drain(..self.kept_from);
+        self.searched -= std::mem::take(&mut self.kept_from);
+        self.bytes.extend_from_slice(piece);
+    }
+
+    /// The secrets that end in the next part, or `None` if all has been searched.
+    fn step(&mut self, detector: &Detector) -> Option<Vec<Finding>> {
+        if self.searched == self.bytes.len() {
+            return None;
         }
-        let earlier = self.0.len();
-        self.0.extend_from_slice(next);
-        let mut findings = detector.find(&self.0);
+        let earlier = self.searched - self.kept_from;
+        self.searched = self.bytes.len().min(self.searched + STEP);
+        let text = &self.bytes[self.kept_from..self.searched];
+        let mut findings = detector.find(text);
         findings.retain(|finding| finding.range.end + 1 >= earlier);
 
-        let start = self.0.len().saturating_sub(KEPT);
+        let start = text.len().saturating_sub(KEPT);
         let is_in_word = |byte: &&u8| byte.is_ascii_alphanumeric() || b"-_.+/%".contains(byte);
-        let word = self.0[..start].iter().rev().take(LONGEST_WORD).take_while(is_in_word).count();
+        let word = text[..start].iter().rev().take(LONGEST_WORD).take_while(is_in_word).count();
         // No token is so long, so it is base64, and what has been kept is enough to go on decoding it.
-        self.0.drain(..if word == LONGEST_WORD { start } else { start - word });
-        findings
+        self.kept_from += if word == LONGEST_WORD { start } else { start - word };
+        Some(findings)
     }
 }

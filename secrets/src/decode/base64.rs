@@ -2,8 +2,6 @@
 
 use super::{Decoded, Encoding, Run};
 
-/// Twelve bytes, which is as short as a secret is likely to be.
-const SHORTEST: usize = 16;
 /// Encoders mostly wrap at 60 to 76 characters. A line shorter than this ends its stretch.
 const SHORTEST_WRAPPED_LINE: usize = 32;
 const LONGEST_WRAPPED_LINE: usize = 256;
@@ -22,7 +20,7 @@ const SEXTETS: [u8; 256] = {
     table
 };
 
-pub(super) const fn is_digit(byte: u8) -> bool {
+fn is_digit(byte: u8) -> bool {
     SEXTETS[byte as usize] != NOT_BASE64
 }
 
@@ -50,7 +48,7 @@ impl Decoder {
             inside - source[self.done..inside].iter().rev().take_while(|byte| is_digit(**byte)).count();
         let mut length = inside - position + run_at(inside);
         self.done = position + length;
-        if length < SHORTEST || !has_capitals(&source[position..self.done]) {
+        if !has_capitals(&source[position..self.done]) {
             return;
         }
         self.sextets.clear();
@@ -106,9 +104,11 @@ fn line_break(source: &[u8], end: usize) -> Option<usize> {
 fn decode_sextets(sextets: &[u8], bytes: &mut Vec<u8>) {
     let bits = |group: &[u8]| group.iter().fold(0u32, |bits, sextet| bits << 6 | u32::from(*sextet));
     let (groups, rest) = sextets.as_chunks::<4>();
-    bytes.extend(groups.iter().flat_map(|group| {
+    let start = bytes.len();
+    bytes.resize(start + 3 * groups.len(), 0);
+    for (decoded, group) in bytes[start..].as_chunks_mut().0.iter_mut().zip(groups) {
         let [_, first, second, third] = bits(group).to_be_bytes();
-        [first, second, third]
-    }));
+        *decoded = [first, second, third];
+    }
     bytes.extend_from_slice(&(bits(rest) << (6 * (4 - rest.len()))).to_be_bytes()[1..rest.len().max(1)]);
 }

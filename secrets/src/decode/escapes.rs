@@ -12,9 +12,12 @@ const CONTEXT: usize = 96;
 const LONGEST_MARKUP: usize = 2048;
 const ESCAPE: u8 = 0x1b;
 
-/// Beside `%` and the escape character, the texts that an escape can start with.
-static OPENINGS: LazyLock<[Finder<'static>; 5]> =
-    LazyLock::new(|| [&b"&#"[..], b"</w:t>", b"</a:t>", b"</t></r>", b"\xe2\x80"].map(Finder::new));
+/// Beside `%`, `\` and the escape character, the texts that an escape can start with.
+static OPENINGS: LazyLock<[Finder<'static>; 2]> =
+    LazyLock::new(|| [&b"&#"[..], b"\xe2\x80"].map(Finder::new));
+/// The tags that end a run of an office file's text, and what they and the next tag have in common.
+const RUN_ENDS: [&[u8]; 3] = [b"</w:t><", b"</a:t><", b"</t><"];
+static END_OF_RUN_END: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("t><"));
 
 /// What stands in the source for one byte, or for none.
 struct Escape {
@@ -25,8 +28,13 @@ struct Escape {
 pub(super) fn decode(source: &[u8]) -> Decoded {
     let by_byte = memchr::memchr3_iter(b'%', b'\\', ESCAPE, source);
     let by_text = OPENINGS.iter().flat_map(|opening| opening.find_iter(source));
-    let mut starts =
-        Vec::from_iter(by_byte.chain(by_text).filter(|start| escape_at(&source[*start..]).is_some()));
+    let by_tag = END_OF_RUN_END.find_iter(source).filter_map(|place| {
+        let before = &source[..place + END_OF_RUN_END.needle().len()];
+        RUN_ENDS.iter().find_map(|tag| before.strip_suffix(*tag)).map(<[u8]>::len)
+    });
+    let mut starts = Vec::from_iter(
+        by_byte.chain(by_text).chain(by_tag).filter(|start| escape_at(&source[*start..]).is_some()),
+    );
     starts.sort();
 
     let mut decoded = Decoded::new(Encoding::Escapes);

@@ -1,11 +1,11 @@
 //! Hex, also with a separator between its bytes or its lines.
 
-use super::{Decoded, Encoding, GROUP, Run};
+use super::{Decoded, Encoding, Run};
 
 /// Twelve bytes.
 const SHORTEST: usize = 24;
 
-pub(super) const fn is_separator(byte: u8) -> bool {
+fn is_separator(byte: u8) -> bool {
     matches!(byte, b' ' | b':' | b'-' | b',' | b'\n' | b'\r')
 }
 
@@ -23,10 +23,10 @@ impl Decoder {
         Self { decoded: Decoded::new(Encoding::Hex), done: 0, units: 0, digits: Vec::new() }
     }
 
-    /// Decodes the stretch that has the group at `inside`.
+    /// Decodes the stretch that has the digit or separator at `inside`.
     pub(super) fn decode_around(&mut self, source: &[u8], inside: usize) {
         let count_digits = |bytes: &[u8]| bytes.iter().filter(|byte| byte.is_ascii_hexdigit()).count();
-        if inside < self.done || count_digits(&source[inside..inside + GROUP]) < GROUP / 2 {
+        if inside < self.done {
             return;
         }
         let is_part = |byte: &&u8| byte.is_ascii_hexdigit() || is_separator(**byte);

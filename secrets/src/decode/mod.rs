@@ -3,34 +3,10 @@
 mod base64;
 mod escapes;
 mod hex;
+mod runs;
 mod utf16;
 
 use std::ops::Range;
-
-/// Base64 and hex are looked for in groups of this many bytes. A stretch that is twice as long has a whole group.
-const GROUP: usize = 8;
-const IN_BASE64: u8 = 1;
-const IN_HEX: u8 = 2;
-const IS_SPACE: u8 = 4;
-
-/// For each byte, the encodings that it can be a part of.
-const CLASSES: [u8; 256] = {
-    let mut classes = [0; 256];
-    let mut byte = 0u8;
-    while byte < 128 {
-        if base64::is_digit(byte) {
-            classes[byte as usize] |= IN_BASE64;
-        }
-        if byte.is_ascii_hexdigit() || hex::is_separator(byte) {
-            classes[byte as usize] |= IN_HEX;
-        }
-        if byte == b' ' {
-            classes[byte as usize] |= IS_SPACE;
-        }
-        byte += 1;
-    }
-    classes
-};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Encoding {
@@ -64,16 +40,12 @@ struct Run {
 pub(crate) fn all(source: &[u8]) -> [Decoded; 4] {
     let mut base64 = base64::Decoder::new();
     let mut hex = hex::Decoder::new();
-    for (number, group) in source.as_chunks::<GROUP>().0.iter().enumerate() {
-        let shared = group.iter().fold(u8::MAX, |shared, byte| shared & CLASSES[usize::from(*byte)]);
-        if shared == 0 || shared & IS_SPACE != 0 {
-            continue;
+    for starts in runs::in_blocks(source) {
+        for place in runs::places(starts.base64) {
+            base64.decode_around(source, starts.offset + place);
         }
-        if shared & IN_BASE64 != 0 {
-            base64.decode_around(source, number * GROUP);
-        }
-        if shared & IN_HEX != 0 {
-            hex.decode_around(source, number * GROUP);
+        for place in runs::places(starts.hex) {
+            hex.decode_around(source, starts.offset + place);
         }
     }
     [base64.decoded, hex.decoded, utf16::decode(source), escapes::decode(source)]

@@ -45,6 +45,8 @@ fn code_and_manuals_that_only_name_a_secret_are_clean() {
     for text in [
         "let password = self.read_password(prompt)?;",
         "password: Option<String>,",
+        "pub const InheritPrivateKey: X509RequestInheritOptions = 3;",
+        "    pub Token: D3DKMT_PRESENTHISTORYTOKEN_0,\n",
         "token = config.auth.access_token_v2",
         "DB_PASSWORD=${DB_PASSWORD}",
         "DB_PASSWORD=changeme",
