@@ -4,7 +4,7 @@
 //! database keeps each line's digest too. Those rows can make a verification fail, and never make it pass.
 
 use std::fs::{File, OpenOptions};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -146,7 +146,13 @@ impl DecisionLog {
         let file = OpenOptions::new().append(true).create(true).mode(0o600).open(&path)?;
         file.lock()?;
         if file.metadata()?.len() == 0 {
-            File::open(evidence.decisions_folder())?.sync_all()?;
+            let folder = File::open(evidence.decisions_folder())?;
+            // Under sudo, the file must still be one that `control` can read.
+            if rustix::process::geteuid().is_root() {
+                let owner = folder.metadata()?;
+                _ = fchown(&file, Some(owner.uid()), Some(owner.gid()));
+            }
+            folder.sync_all()?;
         }
         Ok(WriteLock { _file: file })
     }

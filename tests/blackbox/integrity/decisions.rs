@@ -131,3 +131,16 @@ fn a_sandbox_whose_decisions_are_removed_is_refused() {
     world.event("control", "evidence-lost");
     world.outgate("sandbox close box").exits(3).says("not sealed");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_file_of_decisions_that_root_begins_belongs_to_the_folders_owner() {
+    use std::os::unix::fs::{MetadataExt, chown};
+
+    let world = World::new();
+    let up = world.up("[upload]");
+    chown(world.path("state/decisions"), Some(65534), None).unwrap();
+    up.put("/notes", b"clean");
+    world.outgate("artifacts reject box notes").exits(0);
+    assert_eq!(world.path("state/decisions/box.jsonl").metadata().unwrap().uid(), 65534);
+}
