@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 
 use outgate_fetch_broker::fuzzing;
 use outgate_pkg_broker::Listing;
+use outgate_secrets::{Detector, StreamScan};
 use outgate_trace::{
     Evidence, Expected, Head, PublicKey, Role, SandboxId, SigningKey, Stamp, Status, Writer,
 };
@@ -19,6 +20,7 @@ static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match &*std::env::var("PAR
     "git" => fuzzing::git_commands,
     "chunks" => outgate_upload_broker::fuzz_chunks,
     "lockfile" => lockfile,
+    "secrets" => secrets,
     "trace" => trace,
     other => panic!("there is no parser {other}"),
 });
@@ -30,6 +32,20 @@ fn lockfile(bytes: &[u8]) {
     let mut parts = bytes.splitn(2, |byte| *byte == b'\n');
     let name = String::from_utf8_lossy(parts.next().unwrap()).replace('/', "");
     _ = Listing::read_as(&Path::new("project").join(name), parts.next().unwrap_or_default(), &[]);
+}
+
+/// The same bytes as a file, as a text to redact, and as a stream whose pieces have the size in the first byte.
+fn secrets(bytes: &[u8]) {
+    let detector = Detector::builtin();
+    for hit in detector.hits_in(bytes) {
+        assert!(hit.range.start < hit.range.end && hit.range.end <= bytes.len() as u64);
+    }
+    detector.redact(&String::from_utf8_lossy(bytes));
+    let mut scan = StreamScan::default();
+    for piece in bytes.chunks(64 + usize::from(bytes.first().copied().unwrap_or(0))) {
+        scan.push(piece);
+        while scan.step(detector).is_some() {}
+    }
 }
 
 /// The same bytes as a chain, as signed heads, as a receipt and as a bundle. None of them was signed with this key.

@@ -1,6 +1,7 @@
 """Writes valid inputs for one parser to a folder, for the fuzzer to start from."""
 
 import base64
+import gzip
 import hashlib
 import json
 import ssl
@@ -55,12 +56,25 @@ def signed(kind: str) -> bytes:
     return json.dumps({kind: contents, "signature": HEX * 2}).encode() + b"\n"
 
 
+def secrets() -> list[bytes]:
+    token = "ghp_" + "a1B2c3D4e5" * 4
+    texts = [
+        f"DB_PASSWORD={HEX}\nhttps://me:{HEX}@a.test machine a.test login me password {HEX}",
+        f'{{"Authorization": "Bearer {token}", "q": "%67\\u0068&#112;_\x1b[1m</w:t></w:r><w:r><w:t>{token[4:]}"}}',
+        f"-----BEGIN PRIVATE KEY-----\n{HEX}\n{HEX}\n-----END PRIVATE KEY-----\n",
+    ]
+    plain = [text.encode() for text in texts]
+    packed = gzip.compress(token.encode())
+    return [*plain, *map(base64.encodebytes, [*plain, packed]), packed, token.encode("utf-16"), token.encode().hex(" ").encode()]
+
+
 SEEDS = {
     "hello": [hello("a.test", ssl.TLSVersion.TLSv1_3), hello(None, ssl.TLSVersion.TLSv1_2)],
     "socks": [b"\5\1\0\3\6a.test\1\xbb", b"\5\1\0\1\x7f\0\0\1\0\x50", b"\5\1\0\4" + bytes(15) + b"\1\0\x50"],
     "git": [packets(f"shallow {HEX}", f"{'0' * 64} {HEX} refs/heads/a\0 report-status side-band-64k", f"{HEX} {'0' * 64} refs/tags/b\n")],
     "chunks": [b"3;chunk-signature=ab\r\nabc\r\n0\r\nx-amz-checksum-crc32: NSRBwg==\r\n\r\n"],
     "lockfile": [text.encode() for text in LOCKFILES],
+    "secrets": secrets(),
     "trace": [chain(), *map(signed, ["checkpoint", "receipt", "bundle"])],
 }
 

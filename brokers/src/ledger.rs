@@ -6,8 +6,10 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::io;
+use std::sync::Arc;
 
 use outgate_policy::{Policy, Reason, Refusal, Size, is_tripwire};
+use outgate_secrets::Detector;
 use outgate_trace::{Entry, Event, Head, Outcome, When, Writer, is_loss, shorten};
 
 /// How many refusals `GET /why` lists.
@@ -96,14 +98,19 @@ pub(crate) struct Ledger {
     pub(crate) last_failure: Option<Refusal>,
     /// Whether a task is about to write the lines that wait.
     pub(crate) is_catching_up: bool,
-    max_bytes: Size,
+    policy: Arc<Policy>,
     has_noted_full: bool,
     /// Filling the trace must not hide a tripwire, so each is recorded once past the cap.
     late_tripwires: HashSet<String>,
 }
 
 impl Ledger {
-    pub(crate) fn new(writer: Result<Writer, String>, books: Books, reported: Head, max_bytes: Size) -> Self {
+    pub(crate) fn new(
+        writer: Result<Writer, String>,
+        books: Books,
+        reported: Head,
+        policy: Arc<Policy>,
+    ) -> Self {
         Self {
             loss: writer.as_ref().err().cloned(),
             writer: writer.ok(),
@@ -116,28 +123,30 @@ impl Ledger {
             quiet_ticks: None,
             last_failure: None,
             is_catching_up: false,
-            max_bytes,
+            policy,
             has_noted_full: false,
             late_tripwires: HashSet::new(),
         }
     }
 
-    pub(crate) fn set_rules(&mut self, profile: &str, policy: &Policy) {
+    pub(crate) fn set_rules(&mut self, profile: &str, policy: &Arc<Policy>) {
         self.writer.iter_mut().for_each(|writer| writer.set_rules(profile, &policy.digest));
-        self.has_noted_full &= self.max_bytes == policy.max_trace_bytes;
-        self.max_bytes = policy.max_trace_bytes;
+        self.has_noted_full &= self.policy.max_trace_bytes == policy.max_trace_bytes;
+        self.policy = policy.clone();
     }
 
     /// `entry` then has its request's id.
     pub(crate) fn record(&mut self, entry: &mut Entry, when: When) -> Result<(), Refusal> {
         let tripwire = entry.rule.as_ref().filter(|rule| is_tripwire(entry.reason, rule));
-        if self.writer.as_ref().is_none_or(|writer| writer.bytes() < self.max_bytes.0)
+        if self.writer.as_ref().is_none_or(|writer| writer.bytes() < self.policy.max_trace_bytes.0)
             || tripwire.is_some_and(|rule| self.late_tripwires.insert(rule.clone()))
         {
             return self.record_past_cap(entry, when);
         }
-        let message =
-            format!("this sandbox's trace has reached {}, so nothing more can be recorded", self.max_bytes);
+        let message = format!(
+            "this sandbox's trace has reached {}, so nothing more can be recorded",
+            self.policy.max_trace_bytes
+        );
         let full = Refusal::new(Reason::TraceFull, message, "raise trace.max_bytes").by("trace.max_bytes");
         if !self.has_noted_full {
             self.has_noted_full =
@@ -148,6 +157,9 @@ impl Ledger {
 
     /// For the end of something that was let through. There are no more of those than connections.
     pub(crate) fn record_past_cap(&mut self, entry: &mut Entry, when: When) -> Result<(), Refusal> {
+        if matches!(entry.outcome, Outcome::Deny | Outcome::Error) {
+            redact_by_own_rules(entry, &self.policy.detector);
+        }
         if let Err(error) = self.writer()?.add(entry, when) {
             return Err(self.fail(error));
         }
@@ -330,4 +342,17 @@ pub(crate) fn evidence_lost(what: &str) -> Refusal {
 pub(crate) fn trace_failed(error: io::Error) -> Refusal {
     let message = format!("the trace could not be written: {error}");
     Refusal::new(Reason::TraceFailed, message, "make room on the disk that holds Outgate's state folder")
+}
+
+/// The trace knows only the built-in rules. These parts of a refusal quote what the sandbox sent.
+fn redact_by_own_rules(entry: &mut Entry, detector: &Detector) {
+    if detector.custom_rules().is_empty() {
+        return;
+    }
+    entry.target = detector.redact(&entry.target).into_owned();
+    for key in ["message", "fix"] {
+        let text = entry.detail.get(key).and_then(|text| text.as_str());
+        let redacted = text.map(|text| detector.redact(text).into_owned());
+        entry.detail.extend(redacted.map(|text| (key, text.into())));
+    }
 }

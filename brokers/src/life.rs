@@ -60,7 +60,7 @@ impl Life {
     pub(crate) fn open(
         hub: &Arc<Hub>,
         (admission, kind): (&Admission, Tenancy),
-        policy: &Policy,
+        policy: &Arc<Policy>,
         mut replay: impl FnMut(&Event),
     ) -> io::Result<Arc<Self>> {
         let stamp = Stamp {
@@ -99,7 +99,7 @@ impl Life {
             hub: hub.clone(),
             approvals: Mutex::new(approvals),
             stakes: Mutex::default(),
-            ledger: Mutex::new(Ledger::new(writer, books, admission.signed.clone(), policy.max_trace_bytes)),
+            ledger: Mutex::new(Ledger::new(writer, books, admission.signed.clone(), policy.clone())),
             access: RwLock::new(Access::withdrawn(withdrawal)),
             connections: Places::default(),
             streams: Places::default(),

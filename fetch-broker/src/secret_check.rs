@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hyper::header::{CONTENT_ENCODING, HeaderMap, HeaderName};
 use hyper::http::request::Parts;
 use outgate_policy::{Host, OnSecret, Policy, Reason, Refusal, Rule};
-use outgate_secrets::{Confidence, Finding, Source, StreamScan};
+use outgate_secrets::{Confidence, Finding, LoginField, Source, StreamScan};
 use outgate_trace::shorten;
 use serde_json::{Value, json};
 
@@ -15,9 +15,27 @@ use serde_json::{Value, json};
 const MAX_NOTED: usize = 20;
 /// How much of a large body is handed to the scan at once.
 const PIECE_BYTES: usize = 256 << 10;
-/// A header or a query parameter whose name ends in one of these may carry a login.
-const LOGIN_ENDINGS: [&str; 9] =
-    ["key", "token", "auth", "jwt", "code", "secret", "hint", "state", "assertion"];
+/// A header or a query parameter whose name has one of these may carry a login.
+const LOGIN_WORDS: [&str; 14] = [
+    "api",
+    "appcheck",
+    "assertion",
+    "auth",
+    "code",
+    "dpop",
+    "hint",
+    "jwt",
+    "key",
+    "oidc",
+    "secret",
+    "session",
+    "state",
+    "token",
+];
+/// A body with one of these is sent to an OAuth server.
+const OAUTH_FIELDS: [&[u8]; 3] = [b"grant_type", b"grantType", b"token_type_hint"];
+/// Any host may issue these, and links and redirects carry them under any name.
+const JSON_WEB_TOKEN: &str = "jwt";
 
 /// The check of one request, or of one WebSocket.
 pub(crate) struct SecretCheck {
@@ -67,10 +85,16 @@ impl SecretCheck {
         for finding in self.policy.detector.find(&text) {
             let header = headers.iter().rfind(|(_, line)| line.start <= finding.range.start);
             let (place, is_login) = match header {
+                Some((name, line)) if finding.range.start < line.start + name.as_str().len() => {
+                    ("header".to_owned(), false)
+                }
                 Some((name, line)) => {
                     (format!("header {name}"), self.is_login_header(name, &text, line, &finding))
                 }
-                None => ("url".to_owned(), is_login_in_url(&text, &url, &finding)),
+                None => (
+                    "url".to_owned(),
+                    is_login_in_url(&text, &url, &finding) || self.is_login_field(&finding),
+                ),
             };
             judged = graver(judged, self.judge(&finding, &place, is_login));
         }
@@ -91,7 +115,8 @@ impl SecretCheck {
     /// Takes the next piece of a body or of a WebSocket's messages. It may go out once [`Self::step`] gives `false`.
     pub(crate) fn push(&mut self, piece: &[u8]) {
         if self.stream.is_none() {
-            self.is_oauth_grant = memchr::memmem::find(piece, b"grant_type").is_some();
+            self.is_oauth_grant =
+                OAUTH_FIELDS.iter().any(|field| memchr::memmem::find(piece, field).is_some());
         }
         self.stream.get_or_insert_default().push(piece);
     }
@@ -121,8 +146,7 @@ impl SecretCheck {
     fn judge_all(&mut self, findings: &[Finding], place: &str) -> Result<(), Refusal> {
         let mut judged = Ok(());
         for finding in findings {
-            judged =
-                graver(judged, self.judge(finding, place, self.is_oauth_grant && finding.login.oauth_grant));
+            judged = graver(judged, self.judge(finding, place, self.is_login_field(finding)));
         }
         judged
     }
@@ -174,10 +198,21 @@ impl SecretCheck {
                 ..Refusal::new(
                     Reason::SecretInRequest,
                     format!("a secret ({}) is in the request's {place}", finding.kind),
-                    "leave it out; if this host is meant to get it, add secrets = \"record\" to the rule",
+                    "leave it out (`outgate artifacts scan PATH` finds it in a file); \
+                     if this host is meant to get it, add secrets = \"record\" to the rule",
                 )
             },
         })
+    }
+
+    /// Whether a field of a body or a query is how the client logs in.
+    fn is_login_field(&self, finding: &Finding) -> bool {
+        let field = finding.login.field.filter(|_| matches!(finding.encoding, None | Some("escaped text")));
+        let provider = finding.kind.split('-').next();
+        let is_its_provider =
+            self.host.name().is_some_and(|name| name.split('.').any(|label| Some(label) == provider));
+        (self.is_oauth_grant && (finding.login.oauth_grant || field == Some(LoginField::Password)))
+            || (field.is_some() && (finding.kind == JSON_WEB_TOKEN || is_its_provider))
     }
 
     /// `line` is the header's place in `text`.
@@ -258,7 +293,7 @@ fn may_be_a_key(finding: &Finding) -> bool {
 
 fn is_login_name(name: &[u8]) -> bool {
     let name = name.to_ascii_lowercase();
-    LOGIN_ENDINGS.iter().any(|ending| name.ends_with(ending.as_bytes()))
+    LOGIN_WORDS.iter().any(|word| memchr::memmem::find(&name, word.as_bytes()).is_some())
 }
 
 /// Whether the secret is how the URL at `url` in `text` logs in: as a signed URL's credential, or as a token of a kind
@@ -274,5 +309,6 @@ fn is_login_in_url(text: &[u8], url: &Range<usize>, finding: &Finding) -> bool {
     let is_credential =
         name.ends_with(b"credential") || name.ends_with(b"accesskeyid") || name.ends_with(b"accessid");
     (is_signed && (is_credential || name.ends_with(b"security-token")))
+        || (finding.kind == JSON_WEB_TOKEN && before.ends_with(b"="))
         || (is_login_name(&name) && (finding.login.url || finding.confidence == Confidence::Low))
 }

@@ -16,7 +16,7 @@ use crate::{CustomRule, Finding, Source, key_lines};
 const MAX_LAYERS: u32 = 3;
 /// What one search inflates from gzip inside an encoding: so many times its input, and at least so many bytes.
 const INFLATION_RATIO: usize = 8;
-const MIN_INFLATION: usize = 16 << 10;
+const MIN_INFLATION: usize = 64 << 10;
 
 static BINARY_PATCH: Pattern = Pattern::new(r"GIT binary patch\S{0,8}\s{1,2}\S{0,8}(?:literal|delta) [1-9]");
 

@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use aws_lc_rs::digest::{SHA256, digest};
 
+use crate::LoginPlaces;
+
 /// A password shorter than this could be guessed from its fingerprint.
 const SHORTEST_FINGERPRINTED: usize = 20;
 
@@ -46,14 +48,6 @@ pub enum Confidence {
     /// Things that are not secrets look like this too.
     Low,
     High,
-}
-
-/// Where, beside `Authorization` and cookies, a client sends this kind of token to log in to its provider.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct LoginPlaces {
-    pub key_header: bool,
-    pub url: bool,
-    pub oauth_grant: bool,
 }
 
 impl Finding {

@@ -21,6 +21,7 @@ struct Configuration {
 #[serde(default)]
 struct Extend {
     path: String,
+    usedefault: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -60,6 +61,15 @@ pub fn read_gitleaks(text: &str) -> Result<(Vec<CustomRule>, Option<String>), St
     let configuration: Configuration = with_lower_case_keys(table.into()).try_into().map_err(|error| {
         format!("it is not a gitleaks configuration: {}", error.to_string().trim().replace('\n', " "))
     })?;
+
+    let extends = configuration.extend.usedefault || !configuration.extend.path.is_empty();
+    if !extends && configuration.rules.is_empty() {
+        return Err("it has no [[rules]], and extends no other".to_owned());
+    }
+    let is_empty = |rule: &&Rule| !extends && rule.regex.is_empty() && rule.path.is_empty();
+    if let Some(rule) = configuration.rules.iter().find(is_empty) {
+        return Err(format!("the rule `{}` has neither `regex` nor `path`", rule.id));
+    }
 
     let shared = configuration.allowlist.iter().chain(&configuration.allowlists);
     let shared = Vec::from_iter(shared.filter_map(|list| Some((&list.targetrules, list.exception()?))));

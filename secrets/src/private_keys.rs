@@ -8,6 +8,11 @@ use crate::{Finding, Source};
 
 const KIND: &str = "private-key";
 
+/// How far a JSON Web Key reaches on either side of its `kty`.
+const JSON_WEB_KEY_REACH: usize = 8 << 10;
+
+static PRIVATE_PART: Pattern = Pattern::new(r#""d\\?":\s?\\?"[\w-]{42}"#);
+
 pub(crate) struct KeyFormat {
     pub(crate) anchor: &'static [u8],
     /// What must follow the anchor.
@@ -23,13 +28,15 @@ enum Extent {
     BodyUpTo(&'static str),
     /// As far as the length of the DER structure that it begins.
     DerLength,
+    /// Over the JSON object that it is in, if that has a private part.
+    JsonWebKey,
 }
 
 const fn format(anchor: &'static [u8], rest: &'static str, extent: Extent) -> KeyFormat {
     KeyFormat { anchor, rest: Pattern::new(rest), extent }
 }
 
-pub(crate) static FORMATS: [KeyFormat; 10] = [
+pub(crate) static FORMATS: [KeyFormat; 11] = [
     format(
         b"-----BEGIN",
         r"[A-Z0-9 +%]{1,24}PRIVATE(?:[ +]|%20)KEY(?:(?:[ +]|%20)BLOCK)?-----",
@@ -37,6 +44,7 @@ pub(crate) static FORMATS: [KeyFormat; 10] = [
     ),
     format(b"---- BEGIN SSH2", r" ENCRYPTED PRIVATE KEY ----", Extent::BodyUpTo("---- END")),
     format(b"PuTTY-User-Key-File-", r"[23]:", Extent::BodyUpTo("Private-MAC")),
+    format(b"\"kty", r#"\\?":"#, Extent::JsonWebKey),
     // PKCS #8, for RSA and for the NIST curves.
     format(
         b"\x02\x01\x00\x30",
@@ -64,6 +72,7 @@ impl KeyFormat {
         let matched = self.rest.end_from(bytes, anchor.end)?;
         let end = match self.extent {
             Extent::Match => matched,
+            Extent::JsonWebKey => return json_web_key(bytes, start),
             Extent::BodyUpTo(marker) => matched + body_length(&bytes[matched..], marker)?,
             Extent::DerLength => {
                 let length = match bytes[..start] {
@@ -76,4 +85,11 @@ impl KeyFormat {
         };
         Some(Finding::new(KIND, Source::PrivateKey, bytes, start..end))
     }
+}
+
+fn json_web_key(bytes: &[u8], inside: usize) -> Option<Finding> {
+    let from = inside.saturating_sub(JSON_WEB_KEY_REACH);
+    let start = from + memchr::memrchr(b'{', &bytes[from..inside])? + 1;
+    let end = inside + memchr::memchr(b'}', &bytes[inside..bytes.len().min(inside + JSON_WEB_KEY_REACH)])?;
+    PRIVATE_PART.find_in(bytes, start..end).map(|_| Finding::new(KIND, Source::PrivateKey, bytes, start..end))
 }

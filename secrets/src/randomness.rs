@@ -62,3 +62,8 @@ pub(crate) fn is_words(value: &[u8]) -> bool {
 pub(crate) fn is_filler(value: &[u8]) -> bool {
     value.iter().all(|byte| b"xX*0.-_#".contains(byte))
 }
+
+/// The same after a prefix, as in `sk-ant-api03-xxxxxxxxxxxxxxxx`.
+pub(crate) fn is_mostly_filler(value: &[u8]) -> bool {
+    is_filler(&value[value.len() / 2..])
+}

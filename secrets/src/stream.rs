@@ -3,6 +3,7 @@
 //! Each piece is searched together with the end of what came before, so a secret is found in the piece that completes
 //! it, and nothing has to be held back.
 
+use crate::decode::Base64Archives;
 use crate::{Detector, Finding, Inflater};
 
 /// The most that one step searches of a piece.
@@ -14,6 +15,14 @@ const LONGEST_WORD: usize = 16 << 10;
 /// The state of one stream. It holds the piece in hand, and a bounded amount beside that.
 pub struct StreamScan {
     plain: Window,
+    packed: Packed,
+    base64: Base64Archives,
+    packed_in_base64: Packed,
+}
+
+/// The compressed parts of a stream.
+#[derive(Default)]
+struct Packed {
     inflater: Inflater,
     inflated: Window,
 }
@@ -28,7 +37,12 @@ struct Window {
 
 impl Default for StreamScan {
     fn default() -> Self {
-        Self { plain: Window::default(), inflater: Inflater::for_requests(), inflated: Window::default() }
+        Self {
+            plain: Window::default(),
+            packed: Packed { inflater: Inflater::for_requests(), ..Packed::default() },
+            base64: Base64Archives::default(),
+            packed_in_base64: Packed::default(),
+        }
     }
 }
 
@@ -36,27 +50,27 @@ impl StreamScan {
     /// Takes the next piece. It has been searched once [`StreamScan::step`] gives `None`.
     pub fn push(&mut self, piece: &[u8]) {
         self.plain.push(piece);
-        self.inflater.push(piece);
+        self.packed.inflater.push(piece);
+        self.packed_in_base64.inflater.push(&self.base64.decode(piece));
     }
 
     /// Does a bounded amount of work, however far the piece inflates, and returns what that found. A secret that
     /// ends at a piece's end may be found again with the next. The findings' ranges have no meaning.
     pub fn step(&mut self, detector: &Detector) -> Option<Vec<Finding>> {
-        if let Some(findings) = self.plain.step(detector).or_else(|| self.step_inflated(detector)) {
-            return Some(findings);
-        }
-        self.inflated.push(self.inflater.step()?);
-        Some(self.step_inflated(detector).unwrap_or_default())
+        let plain = self.plain.step(detector);
+        plain
+            .or_else(|| self.packed.step(detector, "compressed data"))
+            .or_else(|| self.packed_in_base64.step(detector, "base64"))
     }
+}
 
-    fn step_inflated(&mut self, detector: &Detector) -> Option<Vec<Finding>> {
-        let findings = self.inflated.step(detector)?;
-        Some(
-            findings
-                .into_iter()
-                .map(|finding| Finding { encoding: Some("compressed data"), ..finding })
-                .collect(),
-        )
+impl Packed {
+    fn step(&mut self, detector: &Detector, encoding: &'static str) -> Option<Vec<Finding>> {
+        let Some(findings) = self.inflated.step(detector) else {
+            self.inflated.push(self.inflater.step()?);
+            return Some(Vec::new());
+        };
+        Some(findings.into_iter().map(|finding| Finding { encoding: Some(encoding), ..finding }).collect())
     }
 }
 

@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use crate::builtin::Pattern;
 use crate::key_lines::is_base64;
-use crate::randomness::{is_filler, is_mixed_case, is_words, looks_random};
-use crate::{Confidence, Finding, LoginPlaces, Source};
+use crate::randomness::{is_mixed_case, is_mostly_filler, is_words, looks_random};
+use crate::{Confidence, Finding, LoginField, LoginPlaces, Source};
 
 pub(crate) const AWS_SECRET: &str = "aws-secret-key";
 pub(crate) const AWS_SECRET_BYTES: usize = 40;
@@ -65,6 +65,7 @@ pub(crate) fn rules() -> impl Iterator<Item = TokenRule> {
                 key_header: !flags.contains(&"bearer"),
                 url: flags.contains(&"url"),
                 oauth_grant: flags.contains(&"grant"),
+                field: None,
             },
         })
     })
@@ -126,17 +127,25 @@ impl TokenRule {
             || bytes[..range.start].iter().rev().take(128).any(|byte| matches!(byte, ..0x09 | 0x0e..0x1b));
         let may_be_chance = !is_own_word && anchor.len() <= 3 && !is_in_binary();
         let is_doubtful =
-            may_be_chance || is_filler(body) || (is_aws_id && AWS_SCOPE.end_from(bytes, range.end).is_some());
+            may_be_chance || is_mostly_filler(body) || (is_aws_id && may_be_public(bytes, &range));
         if is_aws_id {
             findings.extend(aws_secret_after(bytes, range.end));
         }
         findings.push(Finding {
             confidence: if is_doubtful { Confidence::Low } else { self.confidence },
-            login: self.login,
+            login: LoginPlaces { field: LoginField::of(bytes, &range), ..self.login },
             public_prefix,
             ..Finding::new(self.kind, Source::Token, bytes, range)
         });
     }
+}
+
+/// Whether an AWS key's ID stands in a signed request, or may be a word such as `ASIAPACIFICSOUTHEAST`.
+fn may_be_public(bytes: &[u8], id: &Range<usize>) -> bool {
+    let names: [&[u8]; 2] = [b"AWSAccessKeyId=", b"\"AWSAccessKeyId\"\r\n\r\n"];
+    AWS_SCOPE.end_from(bytes, id.end).is_some()
+        || names.iter().any(|name| bytes[..id.start].ends_with(name))
+        || (bytes[id.start..].starts_with(b"ASIA") && !bytes[id.clone()].iter().any(u8::is_ascii_digit))
 }
 
 fn starts_a_word(before: &[u8]) -> bool {

@@ -24,6 +24,10 @@ fn is_digit(byte: u8) -> bool {
     SEXTETS[byte as usize] != NOT_BASE64
 }
 
+pub(super) fn sextet(byte: u8) -> Option<u8> {
+    is_digit(byte).then_some(SEXTETS[usize::from(byte)])
+}
+
 pub(super) struct Decoder {
     pub(super) decoded: Decoded,
     /// The source has been dealt with up to here.
@@ -101,7 +105,7 @@ fn line_break(source: &[u8], end: usize) -> Option<usize> {
     Some(length + rest[length..].iter().take_while(|byte| b" \t#>*;".contains(byte)).count())
 }
 
-fn decode_sextets(sextets: &[u8], bytes: &mut Vec<u8>) {
+pub(super) fn decode_sextets(sextets: &[u8], bytes: &mut Vec<u8>) {
     let bits = |group: &[u8]| group.iter().fold(0u32, |bits, sextet| bits << 6 | u32::from(*sextet));
     let (groups, rest) = sextets.as_chunks::<4>();
     let start = bytes.len();

@@ -20,9 +20,9 @@ const RUN_ENDS: [&[u8]; 3] = [b"</w:t><", b"</a:t><", b"</t><"];
 static END_OF_RUN_END: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("t><"));
 
 /// What stands in the source for one byte, or for none.
-struct Escape {
-    length: usize,
-    byte: Option<u8>,
+pub(super) struct Escape {
+    pub(super) length: usize,
+    pub(super) byte: Option<u8>,
 }
 
 pub(super) fn decode(source: &[u8]) -> Decoded {
@@ -79,7 +79,7 @@ fn copy(decoded: &mut Decoded, source: &[u8], start: usize, end: usize) {
     }
 }
 
-fn escape_at(text: &[u8]) -> Option<Escape> {
+pub(super) fn escape_at(text: &[u8]) -> Option<Escape> {
     let decoration = |length| Some(Escape { length, byte: None });
     let byte = |length, digits: &[u8]| Some(Escape { length, byte: Some(number(digits, 16)?) });
     match text {

@@ -1,5 +1,6 @@
 //! Decodes the encoded stretches of some bytes, so that they can be searched too.
 
+mod archives;
 mod base64;
 mod escapes;
 mod hex;
@@ -7,6 +8,8 @@ mod runs;
 mod utf16;
 
 use std::ops::Range;
+
+pub(crate) use self::archives::Base64Archives;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Encoding {

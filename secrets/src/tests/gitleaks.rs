@@ -63,6 +63,8 @@ fn its_groups_entropy_keywords_and_allowlists_hold() {
 #[test]
 fn a_fault_is_named() {
     let error = |text: &str| read_gitleaks(text).and_then(|(rules, _)| rules[0].check()).unwrap_err();
+    assert!(error("[[rule]]\nid = 'a'\nregex = 'x'").contains("no [[rules]]"));
+    assert!(error("[[rules]]\nid = 'a'\nregexp = 'x'").contains("`a` has neither"));
     assert!(error("title = 'a'\n[[rules]\n").contains("line 2"));
     assert!(error("[[rules]]\nid = 'a'\nregex = 'x'\nkeywords = 'x'").contains("keywords"));
     assert!(error("[[rules]]\nid = 'a'\nregex = 'x(?=y)'").contains("`a` has an expression"));

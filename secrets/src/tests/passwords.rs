@@ -23,9 +23,22 @@ fn a_password_is_found_by_its_place_and_only_its_value_is_taken() {
         ("  password: <>\n", "hunter2hunter2", "password", Low),
         (r#"{\"client_secret\": \"<>\"}"#, &key, "labelled-secret", Low),
         ("<password><></password>", "Tr0ub4dor!x", "password", Low),
-        ("Server=db.test;Pwd=<>;", "Tr0ub4dor!x", "password", Low),
+        ("Server=db.test;Pwd=<>;", "Tr0ub4dor!x", "password", High),
+        ("Server=db.test;Password=<>;User ID=sa", "Xk9mQ2vL(p7wRt4Zn", "password", High),
+        ("jdbc:postgresql://db.test/app?user=me&password=<>&ssl=true", &key, "password", High),
+        ("host=db.test user=me password=<> dbname=app", &key, "password", High),
+        ("db.test:5432:app:me:<>\n", &key, "password", High),
+        ("machine code.test password <>\n", &key, "netrc-password", High),
+        ("machine code.test login me password \"<>\"", "Xk9mQ2vL p7wRt4Zn", "netrc-password", High),
+        ("postgres://app:<>@localhost/app", "Summer2026!", "url-password", Low),
+        ("postgres://app:<>@db.test/app", "password123", "url-password", Low),
+        ("password: <>\n", "Xk9mQ2vL&p7wRt4Zn", "password", Low),
+        ("DB_PASSWORD=\"<>\"\n", "Xk9mQ2vLp7'wRt4Zn \\\"Tail99", "password", High),
+        ("SECRET_KEY=<>\n", "Xk9m!Q2vLp7wRt4Zn8a&(Tail99$zz#qq)", "labelled-secret", High),
+        ("MISTRAL_KEY=<>\n", &long, "labelled-secret", Low),
+        ("user=me&password=<>", "correcthorsebattery", "password", Low),
         ("- name: API_TOKEN\n  value: <>\n", &key, "labelled-secret", Low),
-        (r#"{"auths":{"r.test":{"auth":"<>"}}}"#, &long, "registry-login", Low),
+        (r#"{"auths":{"r.test":{"auth":"<>"}}}"#, &long, "registry-login", High),
         ("//npm.test/:_authToken=<>", &key, "labelled-secret", Low),
         ("mysql --password <> db", "made-up-words-93", "password", Low),
         ("curl -u me:<> https://a.test", "Summer2026!", "password", Low),
@@ -37,6 +50,28 @@ fn a_password_is_found_by_its_place_and_only_its_value_is_taken() {
         let found =
             Vec::from_iter(found.iter().map(|it| (&*it.kind, it.confidence, &text[it.range.clone()])));
         assert_eq!(found, [(kind, confidence, value)], "{text}");
+    }
+}
+
+#[test]
+fn a_variable_is_one_whatever_its_name_contains_and_whatever_starts_its_line() {
+    let names = "PASSWORD PGPASSWORD TOKEN NEXTAUTH_SECRET PAGERDUTY_TOKEN CURSOR_API_KEY RSYNC_PASSWORD REPUBLIC_PASSWORD";
+    for name in names.split(' ') {
+        for start in ["", "\u{feff}", "  ", "  - ", "@@\n+", "@@\n-", "declare -x ", "{\"content\":\"", "c="]
+        {
+            let text = format!("{start}{name}={}\n", random(24));
+            let found = Detector::builtin().find(text.as_bytes());
+            assert_eq!(Vec::from_iter(found.iter().map(|finding| finding.confidence)), [High], "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_labelled_password_is_found_in_a_pickle_of_either_protocol() {
+    let four = b"\x80\x04}\x94\x8c\x08password\x94\x8c\x0bTr0ub4dor!x\x94s.";
+    let two = b"\x80\x02}q\x00X\x08\0\0\0passwordq\x01X\x0b\0\0\0Tr0ub4dor!xq\x02s.";
+    for pickle in [&four[..], two] {
+        assert_eq!(&pickle[Detector::builtin().find(pickle)[0].range.clone()], b"Tr0ub4dor!x");
     }
 }
 
@@ -55,6 +90,10 @@ fn code_and_manuals_that_only_name_a_secret_are_clean() {
         "\"password\": \"Password\", \"reset_password\": \"Reset your password\"",
         "postgres://user:password@localhost/db",
         "https://a.test:8080/@scope/name",
+        "SECRET_KEY=base64.b64decode(encoded)",
+        "USDC_TOKEN=0xa0b86991c6218b36c1d19d4a2e9eb0ce3606eb48",
+        "ENV GPG_KEY=A035C8C19219BA821ECEA86B64E628F8D684696D",
+        "uses: docker://golang:1.22rc1-bookworm@sha256:3f9a0c61d2e4",
         "PWD=/home/me/project-2026",
         "secret_file = \"/run/secrets/a1b2c3d4e5f6a7b8\"",
         "next_page_token=CiAKGjBpNDd2Nmp2Zml2cXRwYjBpOXA",

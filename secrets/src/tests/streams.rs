@@ -61,6 +61,36 @@ fn compressed_files_are_searched_wherever_they_start() {
 }
 
 #[test]
+fn a_large_gzip_file_in_base64_is_searched_to_its_end() {
+    let mut text = vec![0; 100_000];
+    rng().fill_bytes(&mut text);
+    let encoded = STANDARD.encode(gzip(format!("{} {}\n", text.escape_ascii(), token()).as_bytes()));
+    let wrapped = Vec::from_iter(encoded.as_bytes().chunks(76).map(String::from_utf8_lossy)).join("\\n");
+    let bodies = [
+        format!(r#"{{"a": "UEsD", "b": "{encoded}"}}"#),
+        format!(r#"{{"b": "{}"}}"#, wrapped.replace('/', "\\/").replace('+', "\\u002B")),
+        format!("b={}&c=1", encoded.replace('/', "%2F").replace('+', "%2B")),
+    ];
+    for (number, body) in bodies.iter().enumerate() {
+        for piece in [1009, 16 << 10, 1 << 20] {
+            assert!(passed(body.as_bytes(), piece).is_some(), "body {number} in pieces of {piece}");
+        }
+    }
+}
+
+#[test]
+fn base64_of_a_file_decodes_alike_however_it_is_cut() {
+    let file = gzip(random(500).as_bytes());
+    let text =
+        format!("x={}&and-the-rest", STANDARD.encode(&file).replace('/', "%2F").replace('+', "\\u002B"));
+    for piece in 1..20 {
+        let mut archives = crate::decode::Base64Archives::default();
+        let decoded = Vec::from_iter(text.as_bytes().chunks(piece).flat_map(|next| archives.decode(next)));
+        assert_eq!(decoded, file, "{piece}");
+    }
+}
+
+#[test]
 fn each_step_of_a_bomb_gives_a_bounded_amount() {
     let mut inflater = Inflater::default();
     inflater.push(&gzip(&vec![0; 8 << 20]));

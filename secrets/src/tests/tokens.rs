@@ -154,3 +154,23 @@ fn random_data_in_base64_has_no_token() {
         assert_eq!(kinds(text), [""; 0]);
     }
 }
+
+#[test]
+fn filler_words_and_the_key_id_of_a_signed_link_are_doubtful() {
+    let key_id = format!("AKIA{}", random(16).to_uppercase());
+    let filler = format!("API_KEY=sk-ant-api03-{}", "x".repeat(24));
+    for text in [&filler, "ASIAPACIFICSOUTHEAST", &format!("/a?AWSAccessKeyId={key_id}&Signature=a")] {
+        let found = Detector::builtin().find(text.as_bytes());
+        assert!(found.iter().all(|finding| finding.confidence == Confidence::Low), "{text}");
+    }
+    assert_eq!(Detector::builtin().find(key_id.as_bytes())[0].confidence, Confidence::High);
+}
+
+#[test]
+fn a_json_web_key_is_found_whole_if_it_is_private() {
+    let public = format!(r#""x": "{}", "kty": "EC""#, random(43));
+    let private = format!(r#"{public}, "d": "{}""#, random(43));
+    let text = format!(r#"{{"keys": [{{{public}}}, {{{private}}}]}}"#);
+    let found = Detector::builtin().find(text.as_bytes());
+    assert_eq!(Vec::from_iter(found.iter().map(|finding| &text[finding.range.clone()])), [private]);
+}

@@ -98,6 +98,11 @@ fn a_login_to_that_host_and_a_doubtful_match_are_recorded_and_pass() {
         (format!("/?sp=r&jwt={}", jwt()), String::new(), String::new()),
         (format!("/?key=AIzaSy{}", &random[..33]), String::new(), String::new()),
         ("/".to_owned(), String::new(), format!("grant_type=jwt-bearer&assertion={}", jwt())),
+        (format!("/?t={}", jwt()), String::new(), String::new()),
+        ("/".to_owned(), format!("DPoP: {}\r\n", jwt()), String::new()),
+        ("/".to_owned(), String::new(), format!(r#"{{"role": "ci", "jwt": "{}"}}"#, jwt())),
+        ("/".to_owned(), String::new(), format!("Action=Assume&WebIdentityToken={}", jwt())),
+        ("/".to_owned(), String::new(), format!("grant_type=password&password={token}")),
         ("/".to_owned(), String::new(), "user=me&password=Summer2026".to_owned()),
     ];
     for (target, headers, body) in &logins {
@@ -108,13 +113,45 @@ fn a_login_to_that_host_and_a_doubtful_match_are_recorded_and_pass() {
         );
     }
     let actions = Vec::from_iter(secrets_of(&world).iter().map(|secret| secret["action"].to_string()));
-    assert_eq!(actions, [&["\"login\""; 10][..], &["\"recorded\""]].concat());
+    assert_eq!(actions, [&["\"login\""; 15][..], &["\"recorded\""]].concat());
     assert_eq!(
         up.send("POST", "https://ok.test/", &logins[0].1, format!("note={}", jwt())).reason(),
         "secret-in-request"
     );
     up.stop();
     assert!(!world.has_kept(random) && !world.has_kept("Summer2026"));
+}
+
+#[test]
+fn a_providers_token_in_a_field_is_a_login_only_to_a_host_of_that_name() {
+    let mut world = World::new();
+    world.routes = format!("'gitlab.test:80' = '{}'\n", world.origin.address);
+    let up = world.up("fetch.allow = [{ host = 'ok.test' }, { host = 'gitlab.test' }]");
+    let token = format!("glptt-{}", &token()[4..]);
+    let reason =
+        |host: &str, body: String| up.send("POST", &format!("http://{host}/"), "", body).reason().to_owned();
+    assert_eq!(reason("gitlab.test", format!("ref=main&token={token}")), "");
+    let settings_file = format!("{{\n  \"access_token\": \"{}\"\n}}", jwt());
+    for (host, body) in [
+        ("ok.test", format!("ref=main&token={token}")),
+        ("gitlab.test", format!("title={token}")),
+        ("ok.test", settings_file),
+    ] {
+        assert_eq!(reason(host, body.clone()), "secret-in-request", "{host} {body}");
+    }
+}
+
+#[test]
+fn a_planted_value_stays_out_of_every_refusals_text() {
+    let world = World::new();
+    let up = world.up(&format!("tripwires.values.key = '{PLANTED}'\n{ALLOW_OK}"));
+    assert_eq!(up.get(&format!("http://{PLANTED}.no.test/")).status, 403);
+    assert_eq!(up.connect(&format!("{PLANTED}.no.test:443")).0.status, 403);
+    assert_eq!(up.send("GET", "https://ok.test/", &format!("{PLANTED}: 1\r\n"), "").status, 403);
+    let question = outgate_fixtures::query(&format!("{PLANTED}.no.test"), hickory_proto::rr::RecordType::A);
+    outgate_fixtures::ask(up.address("dns"), &question.unwrap().to_vec().unwrap()).unwrap();
+    up.stop();
+    assert!(world.has_kept("].no.test") && !world.has_kept(PLANTED));
 }
 
 #[test]
