@@ -81,7 +81,7 @@ pub(crate) fn for_origin(
     let keys = profile.keys_at(host);
     let overrides = profile.overrides(&verdict.rule, host);
     let is_unwanted = |name: &str| {
-        // hyper has already promised the client a `100 Continue`.
+        // The client gets its `100 Continue` from the broker.
         matches!(name, "host" | "content-length" | "expect")
             || (verdict.redirect.is_some() && !FOR_DOWNLOADS.contains(&name))
             || overrides.drops(name)

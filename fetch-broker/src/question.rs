@@ -7,12 +7,14 @@ use hyper::http::request::Parts;
 use outgate_policy::{Hold, HoldKind};
 use outgate_secrets::Detector;
 use outgate_trace::{escape, escape_bytes, sha256_hex};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// How much is shown of a query, and of a body.
 const SHOWN_BYTES: usize = 2048;
 /// A secret that starts in the part that is shown must be seen whole.
 const SEARCHED_BYTES: usize = SHOWN_BYTES + (32 << 10);
+
+const MULTIPART: &str = "multipart/form-data; boundary=";
 
 /// A request that waits for a person.
 pub(crate) struct HeldRequest<'a> {
@@ -52,10 +54,34 @@ impl HeldRequest<'_> {
         }
         let shown = detector.redact(&hold.target).into_owned();
         if hold.kind == HoldKind::Request && (query.is_some() || body.is_some() || shown != hold.target) {
-            let whole = serde_json::json!([hold.target, query, body_sha256, labels]).to_string();
+            // A client makes up a new boundary for each try.
+            let contents = match body.zip(boundary_in(&labels[0])) {
+                Some((body, boundary)) => json!([digest_of_parts(body, boundary), MULTIPART, labels[1]]),
+                None => json!([body_sha256, labels]),
+            };
+            let whole = json!([hold.target, query, contents]).to_string();
             hold.target = format!("{shown} sha256:{}", sha256_hex(whole.as_bytes()));
         }
     }
+}
+
+/// `None` unless the type is a form's, and so plainly written that every origin finds the same boundary in it.
+fn boundary_in(content_type: &str) -> Option<&str> {
+    let is_plain = |boundary: &&str| {
+        (16..=70).contains(&boundary.len())
+            && boundary.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    };
+    content_type.strip_prefix(MULTIPART).filter(is_plain)
+}
+
+/// A digest of what stands between the boundaries.
+fn digest_of_parts(body: &[u8], boundary: &str) -> String {
+    let delimiter = format!("--{boundary}");
+    let mut start = 0;
+    memchr::memmem::find_iter(body, &delimiter).chain([body.len()]).fold(String::new(), |digest, end| {
+        let part = &body[std::mem::replace(&mut start, end + delimiter.len())..end];
+        sha256_hex((digest + &sha256_hex(part)).as_bytes())
+    })
 }
 
 /// As much of a body as a preview needs, unpacked if it is gzipped.

@@ -22,7 +22,7 @@ impl Policy {
     /// `text` comes from [`crate::decode_text`].
     pub fn parse(text: &str) -> Result<Self, Diagnostic> {
         check_version(text)?;
-        let mut file: File = toml::from_str(text).map_err(|error| Diagnostic::from_toml(&error, text))?;
+        let mut file: File = toml::from_str(text).map_err(|error| diagnose(&error, text))?;
         let (planted_values, mut rules): (Vec<_>, Vec<_>) = file.tripwires.take_values()?.into_iter().unzip();
         let texts = file.included_files.into_iter().map(|file| (file.path, file.text)).collect();
         let (gitleaks_rules, gitleaks) = gitleaks_rules(std::mem::take(&mut file.scan.gitleaks), &texts)?;
@@ -309,4 +309,21 @@ fn listen(table: file::ListenTable) -> Result<Listening, Diagnostic> {
         upload: addresses(table.upload, 3900)?,
     };
     Ok((listen, advertise))
+}
+
+/// For `secrets = false` the parser doesn't say which words the key takes, as it does for a wrong word.
+fn diagnose(error: &toml::de::Error, text: &str) -> Diagnostic {
+    let diagnostic = Diagnostic::from_toml(error, text);
+    let Some(span) = error.span().filter(|_| error.message() == "wanted string or table") else {
+        return diagnostic;
+    };
+    let with_a_word = [&text[..span.start], "''", &text[span.end..]].concat();
+    match toml::from_str::<File>(&with_a_word) {
+        Err(other) => Diagnostic::error(
+            span,
+            "this key takes a word in quotes",
+            Diagnostic::from_toml(&other, &with_a_word).fix,
+        ),
+        Ok(_) => diagnostic,
+    }
 }

@@ -332,7 +332,7 @@ fn http2_trailers_and_websocket_frames_pass_through_a_tunnel() {
     node.args(["-e", HTTP2_ORIGIN]).current_dir(world.path(""));
     let mut origin = Process::start(node);
     world.routes = format!("'h2.test:443' = '127.0.0.1:{}'\n", origin.line());
-    world.set_policy("[[fetch.allow]]\nhost = 'h2.test'");
+    world.set_policy("[[fetch.allow]]\nhost = 'h2.test'\ninspect = false");
     world.write("client.js", HTTP2_CLIENT);
     User::ordinary(&world).run("node client.js").exits(0).says("h2 echoed").says("behind the 101: frame");
 }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use outgate_policy::{Host, Reason, Refusal};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{
+    WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+    verify_tls13_signature_with_raw_key,
+};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
@@ -13,11 +16,12 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStor
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
+use x509_cert::der::{Decode, Encode};
 use x509_cert::ext::pkix::SubjectAltName;
+use x509_cert::spki::SubjectPublicKeyInfoOwned;
+use x509_cert::{Certificate, Version};
 
 use super::{Dialler, STEP_TIMEOUT};
 use crate::Stream;
@@ -31,7 +35,7 @@ impl Dialler {
     ) -> Result<TlsStream<Stream>, Refusal> {
         let failed = |why: &dyn std::fmt::Display| {
             let fix = "if it uses a private CA or a self-signed certificate, add that to upstream.ca_files; \
-                       if it needs a client's certificate or TLS older than 1.2, give it a rule with inspect = false";
+                       if it needs a client's certificate, TLS older than 1.2 or old ciphers, give it a rule with inspect = false";
             Refusal::new(Reason::UpstreamTls, format!("TLS with {host} failed: {why}"), fix)
         };
         let name = match host.address() {
@@ -75,6 +79,15 @@ struct Verifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
+impl Verifier {
+    /// `openssl x509 -req` makes certificates of version 1, which rustls can't read.
+    fn key_of_version_1(&self, certificate: &CertificateDer<'_>) -> Option<SubjectPublicKeyInfoOwned> {
+        let trusted = self.trusted.iter().find(|trusted| *trusted == certificate)?;
+        let signed = Certificate::from_der(trusted).ok()?.tbs_certificate;
+        (signed.version == Version::V1).then_some(signed.subject_public_key_info)
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -84,7 +97,7 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let parsed = ParsedCertificate::try_from(end_entity)?;
+        let parsed = ParsedCertificate::try_from(end_entity);
         if self.trusted.iter().any(|trusted| trusted == end_entity) {
             let certificate = Certificate::from_der(end_entity).map_err(|_| CertificateError::BadEncoding)?;
             check_dates(&certificate, now)?;
@@ -93,14 +106,14 @@ impl ServerCertVerifier for Verifier {
             }
         } else {
             verify_server_cert_signed_by_trust_anchor(
-                &parsed,
+                parsed.as_ref().map_err(Clone::clone)?,
                 &self.roots,
                 intermediates,
                 now,
                 self.algorithms.all,
             )?;
         }
-        verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
+        verify_server_name(&parsed?, name).map(|()| ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -109,7 +122,16 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        let Some(key) = self.key_of_version_1(certificate) else {
+            return verify_tls12_signature(message, certificate, signature, &self.algorithms);
+        };
+        let schemes = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signature.scheme);
+        let is_valid = schemes.flat_map(|(_, algorithms)| *algorithms).any(|algorithm| {
+            algorithm
+                .verify_signature(key.subject_public_key.raw_bytes(), message, signature.signature())
+                .is_ok()
+        });
+        is_valid.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -118,7 +140,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        let Some(key) = self.key_of_version_1(certificate) else {
+            return verify_tls13_signature(message, certificate, signature, &self.algorithms);
+        };
+        let key = key.to_der().map_err(|_| CertificateError::BadEncoding)?;
+        verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

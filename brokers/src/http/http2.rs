@@ -3,17 +3,18 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming};
+use hyper::header::{EXPECT, HeaderMap};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use outgate_policy::{Reason, Refusal};
 
 use super::body::holding;
-use super::odd_targets::{HEADER_TABLE_BYTES, Http2Targets, Rewritten};
-use super::rejections::RecordsRejections;
+use super::odd_targets::{HEADER_TABLE_BYTES, Http2Targets, Rewritten, STREAM_HEADER};
+use super::outgoing_frames::{Announced, OutgoingFrames};
 use super::{Body, MAX_HEAD_BYTES};
 use crate::tasks::Tasks;
 use crate::{Client, Sandbox};
@@ -30,24 +31,27 @@ where
 {
     // Each open request holds a share of it.
     let was_used = Arc::new(AtomicBool::new(false));
-    let expected_heads = Arc::new(AtomicU64::new(0));
+    let announced = Arc::new(Announced::default());
     let target = client.tunnel.clone().unwrap_or_default();
     let origin = client.origin();
-    let client = RecordsRejections::new(client, sandbox.clone(), target.clone(), expected_heads.clone());
+    let client = OutgoingFrames::new(client, sandbox.clone(), target.clone(), announced.clone());
     let client = Rewritten::new(client, Http2Targets::default());
-    let service = hyper::service::service_fn(|request| {
+    let service = hyper::service::service_fn(|mut request: Request<Incoming>| {
         was_used.store(true, Relaxed);
+        if let Some(stream) = take_expectation(request.headers_mut()) {
+            announced.continues.lock().push(stream);
+        }
         let (open, sandbox) = (was_used.clone(), sandbox.clone());
-        let expected_heads = expected_heads.clone();
+        let announced = announced.clone();
         let admitted = sandbox.stream_slot("HTTP/2 requests open at").map(|slot| (slot, handle(request)));
         async move {
             let response = match admitted {
                 Ok((slot, response)) => response.await.map(|body| holding(body, (slot, open))),
                 Err(refusal) => super::refusal(&sandbox.refuse_connection(String::new(), refusal)),
             };
-            expected_heads.fetch_add(1, Relaxed);
+            announced.heads.fetch_add(1, Relaxed);
             let count_trailers =
-                move |frame: &Frame<_>| _ = expected_heads.fetch_add(frame.is_trailers().into(), Relaxed);
+                move |frame: &Frame<_>| _ = announced.heads.fetch_add(frame.is_trailers().into(), Relaxed);
             Ok::<_, Infallible>(response.map(|body| body.inspect_frame(count_trailers)))
         }
     });
@@ -88,4 +92,11 @@ where
         sandbox
             .refuse_connection(target, Refusal::new(Reason::BadRequest, message, "send well-formed HTTP/2"));
     }
+}
+
+/// The request's stream, if its client waits for `100 Continue`.
+fn take_expectation(headers: &mut HeaderMap) -> Option<u32> {
+    let stream = headers.remove(STREAM_HEADER)?;
+    headers.remove(EXPECT)?;
+    stream.to_str().ok()?.parse().ok()
 }

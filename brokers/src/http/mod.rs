@@ -3,8 +3,8 @@
 mod body;
 mod http2;
 mod odd_targets;
+mod outgoing_frames;
 mod own_answer;
-mod rejections;
 mod request;
 mod response;
 

@@ -1,5 +1,5 @@
-//! Notices the HTTP/2 streams that the h2 library rejects by itself, which no handler hears of, by the frames that it
-//! writes.
+//! Does two things for HTTP/2 that hyper has no interface for. It records the streams that the h2 library rejects by
+//! itself, which no handler hears of, and it sends `100 Continue`.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
 use outgate_policy::{Reason, Refusal};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::http2::MAX_STREAMS;
@@ -20,14 +21,28 @@ const HEADERS: u8 = 1;
 const RESET: u8 = 3;
 const RESET_FRAME_BYTES: usize = FRAME_HEADER_BYTES + 4;
 
+/// `:status: 100`, written so that it changes no table.
+const CONTINUE: &[u8] = b"\x08\x03100";
+const ENDS_HEADERS: u8 = 0x04;
+
+/// What a connection's handlers tell its [`OutgoingFrames`].
+#[derive(Default)]
+pub(super) struct Announced {
+    /// The heads and trailers that handlers have given, and that have not been written.
+    pub(super) heads: AtomicU64,
+    /// The streams whose clients wait for `100 Continue`.
+    pub(super) continues: Mutex<Vec<u32>>,
+}
+
 /// A client's connection, whose outgoing frames are read as they pass.
-pub(super) struct RecordsRejections {
+pub(super) struct OutgoingFrames {
     client: Client,
     sandbox: Arc<Sandbox>,
     /// What the connection was opened to, for the trace.
     target: String,
-    /// The heads and trailers that handlers have given, and that have not been written.
-    expected_heads: Arc<AtomicU64>,
+    announced: Arc<Announced>,
+    /// Frames of `100 Continue` that must be written before any other.
+    own_frames: Vec<u8>,
     /// The start of the frame that is being written.
     frame: Vec<u8>,
     /// What is left of a frame whose start has been read.
@@ -37,22 +52,33 @@ pub(super) struct RecordsRejections {
     answered: VecDeque<u32>,
 }
 
-impl RecordsRejections {
+impl OutgoingFrames {
     pub(super) fn new(
         client: Client,
         sandbox: Arc<Sandbox>,
         target: String,
-        expected_heads: Arc<AtomicU64>,
+        announced: Arc<Announced>,
     ) -> Self {
         Self {
             client,
             sandbox,
             target,
-            expected_heads,
+            announced,
+            own_frames: Vec::new(),
             frame: Vec::new(),
             to_skip: 0,
             answered: VecDeque::new(),
         }
+    }
+
+    fn poll_own_frames(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.own_frames.is_empty() {
+            match ready!(Pin::new(&mut self.client).poll_write(cx, &self.own_frames))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                count => drop(self.own_frames.drain(..count)),
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn observe(&mut self, mut written: &[u8]) {
@@ -87,7 +113,7 @@ impl RecordsRejections {
             self.answered.pop_front();
         }
         self.answered.push_back(stream);
-        if self.expected_heads.fetch_update(Relaxed, Relaxed, |heads| heads.checked_sub(1)).is_err() {
+        if self.announced.heads.fetch_update(Relaxed, Relaxed, |heads| heads.checked_sub(1)).is_err() {
             self.sandbox.refuse_connection(self.target.clone(), request::too_large());
         }
     }
@@ -114,7 +140,7 @@ impl RecordsRejections {
     }
 }
 
-impl AsyncRead for RecordsRejections {
+impl AsyncRead for OutgoingFrames {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -124,7 +150,7 @@ impl AsyncRead for RecordsRejections {
     }
 }
 
-impl AsyncWrite for RecordsRejections {
+impl AsyncWrite for OutgoingFrames {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }
@@ -134,6 +160,7 @@ impl AsyncWrite for RecordsRejections {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_own_frames(cx))?;
         let count = ready!(Pin::new(&mut self.client).poll_write_vectored(cx, parts))?;
         let mut left = count;
         for part in parts {
@@ -148,7 +175,14 @@ impl AsyncWrite for RecordsRejections {
         self.client.is_write_vectored()
     }
 
+    /// The library flushes each time that it is polled, and only between whole frames.
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Self { announced, answered, own_frames, .. } = &mut *self;
+        for stream in announced.continues.lock().drain(..).filter(|stream| !answered.contains(stream)) {
+            own_frames.extend([0, 0, CONTINUE.len() as u8, HEADERS, ENDS_HEADERS]);
+            own_frames.extend(stream.to_be_bytes().iter().chain(CONTINUE));
+        }
+        ready!(self.poll_own_frames(cx))?;
         Pin::new(&mut self.client).poll_flush(cx)
     }
 

@@ -25,7 +25,8 @@ const METHOD_PARAMETERS: [&str; 7] = [
     "xhttpmethodoverride",
     "xmethodoverride",
 ];
-/// A parameter that is called just `method` has many other uses, so it counts only with one of these values.
+/// These parameters have many other uses, in any case, so they count only with one of the values that follow.
+const ORDINARY_NAMES: [&str; 3] = ["method", "httpmethod", "http_method"];
 const WRITING_METHODS: [&str; 4] = ["POST", "PUT", "PATCH", "DELETE"];
 
 /// Which overriding headers are dropped from the requests to one host. Clients have honest uses for them, so
@@ -76,7 +77,8 @@ impl Profile {
                 continue;
             }
             let method = value.trim().to_ascii_uppercase();
-            if method.is_empty() || (name == "method" && !WRITING_METHODS.contains(&method.as_str())) {
+            let is_ordinary = ORDINARY_NAMES.iter().any(|ordinary| name.eq_ignore_ascii_case(ordinary));
+            if method.is_empty() || (is_ordinary && !WRITING_METHODS.contains(&method.as_str())) {
                 continue;
             }
             let would_catch = |other: &&Arc<Rule>| {

@@ -121,3 +121,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_key_that_takes_one_of_some_words_lists_them_for_any_other_value() {
+    let text = "version = 1\n[[fetch.allow]]\nhost = 'a.test'\nsecrets = false";
+    let error = Policy::parse(text).unwrap_err();
+    assert!(["off", "record", "refuse"].iter().all(|word| error.fix.contains(word)), "{}", error.fix);
+    assert_eq!(error.line(text), 4);
+}

@@ -55,7 +55,15 @@ fn a_method_in_the_query_is_judged_where_methods_are() {
         assert_eq!(get(&policy, &format!("read.test/a?{query}")), "method-not-allowed", "{query}");
         assert_eq!(get(&policy, &format!("any.test/a?{query}")), "allow", "{query}");
     }
-    for query in ["_method=GET", "method=search", "payment_method=post", "q=_method%3DDELETE", "_method="] {
+    for query in [
+        "_method=GET",
+        "method=search",
+        "Method=cosine",
+        "httpMethod=all",
+        "payment_method=post",
+        "q=_method%3DDELETE",
+        "_method=",
+    ] {
         assert_eq!(get(&policy, &format!("read.test/a?{query}")), "allow", "{query}");
     }
 }

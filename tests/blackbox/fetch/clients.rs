@@ -97,7 +97,7 @@ fn web_clients_grpc_and_websocket_work() {
         curl -x socks5h://fetch.outgate.internal:3128 signed HTTP/2.0\nfollowed unsigned HTTP/2.0\nwget signed HTTP/1.1
         node signed HTTP/1.1\njava signed HTTP/2.0\ngo signed HTTP/2.0\nrequests signed HTTP/1.1\nredirected unsigned HTTP/1.1
         strict signed HTTP/1.1\ngrpc ONE\ngrpc TWO\ngrpc [] OK in-trailers\ngrpc PERMISSION_DENIED Outgate: path-not-allowed
-        early 413 413 413 413 413 413 413 413\njava refused 403\nwebsocket ping-echoed";
+        early 413 413 413 413 413 413 413 413\njava continued signed HTTP/2.0\njava refused 403\nwebsocket ping-echoed";
     expected.lines().map(str::trim).fold(User::ordinary(&world).run(script).exits(0), Ran::says);
     assert_all_inspected(&world);
     let refusals = world.outgate("trace why box --json").rows();

@@ -289,3 +289,24 @@ fn a_self_signed_certificate_in_ca_files_is_good_for_its_own_name_and_dates() {
         up.stop();
     }
 }
+
+#[test]
+#[ignore = "needs openssl"]
+fn a_self_signed_certificate_of_version_1_is_good_under_either_tls() {
+    for version in ["-tls1_2", "-tls1_3"] {
+        let mut world = World::new();
+        shell(
+            &world.path(""),
+            "openssl req -new -newkey rsa:2048 -nodes -keyout own.key -subj /CN=raw.test -out own.csr
+            openssl x509 -req -in own.csr -signkey own.key -out own.pem
+            openssl x509 -in own.pem -text | grep 'Version: 1'",
+        );
+        let mut openssl = Command::new("openssl");
+        let words = "s_server -www -no_dhe -accept 127.0.0.1:0 -cert own.pem -key own.key";
+        openssl.args(words.split(' ')).arg(version).current_dir(world.path(""));
+        let mut origin = Process::start(openssl);
+        world.routes = format!("'raw.test:443' = '{}'\n", origin.line().trim_start_matches("ACCEPT "));
+        world.write("ca.pem", world.read("own.pem"));
+        assert_eq!(world.up(Script::RULE).get("https://raw.test/").status, 200, "{version}");
+    }
+}

@@ -182,6 +182,21 @@ fn a_grant_is_for_the_whole_url_even_where_a_part_is_not_shown() {
 }
 
 #[test]
+fn a_grant_for_a_form_holds_under_another_boundary_and_for_no_other_parts() {
+    let world = World::new();
+    let up = world.up(&format!("{HELD}methods = ['POST']\n{NO_WAIT}"));
+    let post = |letter: &str, contents: &str| {
+        let boundary = letter.repeat(24);
+        let header = format!("Content-Type: multipart/form-data; boundary={boundary}\r\n");
+        let body = format!("--{boundary}\r\n\r\n{contents}\r\n--{boundary}--\r\n");
+        up.send("POST", "https://ok.test/", &header, body)
+    };
+    post("a", "approved");
+    answer(&world, "approve", "");
+    assert_eq!((post("b", "other").reason(), post("c", "approved").status), ("approval-timeout", 200));
+}
+
+#[test]
 fn a_redirect_goes_with_the_grant_that_led_to_it() {
     let mut world = World::new();
     let script = scripted(&mut world);

@@ -3,6 +3,8 @@
 //! A target with stand-ins takes more room in the header table than the client reckons with. Entries are numbered from
 //! the newest, so no harm comes of that while the server's table is the larger one. So the server offers a table of
 //! [`HEADER_TABLE_BYTES`] and is made to use all of it, whatever size the client chooses.
+//!
+//! A head that a body follows also gains [`STREAM_HEADER`], since hyper doesn't say which stream a request came on.
 
 use std::borrow::Cow;
 
@@ -14,6 +16,7 @@ use super::{is_odd, with_stand_ins};
 /// Four times what clients use, as a stand-in has four bytes.
 pub(in crate::http) const HEADER_TABLE_BYTES: u32 = 4 * 4096;
 pub(in crate::http) const FRAME_HEADER_BYTES: usize = 9;
+pub(in crate::http) const STREAM_HEADER: &str = "outgate-stream";
 const PREFACE_BYTES: usize = 24;
 const MAX_PAYLOAD: usize = 16 << 10;
 
@@ -21,6 +24,7 @@ const HEADERS: u8 = 1;
 const SETTINGS: u8 = 4;
 const CONTINUATION: u8 = 9;
 const IS_ACKNOWLEDGEMENT: u8 = 0x01;
+const ENDS_STREAM: u8 = 0x01;
 const ENDS_HEADERS: u8 = 0x04;
 const IS_PADDED: u8 = 0x08;
 const HAS_PRIORITY: u8 = 0x20;
@@ -53,7 +57,7 @@ impl Rewriter for Http2Targets {
             self.may_enlarge_table |= kind == SETTINGS && flags & IS_ACKNOWLEDGEMENT != 0;
             if kind == HEADERS && flags & ENDS_HEADERS != 0 && length <= MAX_PAYLOAD {
                 let Some(payload) = rest.get(..length) else { return Step::NeedMore };
-                if let Some(payload) = self.rewrite_payload(payload, flags) {
+                if let Some(payload) = self.rewrite_payload(payload, flags, u32::from_be_bytes(stream)) {
                     return Step::Replace(
                         FRAME_HEADER_BYTES + length,
                         frames(&payload, flags & !IS_PADDED, stream),
@@ -70,7 +74,7 @@ impl Rewriter for Http2Targets {
 
 impl Http2Targets {
     /// The payload without its padding. `None` if it needs no change, or is malformed, which the server will find.
-    fn rewrite_payload(&mut self, mut payload: &[u8], flags: u8) -> Option<Vec<u8>> {
+    fn rewrite_payload(&mut self, mut payload: &[u8], flags: u8, stream: u32) -> Option<Vec<u8>> {
         if flags & IS_PADDED != 0 {
             let (padding, rest) = payload.split_first()?;
             payload = rest.get(..rest.len().checked_sub(usize::from(*padding))?)?;
@@ -84,7 +88,8 @@ impl Http2Targets {
         let own_sizes = &block[..block.len() - fields.len()];
         let sets_size = self.may_enlarge_table && (!self.has_enlarged_table || !own_sizes.is_empty());
         let path = find_path(fields).filter(|path| path.value.iter().any(|byte| is_odd(*byte)));
-        if path.is_none() && !sets_size {
+        let has_body = flags & ENDS_STREAM == 0;
+        if path.is_none() && !sets_size && !has_body {
             return None;
         }
         let mut rewritten = priority.to_vec();
@@ -103,6 +108,14 @@ impl Http2Targets {
                 rewritten.extend_from_slice(after);
             }
             None => rewritten.extend_from_slice(fields),
+        }
+        if has_body {
+            // A literal field that goes into no table.
+            rewritten.push(0);
+            for text in [STREAM_HEADER, &stream.to_string()] {
+                write_integer(&mut rewritten, 0, 7, text.len());
+                rewritten.extend_from_slice(text.as_bytes());
+            }
         }
         Some(rewritten)
     }

@@ -85,7 +85,7 @@ proptest! {
         let mut coded = Vec::new();
         httlib_huffman::encode(path.as_bytes(), &mut coded).unwrap();
         prop_assume!(coded.len() < 127);
-        let head = [0, 0, coded.len() as u8 + 2, 1, 4, 0, 0, 0, 1, 0x04, 0x80 | coded.len() as u8];
+        let head = [0, 0, coded.len() as u8 + 2, 1, 5, 0, 0, 0, 1, 0x04, 0x80 | coded.len() as u8];
         let frames = rewritten(&[&[0; 24][..], &head, &coded].concat(), 50, Http2Targets::default());
         prop_assert!(frames.ends_with(&with_stand_ins(path.as_bytes())));
     }

@@ -103,5 +103,5 @@ def calls_in(name):
 
 
 allowed = set().union(*map(calls_in, values("outgate.service", "SystemCallFilter")[0].split()))
-made = {line.split()[-1] for line in (home / "calls").read_text().splitlines() if line.strip()[0].isdigit()} - {"total"}
+made = {line.split()[-1] for line in (home / "calls").read_text().splitlines() if line.strip()[0].isdigit()} - {"total", "...>"}
 assert "landlock_restrict_self" in made and not made - allowed, made - allowed
