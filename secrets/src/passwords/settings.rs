@@ -188,7 +188,9 @@ impl<'a> Setting<'a> {
             _ if is_storage_key || (is_key && name.ends_with(b"SharedAccessKey")) => true,
             (_, Label::OtherKey) => false,
             (_, Label::Auth) => self.is_in_docker_configuration(),
-            (Syntax::Variable, _) => is_key && NEXT_FIELD.find_in(text, 0..text.len()).is_none(),
+            (Syntax::Variable, _) => {
+                is_key && (self.quote.is_some() || NEXT_FIELD.find_in(text, 0..text.len()).is_none())
+            }
             (Syntax::ConnectionString, _) => is_strong(text) && !values::has_stand_in_word(text),
             _ => false,
         };

@@ -44,14 +44,18 @@ pub(super) fn closing_quote(bytes: &[u8], start: usize, quote: &[u8]) -> Option<
 pub(super) fn is_stand_in(value: &[u8]) -> bool {
     let is_prose = value.len() < SHORTEST_KEY || !looks_random(value);
     let has_digit = value.iter().any(u8::is_ascii_digit);
-    let has_template = value.windows(2).any(|pair| matches!(pair, b"${" | b"{{" | b"$(" | b"{}" | b"%("));
+    let has_braces = value.windows(2).any(|pair| matches!(pair, b"${" | b"{{" | b"{}"));
+    // A generated key may have these anywhere else.
+    let has_template = has_braces || value.starts_with(b"$(") || value.starts_with(b"%(");
     value.len() < SHORTEST_PASSWORD
         || is_filler(value)
         || (value.len() >= SHORTEST_KEY && is_mostly_filler(value))
         || has_template
         || has(value, "://")
         || has(value, "[redacted")
-        || (is_prose && (b"${<[%(*/~.@-".contains(&value[0]) || has(value, "%s")))
+        || (is_prose
+            && (b"${<[%(*/~.@-".contains(&value[0])
+                || ["%s", "$(", "%("].iter().any(|mark| has(value, mark))))
         || (!has_digit && has_stand_in_word(value))
 }
 

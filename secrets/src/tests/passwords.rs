@@ -35,6 +35,7 @@ fn a_password_is_found_by_its_place_and_only_its_value_is_taken() {
         ("password: <>\n", "Xk9mQ2vL&p7wRt4Zn", "password", Low),
         ("DB_PASSWORD=\"<>\"\n", "Xk9mQ2vLp7'wRt4Zn \\\"Tail99", "password", High),
         ("SECRET_KEY=<>\n", "Xk9m!Q2vLp7wRt4Zn8a&(Tail99$zz#qq)", "labelled-secret", High),
+        ("SECRET_KEY='<>'\n", "x9m2$(vlp7wrt4zn8a&ab=tail99%(zz#qq", "labelled-secret", High),
         ("MISTRAL_KEY=<>\n", &long, "labelled-secret", Low),
         ("user=me&password=<>", "correcthorsebattery", "password", Low),
         ("- name: API_TOKEN\n  value: <>\n", &key, "labelled-secret", Low),
