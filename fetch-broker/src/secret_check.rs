@@ -207,7 +207,7 @@ impl SecretCheck {
 
     /// Whether a field of a body or a query is how the client logs in.
     fn is_login_field(&self, finding: &Finding) -> bool {
-        let field = finding.login.field.filter(|_| matches!(finding.encoding, None | Some("escaped text")));
+        let field = finding.login.field.filter(|_| finding.is_plain_or_escaped());
         let provider = finding.kind.split('-').next();
         let is_its_provider =
             self.host.name().is_some_and(|name| name.split('.').any(|label| Some(label) == provider));

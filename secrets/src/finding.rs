@@ -7,6 +7,7 @@ use std::ops::Range;
 use aws_lc_rs::digest::{SHA256, digest};
 
 use crate::LoginPlaces;
+use crate::decode::Encoding;
 
 /// A password shorter than this could be guessed from its fingerprint.
 const SHORTEST_FINGERPRINTED: usize = 20;
@@ -77,6 +78,11 @@ impl Finding {
     /// The same for any secret. It tells findings apart, and is not to be shown.
     pub fn digest(&self) -> String {
         fingerprint_of(&self.value)
+    }
+
+    /// Whether it stands in the text itself, and not inside base64, hex or compressed data.
+    pub fn is_plain_or_escaped(&self) -> bool {
+        self.encoding.is_none_or(|name| name == Encoding::Escapes.name())
     }
 
     pub fn is_part_of(&self, text: &str) -> bool {

@@ -13,17 +13,15 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::http2::MAX_STREAMS;
-use super::odd_targets::FRAME_HEADER_BYTES;
+use super::odd_targets::{ENDS_HEADERS, FRAME_HEADER_BYTES, HEADERS};
 use super::request;
 use crate::{Client, Sandbox};
 
-const HEADERS: u8 = 1;
 const RESET: u8 = 3;
 const RESET_FRAME_BYTES: usize = FRAME_HEADER_BYTES + 4;
 
 /// `:status: 100`, written so that it changes no table.
 const CONTINUE: &[u8] = b"\x08\x03100";
-const ENDS_HEADERS: u8 = 0x04;
 
 /// What a connection's handlers tell its [`OutgoingFrames`].
 #[derive(Default)]

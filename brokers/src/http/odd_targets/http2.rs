@@ -20,12 +20,12 @@ pub(in crate::http) const STREAM_HEADER: &str = "outgate-stream";
 const PREFACE_BYTES: usize = 24;
 const MAX_PAYLOAD: usize = 16 << 10;
 
-const HEADERS: u8 = 1;
+pub(in crate::http) const HEADERS: u8 = 1;
 const SETTINGS: u8 = 4;
 const CONTINUATION: u8 = 9;
 const IS_ACKNOWLEDGEMENT: u8 = 0x01;
 const ENDS_STREAM: u8 = 0x01;
-const ENDS_HEADERS: u8 = 0x04;
+pub(in crate::http) const ENDS_HEADERS: u8 = 0x04;
 const IS_PADDED: u8 = 0x08;
 const HAS_PRIORITY: u8 = 0x20;
 const PRIORITY_BYTES: usize = 5;

@@ -13,7 +13,9 @@ use hyper::http::uri::PathAndQuery;
 use hyper::{Request, Uri};
 
 pub(super) use self::http1::Http1Targets;
-pub(super) use self::http2::{FRAME_HEADER_BYTES, HEADER_TABLE_BYTES, Http2Targets, STREAM_HEADER};
+pub(super) use self::http2::{
+    ENDS_HEADERS, FRAME_HEADER_BYTES, HEADER_TABLE_BYTES, HEADERS, Http2Targets, STREAM_HEADER,
+};
 pub(super) use self::reader::Rewritten;
 
 /// An odd byte's stand-in is this code point plus the byte.
