@@ -40,16 +40,20 @@ fn redact_value(value: &mut Value) {
 /// A list may be a command, in which only the argument before a password says that it is one.
 fn redact_arguments(items: &mut [Value]) {
     let mut previous = String::new();
+    let mut is_after_mysql = false;
     for item in items {
         let Value::String(text) = item else {
             redact_value(item);
             continue;
         };
         let option = std::mem::replace(&mut previous, text.clone());
+        let program = option.rsplit('/').next().unwrap_or_default();
+        is_after_mysql |= program.starts_with("mysql") || program.starts_with("mariadb");
         redact_in_place(text);
         let secret_start = match text.split_once('=') {
             _ if text.contains(MARKER) && !is_secret_option(&option) => None,
             _ if is_secret_option(&option) && !text.starts_with("--") => Some(0),
+            _ if is_after_mysql && text.starts_with("-p") && text != "-p" => Some("-p".len()),
             Some((name, _)) if is_secret_option(name) => Some(name.len() + 1),
             _ if matches!(option.as_str(), "-u" | "--user") => password_of_login(text),
             _ => None,
@@ -166,6 +170,13 @@ mod tests {
             "DB_PASSWORD=[redacted:password]",
         ]);
         assert_eq!(command, expected);
+    }
+
+    #[test]
+    fn the_password_that_is_joined_to_mysqls_option_is_replaced() {
+        let mut command = json!(["env", "-pa", "/usr/bin/mysql", "-P3306", "-p", "-phunter"]);
+        redact_value(&mut command);
+        assert_eq!(command, json!(["env", "-pa", "/usr/bin/mysql", "-P3306", "-p", "-p[redacted:argument]"]));
     }
 
     #[test]

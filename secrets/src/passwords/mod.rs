@@ -8,7 +8,9 @@ mod values;
 use std::ops::Range;
 
 pub use self::labels::is_secret_option;
-use self::places::{in_authorization_header, in_cookie_header, in_netrc, in_pgpass, in_url, in_user_option};
+use self::places::{
+    in_authorization_header, in_cookie_header, in_mysql_option, in_netrc, in_pgpass, in_url, in_user_option,
+};
 use self::settings::in_setting;
 use crate::builtin::Pattern;
 use crate::{Confidence, Finding, Source};
@@ -20,6 +22,7 @@ pub(crate) type Find = fn(&[u8], Range<usize>) -> Option<Finding>;
 pub(crate) const ANCHORS: &[(&str, Find)] = &[
     ("://", in_url),
     (":5432:", in_pgpass),
+    (" -p", in_mysql_option),
     (" -u ", in_user_option),
     ("--user ", in_user_option),
     ("cookie", in_cookie_header),

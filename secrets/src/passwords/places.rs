@@ -6,10 +6,13 @@ use super::values::{self, JUDGED_BYTES, SHORTEST_KEY, end_of_run, is_stand_in, i
 use super::{ASSIGNMENT, OPENING_QUOTE, SPACES, finding};
 use crate::Finding;
 use crate::builtin::Pattern;
-use crate::randomness::looks_random;
+use crate::randomness::{is_mixed_case, looks_random};
 
 static URL_USER: Pattern = Pattern::new(r#"[^\x00-\x20:/"'<>\[\\?#]{0,128}:"#);
 static URL_PASSWORD: Pattern = Pattern::new(r#"[^\x00-\x20/"'<>\\?]+@[\w\[]"#);
+/// A password in base64 that was pasted with its slashes. Digits before the first one would be a port.
+static URL_BASE64_PASSWORD: Pattern = Pattern::new(r"\d{0,8}[A-Za-z+][A-Za-z0-9+/]{14,256}={0,2}@[\w\[]");
+static MYSQL_COMMAND: Pattern = Pattern::new(r"\b(?:mysql|mariadb)[\w-]*(?: [^\n;|&]*)?$");
 static OPTION_USER: Pattern = Pattern::new(r#"["']?[\w.@+-]{1,64}:"#);
 static SCHEME: Pattern =
     Pattern::new(r"(?i)(?:bearer|basic|token|apikey|api-key|key|bot|ssws|splunk|oauth)[ +]{1,4}");
@@ -30,7 +33,9 @@ fn judged(bytes: &[u8], start: usize, is_part: fn(u8) -> bool) -> &[u8] {
 
 pub(super) fn in_url(bytes: &[u8], anchor: Range<usize>) -> Option<Finding> {
     let start = URL_USER.end_from(bytes, anchor.end)?;
-    let end = URL_PASSWORD.end_from(bytes, start)? - "@x".len();
+    let with_slashes =
+        || URL_BASE64_PASSWORD.end_from(bytes, start).filter(|end| is_mixed_case(&bytes[start..*end]));
+    let end = URL_PASSWORD.end_from(bytes, start).or_else(with_slashes)? - "@x".len();
     let password = &bytes[start..end];
     // A port, and then an address in a list.
     let is_port = password.split(|byte| b",;".contains(byte)).next()?.iter().all(u8::is_ascii_digit)
@@ -56,6 +61,17 @@ pub(super) fn in_user_option(bytes: &[u8], anchor: Range<usize>) -> Option<Findi
     let text = judged(bytes, start, values::is_in_word);
     (is_strong(text) && !is_stand_in(text))
         .then(|| finding("password", false, bytes, start..end_of_run(bytes, start, values::is_in_word)))
+}
+
+/// As in `mysql -pPASSWORD`. In upper case, the option is a port's.
+pub(super) fn in_mysql_option(bytes: &[u8], anchor: Range<usize>) -> Option<Finding> {
+    let start = anchor.end + usize::from(matches!(bytes.get(anchor.end)?, b'"' | b'\''));
+    let text = judged(bytes, start, values::is_in_word);
+    if bytes[anchor.end - 1] != b'p' || is_stand_in(text) {
+        return None;
+    }
+    MYSQL_COMMAND.find_in(bytes, anchor.start.saturating_sub(JUDGED_BYTES)..anchor.start)?;
+    Some(finding("password", false, bytes, start..end_of_run(bytes, start, values::is_in_word)))
 }
 
 pub(super) fn in_netrc(bytes: &[u8], anchor: Range<usize>) -> Option<Finding> {
