@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use outgate_brokers::storage_failed;
+use outgate_fence::Capacity;
 use outgate_policy::{Reason, Refusal, Size};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
@@ -47,7 +48,8 @@ pub(crate) struct Claim {
 }
 
 impl Disk {
-    pub(crate) fn new(quarantine: Quarantine, limit: Size) -> Arc<Self> {
+    pub(crate) fn new(quarantine: Quarantine, limit: Option<Size>) -> Arc<Self> {
+        let limit = limit.unwrap_or(Size(Capacity::current().disk_share()));
         Arc::new(Self { quarantine, limit, own: Mutex::default() })
     }
 
@@ -139,7 +141,10 @@ impl Own {
 impl Claim {
     pub(crate) fn grow(&mut self, more: u64) -> Result<(), Refusal> {
         if more > 0 && !self.disk.take(more).map_err(storage_failed)? {
-            let fix = "the operator can purge artifacts, or raise artifacts.max_disk";
+            let fix = format!(
+                "the operator can purge artifacts, or raise artifacts.max_disk from {}",
+                self.disk.limit
+            );
             let refusal = Refusal::new(Reason::QuarantineFull, "the quarantine has no room for this", fix);
             return Err(refusal.by("artifacts.max_disk"));
         }

@@ -1,5 +1,6 @@
 //! `multipart/form-data`, as `curl -F` and browsers send it. Each part is an artifact.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
@@ -11,10 +12,11 @@ use outgate_brokers::http::{self, Body};
 use outgate_policy::{Reason, Refusal};
 use serde::Serialize;
 
-use crate::index::Receipt;
-use crate::payload::Payload;
+use crate::index::{Receipt, Stored};
+use crate::payload::{Algorithm, Payload};
 use crate::receive::{Label, Sink};
 use crate::route::Query;
+use crate::s3::{self, PostFields};
 
 /// The parser keeps a preamble and part headers in memory without a limit of its own.
 const MAX_BUFFERED_BYTES: usize = 4 << 20;
@@ -22,6 +24,16 @@ const MAX_BUFFERED_BYTES: usize = 4 << 20;
 #[derive(Serialize)]
 struct Receipts {
     files: Vec<Receipt>,
+}
+
+/// Where a form was sent.
+pub(crate) struct Form<'a> {
+    pub(crate) boundary: String,
+    pub(crate) kind: &'a str,
+    /// What follows the kind.
+    pub(crate) path: &'a str,
+    pub(crate) is_for_the_bucket: bool,
+    pub(crate) url: String,
 }
 
 pub(crate) fn boundary<B>(request: &Request<B>) -> Option<String> {
@@ -36,18 +48,36 @@ pub(crate) fn boundary<B>(request: &Request<B>) -> Option<String> {
 
 impl Sink {
     /// Parts before a refused one stay stored. In a form for the bucket itself, as S3 has it, only files
-    /// are stored, and a field `key` names them.
+    /// are stored, and the fields before them say how.
     pub(crate) async fn receive_form(
         &self,
         request: Request<Incoming>,
-        boundary: String,
-        kind: &str,
-        path: &str,
-        is_in_a_bucket: bool,
+        form: Form<'_>,
     ) -> Result<Response<Body>, Refusal> {
-        let is_for_the_bucket =
-            is_in_a_bucket && path.is_empty() && request.uri().path() != format!("/{kind}/");
-        let (body, buffered, mut key) = (request.into_body(), AtomicUsize::new(0), None);
+        let mut fields = PostFields::default();
+        match self.receive_parts(request.into_body(), &form, &mut fields).await {
+            Ok(files) => Ok(match &files[..] {
+                [.., last] if fields.is_for_s3() => fields.answer(last, &form.url),
+                [only] => http::json(StatusCode::CREATED, "application/json", &only.receipt()),
+                _ => {
+                    let files = files.iter().map(|stored| stored.receipt()).collect();
+                    http::json(StatusCode::CREATED, "application/json", &Receipts { files })
+                }
+            }),
+            Err(refusal) if fields.is_for_s3() => Ok(crate::closing(s3::refusal(&refusal))),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    /// Stores at least one file, or fails.
+    async fn receive_parts(
+        &self,
+        body: Incoming,
+        form: &Form<'_>,
+        fields: &mut PostFields,
+    ) -> Result<Vec<Arc<Stored>>, Refusal> {
+        let Form { kind, path, is_for_the_bucket, .. } = *form;
+        let buffered = AtomicUsize::new(0);
         // The parser takes a body whose end comes with its first chunk for one that was cut short.
         let pause_before_the_end = futures_util::stream::iter([Ok(Bytes::new())]);
         let bounded = http::chunks(body, self.sandbox.limits().body_timeout)
@@ -61,38 +91,39 @@ impl Sink {
                     false => Ok(chunk),
                 }
             });
-        let mut form = multer::Multipart::new(bounded, boundary);
+        let mut parts = multer::Multipart::new(bounded, &form.boundary);
 
         let label = |name: &str| Label::plain(kind.to_owned(), name.to_owned());
-        let (mut files, mut is_taken) = (Vec::new(), false);
-        while let Some(part) =
-            form.next_field().await.map_err(|error| self.refuse(&label(path), refusal(error)))?
-        {
+        let refuse = |refusal| self.refuse(&label(path), refusal);
+        let mut files = Vec::new();
+        let mut is_taken = false;
+        while let Some(part) = parts.next_field().await.map_err(refusal).map_err(refuse)? {
             let file_name = part.file_name().filter(|name| !name.is_empty());
-            if is_for_the_bucket && file_name.is_none() && part.name() != Some("file") {
-                if part.name().is_some_and(|name| name.eq_ignore_ascii_case("key")) {
-                    let bytes =
-                        part.bytes().await.map_err(|error| self.refuse(&label(path), refusal(error)))?;
-                    key = Some(String::from_utf8_lossy(&bytes).into_owned());
-                }
+            let field_name = part.name().unwrap_or_default().to_owned();
+            // Some clients give every field a file name, so S3's own are told by their names too.
+            let is_a_file =
+                field_name.eq_ignore_ascii_case("file") || (file_name.is_some() && file_name != part.name());
+            if is_for_the_bucket && !is_a_file && (file_name.is_none() || PostFields::knows(&field_name)) {
+                let value = part.bytes().await.map_err(refusal).map_err(refuse)?;
+                fields.add(&field_name, &value).map_err(refuse)?;
                 continue;
             }
-            let name = match &key {
-                Some(key) => key.replacen("${filename}", file_name.unwrap_or_default(), 1),
-                None => part_name(path, file_name, part.name(), is_taken),
+            let (label, checksums) = match fields.is_for_s3() {
+                true => fields.describe(kind, file_name.unwrap_or_default()).map_err(refuse)?,
+                false => (label(&part_name(path, file_name, part.name(), is_taken)), Vec::new()),
             };
-            is_taken |= name == path;
+            is_taken |= label.name == path;
             let chunks = part
                 .map_err(refusal)
                 .inspect_ok(|chunk| _ = buffered.fetch_sub(chunk.len().min(buffered.load(Relaxed)), Relaxed));
-            files.push(self.receive(&label(&name), Payload::bare(chunks)).await?.0.receipt());
+            let mut payload = Payload::bare(chunks).claiming(checksums);
+            if fields.is_for_s3() {
+                payload = payload.also(Algorithm::Md5);
+            }
+            files.push(self.receive(&label, payload).await?.0);
             buffered.store(0, Relaxed);
         }
-        match &files[..] {
-            [] => Err(self.refuse(&label(path), malformed("it has no file"))),
-            [only] => Ok(http::json(StatusCode::CREATED, "application/json", only)),
-            _ => Ok(http::json(StatusCode::CREATED, "application/json", &Receipts { files })),
-        }
+        if files.is_empty() { Err(refuse(malformed("it has no file"))) } else { Ok(files) }
     }
 }
 

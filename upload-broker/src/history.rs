@@ -9,12 +9,16 @@ use outgate_trace::{Event, Outcome, SandboxId};
 
 use crate::artifact::{END_EVENT, entries};
 use crate::index::{Index, Stored, stand_in_etag};
+use crate::payload::ObjectChecksum;
 use crate::quota::Usage;
 use crate::receive::Label;
 use crate::unfinished::{BEGIN_EVENT, DROP_EVENT, PART_STORED, Part};
 use crate::{Artifact, Quarantine};
 
 pub(crate) const RELABEL_EVENT: &str = "upload.relabel";
+/// A folder marker was made, or with the reason [`REMOVED`], deleted.
+pub(crate) const FOLDER_EVENT: &str = "upload.folder";
+pub(crate) const REMOVED: &str = "removed";
 
 #[derive(Default)]
 pub struct History {
@@ -38,6 +42,9 @@ pub fn charged_bytes(event: &Event) -> u64 {
         None if event.event == RELABEL_EVENT && event.outcome == Outcome::Allow => {
             Label::from_event(event).metadata.bytes()
         }
+        None if event.event == FOLDER_EVENT && event.outcome == Outcome::Allow && event.reason != REMOVED => {
+            Label::from_event(event).bytes()
+        }
         None => 0,
     }
 }
@@ -50,13 +57,23 @@ impl History {
             let label = Label::from_event(event);
             self.spent = self.spent.plus(Usage::file(charged_bytes(event)));
             self.digests.insert(sha256.clone());
-            self.index.insert(Arc::new(Stored { label, size, sha256, etag, time }), upload);
+            let checksum = event.detail.get("checksum").and_then(ObjectChecksum::from_detail);
+            let stored = Stored { label, size, sha256, etag, time, checksum, is_folder_marker: false };
+            self.index.insert(Arc::new(stored), upload);
             upload.map(|id| self.unfinished.remove(id));
         }
         match (event.event.as_str(), upload) {
             (RELABEL_EVENT, _) if is_allowed => {
                 self.spent = self.spent.plus(Usage::bytes(charged_bytes(event)));
                 self.index.relabel(Label::from_event(event));
+            }
+            (FOLDER_EVENT, _) if is_allowed && event.reason == REMOVED => {
+                self.index.remove_folder_marker(&Label::from_event(event));
+            }
+            (FOLDER_EVENT, _) if is_allowed => {
+                self.spent = self.spent.plus(Usage::bytes(charged_bytes(event)));
+                let marker = Stored::folder_marker(Label::from_event(event), event.time.clone());
+                self.index.insert(Arc::new(marker), None);
             }
             (BEGIN_EVENT, Some(id)) if is_allowed => {
                 let (label, time) = (Label::from_event(event), event.time.clone());

@@ -4,9 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound;
 use std::sync::Arc;
 
+use outgate_trace::sha256_hex;
 use serde::Serialize;
 
+use crate::payload::ObjectChecksum;
 use crate::receive::Label;
+
+const MD5_OF_NOTHING: &str = "d41d8cd98f00b204e9800998ecf8427e";
 
 #[derive(Debug, Clone)]
 pub(crate) struct Stored {
@@ -16,6 +20,9 @@ pub(crate) struct Stored {
     /// Without its quotes.
     pub(crate) etag: String,
     pub(crate) time: String,
+    pub(crate) checksum: Option<ObjectChecksum>,
+    /// Whether it is an S3 client's empty stand-in for a folder, which has no file and is no artifact.
+    pub(crate) is_folder_marker: bool,
 }
 
 /// The same whether or not the bytes were here before.
@@ -31,9 +38,16 @@ pub(crate) struct Index {
     by_kind: HashMap<String, BTreeMap<String, Arc<Stored>>>,
     /// By upload ID, for a client that didn't hear the answer and completes again.
     completed: HashMap<String, Arc<Stored>>,
+    /// How many of those in `by_kind` are folder markers.
+    pub(crate) folder_markers: usize,
 }
 
 impl Stored {
+    pub(crate) fn folder_marker(label: Label, time: String) -> Self {
+        let etag = MD5_OF_NOTHING.to_owned();
+        Self { label, size: 0, sha256: sha256_hex(b""), etag, time, checksum: None, is_folder_marker: true }
+    }
+
     pub(crate) fn receipt(&self) -> Receipt {
         Receipt { name: self.label.name.clone(), size: self.size, sha256: self.sha256.clone() }
     }
@@ -51,7 +65,19 @@ pub(crate) fn stand_in_etag(sha256: &str) -> String {
 impl Index {
     pub(crate) fn insert(&mut self, stored: Arc<Stored>, upload: Option<&str>) {
         self.completed.extend(upload.map(|id| (id.to_owned(), stored.clone())));
+        self.remove_folder_marker(&stored.label);
+        self.folder_markers += usize::from(stored.is_folder_marker);
         self.by_kind.entry(stored.label.kind.clone()).or_default().insert(stored.label.name.clone(), stored);
+    }
+
+    /// Leaves anything but a marker where it is.
+    pub(crate) fn remove_folder_marker(&mut self, label: &Label) {
+        if let Some(names) = self.by_kind.get_mut(&label.kind)
+            && names.get(&label.name).is_some_and(|known| known.is_folder_marker)
+        {
+            names.remove(&label.name);
+            self.folder_markers -= 1;
+        }
     }
 
     /// Replaces the metadata of the upload that `label` names.

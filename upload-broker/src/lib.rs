@@ -1,6 +1,7 @@
 //! The write-only sink. An upload is stored under its digest, so its name is only ever a label.
 
 mod artifact;
+mod condition;
 mod disk;
 mod form;
 mod history;
@@ -26,6 +27,7 @@ use outgate_trace::{Entry, Event, Role};
 use parking_lot::Mutex;
 
 pub use crate::artifact::{Artifact, Quarantine};
+use crate::form::Form;
 use crate::history::History;
 pub use crate::history::charged_bytes;
 use crate::receive::{Label, Sink};
@@ -117,25 +119,27 @@ impl UploadBroker {
         if refusal.reason == Reason::WriteOnly {
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("PUT, POST"));
         }
-        // The body may be unread, and a client must not send its next request into the rest of it.
-        if has_body {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        }
-        response
+        if has_body { closing(response) } else { response }
     }
 
     /// A refusal has been recorded by the time it is returned.
     async fn handle(&self, request: Request<Incoming>, scheme: Scheme) -> Result<Response<Body>, Refusal> {
         let path = route::decoded_path(&request);
         let refuse = |refusal| self.sandbox.refuse(Entry::new(REQUEST_EVENT, &path), refusal);
-        let host = http::target_of(&request, scheme, None).map_err(refuse)?.destination.host;
+        let destination = http::target_of(&request, scheme, None).map_err(refuse)?.destination;
         let sink = self.sink.as_ref().map_err(|refusal| refuse(refusal.clone()))?;
-        let route = Route::of(&request, &path, self.sandbox.profile.kind_at(&host), sink).map_err(refuse)?;
+        let route = Route::of(&request, &path, self.sandbox.profile.kind_at(&destination.host), sink)
+            .map_err(refuse)?;
 
         let is_in_a_bucket = matches!(route, Route::Bucket { .. });
         let (kind, name) = match (route, form::boundary(&request)) {
             (Route::Plain { kind, name } | Route::Bucket { kind, key: name }, Some(boundary)) => {
-                return sink.receive_form(request, boundary, &kind, &name, is_in_a_bucket).await;
+                let sent_to = request.uri().path();
+                // `/KIND/` is a prefix for the parts' own names.
+                let is_for_the_bucket = is_in_a_bucket && name.is_empty() && sent_to != format!("/{kind}/");
+                let url = format!("{scheme}://{}{sent_to}", destination.authority(scheme));
+                let form = Form { boundary, kind: &kind, path: &name, is_for_the_bucket, url };
+                return sink.receive_form(request, form).await;
             }
             (Route::Bucket { kind, key }, None) => return s3::serve(sink, request, kind, key).await,
             (Route::Buckets, _) => return s3::list_buckets(sink),
@@ -147,6 +151,12 @@ impl UploadBroker {
         let stored = sink.receive_request(Label::plain(kind, name), request).await?;
         Ok(http::json(StatusCode::CREATED, "application/json", &stored.receipt()))
     }
+}
+
+/// For a request whose body may be unread. A client must not send its next request into the rest of it.
+fn closing(mut response: Response<Body>) -> Response<Body> {
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    response
 }
 
 fn is_upload(method: &Method) -> bool {

@@ -2,12 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use hyper::header::{
+    CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_LANGUAGE, CONTENT_TYPE, EXPIRES, HeaderMap,
+    HeaderName, HeaderValue,
+};
 use outgate_policy::{Reason, Refusal, Uploads};
 use outgate_trace::{Event, redact};
 use serde_json::Value;
 
 const PREFIX: &str = "x-amz-meta-";
+/// The headers that S3 keeps with an object, beside the user's own.
+const STANDARD: [HeaderName; 6] =
+    [CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_LANGUAGE, CONTENT_TYPE, EXPIRES];
 
 /// By header. The trace is where it is kept, so it is redacted like the trace.
 #[derive(Debug, Clone, Default)]
@@ -15,11 +21,22 @@ pub(crate) struct Metadata(BTreeMap<String, String>);
 
 impl Metadata {
     pub(crate) fn from_headers(headers: &HeaderMap) -> Result<Self, Refusal> {
-        let kept =
-            headers.iter().filter(|(name, _)| *name == CONTENT_TYPE || name.as_str().starts_with(PREFIX));
         let text = |bytes: &[u8]| redact(&String::from_utf8_lossy(bytes)).into_owned();
-        let metadata =
-            Self(kept.map(|(name, value)| (text(name.as_ref()), text(value.as_bytes()))).collect());
+        let mut metadata = Self::default();
+        for name in headers.keys().filter(|name| STANDARD.contains(name) || name.as_str().starts_with(PREFIX))
+        {
+            let values: Vec<_> = headers.get_all(name).iter().map(|value| text(value.as_bytes())).collect();
+            let mut value = values.join(",");
+            if name == CONTENT_ENCODING {
+                // That coding is the request's framing, which has been taken off.
+                let codings = value.split(',').filter(|coding| coding.trim() != "aws-chunked");
+                value = codings.collect::<Vec<_>>().join(",").trim().to_owned();
+                if value.is_empty() {
+                    continue;
+                }
+            }
+            metadata.0.insert(text(name.as_ref()), value);
+        }
         if metadata.bytes() > Uploads::MAX_METADATA_BYTES as u64 {
             let message = format!("an upload may have {} bytes of metadata", Uploads::MAX_METADATA_BYTES);
             return Err(Refusal::new(Reason::MetadataTooLarge, message, "put the rest in a file"));

@@ -18,11 +18,12 @@ use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
 use crate::artifact::{END_EVENT, STORED, make_folder};
+use crate::condition::Condition;
 use crate::disk::{Claim, Disk};
 use crate::history::History;
 use crate::index::{Index, Stored, stand_in_etag};
 use crate::metadata::Metadata;
-use crate::payload::{self, Algorithm, Payload, Sums};
+use crate::payload::{self, Algorithm, ChecksumChoice, Payload, Sums};
 use crate::quota::{Quota, Share, Usage};
 use crate::unfinished::Unfinished;
 use crate::{Quarantine, REQUEST_EVENT, UploadBroker};
@@ -48,8 +49,8 @@ pub(crate) struct Label {
     pub(crate) kind: String,
     pub(crate) name: String,
     pub(crate) metadata: Metadata,
-    /// `If-None-Match: *`
-    pub(crate) must_be_new: bool,
+    pub(crate) condition: Condition,
+    pub(crate) checksum: Option<ChecksumChoice>,
 }
 
 /// What a file or a part has of the caps so far.
@@ -72,12 +73,13 @@ impl Label {
         let is_sure =
             |finding: &Finding| finding.confidence == Confidence::High && finding.fingerprint().is_some();
         let name = Detector::builtin().redact_where(&name, is_sure).into_owned();
-        Self { kind, name, metadata: Metadata::default(), must_be_new: false }
+        Self { kind, name, metadata: Metadata::default(), condition: Condition::default(), checksum: None }
     }
 
     pub(crate) fn from_event(event: &Event) -> Self {
         let kind = event.text("kind").unwrap_or(DEFAULT_KIND).to_owned();
-        Self { metadata: Metadata::from_event(event), ..Self::plain(kind, event.target.clone()) }
+        let checksum = event.detail.get("checksum").and_then(ChecksumChoice::from_detail);
+        Self { metadata: Metadata::from_event(event), checksum, ..Self::plain(kind, event.target.clone()) }
     }
 
     /// It leaves the sandbox as surely as the contents do.
@@ -165,12 +167,8 @@ impl Sink {
         self.sandbox.refuse(label.entry(REQUEST_EVENT), refusal)
     }
 
-    fn check_not_taken(&self, label: &Label) -> Result<(), Refusal> {
-        if label.must_be_new && self.index.lock().find(&label.kind, &label.name).is_some() {
-            let fix = "use another name, or leave out If-None-Match";
-            return Err(Refusal::new(Reason::NameTaken, "the sandbox has uploaded this name before", fix));
-        }
-        Ok(())
+    fn check_condition(&self, label: &Label) -> Result<(), Refusal> {
+        label.condition.check(self.index.lock().find(&label.kind, &label.name).as_deref())
     }
 
     pub(crate) fn room(&self, usage: Usage) -> Result<Room, Refusal> {
@@ -210,7 +208,7 @@ impl Sink {
     ) -> Result<(Arc<Stored>, Sums), Refusal> {
         let grow = |room: &mut Room, size| room.grow_to(size, |size| self.quota.check_file_size(size));
         let admit = || {
-            label.check().and_then(|()| self.check_not_taken(label))?;
+            label.check().and_then(|()| self.check_condition(label))?;
             let mut room = self.room(Usage::file(label.bytes()))?;
             grow(&mut room, payload.declared_size().unwrap_or(0)).map(|()| room)
         };
@@ -218,12 +216,17 @@ impl Sink {
         let permit = self.permit(label.entry(REQUEST_EVENT))?;
 
         let folder = self.quarantine.files(&self.sandbox.id);
+        let payload =
+            label.checksum.into_iter().fold(payload, |payload, choice| payload.also(choice.algorithm));
         let staged =
             stage(&folder, payload.also(Algorithm::Sha256), &permit, |size| grow(&mut room, size)).await;
         let Whole { file, size, sums } = staged.map_err(|refusal| permit.fail(refusal))?;
         let sha256 = sums.hex(Algorithm::Sha256).unwrap_or_default();
         let etag = sums.hex(Algorithm::Md5).unwrap_or_else(|| stand_in_etag(&sha256));
-        let stored = Stored { label: label.clone(), size, sha256, etag, time: timestamp(SystemTime::now()) };
+        let checksum = label.checksum.and_then(|choice| choice.compute(&sums, &[]));
+        let time = timestamp(SystemTime::now());
+        let stored =
+            Stored { label: label.clone(), size, sha256, etag, time, checksum, is_folder_marker: false };
         // Nothing from here on awaits, so a client that goes can't part a file from its event.
         block_in_place(|| {
             let stored = self.commit(file, stored, None, &permit)?;
@@ -244,12 +247,15 @@ impl Sink {
         let failed = |error| permit.fail(storage_failed(error));
         file.sync().map_err(failed)?;
         let _alone = self.quarantine.lock(&self.sandbox.id).map_err(failed)?;
-        let Stored { label, size, sha256, etag, .. } = &stored;
-        self.check_not_taken(label).map_err(|refusal| permit.fail(refusal))?;
+        let Stored { label, size, sha256, etag, checksum, .. } = &stored;
+        self.check_condition(label).map_err(|refusal| permit.fail(refusal))?;
         permit.note("kind", label.kind.as_str());
         permit.note("size", *size);
         permit.note("sha256", sha256.as_str());
         permit.note("etag", etag.as_str());
+        if let Some(checksum) = checksum {
+            permit.note("checksum", checksum.to_detail());
+        }
         if label.metadata.bytes() > 0 {
             permit.note("metadata", label.metadata.to_detail());
         }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use outgate_fence::{Channel, Needs};
+use outgate_fence::{Channel, MemoryLimit, Needs};
 use outgate_policy::{Place, Policy};
 use rustix::process::Signal;
 use serde::Serialize;
@@ -14,7 +14,7 @@ use crate::release::{bucket, folder};
 use crate::scan::{Contents, Scanner};
 use crate::{Answer, Brief, Parcel, ScanJob};
 
-const MAX_SCAN_MEMORY: u64 = 1 << 30;
+const MAX_SCAN_MEMORY: MemoryLimit = MemoryLimit { bytes: 1 << 30, parts: 4 };
 /// So that a scan never slows a broker.
 const SCAN_NICENESS: i32 = 10;
 

@@ -108,6 +108,28 @@ boto3.client('s3', endpoint_url='https://upload.outgate.internal', config=c.Conf
     assert_eq!(artifacts(&world).len(), 14, "{:?}", columns(&world, "kind name"));
 }
 
+#[test]
+#[ignore = "needs user namespaces, curl, the AWS CLI, boto3 and rclone"]
+fn what_clients_do_to_keep_house_leaves_no_artifact_and_no_refusal() {
+    let world = World::new();
+    world.set_policy("[upload]");
+    let script = r#"
+        mkdir -p tree/empty tree/full; echo hello > tree/full/file
+        export RCLONE_S3_DIRECTORY_MARKERS=true
+        rclone sync --create-empty-src-dirs tree outgate:diffs; rclone lsf outgate:diffs | grep -x empty/
+        rmdir tree/empty; rclone sync --create-empty-src-dirs tree outgate:diffs; ! rclone lsf outgate:diffs | grep empty
+        aws s3api put-object --bucket diffs --key made/; aws s3 rm --recursive s3://diffs/made/; aws s3 rm s3://diffs/never
+        aws s3api get-bucket-versioning --bucket diffs; aws s3api get-object-acl --bucket diffs --key full/file | grep FULL_CONTROL
+        aws s3api list-object-versions --bucket diffs | grep full/file
+        form=$(python3.12 -c "import boto3
+made = boto3.client('s3').generate_presigned_post('diffs', 'posted')
+print(*(f'--form-string {name}={value}' for name, value in made['fields'].items()), made['url'])")
+        [ "$(curl -s -w '%{http_code}' $form -F file=@tree/full/file)" = 204 ]"#;
+    with_tools(&world).run(&format!("set -e; {script}")).exits(0);
+    assert_eq!(columns(&world, "name"), ["full/file", "posted"]);
+    assert_eq!(world.events(UPLOAD).iter().find(|event| event["outcome"] != "allow"), None);
+}
+
 /// SeaweedFS listens on a port, and on the one 10,000 above it.
 fn free_port() -> u16 {
     let is_free = |port: &u16| {

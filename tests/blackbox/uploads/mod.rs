@@ -1,6 +1,7 @@
 //! The upload broker and `artifacts`.
 
 mod clients;
+mod conformance;
 mod multipart;
 mod plain;
 mod release;

@@ -13,7 +13,7 @@ fn parts_are_joined_in_order_and_a_key_across_two_is_found() {
     let (stale, unused) = (upload.part(&up, 1, "first try"), upload.part(&up, 9, "unused"));
     let padded = format!("<C><Part>{}</Part></C>", "<a/>".repeat(2000));
     for list in [padded, "<a>".repeat(9), format!("<C>{second}")] {
-        assert!(upload.ask(&up, "POST", "", list).text().contains("not a list of parts"));
+        assert!(upload.ask(&up, "POST", "", list).text().contains("MalformedXML"));
     }
     let first = upload.part(&up, 1, format!("key = {}", &token[..20]));
     assert_eq!(elements(&upload.ask(&up, "GET", "", ""), "PartNumber"), ["1", "7", "9"]);

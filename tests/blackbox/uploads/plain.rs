@@ -209,10 +209,10 @@ fn a_form_for_a_bucket_is_read_as_s3_does() {
     };
     let fields =
         [part("\"key\"", "a/${filename}"), part("\"policy\"", "e30="), part("\"file\"; filename=\"b\"", "x")];
-    assert_eq!(up.raw("upload", form("/diffs", &(fields.concat() + "--B--\r\n"))).status, 201);
+    assert_eq!(up.raw("upload", form("/diffs", &(fields.concat() + "--B--\r\n"))).status, 204);
     assert!(up.raw("upload", form("/diffs/mail?uploads", "")).text().contains("<UploadId>"));
     let by_host = form("/", &(fields.concat() + "--B--\r\n"))
         .replace("Host: x", "Host: downloads.upload.outgate.internal");
-    assert_eq!(up.raw("upload", by_host).status, 201);
+    assert_eq!(up.raw("upload", by_host).status, 204);
     assert_eq!(columns(&world, "kind name size"), ["diffs a/b 1", "downloads a/b 1"]);
 }

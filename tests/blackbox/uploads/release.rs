@@ -157,6 +157,7 @@ fn a_bucket_that_fails_is_tried_again_and_no_broker_holds_its_keys() {
         (sent.body, sent.headers["content-type"].to_str().unwrap()),
         (b"+ok".to_vec(), "application/octet-stream")
     );
+    assert!(sent.headers.contains_key("x-amz-checksum-sha256"), "a bucket with Object Lock needs it");
     assert!(!world.has_kept("release-key-secret"));
     let started = world.events("control").into_iter().find(|event| event["target"] == UPLOAD).unwrap();
     assert_eq!(started["detail"]["confinement"]["dials"], false);
@@ -185,4 +186,49 @@ fn a_run_neither_sees_its_releases_nor_steers_them_with_a_link() {
         .exits(2)
         .says("is a link");
     assert!(!user.home().join("authorized_keys").exists());
+}
+
+#[test]
+fn a_web_identity_token_is_read_anew_and_exchanged_for_keys() {
+    let world = World::new();
+    let keys = "<AccessKeyId>lent-id</AccessKeyId><SecretAccessKey>lent-secret</SecretAccessKey><SessionToken>lent-token</SessionToken>";
+    let result = format!(
+        "<AssumeRoleWithWebIdentityResult><Credentials>{keys}</Credentials></AssumeRoleWithWebIdentityResult>"
+    );
+    world.origin.serve(
+        "/",
+        Reply::ok(format!("<AssumeRoleWithWebIdentityResponse>{result}</AssumeRoleWithWebIdentityResponse>")),
+    );
+    let expired = "<ErrorResponse><Error><Code>ExpiredTokenException</Code><Message>first.token.of.the.pod</Message></Error></ErrorResponse>";
+    world.origin.serve_once("/", Reply { status: 400, ..Reply::ok(expired) });
+    world
+        .origin
+        .serve(&format!("/kept/box/diffs/{}/a", sha256_hex(b"+ok")), Reply::ok("").with("etag", "\"1\""));
+    world.write("token", "first.token.of.the.pod");
+    let destination =
+        "endpoint = 'https://ok.test'\nbucket = 'kept'\nweb_identity_token = 'pod'\nrole_arn = 'arn:role/a'";
+    let up = world.up(&format!(
+        "[upload]\nauto_release = {{ diffs = 'archive' }}\n[credentials.pod]\nfrom_file = 'token'\n[artifacts.destinations.archive]\n{destination}"
+    ));
+    up.put("/diffs/a", b"+ok");
+    assert!(world.event("control", "release-failed")["detail"].to_string().contains("ExpiredTokenException"));
+    world.event("control", "released");
+    world.write("token", "second.token.of.the.pod");
+    eventually("the rotation", || {
+        world.events("control").into_iter().find(|event| event["event"] == "credential.rotate")
+    });
+    up.put("/diffs/a", b"+ok");
+    let [.., exchange, put] = &eventually("the second release", || {
+        Some(world.origin.requests()).filter(|sent| sent.len() == 5)
+    })[..] else {
+        panic!()
+    };
+    let form = String::from_utf8_lossy(&exchange.body);
+    assert!(
+        form.contains("RoleArn=arn%3Arole%2Fa") && form.ends_with("WebIdentityToken=second.token.of.the.pod"),
+        "{form}"
+    );
+    assert!(put.headers["authorization"].to_str().unwrap().contains("Credential=lent-id/"));
+    assert_eq!(put.headers["x-amz-security-token"], "lent-token");
+    assert!(!world.has_kept("token.of.the.pod") && !world.has_kept("lent-secret"));
 }

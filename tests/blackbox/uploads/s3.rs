@@ -137,8 +137,9 @@ fn a_sandbox_sees_its_own_metadata_and_nothing_else() {
     assert_eq!(upload.try_part(&neighbour, 1, "x").reason(), "no-such-upload");
     assert_eq!(s3(&up, lines[0], "", "").header("content-length"), Some("8"));
     for method in ["GET", "DELETE"] {
-        let own = answer(&up, &format!("{method} /artifacts/mine"));
-        assert!(own.contains("write-only") && own == answer(&up, &format!("{method} /artifacts/nothing")));
+        let line = format!("{method} /artifacts/mine");
+        assert!(answer(&up, &line).contains("write-only"));
+        assert_eq!(answer(&neighbour, &line), answer(&neighbour, &format!("{method} /artifacts/nothing")));
     }
     assert!(!world.has_kept(&token()));
 }

@@ -61,6 +61,11 @@ impl Algorithm {
         NAMES.iter().find(|(known, _)| *known == self).map_or("", |(_, name)| name)
     }
 
+    /// The name of its element in S3's documents.
+    pub(crate) fn element(self) -> String {
+        format!("Checksum{}", self.name().to_uppercase())
+    }
+
     pub(crate) fn mismatch(self) -> Refusal {
         let message = format!("what arrived doesn't match its {} checksum, and was not kept", self.name());
         Refusal::new(Reason::ChecksumMismatch, message, "send it again")
@@ -144,6 +149,10 @@ impl Summing {
 impl Sums {
     pub(crate) fn get(&self, algorithm: Algorithm) -> Option<&[u8]> {
         self.0.iter().find(|(known, _)| *known == algorithm).map(|(_, sum)| &sum[..])
+    }
+
+    pub(crate) fn algorithms(&self) -> impl Iterator<Item = Algorithm> {
+        self.0.iter().map(|(algorithm, _)| *algorithm)
     }
 
     pub(crate) fn hex(&self, algorithm: Algorithm) -> Option<String> {

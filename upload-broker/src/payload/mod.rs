@@ -4,10 +4,13 @@ mod checksum;
 mod chunked;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+mod object_checksum;
 
 use std::pin::Pin;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use hyper::Request;
@@ -18,6 +21,10 @@ use outgate_policy::{Reason, Refusal};
 
 pub(crate) use self::checksum::{Algorithm, HEADER_PREFIX, Summing, Sums};
 use self::chunked::Decoder;
+pub(crate) use self::object_checksum::{ChecksumChoice, ObjectChecksum};
+
+/// The message of a refusal that S3 has a code of its own for.
+pub(crate) const NOT_A_DIGEST: &str = "Content-MD5 is not an MD5 digest in base64";
 
 pub(crate) struct Payload<S> {
     chunks: Pin<Box<S>>,
@@ -54,6 +61,13 @@ pub(crate) fn of_request(
     };
 
     payload.claimed = checksums_in(&head.headers)?;
+    let is_a_digest = |sum: &str| {
+        STANDARD.decode(sum).is_ok_and(|bytes| bytes.len() == 16)
+            || (sum.len() == 32 && hex::decode(sum).is_ok())
+    };
+    if !header("content-md5").is_none_or(is_a_digest) {
+        return Err(Refusal::new(Reason::ChecksumMismatch, NOT_A_DIGEST, "send the right one, or none"));
+    }
     payload.claimed.extend(header("content-md5").map(|sum| (Algorithm::Md5, sum.to_owned())));
     let signed = signed.filter(|signed| !is_framed && *signed != "UNSIGNED-PAYLOAD");
     payload.claimed.extend(signed.map(|sum| (Algorithm::Sha256, sum.to_owned())));
@@ -94,6 +108,13 @@ impl<S: Stream<Item = Result<Bytes, Refusal>>> Payload<S> {
 
     pub(crate) fn also(mut self, algorithm: Algorithm) -> Self {
         self.summing.add(algorithm);
+        self
+    }
+
+    /// Adds checksums that the contents must have.
+    pub(crate) fn claiming(mut self, checksums: Vec<(Algorithm, String)>) -> Self {
+        checksums.iter().for_each(|(algorithm, _)| self.summing.add(*algorithm));
+        self.claimed.extend(checksums);
         self
     }
 

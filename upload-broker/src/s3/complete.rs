@@ -12,24 +12,23 @@ use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Frame, Incoming};
 use hyper::{Request, Response};
-use outgate_brokers::http::{self, Body};
+use outgate_brokers::http::Body;
 use outgate_brokers::{Permit, storage_failed};
-use outgate_policy::{Reason, Refusal};
+use outgate_policy::{Reason, Refusal, UPLOAD_NAME};
 use outgate_trace::timestamp;
 use quick_xml::Reader;
 use quick_xml::events::Event;
 use tokio::time::timeout;
 
-use super::xml::{self, Xml};
-use super::{Answer, object};
+use super::xml::{self, MALFORMED, OUT_OF_ORDER, Xml};
+use super::{Answer, read_document};
 use crate::REQUEST_EVENT;
+use crate::condition::Condition;
 use crate::index::Stored;
-use crate::payload::{self, Algorithm, Summing, Sums};
+use crate::payload::{self, Algorithm, ChecksumChoice, Summing, Sums};
 use crate::receive::{Label, Sink, Whole, create_in};
 use crate::unfinished::{Contents, Part, Upload, no_such_upload};
 
-/// 10,000 parts, each with its ETag and a SHA-512.
-const MAX_LIST_BYTES: usize = 3 << 20;
 const MAX_LISTED_PART_BYTES: usize = 4096;
 /// Clients give up on a silent server after a minute, and joining a large file can take longer.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -40,7 +39,7 @@ struct Order {
     list: Vec<u8>,
     checksums: Vec<(Algorithm, String)>,
     size: Option<String>,
-    must_be_new: bool,
+    condition: Condition,
 }
 
 type Joining = BoxFuture<'static, Result<Arc<Stored>, Refusal>>;
@@ -91,10 +90,13 @@ fn answer_slowly(joining: Joining) -> Response<Body> {
 }
 
 fn result(stored: &Stored) -> Xml {
+    let Label { kind, name, .. } = &stored.label;
     Xml::default()
-        .text("Bucket", &stored.label.kind)
-        .text("Key", &stored.label.name)
+        .text("Location", format!("http://{UPLOAD_NAME}/{kind}/{}", super::list::encode_key(name)))
+        .text("Bucket", kind)
+        .text("Key", name)
         .text("ETag", stored.quoted_etag())
+        .checksum(stored)
 }
 
 /// The same answer again, for an upload that is complete already.
@@ -108,20 +110,14 @@ fn repeat(sink: &Sink, label: &Label, id: &str) -> Result<Arc<Stored>, Refusal> 
 
 async fn read_order(sink: &Sink, request: Request<Incoming>) -> Result<Order, Refusal> {
     let (head, body) = request.into_parts();
-    let (mut chunks, mut list) =
-        (std::pin::pin!(http::chunks(body, sink.sandbox.limits().body_timeout)), Vec::new());
-    while let Some(chunk) = chunks.next().await.transpose()? {
-        if list.len() + chunk.len() > MAX_LIST_BYTES {
-            return Err(invalid("the list of parts is over 3 MiB".to_owned()));
-        }
-        list.extend(chunk);
-    }
+    let list = read_document(sink, body).await?;
+    let list = list.ok_or_else(|| invalid("the list of parts is over 3 MiB".to_owned()))?;
     let size = payload::text(&head.headers, "x-amz-mp-object-size").map(str::to_owned);
     Ok(Order {
         list,
         checksums: payload::checksums_in(&head.headers)?,
         size,
-        must_be_new: object::must_be_new(&head.headers)?,
+        condition: Condition::from_headers(&head.headers),
     })
 }
 
@@ -147,16 +143,20 @@ fn finish(
     permit.note("upload", id.as_str());
     permit.note("parts", chosen.len());
 
+    let part_sums: Vec<_> = chosen.values().map(|part| &part.sums).collect();
+    let choice = label.checksum.or_else(|| implied_checksum(order, &part_sums));
     let Whole { file, size, sums } =
-        join(sink, &chosen, order, &permit).map_err(|refusal| permit.fail(refusal))?;
+        join(sink, &chosen, order, choice, &permit).map_err(|refusal| permit.fail(refusal))?;
     let of_parts =
         Sums::composite(Algorithm::Md5, chosen.values().map(|part| &part.sums)).unwrap_or_default();
     let stored = Stored {
-        label: Label { must_be_new: order.must_be_new, ..label.clone() },
+        label: Label { condition: order.condition.clone(), ..label.clone() },
         size,
         sha256: sums.hex(Algorithm::Sha256).unwrap_or_default(),
         etag: format!("{}-{}", of_parts.hex(Algorithm::Md5).unwrap_or_default(), chosen.len()),
         time: timestamp(SystemTime::now()),
+        checksum: choice.and_then(|choice| choice.compute(&sums, &part_sums)),
+        is_folder_marker: false,
     };
     let stored = sink.commit(file, stored, Some(id), &permit)?;
     claim.settle();
@@ -165,12 +165,24 @@ fn finish(
     flushed.map(|_| stored)
 }
 
+/// The checksum of an upload that named none at its beginning: the one that is claimed for the whole, or
+/// else the one that its parts came with.
+fn implied_checksum(order: &Order, parts: &[&Sums]) -> Option<ChecksumChoice> {
+    if let Some((algorithm, claimed)) = order.checksums.first() {
+        return Some(ChecksumChoice { algorithm: *algorithm, is_composite: claimed.contains('-') });
+    }
+    // Every part has an MD5, and a signature's SHA-256 is not one that the client chose.
+    let mut sent = parts.first()?.algorithms();
+    sent.find(|algorithm| ![Algorithm::Md5, Algorithm::Sha256].contains(algorithm))
+        .map(ChecksumChoice::usual_for_parts)
+}
+
 fn choose(held: &Contents, list: &[u8]) -> Result<BTreeMap<u16, Part>, Refusal> {
     let (mut reader, mut chosen) = (Reader::from_reader(list), BTreeMap::new());
     while let Some(fields) = next_part(&mut reader, list)? {
         let number = fields.get("PartNumber").and_then(|number| number.parse::<u16>().ok()).unwrap_or(0);
         if chosen.last_key_value().is_some_and(|(last, _)| *last >= number) {
-            return Err(invalid("the parts are not in rising order".to_owned()));
+            return Err(invalid(OUT_OF_ORDER.to_owned()));
         }
         let agrees = |part: &&Part| {
             let mut checksums =
@@ -213,13 +225,22 @@ fn next_part(reader: &mut Reader<&[u8]>, list: &[u8]) -> Result<Option<BTreeMap<
 }
 
 fn not_a_list() -> Refusal {
-    invalid("the body is not a list of parts".to_owned())
+    invalid(MALFORMED.to_owned())
 }
 
-fn join(sink: &Sink, parts: &BTreeMap<u16, Part>, order: &Order, permit: &Permit) -> Result<Whole, Refusal> {
+fn join(
+    sink: &Sink,
+    parts: &BTreeMap<u16, Part>,
+    order: &Order,
+    choice: Option<ChecksumChoice>,
+    permit: &Permit,
+) -> Result<Whole, Refusal> {
     let (mut file, mut summing) = (create_in(&sink.quarantine.files(&sink.sandbox.id))?, Summing::default());
     summing.add(Algorithm::Sha256);
     order.checksums.iter().for_each(|(algorithm, _)| summing.add(*algorithm));
+    if let Some(choice) = choice.filter(|choice| !choice.is_composite) {
+        summing.add(choice.algorithm);
+    }
     let (mut block, mut size) = (vec![0; 256 << 10], 0);
     for part in parts.values() {
         let (mut source, end) =

@@ -1,32 +1,41 @@
 //! The subset of S3 that uploading takes. Each kind is a bucket, and no contents are ever sent back.
 
 mod complete;
+mod folders;
 mod list;
 mod multipart;
 mod object;
+mod post;
+mod settings;
 mod xml;
 
 use std::sync::Arc;
 
+use futures_util::StreamExt;
 use hyper::body::Incoming;
 use hyper::header::{HeaderName, HeaderValue};
-use hyper::{Method, Request, Response};
+use hyper::{Method, Request, Response, StatusCode};
 use outgate_brokers::http::{self, Body};
 use outgate_policy::{Reason, Refusal};
 use outgate_trace::{Entry, redact};
 
 pub(crate) use self::list::list_buckets;
+pub(crate) use self::post::PostFields;
 pub(crate) use self::xml::refusal;
+use crate::index::Stored;
 use crate::payload::{Algorithm, HEADER_PREFIX, Sums};
 use crate::receive::{Label, Sink};
 use crate::route::{self, Query};
 
 type Answer = Result<Response<Body>, Refusal>;
 
-/// Any other names a feature, such as `?acl` or `?tagging`, whose body must not be taken for a file.
+/// A list of 10,000 parts, each with its ETag and a SHA-512.
+const MAX_DOCUMENT_BYTES: usize = 3 << 20;
+/// The parameters that are served. Any other names a feature, such as `?acl` or `?tagging`, whose body must not be taken for a file.
 const PARAMETERS: &str = "x-id uploads uploadId partNumber max-parts part-number-marker location \
     list-type prefix delimiter marker start-after continuation-token max-keys encoding-type fetch-owner \
-    key-marker upload-id-marker max-uploads AWSAccessKeyId Signature Expires content-type content-md5";
+    key-marker upload-id-marker max-uploads AWSAccessKeyId Signature Expires content-type content-md5 \
+    versionId version-id-marker versions";
 
 /// A refusal has been recorded by the time it is returned.
 pub(crate) async fn serve(sink: &Arc<Sink>, request: Request<Incoming>, kind: String, key: String) -> Answer {
@@ -36,13 +45,17 @@ pub(crate) async fn serve(sink: &Arc<Sink>, request: Request<Incoming>, kind: St
             || PARAMETERS.split_whitespace().any(|known| known == name)
     };
     let speaks_s3 = route::speaks_s3(&request);
-    if speaks_s3 && !query.names().all(is_known) {
-        let message = "of S3, only uploading, HEAD and listing are served";
-        return Err(
-            sink.refuse(&label, Refusal::new(Reason::NotSupported, message, "leave this request out"))
-        );
+    let is_bucket = label.name.is_empty();
+    let has = |name| query.get(name).is_some();
+    if let Some(feature) = query.names().find(|name| speaks_s3 && !is_known(name)) {
+        return match *request.method() {
+            Method::GET | Method::HEAD => settings::get(sink, &label, feature),
+            Method::POST if is_bucket && feature == "delete" => {
+                folders::delete_many(sink, label, request).await
+            }
+            _ => Err(sink.refuse(&label, not_served())),
+        };
     }
-    let (is_bucket, has) = (label.name.is_empty(), |name| query.get(name).is_some());
     let is_copy = request.headers().contains_key("x-amz-copy-source");
     match (request.method().clone(), query.get("uploadId")) {
         (Method::GET, _) if is_bucket && has("uploads") => list::list_unfinished(sink, &label.kind, &query),
@@ -54,7 +67,9 @@ pub(crate) async fn serve(sink: &Arc<Sink>, request: Request<Incoming>, kind: St
         (Method::HEAD | Method::PUT, _) if is_bucket && (speaks_s3 || request.method() == Method::HEAD) => {
             sink.record_look(&label, "HeadBucket").map(|()| empty())
         }
-        (Method::HEAD, None) => object::head(sink, &label),
+        (Method::HEAD, None) => object::head(sink, &label, request.headers(), &query),
+        (Method::GET, None) if speaks_s3 => object::get(sink, &label),
+        (Method::DELETE, None) if speaks_s3 && !is_bucket => folders::delete(sink, &label),
         (Method::PUT, None) if is_copy => object::relabel(sink, label, request.headers()),
         (Method::POST, None) if has("uploads") => multipart::begin(sink, label, request.headers()),
         (Method::PUT | Method::POST, None) if !has("partNumber") => object::put(sink, label, request).await,
@@ -75,13 +90,48 @@ impl Sink {
     }
 }
 
+fn not_served() -> Refusal {
+    let message = "of S3, only uploading, HEAD and listing are served";
+    Refusal::new(Reason::NotSupported, message, "leave this request out")
+}
+
+fn bad_argument(message: &str) -> Refusal {
+    Refusal::new(Reason::BadRequest, message, "send it as S3's API has it")
+}
+
+/// A request's whole body, or `None` if it is over [`MAX_DOCUMENT_BYTES`].
+async fn read_document(sink: &Sink, body: Incoming) -> Result<Option<Vec<u8>>, Refusal> {
+    let mut chunks = std::pin::pin!(http::chunks(body, sink.sandbox.limits().body_timeout));
+    let mut document = Vec::new();
+    while let Some(chunk) = chunks.next().await.transpose()? {
+        if document.len() + chunk.len() > MAX_DOCUMENT_BYTES {
+            return Ok(None);
+        }
+        document.extend(chunk);
+    }
+    Ok(Some(document))
+}
+
+fn with_status(status: StatusCode, mut response: Response<Body>) -> Response<Body> {
+    *response.status_mut() = status;
+    response
+}
+
 fn empty() -> Response<Body> {
     Response::new(http::full(""))
 }
 
 fn set_header(response: &mut Response<Body>, name: &str, value: &str) {
     let header = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
-    response.headers_mut().extend(header);
+    if let Some((name, value)) = header {
+        response.headers_mut().insert(name, value);
+    }
+}
+
+fn set_checksum(response: &mut Response<Body>, stored: &Stored) {
+    for (name, value) in stored.checksum.iter().flat_map(|checksum| checksum.headers()) {
+        set_header(response, &name, value);
+    }
 }
 
 /// A client passes a part's checksum from this answer to the list of parts.

@@ -10,9 +10,9 @@ use outgate_policy::{Reason, Refusal};
 use tokio::task::block_in_place;
 
 use super::xml::Xml;
-use super::{Answer, checksums_asked, echo_checksums, empty, object, set_header};
+use super::{Answer, checksums_asked, echo_checksums, empty, object, set_header, with_status};
 use crate::artifact::make_folder;
-use crate::payload::{self, Algorithm};
+use crate::payload::{self, Algorithm, ChecksumChoice, Payload};
 use crate::quota::Usage;
 use crate::receive::{Label, Sink, Whole, name_and_record, stage};
 use crate::route::Query;
@@ -22,7 +22,8 @@ use crate::{REQUEST_EVENT, random_name};
 const MAX_PART_NUMBER: u16 = 10_000;
 
 pub(super) fn begin(sink: &Sink, label: Label, headers: &HeaderMap) -> Answer {
-    let label = object::described(sink, label, headers)?;
+    let label =
+        Label { checksum: ChecksumChoice::from_headers(headers), ..object::described(sink, label, headers)? };
     let admit = || {
         label.check()?;
         make_folder(&sink.unfinished.folder).map_err(storage_failed)?;
@@ -31,10 +32,17 @@ pub(super) fn begin(sink: &Sink, label: Label, headers: &HeaderMap) -> Answer {
     let (share, id) = admit().map_err(|refusal| sink.refuse(&label, refusal))?;
     let entry =
         label.entry(BEGIN_EVENT).with("upload", id.as_str()).with("metadata", label.metadata.to_detail());
+    let entry =
+        label.checksum.into_iter().fold(entry, |entry, choice| entry.with("checksum", choice.to_detail()));
     sink.sandbox.record(entry.rule(sink.sandbox.profile.key("upload")))?;
     let answer = Xml::default().text("Bucket", &label.kind).text("Key", &label.name).text("UploadId", &id);
+    let mut response = answer.answer("InitiateMultipartUploadResult");
+    if let Some(choice) = label.checksum {
+        set_header(&mut response, "x-amz-checksum-algorithm", &choice.algorithm.name().to_uppercase());
+        set_header(&mut response, "x-amz-checksum-type", choice.kind());
+    }
     sink.unfinished.begin(id, label, share);
-    Ok(answer.answer("InitiateMultipartUploadResult"))
+    Ok(response)
 }
 
 /// A part's bytes within its upload's size. Dropping it takes them out again.
@@ -70,8 +78,12 @@ pub(super) async fn put_part(
 ) -> Answer {
     let refuse = |refusal| sink.refuse(label, refusal);
     let upload = sink.unfinished.find(id, label).map_err(refuse)?;
-    let (number, asked) = (part_number(query).map_err(refuse)?, checksums_asked(request.headers()));
+    let number = part_number(query).map_err(refuse)?;
+    let mut asked = checksums_asked(request.headers());
+    asked.extend(upload.label.checksum.map(|choice| choice.algorithm));
+    asked.dedup();
     let payload = payload::of_request(request, sink.sandbox.limits().body_timeout).map_err(refuse)?;
+    let payload = asked.iter().copied().fold(payload, Payload::also);
     let earlier =
         upload.contents.lock().await.as_ref().and_then(|held| Some(held.parts.get(&number)?.0.size));
     let mut counted = Counted { upload: &upload, bytes: 0, replaced: earlier.unwrap_or(0) };
@@ -125,7 +137,5 @@ pub(super) async fn abort(sink: &Sink, label: &Label, id: &str) -> Answer {
     }
     sink.sandbox.record(label.entry(DROP_EVENT).reason("aborted").with("upload", id))?;
     block_in_place(|| sink.unfinished.end(id, &mut contents, |_| false));
-    let mut response = empty();
-    *response.status_mut() = StatusCode::NO_CONTENT;
-    Ok(response)
+    Ok(with_status(StatusCode::NO_CONTENT, empty()))
 }

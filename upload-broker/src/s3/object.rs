@@ -1,60 +1,107 @@
-//! PutObject, HeadObject, and the one copy that is served.
+//! PutObject, HeadObject, what is left of GetObject, and the one copy that is served.
 
 use hyper::body::Incoming;
-use hyper::header::{HeaderMap, IF_MATCH, IF_NONE_MATCH};
+use hyper::header::HeaderMap;
 use hyper::{Request, StatusCode};
+use jiff::Timestamp;
 use outgate_brokers::http;
-use outgate_policy::{Reason, Refusal};
+use outgate_policy::Refusal;
 
 use super::xml::{self, Xml};
-use super::{Answer, checksums_asked, echo_checksums, empty, set_header};
+use super::{Answer, checksums_asked, echo_checksums, empty, folders, set_checksum, set_header, with_status};
+use crate::condition::{self, Condition, no_such_key};
 use crate::history::RELABEL_EVENT;
+use crate::index::Stored;
 use crate::metadata::Metadata;
-use crate::payload::{self, Algorithm};
+use crate::payload::{self, Algorithm, ChecksumChoice};
 use crate::quota::Usage;
 use crate::receive::{Label, Sink};
-use crate::route;
+use crate::route::{self, Query};
 
 pub(super) async fn put(sink: &Sink, label: Label, request: Request<Incoming>) -> Answer {
-    let label = described(sink, label, request.headers())?;
-    let (asked, speaks_s3) = (checksums_asked(request.headers()), route::speaks_s3(&request));
+    let mut label = described(sink, label, request.headers())?;
+    let asked = checksums_asked(request.headers());
+    label.checksum = asked.first().copied().map(ChecksumChoice::of_contents);
+    let speaks_s3 = route::speaks_s3(&request);
     let payload = payload::of_request(request, sink.sandbox.limits().body_timeout)
         .map_err(|refusal| sink.refuse(&label, refusal))?;
-    let (stored, sums) = sink.receive(&label, payload.also(Algorithm::Md5)).await?;
+    let (stored, sums) = match speaks_s3 && folders::is_marker(&label, payload.declared_size()) {
+        true => folders::put(sink, label, payload).await?,
+        false => sink.receive(&label, payload.also(Algorithm::Md5)).await?,
+    };
     let mut response =
         if speaks_s3 { empty() } else { http::json(StatusCode::OK, "application/json", &stored.receipt()) };
     set_header(&mut response, "etag", &stored.quoted_etag());
+    set_checksum(&mut response, &stored);
     echo_checksums(&mut response, &asked, &sums);
     Ok(response)
 }
 
 /// `label` with the request's metadata and condition.
 pub(super) fn described(sink: &Sink, label: Label, headers: &HeaderMap) -> Result<Label, Refusal> {
-    let read = || Ok((Metadata::from_headers(headers)?, must_be_new(headers)?));
-    let (metadata, must_be_new) = read().map_err(|refusal| sink.refuse(&label, refusal))?;
-    Ok(Label { metadata, must_be_new, ..label })
+    let metadata = Metadata::from_headers(headers).map_err(|refusal| sink.refuse(&label, refusal))?;
+    Ok(Label { metadata, condition: Condition::from_headers(headers), ..label })
 }
 
-pub(super) fn must_be_new(headers: &HeaderMap) -> Result<bool, Refusal> {
-    let fix = "leave it out: an earlier upload is never replaced";
-    match headers.contains_key(IF_MATCH) {
-        true => Err(Refusal::new(Reason::NotSupported, "an upload can't depend on If-Match", fix)),
-        false => Ok(headers.get(IF_NONE_MATCH).is_some_and(|value| value == "*")),
-    }
-}
-
-pub(super) fn head(sink: &Sink, label: &Label) -> Answer {
+pub(super) fn head(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query) -> Answer {
     sink.record_look(label, "HeadObject")?;
-    let (found, mut response) = (sink.index.lock().find(&label.kind, &label.name), empty());
-    let Some(stored) = found else {
-        *response.status_mut() = StatusCode::NOT_FOUND;
-        return Ok(response);
+    let Some(stored) = sink.index.lock().find(&label.kind, &label.name) else {
+        return Ok(with_status(StatusCode::NOT_FOUND, empty()));
     };
-    let modified = stored.time.parse::<jiff::Timestamp>().unwrap_or_default();
-    response.headers_mut().extend(stored.label.metadata.headers());
-    set_header(&mut response, "content-length", &stored.size.to_string());
+    let mut response = empty();
     set_header(&mut response, "etag", &stored.quoted_etag());
-    set_header(&mut response, "last-modified", &modified.strftime("%a, %d %b %Y %H:%M:%S GMT").to_string());
+    set_header(
+        &mut response,
+        "last-modified",
+        &modified(&stored).strftime("%a, %d %b %Y %H:%M:%S GMT").to_string(),
+    );
+    if let Some(status) = unmet_condition(&stored, headers) {
+        return Ok(with_status(status, response));
+    }
+    // The sizes of an upload's parts are not kept.
+    if query.get("partNumber").is_some() && stored.etag.contains('-') {
+        return Ok(with_status(StatusCode::NOT_IMPLEMENTED, response));
+    }
+    set_header(&mut response, "content-type", "binary/octet-stream");
+    for (name, value) in stored.label.metadata.headers() {
+        response.headers_mut().insert(name, value);
+    }
+    set_header(&mut response, "content-length", &stored.size.to_string());
+    set_header(&mut response, "accept-ranges", "bytes");
+    if payload::text(headers, "x-amz-checksum-mode") == Some("ENABLED") {
+        set_checksum(&mut response, &stored);
+    }
+    Ok(response)
+}
+
+fn modified(stored: &Stored) -> Timestamp {
+    stored.time.parse().unwrap_or_default()
+}
+
+/// The status for a HEAD whose condition doesn't hold. A condition on the ETag overrules one on the time.
+fn unmet_condition(stored: &Stored, headers: &HeaderMap) -> Option<StatusCode> {
+    let has_etag = |name| payload::text(headers, name).map(|etags| condition::lists(etags, stored));
+    let is_newer = |name| {
+        let since = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(payload::text(headers, name)?);
+        Some(modified(stored).as_second() > since.ok()?.as_second())
+    };
+    if has_etag("if-match").map(|has| !has).or_else(|| is_newer("if-unmodified-since")) == Some(true) {
+        return Some(StatusCode::PRECONDITION_FAILED);
+    }
+    let is_unchanged = has_etag("if-none-match").or_else(|| is_newer("if-modified-since").map(|is| !is));
+    (is_unchanged == Some(true)).then_some(StatusCode::NOT_MODIFIED)
+}
+
+/// Clients look for a name with GET too. Only a request for contents that exist is refused.
+pub(super) fn get(sink: &Sink, label: &Label) -> Answer {
+    let found = sink.index.lock().find(&label.kind, &label.name);
+    if found.as_ref().is_some_and(|stored| !stored.is_folder_marker) {
+        return Err(sink.refuse(label, crate::write_only()));
+    }
+    sink.record_look(label, "GetObject")?;
+    let Some(marker) = found else { return Ok(xml::refusal(&no_such_key())) };
+    let mut response = empty();
+    set_header(&mut response, "etag", &marker.quoted_etag());
     Ok(response)
 }
 

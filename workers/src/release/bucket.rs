@@ -6,15 +6,18 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AwsCredential, AwsCredentialProvider, Checksum};
 use object_store::path::Path;
-use object_store::{Attribute, Attributes, MultipartUpload, ObjectStore, RetryConfig};
+use object_store::{
+    Attribute, Attributes, MultipartUpload, ObjectStore, RetryConfig, StaticCredentialProvider,
+};
 use outgate_brokers::link::Outside;
 use outgate_brokers::{Dialler, Secrets, Vault};
-use outgate_policy::{Bucket, Credential, Policy, Refusal};
+use outgate_policy::{Bucket, BucketLogin, Credential, Policy, Refusal, WebIdentity};
 use tokio::runtime::Runtime;
 
 use super::transport::Transport;
+use super::web_identity::{TokenRefused, WebIdentityKeys};
 use crate::Parcel;
 use crate::verified::Verified;
 
@@ -26,6 +29,7 @@ pub(crate) struct Remote {
     bucket: Bucket,
     store: AmazonS3,
     secrets: Secrets,
+    identity_keys: Option<Arc<WebIdentityKeys>>,
     runtime: Runtime,
 }
 
@@ -40,11 +44,26 @@ impl Remote {
             let missing = || io::Error::other(format!("the credential `{}` is unavailable", credential.name));
             secrets.value(credential).ok_or_else(missing)
         };
-        let dialler = Dialler::new(policy, outside, Arc::new(Vault::new(secrets.clone())));
-        // With both keys given, the client never asks a metadata service for some.
-        let mut builder = AmazonS3Builder::new()
-            .with_access_key_id(value(&bucket.access_key)?)
-            .with_secret_access_key(value(&bucket.secret_key)?)
+        let dialler = Arc::new(Dialler::new(policy, outside, Arc::new(Vault::new(secrets.clone()))));
+        let mut identity_keys = None;
+        // Given either, the client never asks a metadata service for keys.
+        let keys: AwsCredentialProvider = match &bucket.login {
+            BucketLogin::Keys { access_key, secret_key, session_token } => {
+                Arc::new(StaticCredentialProvider::new(AwsCredential {
+                    key_id: value(access_key)?.to_owned(),
+                    secret_key: value(secret_key)?.to_owned(),
+                    token: session_token.as_deref().map(value).transpose()?.map(str::to_owned),
+                }))
+            }
+            BucketLogin::WebIdentity(WebIdentity { token, role_arn, sts }) => {
+                let sts = Transport::new(dialler.clone(), sts.scheme, sts.destination.clone());
+                identity_keys.insert(Arc::new(WebIdentityKeys::new(sts, role_arn, value(token)?))).clone()
+            }
+        };
+        let builder = AmazonS3Builder::new()
+            .with_credentials(keys)
+            // A bucket with Object Lock takes nothing that has no checksum.
+            .with_checksum_algorithm(Checksum::SHA256)
             .with_endpoint(format!("{}://{}", bucket.scheme, bucket.endpoint.authority(bucket.scheme)))
             .with_allow_http(true)
             .with_bucket_name(&bucket.name)
@@ -54,15 +73,13 @@ impl Remote {
                 retry_timeout: Duration::from_secs(300),
                 ..Default::default()
             })
-            .with_http_connector(Transport::new(dialler, &bucket));
-        if let Some(token) = &bucket.session_token {
-            builder = builder.with_token(value(token)?);
-        }
+            .with_http_connector(Transport::new(dialler, bucket.scheme, bucket.endpoint.clone()));
         let store = builder.build().map_err(io::Error::other)?;
         Ok(Self {
             bucket,
             store,
             secrets,
+            identity_keys,
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         })
     }
@@ -78,7 +95,9 @@ impl Remote {
         );
         let sent = self.runtime.block_on(self.send(&key, parcel, contents));
         // A server's refusal may quote the request.
-        sent.map_err(|error| io::Error::other(self.secrets.scrub(explain(&*error))))?;
+        let scrub =
+            |text| self.identity_keys.iter().fold(self.secrets.scrub(text), |text, keys| keys.scrub(text));
+        sent.map_err(|error| io::Error::other(scrub(explain(&*error))))?;
         Ok(format!("s3://{name}/{key}"))
     }
 
@@ -111,16 +130,16 @@ impl Remote {
 
 /// The client's own text has the whole URL, its retries and the server's XML.
 fn explain(error: &(dyn Error + 'static)) -> String {
-    let mut causes = std::iter::successors(Some(error), |error| (*error).source());
-    if let Some(refusal) = causes.find_map(|cause| cause.downcast_ref::<Refusal>()) {
-        return refusal.message.clone();
+    for cause in std::iter::successors(Some(error), |error| (*error).source()) {
+        if let Some(refusal) = cause.downcast_ref::<Refusal>() {
+            return refusal.message.clone();
+        }
+        if cause.is::<TokenRefused>() {
+            return cause.to_string();
+        }
     }
     let text = error.to_string();
-    let element = |tag: &str| Some(text.split_once(&format!("<{tag}>"))?.1.split_once('<')?.0);
-    match (element("Code"), element("Message")) {
-        (Some(code), message) => format!("the S3 server answered {code}: {}", message.unwrap_or_default()),
-        _ => text,
-    }
+    super::error_in(&text).map_or(text, |error| format!("the S3 server answered {error}"))
 }
 
 async fn send_parts(

@@ -3,6 +3,7 @@
 pub(crate) mod bucket;
 pub(crate) mod folder;
 mod transport;
+mod web_identity;
 
 /// Leaves room for a digest before it, within a file system's 255 bytes.
 const MAX_FILE_NAME_BYTES: usize = 180;
@@ -18,4 +19,10 @@ fn file_name(name: &str) -> String {
         Some(excess @ 1..) => format!("_{}", &safe[safe.ceil_char_boundary(excess)..]),
         _ => safe,
     }
+}
+
+/// The code and the message of an AWS error document that is somewhere in `text`.
+fn error_in(text: &str) -> Option<String> {
+    let element = |tag: &str| Some(text.split_once(&format!("<{tag}>"))?.1.split_once('<')?.0);
+    Some(format!("{}: {}", element("Code")?, element("Message").unwrap_or_default()))
 }

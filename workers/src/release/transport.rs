@@ -12,13 +12,13 @@ use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
 use outgate_brokers::{Dialler, Recorded, Speaks, upstream_failed};
-use outgate_policy::{Bucket, Destination, Guard, Reason, Refusal, Scheme};
+use outgate_policy::{Destination, Guard, Reason, Refusal, Scheme};
 
 /// For one request, which carries at most one part.
 const PATIENCE: Duration = Duration::from_secs(300);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
-/// It reaches the bucket's server and no other, whatever a request's URL says.
+/// It reaches one server and no other, whatever a request's URL says.
 #[derive(Clone)]
 pub(super) struct Transport {
     dialler: Arc<Dialler>,
@@ -27,8 +27,8 @@ pub(super) struct Transport {
 }
 
 impl Transport {
-    pub(super) fn new(dialler: Dialler, bucket: &Bucket) -> Self {
-        Self { dialler: Arc::new(dialler), scheme: bucket.scheme, server: bucket.endpoint.clone() }
+    pub(super) fn new(dialler: Arc<Dialler>, scheme: Scheme, server: Destination) -> Self {
+        Self { dialler, scheme, server }
     }
 
     async fn exchange(&self, mut request: HttpRequest) -> Result<HttpResponse, Refusal> {
