@@ -1,10 +1,12 @@
 //! The variables that `run` sets and `env` prints, whichever way the brokers are reached.
 
-use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
+use anyhow::{Result, anyhow};
 use outgate_pkg_broker::Pins;
-use outgate_policy::{Ecosystem, FILES_MIRROR, PACKAGES_NAME, Profile, UPLOAD_NAME};
+use outgate_policy::{Ecosystem, Policy, Profile, UPLOAD_NAME};
+
+use crate::trust;
 
 /// Each client has its own way to be told whom to trust. yarn 1 takes npm's, and must: yarn berry
 /// stops at any `YARN_` variable that it doesn't know.
@@ -43,9 +45,7 @@ pub(crate) fn when_steered<'a>(
     resolver: Ipv4Addr,
 ) -> Vec<(&'a str, String)> {
     let mut variables = common(bundle, &format!("http://{UPLOAD_NAME}/"));
-    variables.extend(for_uploads(profile, &format!("http://{UPLOAD_NAME}"), None));
-    variables.extend(for_packages(profile, &format!("http://{PACKAGES_NAME}")));
-    variables.extend(placeholders(profile));
+    variables.extend(profile.steered_variables());
     variables.push((outgate_fixtures::BROKERS_VARIABLE, crate::network::brokers(resolver).to_string()));
     variables
 }
@@ -65,81 +65,66 @@ pub(crate) fn common(bundle: &str, upload_url: &str) -> Vec<(&'static str, Strin
         .collect()
 }
 
-/// `broker` is the upload broker's URL, with no final slash. It checks no signature, but clients need
-/// a key to sign with, and would otherwise ask a cloud's metadata service for one.
-pub(crate) fn for_uploads(
-    profile: &Profile,
-    broker: &str,
-    token: Option<&str>,
-) -> Vec<(&'static str, String)> {
-    let Some(uploads) = &profile.upload else { return Vec::new() };
-    let rclone = [
-        ("RCLONE_CONFIG_OUTGATE_TYPE", "s3"),
-        ("RCLONE_CONFIG_OUTGATE_PROVIDER", "Other"),
-        ("RCLONE_CONFIG_OUTGATE_ENDPOINT", broker),
-        ("RCLONE_CONFIG_OUTGATE_ACCESS_KEY_ID", token.unwrap_or("outgate")),
-        ("RCLONE_CONFIG_OUTGATE_SECRET_ACCESS_KEY", "outgate"),
-    ];
-    let aws = [
-        ("AWS_ENDPOINT_URL_S3", broker),
-        ("AWS_ACCESS_KEY_ID", token.unwrap_or("outgate")),
-        ("AWS_SECRET_ACCESS_KEY", "outgate"),
-        ("AWS_REGION", "us-east-1"),
-        ("AWS_DEFAULT_REGION", "us-east-1"),
-        ("AWS_EC2_METADATA_DISABLED", "true"),
-    ];
-    let is_a_placeholder = |name: &str| placeholders(profile).any(|(known, _)| known == name);
-    let aws = aws.into_iter().filter(|(name, _)| uploads.sets_aws_variables && !is_a_placeholder(name));
-    rclone.into_iter().chain(aws).map(|(name, value)| (name, value.to_owned())).collect()
+/// The variables that name the Java trust store and apt's settings.
+pub(crate) fn for_tools(java_store: &str, apt_config: &str) -> [(&'static str, String); 2] {
+    [(trust::JAVA_VARIABLE, trust::java_option(java_store)), ("APT_CONFIG", apt_config.to_owned())]
 }
 
-/// `broker` is the package broker's URL, with no final slash.
-pub(crate) fn for_packages<'a>(profile: &'a Profile, broker: &str) -> Vec<(&'a str, String)> {
-    let mut variables = Vec::new();
-    let mut proxies: Vec<_> = profile.packages.registries_of(Ecosystem::Go).collect();
-    if !proxies.is_empty() {
-        // A private module's name then needn't go to a public proxy first.
-        proxies.sort_by_key(|registry| registry.credential.is_none());
-        let proxies: Vec<_> = proxies.iter().map(|registry| format!("{broker}/{}", registry.name)).collect();
-        // go still checks go.sum. The broker does the checking of new modules.
-        variables.extend([
-            ("GOPROXY", proxies.join(",")),
-            ("GONOPROXY", "none".to_owned()),
-            ("GOSUMDB", "off".to_owned()),
-        ]);
+/// What goes into the file that `APT_CONFIG` names.
+pub(crate) struct Apt<'a> {
+    /// The path of the trusted roots, as apt sees it. It reads no variable for them.
+    pub(crate) bundle: &'a str,
+    /// The package broker's URL. `None` where the archives' names are steered to it.
+    pub(crate) proxy: Option<&'a str>,
+    /// Whether apt must not download as its own user, who doesn't exist or can't read the roots.
+    pub(crate) stays_root: bool,
+}
+
+impl Apt<'_> {
+    pub(crate) fn config(&self, profile: &Profile, pins: &Pins) -> String {
+        let mut lines = vec![
+            // Each SRV look-up would show as a refused name.
+            "Acquire::EnableSrvRecords \"false\";\n".to_owned(),
+            format!("Acquire::https::CaInfo \"{}\";\n", self.bundle),
+        ];
+        lines.extend(self.stays_root.then(|| "APT::Sandbox::User \"root\";\n".to_owned()));
+        let proxy = self.proxy.unwrap_or("DIRECT");
+        for scheme in ["http", "https"] {
+            lines.push(format!("Acquire::{scheme}::Timeout \"{PATIENCE_SECONDS}\";\n"));
+            let hosts = profile.packages.registries_of(Ecosystem::Apt).flat_map(|archive| archive.hosts());
+            lines.extend(hosts.map(|host| format!("Acquire::{scheme}::Proxy::{host} \"{proxy}\";\n")));
+        }
+        // A frozen archive outlives the date that it was signed for.
+        lines.extend(pins.freeze_apt().then(|| "Acquire::Check-Valid-Until \"false\";\n".to_owned()));
+        lines.concat()
     }
-    if !profile.packages.files.is_empty() {
-        variables.push(("OUTGATE_FILES_URL", format!("{broker}/{FILES_MIRROR}/")));
-    }
+}
+
+/// The names and contents of the files that [`for_steered_files`] points at, for a container
+/// that will have them in `folder`.
+pub(crate) fn steered_files(
+    folder: &str,
+    roots: &str,
+    profile: &Profile,
+    pins: &Pins,
+) -> [(&'static str, Vec<u8>); 3] {
+    let apt = Apt { bundle: &format!("{folder}/{BUNDLE_NAME}"), proxy: None, stays_root: false };
+    [
+        (BUNDLE_NAME, roots.into()),
+        (trust::JAVA_STORE_NAME, trust::java_store(roots)),
+        (APT_CONFIG_NAME, apt.config(profile, pins).into()),
+    ]
+}
+
+/// The variables that name those files, and the others that are the same under every profile.
+pub(crate) fn for_steered_files(folder: &str) -> Vec<(&'static str, String)> {
+    let path = |name: &str| format!("{folder}/{name}");
+    let mut variables = common(&path(BUNDLE_NAME), &format!("http://{UPLOAD_NAME}/"));
+    variables.extend(for_tools(&path(trust::JAVA_STORE_NAME), &path(APT_CONFIG_NAME)));
     variables
 }
 
-/// A project's settings, or an SDK, may insist on a key in these variables.
-pub(crate) fn placeholders(profile: &Profile) -> impl Iterator<Item = (&str, String)> {
-    let credentials = profile.fetch_credentials().chain(profile.registry_credentials());
-    let by_name: BTreeMap<_, _> = credentials
-        .filter_map(|known| Some((known.sandbox_env.as_deref()?, known.placeholder.clone())))
-        .collect();
-    by_name.into_iter()
-}
-
-/// For `APT_CONFIG`, if the profile has an archive. `proxy` is the package broker's URL, and is
-/// `None` under `run`, where the archives' names are steered to it.
-pub(crate) fn apt(profile: &Profile, pins: &Pins, proxy: Option<&str>) -> Option<String> {
-    let archives: Vec<_> = profile.packages.registries_of(Ecosystem::Apt).collect();
-    // Each SRV look-up would show as a refused name.
-    let mut lines = vec!["Acquire::EnableSrvRecords \"false\";\n".to_owned()];
-    // Under `run` there is only one user, so apt has no other to become.
-    lines.extend(proxy.is_none().then(|| "APT::Sandbox::User \"root\";\n".to_owned()));
-    for scheme in ["http", "https"] {
-        lines.push(format!("Acquire::{scheme}::Timeout \"{PATIENCE_SECONDS}\";\n"));
-        let hosts = archives.iter().flat_map(|archive| archive.hosts());
-        lines
-            .extend(hosts.map(|host| {
-                format!("Acquire::{scheme}::Proxy::{host} \"{}\";\n", proxy.unwrap_or("DIRECT"))
-            }));
-    }
-    // A frozen archive outlives the date that it was signed for.
-    lines.extend(pins.freeze_apt().then(|| "Acquire::Check-Valid-Until \"false\";\n".to_owned()));
-    (!archives.is_empty()).then(|| lines.concat())
+/// The policy to assume where the real one is out of reach: it allows only uploads.
+pub(crate) fn plain_policy() -> Result<Policy> {
+    Policy::parse("version = 1\n[upload]").map_err(|error| anyhow!(error.message))
 }

@@ -12,6 +12,7 @@ use outgate_control::BadInput;
 use crate::output::quoted;
 use crate::settings::read_input;
 
+const PROGRAM: &str = "outgate";
 const VARIABLES: &str = "variables.json";
 
 pub(crate) type Variables = BTreeMap<String, String>;
@@ -29,8 +30,8 @@ pub(crate) fn publish(folder: &Path, name: &str, contents: impl AsRef<[u8]>) -> 
 }
 
 pub(crate) fn write(folder: &Path, variables: &Variables) -> Result<()> {
-    let program = publish(folder, "outgate", fs::read("/proc/self/exe")?)?;
-    fs::set_permissions(program, fs::Permissions::from_mode(0o755))?;
+    copy_this_program(folder)
+        .map_err(|error| BadInput(format!("{} can't be written: {error}", folder.join(PROGRAM).display())))?;
     // For a shell that is started beside the agent, and so doesn't come through the gate.
     let script: String =
         variables.iter().map(|(name, value)| format!("export {name}={}\n", quoted(value))).collect();
@@ -39,6 +40,14 @@ pub(crate) fn write(folder: &Path, variables: &Variables) -> Result<()> {
         variables.iter().map(|(name, value)| format!("{name}={}\n", quoted(value))).collect();
     publish(folder, "variables.env", for_compose)?;
     publish(folder, VARIABLES, serde_json::to_string_pretty(variables)?).map(drop)
+}
+
+/// It is never held in memory whole, since an init container has little.
+fn copy_this_program(folder: &Path) -> std::io::Result<()> {
+    let mut copy = tempfile::NamedTempFile::new_in(folder)?;
+    std::io::copy(&mut fs::File::open("/proc/self/exe")?, copy.as_file_mut())?;
+    copy.as_file().set_permissions(fs::Permissions::from_mode(0o755))?;
+    Ok(copy.persist(folder.join(PROGRAM)).map(drop)?)
 }
 
 pub(crate) fn read(folder: &Path) -> Result<Variables> {

@@ -6,19 +6,20 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use outgate_brokers::StagedFile;
 use outgate_brokers::claim::{CLAIM_MARK, Plea, Standing};
 use outgate_control::BadInput;
 use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
-use outgate_policy::{DEFAULT_PROFILE, Listen, Policy};
+use outgate_pkg_broker::Pins;
+use outgate_policy::{DEFAULT_PROFILE, Listen};
 use outgate_trace::{SandboxId, random_hex};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::cli::Lease;
-use crate::client_settings::{self, BUNDLE_NAME};
-use crate::{Answer, handover, output};
+use crate::handover::{self, Variables};
+use crate::{Answer, client_settings, output};
 
 const CLAIM_VARIABLE: &str = "OUTGATE_CLAIM";
 const EXCHANGE_PATIENCE: Duration = Duration::from_secs(2);
@@ -33,19 +34,31 @@ pub(crate) fn run(options: &Lease) -> Result<Answer> {
     };
     let claim = std::env::var(CLAIM_VARIABLE).ok().filter(|claim| !claim.is_empty()).ok_or_else(missing)?;
     let mut plea = Plea { claim: claim.trim().to_owned(), secret: secret(&options.keep)?, is_leaving: false };
+    if let Some(delay) = options.release_after {
+        std::thread::sleep(delay);
+        plea.is_leaving = true;
+        ask(options.broker, &plea)?;
+        return Ok(Answer::Yes);
+    }
     let ((told, to_leave), mut signals) = (mpsc::channel(), Signals::new([SIGINT, SIGTERM])?);
     std::thread::Builder::new().spawn(move || signals.forever().for_each(|_| _ = told.send(())))?;
 
     let (started, mut pause, mut is_held) = (Instant::now(), Duration::ZERO, false);
     while to_leave.recv_timeout(pause).is_err() {
         match ask(options.broker, &plea) {
-            Ok(Standing::Held { sandbox, lapse, authority, brokers }) => {
+            Ok(Standing::Held { sandbox, lapse, authority, brokers, variables }) => {
                 if !std::mem::replace(&mut is_held, true) {
                     output::note(format_args!("this address is the sandbox {sandbox}"));
                 }
                 if let Some(folder) = &options.to {
-                    return hand_over(&std::path::absolute(folder)?, &sandbox, &authority, &brokers)
-                        .map(|()| Answer::Yes);
+                    return hand_over(
+                        &std::path::absolute(folder)?,
+                        &sandbox,
+                        &authority,
+                        &brokers,
+                        variables,
+                    )
+                    .map(|()| Answer::Yes);
                 }
                 pause = lapse / RENEWALS_IN_A_LAPSE;
             }
@@ -107,22 +120,23 @@ fn ask(broker: SocketAddr, plea: &Plea) -> io::Result<Standing> {
         .map_err(|_| io::Error::other("that is not the upload broker of an `up` that serves many sandboxes"))
 }
 
-/// The pod doesn't have the policy, so these are the settings that every profile has.
+/// Writes the agent's settings. `of_profile` are the variables that its shard gave.
 fn hand_over(
     folder: &Path,
     sandbox: &SandboxId,
     authority: &str,
     brokers: &Listen<Vec<IpAddr>>,
+    of_profile: Variables,
 ) -> Result<()> {
     let own =
         outgate_control::host_bundles().first().map(std::fs::read_to_string).transpose()?.unwrap_or_default();
-    let bundle = handover::publish(folder, BUNDLE_NAME, format!("{authority}{own}"))?;
-    let plain = Policy::parse("version = 1\n[upload]").map_err(|error| anyhow!(error.message))?;
-    let variables = client_settings::when_steered(
-        &bundle.to_string_lossy(),
-        plain.profile(DEFAULT_PROFILE).map_err(anyhow::Error::msg)?,
-        crate::network::ATTACHED_RESOLVER,
-    );
+    let plain = client_settings::plain_policy()?;
+    let profile = plain.profile(DEFAULT_PROFILE).map_err(anyhow::Error::msg)?;
+    let seen_as = folder.to_string_lossy();
+    let roots = format!("{authority}{own}");
+    for (name, contents) in client_settings::steered_files(&seen_as, &roots, profile, &Pins::default()) {
+        handover::publish(folder, name, contents)?;
+    }
     let at = |ips: &[IpAddr], port| Some(SocketAddr::new(*ips.first()?, port));
     let brokers = Brokers {
         dns: at(&brokers.dns, 53),
@@ -131,8 +145,8 @@ fn hand_over(
         upload: at(&brokers.upload, 80),
         login: None,
     };
-    let all = variables
+    let all = client_settings::for_steered_files(&seen_as)
         .into_iter()
         .chain([(BROKERS_VARIABLE, brokers.to_string()), ("OUTGATE_SANDBOX", sandbox.to_string())]);
-    handover::write(folder, &all.map(|(name, value)| (name.to_owned(), value)).collect())
+    handover::write(folder, &all.map(|(name, value)| (name.to_owned(), value)).chain(of_profile).collect())
 }

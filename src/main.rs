@@ -16,6 +16,7 @@ mod gate;
 mod handover;
 mod home;
 mod init;
+mod kubernetes;
 mod lease;
 mod manual;
 mod network;
@@ -91,6 +92,8 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<Answer> {
         Command::Run(options) => run::run(&settings, &options),
         Command::Home(command) => home::run(&settings, &command),
         Command::Attach(options) => attach::run(&settings, &options),
+        Command::Ready(options) => serve::ready(&settings, &options),
+        Command::Sidecars(options) => kubernetes::add_sidecars(&settings, &options),
         Command::Lease(options) => lease::run(&options),
         Command::Manual { folder } => manual::run(&folder),
         Command::Up(options) => serve::up(&settings, &options),
@@ -115,6 +118,7 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<Answer> {
         }
         Command::RunWorkspace => workspace::serve(),
         Command::FenceEnter => Ok(outgate_fence::work_inside().map(|()| Answer::Yes)?),
+        Command::FenceHold { socket } => Ok(outgate_fence::hold_network(&socket).map(|()| Answer::Yes)?),
         Command::FenceInit => Ok(Answer::Exit(outgate_fence::init()?)),
     }
 }

@@ -38,12 +38,6 @@ pub(crate) fn brokers(resolver: Ipv4Addr) -> Brokers {
     }
 }
 
-/// The addresses that `run` routes to the brokers, although they look like loopback.
-pub(crate) fn broker_ranges() -> Vec<(IpAddr, u8)> {
-    let single = [ipv4(FETCH), ipv4(PACKAGES), ipv4(UPLOAD), FENCED_RESOLVER.into()].map(|ip| (ip, 32));
-    single.into_iter().chain([(ipv4(TCP_HOSTS.0), TCP_HOSTS.1)]).collect()
-}
-
 /// Without `search .`, glibc would search the domain of the machine's name.
 pub(crate) fn resolv_conf(resolver: Ipv4Addr) -> String {
     format!("nameserver {resolver}\nsearch .\noptions edns0\n")
@@ -56,6 +50,8 @@ fn ipv4(number: u32) -> IpAddr {
 /// Where the brokers listen for one sandbox.
 #[derive(Default)]
 pub(crate) struct Network {
+    /// A container's link has IPv4 alone.
+    has_ipv6: bool,
     /// The hosts that have been given an address of their own. Each keeps it through every switch and reload.
     tcp_hosts: Mutex<Vec<Host>>,
     /// `None` under `attach`.
@@ -68,7 +64,15 @@ impl Network {
     /// For `run`.
     pub(crate) fn fenced(host_ports: HostPorts, options: &Run) -> Self {
         let by_flag = options.publish.iter().chain(&options.forward).copied().collect();
-        Self { host_ports: Some(host_ports), by_flag, ..Self::default() }
+        let has_ipv6 = has_ipv6() && options.image.is_none();
+        Self { has_ipv6, host_ports: Some(host_ports), by_flag, ..Self::default() }
+    }
+
+    /// The addresses that are routed to the gateway, although they look like loopback.
+    pub(crate) fn broker_ranges(&self) -> Vec<(IpAddr, u8)> {
+        let resolver = self.host_ports.is_some().then_some(FENCED_RESOLVER.into());
+        let single = [FETCH, PACKAGES, UPLOAD].map(ipv4).into_iter().chain(resolver);
+        single.map(|ip| (ip, 32)).chain([(ipv4(TCP_HOSTS.0), TCP_HOSTS.1)]).collect()
     }
 
     /// Takes away the ports that a reloaded policy no longer has.
@@ -97,9 +101,9 @@ impl Network {
                 .into_iter()
                 .for_each(|(host, ports)| tcp_hosts.entry(host).or_default().extend(ports));
         }
-        let has_ipv6 = has_ipv6();
         let addresses = |number: u32| {
-            let ipv6 = has_ipv6.then(|| Ipv6Addr::from(LOCAL_IPV6.to_bits() + u128::from(number)).into());
+            let ipv6 =
+                self.has_ipv6.then(|| Ipv6Addr::from(LOCAL_IPV6.to_bits() + u128::from(number)).into());
             [ipv4(number)].into_iter().chain(ipv6)
         };
         let on = |number: u32, ports: BTreeSet<u16>| -> Vec<Socket> {
@@ -117,7 +121,7 @@ impl Network {
             doors.tcp_hosts.extend(addresses(number).map(|ip| (host.to_string(), ip)));
         }
         if let Some(ports) = &self.host_ports {
-            fetch.extend(fence_sockets(ports));
+            fetch.extend(self.fence_sockets(ports));
             doors.host_ports = ports.clone();
         }
         let resolver = if self.host_ports.is_some() { FENCED_RESOLVER } else { ATTACHED_RESOLVER };
@@ -130,21 +134,22 @@ impl Network {
         };
         Doors { sockets, fetch: doors }
     }
+
+    /// The fetch broker's sockets that only `run` has.
+    fn fence_sockets(&self, ports: &HostPorts) -> Vec<Socket> {
+        let mut sockets: Vec<_> = RejectionKind::all().into_iter().map(Socket::Rejections).collect();
+        for port in &ports.ever_forwarded {
+            let addresses = loopback_addresses().filter(|ip| ip.is_ipv4() || self.has_ipv6);
+            sockets.extend(addresses.map(|ip| Socket::Forwarded((ip, *port).into())));
+        }
+        if !ports.published.is_empty() {
+            sockets.push(Socket::Visits);
+        }
+        sockets
+    }
 }
 
 /// Both addresses of `localhost`, or the one that this kernel has.
 pub(crate) fn loopback_addresses() -> impl Iterator<Item = IpAddr> {
     [Ipv4Addr::LOCALHOST.into()].into_iter().chain(has_ipv6().then_some(Ipv6Addr::LOCALHOST.into()))
-}
-
-/// The fetch broker's sockets that only `run` has.
-fn fence_sockets(ports: &HostPorts) -> Vec<Socket> {
-    let mut sockets: Vec<_> = RejectionKind::all().into_iter().map(Socket::Rejections).collect();
-    for port in &ports.ever_forwarded {
-        sockets.extend(loopback_addresses().map(|ip| Socket::Forwarded((ip, *port).into())));
-    }
-    if !ports.published.is_empty() {
-        sockets.push(Socket::Visits);
-    }
-    sockets
 }

@@ -10,11 +10,22 @@ use outgate_trace::{Role, Status};
 use crate::settings::Settings;
 use crate::{Answer, cli, output, trace};
 
-pub(crate) fn run(settings: &Settings, cli::Report { id, to, key }: &cli::Report) -> Result<Answer> {
+pub(crate) fn run(
+    settings: &Settings,
+    cli::Report { id, to, key, markdown }: &cli::Report,
+) -> Result<Answer> {
     let (state, record) = settings.find_trace(id)?;
     let verification =
         trace::verify(&state, id, record.as_ref(), key.as_deref(), outgate_control::Depth::Everything)?;
     let is_altered = verification.status == Status::Altered;
+
+    if *markdown {
+        output::document(
+            &crate::summary::markdown(settings, &state, id, verification.status)?,
+            to.as_deref(),
+        )?;
+        return Ok(if is_altered { Answer::No } else { Answer::Yes });
+    }
 
     // Until there is a receipt, only the policy knows the budgets, and only if it is the one in force.
     let last = state.evidence().events(id, &[Role::Control])?.map_while(Result::ok).last();

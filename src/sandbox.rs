@@ -19,6 +19,7 @@ pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Answe
     let state = || settings.read_state();
     match command {
         SandboxCommand::Open(options) => open(settings, options)?,
+        SandboxCommand::Pod(options) => crate::kubernetes::open_pod(settings, options)?,
         SandboxCommand::List { labels, status } => {
             let status = serde_json::from_value(json!(status))?;
             return list(settings, &Filter { labels: labels.clone(), status, ended_since: None });
@@ -29,7 +30,8 @@ pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Answe
                 .for_each(output::note)
         }
         SandboxCommand::Mark { id, step } => outgate_control::mark(&state()?, id, step, &decider(None))?,
-        SandboxCommand::Close { id, note } => {
+        SandboxCommand::Close { id, after, note } => {
+            std::thread::sleep(after.unwrap_or_default());
             output::line(outgate_control::close(&state()?, id, &decider(note.note.clone()))?.trim_end())?
         }
         SandboxCommand::Receipt { id } => return receipt(settings, id),

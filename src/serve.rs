@@ -4,12 +4,13 @@ use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use outgate_brokers::ControlSource;
 use outgate_control::{
-    Api, ApiAddresses, BadInput, Decider, Desk, Detail, Instance, Kind, Launcher, Ready, Registry, Standing,
-    State,
+    Api, ApiAddresses, BadInput, Decider, Desk, Detail, Instance, Kind, Launcher, Readiness, Ready, Registry,
+    Standing, State,
 };
 use outgate_fence::{Channel, Socket};
 use outgate_policy::{DEFAULT_PROFILE, Listen};
@@ -18,7 +19,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::cli::{DEFAULT_INSTANCE, SandboxOptions, Serve, Up};
+use crate::cli::{self, DEFAULT_INSTANCE, SandboxOptions, Serve, Up};
 use crate::edition::Doors;
 use crate::gate::Watched;
 use crate::opening::Opening;
@@ -27,6 +28,7 @@ use crate::settings::Settings;
 use crate::{Answer, output};
 
 pub(crate) const SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
+const READY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The brokers of one `up`.
 pub(crate) struct Serving {
@@ -79,6 +81,23 @@ pub(crate) fn up(settings: &Settings, options: &Up) -> Result<Answer> {
         _ => output::note("stopped; the sandboxes that were open are paused until the next `up`"),
     }
     Ok(Answer::Yes)
+}
+
+/// The command `ready`.
+pub(crate) fn ready(settings: &Settings, options: &cli::Ready) -> Result<Answer> {
+    let state = settings.read_state()?;
+    let started = Instant::now();
+    loop {
+        let readiness = Readiness::of(&state, options.instance.as_str());
+        if readiness.ok || started.elapsed() >= options.wait {
+            if settings.json {
+                output::json(&readiness)?;
+            }
+            readiness.troubles.iter().for_each(output::note);
+            return Ok(if readiness.ok { Answer::Yes } else { Answer::No });
+        }
+        std::thread::sleep(READY_INTERVAL);
+    }
 }
 
 /// An appliance has a trace of its own, under an ID that is made for it.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use outgate_control::{Detail, Refused, State, Summary};
 use outgate_policy::Size;
-use outgate_trace::{Outcome, SandboxId};
+use outgate_trace::{Outcome, SandboxId, Status, escape};
 use serde::Serialize;
 
 use crate::output::{self, count};
@@ -107,54 +107,66 @@ pub(crate) fn print(
     }
     output::note(format_args!("sandbox {id} {ending}"));
     warn_of_broken_glass(&summary);
-    output::aside(format_args!("  allowed  {}", allowed(&summary)));
-    if summary.uploads > 0 {
-        output::aside(format_args!("  uploads  {}", verdicts(&summary)));
-        output::aside(format_args!("           {}", settings.command(&format!("artifacts list {id}"))));
-    }
-    for refused in summary.refusals.iter().take(SHOWN) {
-        let subject: String = subject(refused).chars().take(200).collect();
-        output::aside(format_args!("  {:8} {subject} ({})", verb(refused), refused.reason));
-        if !refused.fix.is_empty() {
-            output::aside(format_args!("           {}", refused.fix));
-        }
-    }
-    if summary.refusals.len() > SHOWN {
-        output::aside(format_args!(
-            "           and {} more",
-            (summary.refusals.len() - SHOWN) as u64 + summary.unlisted
-        ));
-    }
-    if let errors @ 1.. = summary.counts.origin_errors {
-        output::aside(format_args!("  origin   answered {} with 429 or 5xx", count(errors, "request")));
-    }
-    if let quiet @ 1.. = summary.counts.quiet {
-        output::aside(format_args!("  quiet    {} refused, as fetch.quiet says", count(quiet, "attempt")));
-    }
-    if !summary.secrets_sent.is_empty() {
-        output::aside(format_args!("  secrets  recorded and sent: {}", few(&summary.secrets_sent)));
-    }
-    if !summary.unused_tunnels.is_empty() {
-        let hosts = few(&summary.unused_tunnels);
-        output::aside(format_args!(
-            "  unused   a client opened TLS to {hosts}, and closed it with no request"
-        ));
-        output::aside(
-            "           if it rejects Outgate's CA or pins certificates, give the host a rule with inspect = false",
-        );
-    }
-    if let Some(host) =
-        summary.unreached.first().filter(|_| facts.get("exit_code").is_some_and(|code| code != 0))
-    {
-        output::aside(format_args!(
-            "  unused   {host} was looked up, but no connection to it reached the fetch broker"
-        ));
-        output::aside("           if it was wanted on another port, add that to its rule's ports");
-    }
+    let has_failed = facts.get("exit_code").is_some_and(|code| code != 0);
+    lines(settings, id, &summary, has_failed).iter().for_each(output::aside);
     for (label, text) in more {
         output::aside(format_args!("  {label:8} {text}"));
     }
     let view = if summary.refusals.is_empty() { "show" } else { "why" };
     output::aside(format_args!("  details  {}", settings.command(&format!("trace {view} {id}"))));
     Ok(summary)
+}
+
+/// The summary as Markdown. It is all in an indented code block, where nothing that a sandbox chose is markup.
+pub(crate) fn markdown(settings: &Settings, state: &State, id: &SandboxId, trace: Status) -> Result<String> {
+    let summary = Summary::read(state, id)?;
+    let mut all: Vec<_> = summary.break_glass.iter().map(|line| format!("  BREAK-GLASS: {line}")).collect();
+    all.extend(lines(settings, id, &summary, false));
+    all.push(format!("  trace    {trace:?}").to_lowercase());
+    let block: String = all.iter().map(|line| format!("  {}\n", escape(line))).collect();
+    Ok(format!("### Outgate: sandbox `{id}`\n\n{block}\n"))
+}
+
+/// What was allowed and refused. Each line begins with two spaces.
+fn lines(settings: &Settings, id: &SandboxId, summary: &Summary, has_failed: bool) -> Vec<String> {
+    let mut lines = Vec::new();
+    lines.push(format!("  allowed  {}", allowed(summary)));
+    if summary.uploads > 0 {
+        lines.push(format!("  uploads  {}", verdicts(summary)));
+        lines.push(format!("           {}", settings.command(&format!("artifacts list {id}"))));
+    }
+    for refused in summary.refusals.iter().take(SHOWN) {
+        let subject: String = subject(refused).chars().take(200).collect();
+        lines.push(format!("  {:8} {subject} ({})", verb(refused), refused.reason));
+        if !refused.fix.is_empty() {
+            lines.push(format!("           {}", refused.fix));
+        }
+    }
+    if summary.refusals.len() > SHOWN {
+        lines.push(format!(
+            "           and {} more",
+            (summary.refusals.len() - SHOWN) as u64 + summary.unlisted
+        ));
+    }
+    if let errors @ 1.. = summary.counts.origin_errors {
+        lines.push(format!("  origin   answered {} with 429 or 5xx", count(errors, "request")));
+    }
+    if let quiet @ 1.. = summary.counts.quiet {
+        lines.push(format!("  quiet    {} refused, as fetch.quiet says", count(quiet, "attempt")));
+    }
+    if !summary.secrets_sent.is_empty() {
+        lines.push(format!("  secrets  recorded and sent: {}", few(&summary.secrets_sent)));
+    }
+    if !summary.unused_tunnels.is_empty() {
+        let hosts = few(&summary.unused_tunnels);
+        lines.push(format!("  unused   a client opened TLS to {hosts}, and closed it with no request"));
+        lines.push("           if it rejects Outgate's CA or pins certificates, give the host a rule with inspect = false".to_owned());
+    }
+    if let Some(host) = summary.unreached.first().filter(|_| has_failed) {
+        lines.push(format!(
+            "  unused   {host} was looked up, but no connection to it reached the fetch broker"
+        ));
+        lines.push("           if it was wanted on another port, add that to its rule's ports".to_owned());
+    }
+    lines
 }

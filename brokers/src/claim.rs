@@ -1,6 +1,7 @@
 //! Where a pod's keeper redeems its claim and then renews its lease: one line of JSON each way, at the
 //! upload broker, which is the most confined. The keeper may be a stranger, or at a dead sandbox's address.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -38,6 +39,8 @@ pub enum Standing {
         lapse: Duration,
         authority: String,
         brokers: Listen<Vec<IpAddr>>,
+        /// Those of the sandbox's profile. They hold no secret.
+        variables: BTreeMap<String, String>,
     },
     Refused,
 }
@@ -78,7 +81,8 @@ fn judge<S: Service>(roster: &Roster<S>, sandbox: &Sandbox, plea: &Plea, peer: I
         {
             roster.hub.tell(FromBroker::Kept(id.clone(), !plea.is_leaving));
             let (lapse, authority) = (sandbox.limits().lease_timeout, roster.certificates.authority()?);
-            Some(Standing::Held { sandbox: id, lapse, authority, brokers: roster.advertised() })
+            let variables = roster.variables_of(&id).unwrap_or_default();
+            Some(Standing::Held { sandbox: id, lapse, authority, brokers: roster.advertised(), variables })
         }
         _ => None,
     }

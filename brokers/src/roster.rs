@@ -2,7 +2,7 @@
 //!
 //! A sandbox's chain is read when it is first needed, so that a restart with thousands serves at once.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -118,6 +118,13 @@ impl<S: Service> Roster<S> {
 
     pub(crate) fn advertised(&self) -> Listen<Vec<IpAddr>> {
         self.in_force.read().advertise.clone()
+    }
+
+    /// The variables for the clients of a sandbox whose names are steered.
+    pub(crate) fn variables_of(&self, id: &SandboxId) -> Option<BTreeMap<String, String>> {
+        let name = self.find(id)?.admission.lock().profile.clone();
+        let profile = self.in_force.read().policy.profiles.get(&name)?.clone();
+        Some(profile.steered_variables().into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
 
     pub(crate) fn with_claim(&self, sha256: &str) -> Option<(SandboxId, Particulars)> {

@@ -19,7 +19,7 @@ pub trait Service: Send + Sync + Sized + 'static {
     const ROLE: Role;
     /// Whether its job needs outgoing connections.
     const DIALS: bool;
-    const MAX_MEMORY: Option<u64> = None;
+    const MAX_MEMORY: Option<outgate_fence::MemoryLimit> = None;
     /// What it rebuilds from the trace after a restart.
     type History: Default;
     /// What comes with a policy, and serves every sandbox.

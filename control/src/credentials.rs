@@ -51,12 +51,12 @@ pub fn credentials_of_all<'a>(role: Role, policy: &'a Policy, profiles: &[String
 /// Those that a release to `outlet` takes. No broker is given them.
 pub fn credentials_of_outlet<'a>(policy: &'a Policy, outlet: &'a Outlet) -> Vec<&'a Credential> {
     let Place::Bucket(bucket) = &outlet.place else { return Vec::new() };
-    let for_parent =
-        policy.upstream.parent_for(&bucket.endpoint).and_then(|parent| parent.credential.as_ref());
-    [&bucket.access_key, &bucket.secret_key]
+    let parent = bucket.servers().into_iter().find_map(|server| policy.upstream.parent_for(server));
+    bucket
+        .login
+        .credentials()
         .into_iter()
-        .chain(&bucket.session_token)
-        .chain(for_parent)
+        .chain(parent.and_then(|parent| parent.credential.as_ref()))
         .collect()
 }
 

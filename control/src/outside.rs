@@ -13,7 +13,7 @@ use rustls::pki_types::pem::PemObject;
 use crate::BadInput;
 
 /// Where the common distributions keep their roots, for clients that read no variable.
-pub const USUAL_BUNDLES: [&str; 5] = [
+const USUAL_BUNDLES: [&str; 5] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",

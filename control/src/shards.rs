@@ -1,24 +1,28 @@
-//! The kill switch for several appliances at once, through their APIs.
+//! A client for several appliances' APIs: it stops sandboxes on all of them, and opens one on the least busy.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures_util::future::join_all;
 use http_body_util::{BodyExt, Limited};
+use hyper::body::Bytes;
 use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST};
-use hyper::{Request, StatusCode};
+use hyper::{Method, Request, StatusCode};
 use outgate_brokers::link::Outside;
 use outgate_brokers::{Dialler, Recorded, Speaks, http};
 use outgate_policy::{Guard, Policy, Scheme, Target, decode_text};
-use outgate_trace::SandboxId;
+use outgate_trace::{SandboxId, random_hex};
 use serde::Deserialize;
-use serde_json::json;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use crate::{BadInput, Selection, Switched};
+use crate::{BadInput, Readiness, Selection, Switched};
 
 const FORMAT_VERSION: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(60);
+const READINESS_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
 #[derive(Deserialize)]
@@ -85,16 +89,17 @@ impl Shards {
             Selection::All => json!({ "all": true }),
         };
         body["note"] = note.into();
-        let (path, body) = (if stops { "/v1/stop" } else { "/v1/resume" }, body.to_string());
-        let ask = async |url: &Target| {
-            let answered = tokio::time::timeout(PATIENCE, self.post(url, path, &body)).await;
-            answered
-                .unwrap_or_else(|_| Err(anyhow!("it did not answer in {PATIENCE:?}")))
-                .with_context(|| format!("the shard at {}", url.destination))
+        let path = if stops { "/v1/stop" } else { "/v1/resume" };
+        let ask = async |url: &Target| -> Result<Vec<Row>> {
+            let answer = self.call(url, Method::POST, path, body.to_string(), PATIENCE).await?;
+            // A sandbox is on one shard, and the others have never heard of it.
+            if answer.status == StatusCode::NOT_FOUND && answer.problem().contains("no sandbox") {
+                return Ok(Vec::new());
+            }
+            answer.parse(url)
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let mut switched = Switched { sandboxes: Default::default(), failures: Vec::new() };
-        for answer in runtime.block_on(futures_util::future::join_all(self.urls.iter().map(ask))) {
+        for answer in block_on(join_all(self.urls.iter().map(ask)))? {
             match answer {
                 Ok(rows) => switched
                     .sandboxes
@@ -105,15 +110,57 @@ impl Shards {
         Ok(switched)
     }
 
-    async fn post(&self, url: &Target, path: &str, body: &str) -> Result<Vec<Row>> {
-        let request = Request::post(path)
+    /// Sends `request` to `POST /v1/sandboxes` on the ready shard with the fewest sandboxes, and returns its answer.
+    pub fn open(&self, request: &Value) -> Result<Value> {
+        block_on(async {
+            let url = self.least_busy().await?;
+            self.call(url, Method::POST, "/v1/sandboxes", request.to_string(), PATIENCE).await?.parse(url)
+        })?
+    }
+
+    async fn least_busy(&self) -> Result<&Target> {
+        let count = async |url: &Target| {
+            let answer = self.call(url, Method::GET, "/readyz", String::new(), READINESS_TIMEOUT).await?;
+            answer.parse::<Readiness>(url).map(|readiness| readiness.sandboxes_open)
+        };
+        let mut ready = Vec::new();
+        let mut failures = Vec::new();
+        for (url, answer) in self.urls.iter().zip(join_all(self.urls.iter().map(count)).await) {
+            match answer {
+                // Chance settles a tie, so that commands that run together don't all pick one shard.
+                Ok(open) => ready.push(((open, random_hex(4)?), url)),
+                Err(error) => failures.push(format!("{error:#}")),
+            }
+        }
+        let least = ready.into_iter().min_by(|(one, _), (other, _)| one.cmp(other));
+        least.map(|(_, url)| url).ok_or_else(|| anyhow!("no shard is ready: {}", failures.join("; ")))
+    }
+
+    async fn call(
+        &self,
+        url: &Target,
+        method: Method,
+        path: &str,
+        body: String,
+        timeout: Duration,
+    ) -> Result<Answer> {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
             .header(HOST, url.destination.authority(url.scheme))
             .header(AUTHORIZATION, format!("Bearer {}", self.token))
             .header(CONTENT_TYPE, "application/json")
             .header(CONTENT_LENGTH, body.len())
-            .body(http::full(body.to_owned()))?;
-        let (recorded, guard) =
-            (Recorded::not_for_a_sandbox(), Guard::for_operator(self.dialler.own_addresses()));
+            .body(http::full(body))?;
+        let answered = tokio::time::timeout(timeout, self.send(url, request)).await;
+        answered
+            .unwrap_or_else(|_| Err(anyhow!("it did not answer in {timeout:?}")))
+            .with_context(|| format!("the shard at {}", url.destination))
+    }
+
+    async fn send(&self, url: &Target, request: Request<http::Body>) -> Result<Answer> {
+        let recorded = Recorded::not_for_a_sandbox();
+        let guard = Guard::for_operator(self.dialler.own_addresses());
         let failed = |refusal: outgate_policy::Refusal| anyhow!(refusal.message);
         let mut connection = self
             .dialler
@@ -121,19 +168,33 @@ impl Shards {
             .await
             .map_err(failed)?;
         let (head, body) = connection.send(request).await.map_err(failed)?.into_parts();
-        let bytes =
-            Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
-        let problem = || {
-            serde_json::from_slice::<serde_json::Value>(&bytes).unwrap_or_default()["detail"]
-                .as_str()
-                .unwrap_or_default()
-                .to_owned()
-        };
-        match head.status {
-            StatusCode::OK => Ok(serde_json::from_slice(&bytes)?),
-            // A sandbox is on one shard, and the others have never heard of it.
-            StatusCode::NOT_FOUND if problem().contains("no sandbox") => Ok(Vec::new()),
-            status => bail!("it answered {status}: {}", problem()),
+        let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| anyhow!(error))?;
+        Ok(Answer { status: head.status, body: body.to_bytes() })
+    }
+}
+
+/// A shard's response.
+struct Answer {
+    status: StatusCode,
+    body: Bytes,
+}
+
+impl Answer {
+    fn parse<T: DeserializeOwned>(&self, url: &Target) -> Result<T> {
+        match self.status {
+            status if status.is_success() => Ok(serde_json::from_slice(&self.body)?),
+            StatusCode::BAD_REQUEST | StatusCode::CONFLICT => bail!(BadInput(self.problem())),
+            status => bail!("the shard at {}: it answered {status}: {}", url.destination, self.problem()),
         }
     }
+
+    /// What a problem document, or `/readyz`, says is wrong.
+    fn problem(&self) -> String {
+        let body = serde_json::from_slice::<Value>(&self.body).unwrap_or_default();
+        body["detail"].as_str().or(body["troubles"][0].as_str()).unwrap_or_default().to_owned()
+    }
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work))
 }

@@ -31,9 +31,16 @@ files: {}
 # A Secret of your own, whose files are in /etc/outgate-credentials.
 credentialsSecret: ""
 
+# For a release to a bucket with no stored keys. With an audience, such as sts.amazonaws.com, the shards have a
+# token of this service account, which you create, in /etc/outgate-identity/token.
+webIdentity:
+  serviceAccount: default
+  audience: ""
+
 # A Secret with trace.key, api.pem, api.key, api-ca.pem and operator.token. Without one, the chart makes them.
 keysSecret: ""
 
+# The default caps on packages, artifacts and memory are derived from these two.
 storage:
   size: 50Gi
   className: ""
@@ -52,3 +59,12 @@ sandboxes:
   # Of the namespace that is created. An agent that must be root needs `baseline`.
   podSecurity: restricted
   runtimeClassName: ""
+  # The agent's user and resources, in the pods of `outgate sandbox pod`.
+  runAsUser: 1000
+  resources:
+    requests: { cpu: 100m, memory: 256Mi }
+    limits: { cpu: "2", memory: 4Gi }
+  # How long a pod that is deleted keeps its network, to hand back results.
+  grace: 3s
+  # Whether an agent may start although it can reach its node, and so the kubelet and whatever else listens there.
+  mayReachNode: false

@@ -20,6 +20,8 @@ services:
     command: [up, --sandbox, "${SANDBOX:-agent}"]
     depends_on: { settings: { condition: service_completed_successfully } }
     stop_grace_period: 60s
+    # The caps on the package broker's and the scanner's memory are derived from this.
+    mem_limit: 4g
     networks:
       inside: { ipv4_address: 10.78.0.2 }
       outside: {}

@@ -14,6 +14,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::capacity::VOLUME_SIZE_VARIABLE;
+
 /// Linux takes at most 253 descriptors in one message.
 const BATCH: usize = 250;
 
@@ -22,8 +24,8 @@ const BATCH: usize = 250;
 pub struct Channel(UnixStream);
 
 impl Channel {
-    /// Starts this very program again with `args`, no variables, and the other end as its standard
-    /// input. `/proc/self/exe` names the running image even if the file has been replaced.
+    /// Starts this very program again with `args`, no variables but the volume's size, and the other end
+    /// as its standard input. `/proc/self/exe` names the running image even if the file has been replaced.
     pub fn spawn(args: &[&str]) -> io::Result<(Self, Child)> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
@@ -31,6 +33,7 @@ impl Channel {
             .arg0("outgate")
             .args(args)
             .env_clear()
+            .envs(std::env::var_os(VOLUME_SIZE_VARIABLE).map(|size| (VOLUME_SIZE_VARIABLE, size)))
             .current_dir("/")
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null());

@@ -9,7 +9,7 @@ use landlock::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::{Doing, privileges, seccomp, sys};
+use crate::{Capacity, Doing, MemoryLimit, privileges, seccomp, sys};
 
 /// The newest Landlock whose rights we know. Older kernels enforce the part that they have.
 const NEWEST: ABI = ABI::V9;
@@ -20,8 +20,8 @@ pub struct Needs {
     /// It may read and write these, and see no other file.
     pub folders: Vec<PathBuf>,
     pub dials: bool,
-    /// Past this many bytes it dies, and not the host.
-    pub max_memory: Option<u64>,
+    /// Past this it dies, and not the host or its container.
+    pub max_memory: Option<MemoryLimit>,
 }
 
 /// What the kernel gave.
@@ -37,7 +37,8 @@ pub struct Confinement {
 /// Threads that already exist stay free, so call this before starting any.
 pub fn confine(needs: &Needs) -> io::Result<Confinement> {
     raise_open_file_limit();
-    if let Some(bytes) = needs.max_memory {
+    let capacity = Capacity::measure(needs.folders.last().map(PathBuf::as_path));
+    if let Some(bytes) = needs.max_memory.map(|limit| limit.within(capacity)) {
         let bytes = getrlimit(Resource::Data).current.map_or(bytes, |lower| lower.min(bytes));
         setrlimit(Resource::Data, Rlimit { current: Some(bytes), maximum: Some(bytes) })
             .doing("limit memory")?;

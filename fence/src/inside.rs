@@ -1,9 +1,12 @@
-//! Looks into a sandbox that is running, to see which process has a socket.
+//! Looks into a sandbox that is running, for a file or for the process that has a socket.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
 use rustix::process::Pid;
 
 use crate::Socket;
@@ -13,6 +16,19 @@ use crate::Socket;
 pub struct Inside(pub Pid);
 
 impl Inside {
+    /// Opens the regular file that the process has at `path`. No link leads out of its root.
+    pub fn open_file(self, path: &Path) -> io::Result<File> {
+        let root = File::open(format!("/proc/{}/root", self.0.as_raw_pid()))?;
+        let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        reopen_regular_file(rustix::fs::openat2(
+            root,
+            path,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            within,
+        )?)
+    }
+
     /// The ID, as the sandbox numbers it, and the executable of a process that has `client` open to `server`.
     pub fn process_behind(self, client: Socket, server: SocketAddr) -> Option<(u32, PathBuf)> {
         let (own, protocol) = (
@@ -47,6 +63,15 @@ impl Inside {
             })?;
             Some((pid, fs::read_link(folder.join("exe")).ok()?))
         })
+    }
+}
+
+/// Opens for reading what `found` was opened on with `O_PATH`. Anything but a regular file counts as
+/// missing, since opening a sandbox's device or pipe could block, or act on the host.
+pub fn reopen_regular_file(found: OwnedFd) -> io::Result<File> {
+    match FileType::from_raw_mode(rustix::fs::fstat(&found)?.st_mode) {
+        FileType::RegularFile => File::open(format!("/proc/self/fd/{}", found.as_raw_fd())),
+        _ => Err(io::ErrorKind::NotFound.into()),
     }
 }
 

@@ -1,12 +1,15 @@
 //! The kernel's side of Outgate: the namespaces around a sandbox, and the confinement of a broker.
 
+mod capacity;
 mod cgroup;
 mod channel;
 mod confine;
-mod covering;
+mod container_files;
 mod guard;
+mod helper;
 mod init;
 mod inside;
+mod interfaces;
 mod layout;
 mod mounts;
 mod namespace;
@@ -34,12 +37,15 @@ mod usage;
 use std::fmt::Display;
 use std::io;
 
+pub use capacity::{Capacity, MemoryLimit};
 pub use cgroup::ControlGroup;
 pub use channel::Channel;
 pub use confine::{Confinement, Needs, confine, raise_open_file_limit};
+pub use helper::{ENTER_COMMAND, HOLD_COMMAND, hold_network, work_inside};
 pub use init::init;
-pub use inside::Inside;
-pub use namespace::{ENTER_COMMAND, Interfaces, Namespace, work_inside};
+pub use inside::{Inside, reopen_regular_file};
+pub use interfaces::Interfaces;
+pub use namespace::Namespace;
 pub use network::{LOCAL_IPV6, SANDBOX_ADDRESSES, has_ipv6, is_link_to_brokers};
 pub use paths::{host_sockets, links_on_the_way};
 pub use plan::{Files, Limits, Mount, OWN_FOLDER, Plan, Source, Start, TEMPORARY_FOLDERS};

@@ -8,6 +8,12 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 pub(crate) const LOOPBACK_INDEX: u32 = 1;
 const VETH_INFO_PEER: u16 = 1;
+/// `IFLA_INET_CONF`, and `IPV4_DEVCONF_ROUTE_LOCALNET` within it.
+const IPV4_SETTINGS: u16 = 1;
+const ROUTE_LOCALNET: u16 = 26;
+/// `IFLA_INET6_ADDR_GEN_MODE`, and its value `IN6_ADDR_GEN_MODE_NONE`.
+const IPV6_ADDRESS_MODE: u16 = 8;
+const NO_LINK_LOCAL_ADDRESS: u8 = 1;
 const HEADER_BYTES: usize = 16;
 
 /// A socket that configures the network namespace in which it was opened.
@@ -54,6 +60,30 @@ impl Netlink {
     /// `flags` are `IFF_*` flags to turn on beside `IFF_UP`.
     pub(crate) fn bring_up(&self, index: u32, flags: i32) -> io::Result<()> {
         self.request(libc::RTM_NEWLINK, 0, &link_header(index, (libc::IFF_UP | flags) as u32))
+    }
+
+    /// Removes the interface with this name. A veth's peer goes with it.
+    pub(crate) fn delete_link(&self, name: &str) -> io::Result<()> {
+        let body = [link_header(0, 0), attribute(libc::IFLA_IFNAME, format!("{name}\0").as_bytes())];
+        self.request(libc::RTM_DELLINK, 0, &body.concat())
+    }
+
+    /// Lets packets with addresses in 127.0.0.0/8 cross the interface.
+    pub(crate) fn route_loopback_addresses(&self, index: u32) -> io::Result<()> {
+        let setting = attribute(IPV4_SETTINGS, &attribute(ROUTE_LOCALNET, &1u32.to_ne_bytes()));
+        self.configure(index, libc::AF_INET, &setting)
+    }
+
+    /// Keeps the interface from taking a link-local IPv6 address, and so from sending solicitations.
+    pub(crate) fn forgo_link_local_address(&self, index: u32) -> io::Result<()> {
+        self.configure(index, libc::AF_INET6, &attribute(IPV6_ADDRESS_MODE, &[NO_LINK_LOCAL_ADDRESS]))
+    }
+
+    /// Changes an interface's settings for one address family. In a container, `/proc/sys` is read-only.
+    fn configure(&self, index: u32, family: i32, settings: &[u8]) -> io::Result<()> {
+        let body =
+            [link_header(index, 0), attribute(libc::IFLA_AF_SPEC, &attribute(family as u16, settings))];
+        self.request(libc::RTM_NEWLINK, 0, &body.concat())
     }
 
     /// Adds one address with no subnet, usable at once.

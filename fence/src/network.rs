@@ -1,15 +1,16 @@
 //! A sandbox's interfaces and routes.
 //!
-//! Under `run`, the sandbox's `eth0` leads to a second network namespace, the gateway, which has no
-//! other link. The brokers' sockets are bound there, so they take none of the sandbox's ports. The
-//! gateway owns every address, and so refuses any other connection at once.
+//! The sandbox's one link leads to a second network namespace, the gateway, which has no other link.
+//! The brokers' sockets are bound there, so they take none of the sandbox's ports. The gateway owns
+//! every address, and so refuses any other connection at once.
 
 use std::fs::{self, File};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::netlink::{Interface, LOOPBACK_INDEX, Netlink, Route};
@@ -31,6 +32,8 @@ const HARDWARE_ADDRESS: [u8; 6] = *b"\x02outga";
 const SANDBOX_END: Interface =
     Interface { index: 1000, name: "eth0", hardware_address: HARDWARE_ADDRESS, mtu: 65520 };
 const GATEWAY_END: Interface = Interface { index: 1001, name: "sandbox", ..SANDBOX_END };
+/// Takes the place of [`SANDBOX_END`] in a container, whose engine keeps the name `eth0` for its own networks.
+const CONTAINER_END: Interface = Interface { name: "outgate0", ..SANDBOX_END };
 
 /// The two network namespaces of a sandbox.
 pub(crate) struct Namespaces {
@@ -39,36 +42,62 @@ pub(crate) struct Namespaces {
 }
 
 impl Namespaces {
-    /// Makes the gateway, and links this process's namespace to it.
+    /// Makes the gateway for a sandbox of `run`, and routes every address to it.
     pub(crate) fn create(broker_ranges: &[(IpAddr, u8)]) -> io::Result<Self> {
+        let addresses: Vec<_> =
+            SANDBOX_ADDRESSES.into_iter().filter(|ip| ip.is_ipv4() || has_ipv6()).collect();
+        let namespaces = Self::link(&SANDBOX_END, &addresses, broker_ranges, true)?;
+        set("ipv4/ip_unprivileged_port_start", "0")?;
+        lift_icmp_rate_limits()?;
+        namespaces.in_gateway(lift_icmp_rate_limits)?;
+        Ok(namespaces)
+    }
+
+    /// Makes the gateway for a container, in place of any that a killed `attach` left.
+    ///
+    /// It has IPv4 alone. Engines often turn IPv6 off, and an IPv6 address would make glibc answer
+    /// `localhost` with `::1` first.
+    pub(crate) fn create_for_container(
+        broker_ranges: &[(IpAddr, u8)],
+        has_default_route: bool,
+    ) -> io::Result<Self> {
+        remove_container_link()?;
+        Self::link(&CONTAINER_END, &SANDBOX_ADDRESSES[..1], broker_ranges, has_default_route)
+    }
+
+    /// Makes a gateway, and joins this thread's namespace to it by `end`.
+    fn link(
+        end: &Interface,
+        addresses: &[IpAddr],
+        broker_ranges: &[(IpAddr, u8)],
+        has_default_route: bool,
+    ) -> io::Result<Self> {
         let sandbox = current_namespace()?;
         let inside = Netlink::open()?;
         sys::leave_namespace(libc::CLONE_NEWNET)?;
         let namespaces = Self { sandbox, gateway: current_namespace()? };
         let gateway = Netlink::open()?;
-        gateway.add_veth(&GATEWAY_END, &SANDBOX_END, namespaces.sandbox.as_fd()).map_err(without_veth)?;
-
-        let addresses: Vec<_> =
-            SANDBOX_ADDRESSES.into_iter().filter(|ip| ip.is_ipv4() || has_ipv6()).collect();
-        prepare(&gateway, &GATEWAY_END)?;
-        if has_ipv6() {
-            gateway.add_address(GATEWAY_END.index, GATEWAY_IPV6.into())?;
-        }
         move_into_link_name_space(namespaces.sandbox.as_fd(), Some(LinkNameSpaceType::Network))?;
-        prepare(&inside, &SANDBOX_END)?;
-        set("ipv4/ip_unprivileged_port_start", "0")?;
-        for own in addresses {
+        gateway.add_veth(&GATEWAY_END, end, namespaces.sandbox.as_fd()).map_err(without_veth)?;
+
+        prepare(&gateway, &GATEWAY_END)?;
+        prepare(&inside, end)?;
+        for &own in addresses {
             let (everything, alone) = match own {
                 IpAddr::V4(_) => ((Ipv4Addr::UNSPECIFIED.into(), 0), (own, 32)),
                 IpAddr::V6(_) => ((Ipv6Addr::UNSPECIFIED.into(), 0), (own, 128)),
             };
+            if own.is_ipv6() {
+                gateway.add_address(GATEWAY_END.index, GATEWAY_IPV6.into())?;
+            }
             for (to, interface) in [(everything, LOOPBACK_INDEX), (alone, GATEWAY_END.index)] {
                 gateway.add_route(&Route { to, interface, in_local_table: true, source: None })?;
             }
-            inside.add_address(SANDBOX_END.index, own)?;
-            let out =
-                Route { to: everything, interface: SANDBOX_END.index, in_local_table: false, source: None };
-            inside.add_route(&out)?;
+            inside.add_address(end.index, own)?;
+            let out = Route { to: everything, interface: end.index, in_local_table: false, source: None };
+            if has_default_route {
+                inside.add_route(&out)?;
+            }
             for range in broker_ranges.iter().filter(|(ip, _)| ip.is_ipv4() == own.is_ipv4()) {
                 inside.add_route(&Route { to: *range, in_local_table: true, source: Some(own), ..out })?;
             }
@@ -85,18 +114,23 @@ impl Namespaces {
     }
 }
 
-/// Brings up the interfaces of the namespace that this thread is in.
+/// Brings up loopback and `end`, in the namespace of `netlink`.
 fn prepare(netlink: &Netlink, end: &Interface) -> io::Result<()> {
-    set(&format!("ipv4/conf/{}/route_localnet", end.name), "1")?;
-    // Every refused datagram gets its ICMP error, however many there are.
-    set("ipv4/icmp_ratemask", "0")?;
+    netlink.route_loopback_addresses(end.index)?;
     if has_ipv6() {
-        set("ipv6/icmp/ratemask", "0")?;
-        // No link-local address, and so no solicitations.
-        set(&format!("ipv6/conf/{}/addr_gen_mode", end.name), "1")?;
+        netlink.forgo_link_local_address(end.index)?;
     }
     netlink.bring_up(LOOPBACK_INDEX, 0)?;
     netlink.bring_up(end.index, libc::IFF_NOARP)
+}
+
+/// Gives every refused datagram its ICMP error, however many there are.
+fn lift_icmp_rate_limits() -> io::Result<()> {
+    set("ipv4/icmp_ratemask", "0")?;
+    if has_ipv6() {
+        set("ipv6/icmp/ratemask", "0")?;
+    }
+    Ok(())
 }
 
 fn set(setting: &str, value: &str) -> io::Result<()> {
@@ -104,7 +138,7 @@ fn set(setting: &str, value: &str) -> io::Result<()> {
 }
 
 fn current_namespace() -> io::Result<OwnedFd> {
-    Ok(File::open("/proc/self/ns/net")?.into())
+    Ok(File::open("/proc/thread-self/ns/net")?.into())
 }
 
 fn without_veth(error: io::Error) -> io::Error {
@@ -122,26 +156,29 @@ pub fn has_ipv6() -> bool {
     Path::new("/proc/net/if_inet6").exists()
 }
 
-/// Whether this interface is the one that `run` gives its sandbox, which leads only to the brokers.
+/// Whether this interface is the one that Outgate gives a sandbox, which leads only to the brokers.
 pub fn is_link_to_brokers(interface: &str) -> bool {
-    let expected = HARDWARE_ADDRESS.map(|byte| format!("{byte:02x}")).join(":");
-    fs::read_to_string(format!("/sys/class/net/{interface}/address"))
-        .is_ok_and(|found| found.trim() == expected)
+    query_socket().is_ok_and(|socket| leads_to_gateway(socket.as_fd(), interface))
 }
 
-/// Prepares a namespace that has only loopback for the brokers' addresses, as `attach` needs.
+/// The same, in the network namespace in which `socket` was opened.
+pub(crate) fn leads_to_gateway(socket: BorrowedFd<'_>, interface: &str) -> bool {
+    sys::hardware_address(socket, interface) == Some(HARDWARE_ADDRESS)
+}
+
+/// A socket for questions about the interfaces of this thread's namespace.
+pub(crate) fn query_socket() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+}
+
 pub(crate) fn raise_loopback() -> io::Result<()> {
-    let netlink = Netlink::open()?;
-    netlink.bring_up(LOOPBACK_INDEX, 0)?;
-    // With only 127.0.0.1, glibc decides that there is no IPv4 and fails look-ups that ask for it.
-    if let Err(error) = netlink.add_address(LOOPBACK_INDEX, Ipv4Addr::new(127, 0, 0, 2).into())
-        && error.kind() != io::ErrorKind::AlreadyExists
-    {
-        return Err(error);
+    Netlink::open()?.bring_up(LOOPBACK_INDEX, 0)
+}
+
+/// Removes a container's link to its gateway, if it has one.
+pub(crate) fn remove_container_link() -> io::Result<()> {
+    match Netlink::open()?.delete_link(CONTAINER_END.name) {
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(()),
+        removed => removed,
     }
-    // A route and not an address, which would make glibc answer `localhost` with `::1` first.
-    // Where IPv6 is turned off, clients find it unreachable at once and use IPv4.
-    let to = (LOCAL_IPV6.into(), 64);
-    _ = netlink.add_route(&Route { to, interface: LOOPBACK_INDEX, in_local_table: true, source: None });
-    Ok(())
 }

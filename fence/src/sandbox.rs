@@ -103,7 +103,7 @@ impl Sandbox {
         sandbox.channel.send(&(plan, Caller { user, group, lends_terminal }), &published)?;
         let ((), mut sockets) = sandbox.step()?;
         let gateway = sockets.pop().ok_or_else(|| io::Error::other("the sandbox has no gateway"))?;
-        Ok((sandbox, Handles { sockets, gateway: Arc::new(Namespace(gateway.into())) }))
+        Ok((sandbox, Handles { sockets, gateway: Arc::new(Namespace::from(gateway)) }))
     }
 
     /// Returns once the command is running.

@@ -185,17 +185,32 @@ pub(crate) fn fail_seccomp_call(listener: BorrowedFd<'_>, id: u64, errno: c_int)
         .map(drop)
 }
 
-pub(crate) fn is_down(socket: BorrowedFd<'_>, interface: &str) -> bool {
+fn interface_request(interface: &str) -> libc::ifreq {
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: 0 },
     };
     request.ifr_name.iter_mut().zip(interface.bytes()).for_each(|(place, byte)| *place = byte as c_char);
+    request
+}
+
+pub(crate) fn is_down(socket: BorrowedFd<'_>, interface: &str) -> bool {
+    let mut request = interface_request(interface);
     // SAFETY: the ioctl reads the name of one `ifreq`, and writes the member that is then read.
     unsafe {
         libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &raw mut request) == 0
             && c_int::from(request.ifr_ifru.ifru_flags) & libc::IFF_UP == 0
     }
+}
+
+pub(crate) fn hardware_address(socket: BorrowedFd<'_>, interface: &str) -> Option<[u8; 6]> {
+    let mut request = interface_request(interface);
+    // SAFETY: the ioctl reads the name of one `ifreq`, and writes the member that is then read.
+    let address = unsafe {
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFHWADDR as _, &raw mut request)).ok()?;
+        request.ifr_ifru.ifru_hwaddr.sa_data
+    };
+    Some(address.first_chunk::<6>()?.map(|byte| byte.to_ne_bytes()[0]))
 }
 
 pub(crate) fn is_network_namespace(file: BorrowedFd<'_>) -> bool {

@@ -78,7 +78,7 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
         let key = depot.profile.key("packages.max_store");
         let message = format!(
             "{evicted} of the staged files had to make room for others, within {}",
-            depot.rules().max_store
+            depot.supply.max_store()
         );
         let refusal = Refusal::new(Reason::PackageTooLarge, message, format!("raise {key}")).by(key);
         report(Staged { package: "the store".to_owned(), refusal: Some(refusal), ..Staged::default() });

@@ -30,6 +30,8 @@ pub(crate) struct ApiTable {
     operators: BTreeMap<Spanned<String>, PathBuf>,
     /// An address and port that serves only /metrics, /healthz and /readyz, in plain HTTP.
     monitor: Option<Spanned<Text<ListenAddress>>>,
+    /// A pod in JSON, from which the API makes a sandbox's. The chart sets it.
+    pod_template: Option<PathBuf>,
 }
 
 /// How requests wait for a person.
@@ -61,6 +63,7 @@ pub struct Api {
     pub socket: Option<PathBuf>,
     pub remote: Option<RemoteApi>,
     pub monitor: Option<SocketAddr>,
+    pub pod_template: Option<PathBuf>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -129,7 +132,12 @@ pub(crate) fn api(table: ApiTable, brokers: &Listen<Vec<SocketAddr>>) -> Result<
         }
         (None, _, None) => None,
     };
-    Ok(Api { socket: table.socket, remote, monitor: table.monitor.map(|address| address.into_inner().0.0) })
+    Ok(Api {
+        pod_template: table.pod_template,
+        socket: table.socket,
+        remote,
+        monitor: table.monitor.map(|address| address.into_inner().0.0),
+    })
 }
 
 pub(crate) fn approvals(table: ApprovalsTable, compiler: &Compiler) -> Result<Approvals, Diagnostic> {

@@ -4,6 +4,7 @@
 //! the same code.
 
 mod address;
+mod clients;
 mod compile;
 mod control;
 mod decide;
@@ -49,7 +50,10 @@ pub use run::{HomeKind, RunSettings, parse_memory};
 pub use target::{Destination, Scheme, Target};
 pub use text::decode_text;
 pub use units::{Rate, Size, parse_age, parse_duration};
-pub use uploads::{Artifacts, Bucket, Clamd, DEFAULT_KIND, FileType, Kind, Outlet, Place, Scan, Uploads};
+pub use uploads::{
+    Artifacts, Bucket, BucketLogin, Clamd, DEFAULT_KIND, FileType, Kind, Outlet, Place, Scan, Uploads,
+    WebIdentity,
+};
 pub use upstream::{Parent, Upstream, Zone};
 
 #[cfg(test)]

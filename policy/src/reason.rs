@@ -28,10 +28,12 @@ impl Fault {
 }
 
 impl Reason {
-    /// Whether Outgate itself said no. Otherwise something failed, or what was asked for doesn't exist.
+    /// Whether Outgate itself said no. Otherwise something failed, what was asked for doesn't exist, or a
+    /// condition that the client set doesn't hold.
     pub fn is_denial(self) -> bool {
         !matches!(self.fault(), Fault::Upstream | Fault::Broker)
             && !matches!(self, Self::PackageNotFound | Self::PackageWithheld | Self::NoSuchHost)
+            && !matches!(self, Self::NoSuchKey | Self::NoSuchUpload | Self::NameTaken | Self::EtagChanged)
     }
 }
 
@@ -129,6 +131,8 @@ reasons! {
     NoSuchUpload "no-such-upload" Sandbox 404,
     PartInvalid "part-invalid" Sandbox 400,
     NameTaken "name-taken" Sandbox 412,
+    EtagChanged "etag-changed" Sandbox 412,
+    NoSuchKey "no-such-key" Sandbox 404,
     UploadAbandoned "upload-abandoned" Sandbox 408,
     HeadersTooLarge "headers-too-large" Sandbox 431,
     TooSlow "too-slow" Sandbox 408,

@@ -1,6 +1,7 @@
-//! `attach`: the brokers on the loopback of a sandbox that something else started.
+//! `attach`: the brokers as the network of a sandbox that something else started.
 
 mod target;
+mod trust_store;
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 use signal_hook::consts::SIGHUP;
 use signal_hook::iterator::Signals;
 
-use self::target::{Ending, Target};
+use self::target::{Ending, Listeners, Target};
 use crate::cli::Attach;
 use crate::gate::Watched;
 use crate::network::Network;
@@ -22,6 +23,7 @@ use crate::receipt::ReceiptPlace;
 use crate::rereading::Entrances;
 use crate::run::detail;
 use crate::settings::{PolicyFile, Settings, decider};
+use crate::trust::Roots;
 use crate::{Answer, output};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
@@ -77,7 +79,7 @@ impl Attachment<'_> {
         let network = Network::default();
         let mut doors = network.doors([opening.profile]);
         let advertise = doors.advertised(&file.policy, Kind::Attach);
-        let descriptors = self.target.listen(&mut doors, &file.policy)?;
+        let Listeners { descriptors, gateway } = self.target.listen(&mut doors, &file.policy)?;
 
         let instance = Instance::passing(&state)?;
         let mut launch = opening.launch(&state, &instance.name, doors, &[])?;
@@ -89,8 +91,7 @@ impl Attachment<'_> {
             .map(outgate_trace::timestamp);
         launch.detail.extend(detail(json!({ "attached": self.target.name, "expires": expires })));
         let witnesses = crate::run::witnesses(self.target.process.filter(|_| self.options.processes))?;
-        let desk =
-            opening.desk(launch, descriptors, Entrances::Attached(self.target.namespace.clone(), network))?;
+        let desk = opening.desk(launch, descriptors, Entrances::Attached(gateway, network))?;
         let on_change = move |ready: Option<&_>| _ = ready.is_none().then(|| tell.send(News::Closed));
         let (launcher, ready) = Launcher::start(desk.clone(), instance, witnesses, on_change)?;
 
@@ -106,7 +107,7 @@ impl Attachment<'_> {
         let (policy, state, id) = (self.file.policy.clone(), self.state.clone(), self.id.clone());
         let mut doors = Network::default().doors(policy.profiles.values().map(|profile| &**profile));
         let advertise = doors.advertised(&policy, Kind::Attach);
-        let descriptors = self.target.listen(&mut doors, &policy)?;
+        let Listeners { descriptors, .. } = self.target.listen(&mut doors, &policy)?;
         let known_by = KnownBy::Sockets(Box::new(Steering {
             sockets: doors.sockets,
             advertise,
@@ -129,8 +130,8 @@ impl Attachment<'_> {
         outgate_control::close(&state, &id, &decider(Some(format!("it {}", ending.words())))).map(|_| ending)
     }
 
-    fn announce(&self, pids: Value) -> Result<()> {
-        let has_settings = self.target.give_settings(&crate::env::roots(&self.file, &self.state)?);
+    fn announce(&mut self, pids: Value) -> Result<()> {
+        let has_settings = self.target.give_settings(Roots::read(&self.file, &self.state)?);
         match self.settings.json {
             // Whoever waited for this line may have stopped reading, and the sandbox still needs us.
             true => {
@@ -167,6 +168,7 @@ impl Attachment<'_> {
                 _ => self.target.ending(),
             };
             if let Some(ending) = ending {
+                self.target.restore_trust_store();
                 return Ok(ending);
             }
         }

@@ -1,29 +1,43 @@
 //! The sandbox that `attach` was pointed at.
 
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use ipnet::IpNet;
 use outgate_control::BadInput;
 use outgate_fence::{Inside, Interfaces, Namespace, Socket};
 use outgate_policy::{Listen, Policy};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use super::trust_store::TrustStoreEdit;
 use crate::cli::Attach;
 use crate::edition::Doors;
-use crate::{network, output};
+use crate::network::{self, Network};
+use crate::output;
+use crate::trust::Roots;
 
 pub(super) struct Target {
-    pub(super) namespace: Arc<Namespace>,
+    namespace: Namespace,
     pub(super) process: Option<Inside>,
     /// How the operator named it.
     pub(super) name: String,
     path: PathBuf,
     pidfd: Option<OwnedFd>,
     interfaces: Interfaces,
+    is_linked: bool,
+    trust_store: Option<TrustStoreEdit>,
+}
+
+/// The brokers' sockets for one sandbox, and the namespace in which more can be bound.
+pub(super) struct Listeners {
+    /// In the order of the [`Doors`] that they were bound for.
+    pub(super) descriptors: Vec<OwnedFd>,
+    pub(super) gateway: Arc<Namespace>,
 }
 
 impl Target {
@@ -54,61 +68,96 @@ impl Target {
                 found.join(", ")
             )));
         }
-        let target =
-            Self { namespace: Arc::new(namespace), process: pid.map(Inside), name, path, pidfd, interfaces };
+        let target = Self {
+            namespace,
+            process: pid.map(Inside),
+            name,
+            path,
+            pidfd,
+            interfaces,
+            is_linked: false,
+            trust_store: None,
+        };
         if target.has_ended() {
             bail!(BadInput(format!("{} has ended", target.name)));
         }
         Ok(target)
     }
 
+    /// Binds the sockets of `doors`: the resolver's on the sandbox's own loopback, and the others in a gateway.
+    ///
     /// The policy's `[listen]` addresses on loopback are added where they are free, so that the settings of a
     /// plain `env` work too.
-    pub(super) fn listen(&self, doors: &mut Doors, policy: &Policy) -> Result<Vec<OwnedFd>> {
-        self.namespace.raise_loopback().map_err(|error| explain(&self.name, &error))?;
-        let usual: Listen<Vec<_>> = policy
-            .listen
-            .map(|all| all.iter().filter(|at| at.ip().is_loopback() && at.port() != 0).copied().collect());
+    pub(super) fn listen(&mut self, doors: &mut Doors, policy: &Policy) -> Result<Listeners> {
+        let explained = |error: io::Error| explain(&self.name, &error);
+        self.namespace.raise_loopback().map_err(explained)?;
+        // First, since whoever has the resolver's port has the sandbox.
+        let resolver = self.namespace.bind(&doors.sockets.dns)?.into_iter().collect::<io::Result<_>>();
+        let resolver = resolver.map_err(|error| {
+            BadInput(format!(
+                "{}: {error}; it is attached already, or has a name server of its own",
+                self.name
+            ))
+        })?;
+        let ranges = Network::default().broker_ranges();
+        let gateway = self.namespace.make_gateway(ranges.clone(), false).map_err(explained)?;
+        self.is_linked = true;
+
+        let in_gateway = |sockets| gateway.bind(sockets)?.into_iter().collect::<io::Result<Vec<_>>>();
+        let mut bound = Listen {
+            dns: resolver,
+            fetch: in_gateway(&doors.sockets.fetch)?,
+            packages: in_gateway(&doors.sockets.packages)?,
+            upload: in_gateway(&doors.sockets.upload)?,
+        };
+        let is_on_own_loopback = |address: &&SocketAddr| {
+            let is_routed =
+                |(ip, prefix): &(IpAddr, u8)| IpNet::new_assert(*ip, *prefix).contains(&address.ip());
+            address.ip().is_loopback() && address.port() != 0 && !ranges.iter().any(is_routed)
+        };
+        let usual = policy.listen.map(|all| Vec::from_iter(all.iter().filter(is_on_own_loopback).copied()));
         let mut wanted = usual.map(|addresses| Vec::from_iter(addresses.iter().copied().map(Socket::Tcp)));
         wanted.dns.extend(usual.dns.iter().copied().map(Socket::Udp));
-
-        let mut descriptors = Vec::new();
-        for (sockets, wanted) in doors.sockets.each_mut().into_iter().zip(wanted.each()) {
-            let extra: Vec<_> = wanted.iter().filter(|socket| !sockets.contains(socket)).copied().collect();
-            let all = [&sockets[..], &extra].concat();
-            for (socket, bound) in all.iter().zip(self.namespace.bind(&all)?) {
-                match (bound, extra.contains(socket)) {
-                    (Ok(descriptor), is_extra) => {
-                        descriptors.push(descriptor);
-                        sockets.extend(is_extra.then_some(*socket));
-                    }
-                    (Err(_), true) => {}
-                    (Err(error), false) => bail!(BadInput(format!(
-                        "{}: {error}; it is attached already, or a server of its own must listen on 127.0.0.1 and not on 0.0.0.0",
-                        self.name
-                    ))),
+        let brokers = doors.sockets.each_mut().into_iter().zip(bound.each_mut()).zip(wanted.each());
+        for ((sockets, descriptors), wanted) in brokers {
+            for (socket, descriptor) in wanted.iter().zip(self.namespace.bind(wanted)?) {
+                if let Ok(descriptor) = descriptor {
+                    sockets.push(*socket);
+                    descriptors.push(descriptor);
                 }
             }
         }
-        Ok(descriptors)
+        let descriptors = bound.each_mut().into_iter().flat_map(std::mem::take).collect();
+        Ok(Listeners { descriptors, gateway: Arc::new(gateway) })
     }
 
-    /// Returns whether its resolver and its system's roots could be replaced.
-    pub(super) fn give_settings(&self, roots: &str) -> bool {
-        let files = vec![
-            (vec!["/etc/resolv.conf".into()], network::resolv_conf(network::ATTACHED_RESOLVER)),
-            (outgate_control::USUAL_BUNDLES.map(PathBuf::from).into(), roots.to_owned()),
-        ];
-        let covered = self.process.map_or(Err(io::Error::other("no process was named")), |process| {
-            self.namespace.cover(process, files)
-        });
-        let note = |error: &io::Error| {
+    /// Returns whether it could be given both the resolver and the roots.
+    pub(super) fn give_settings(&mut self, roots: Roots) -> bool {
+        let note = |error: &dyn std::fmt::Display| {
             output::note(format_args!(
-                "not all of its files could be replaced, since {error}; it needs `nameserver {}` and the settings of `outgate env --attach`",
+                "not all of its files could be replaced: {error}; it needs `nameserver {}` and the settings of `outgate env --attach`",
                 network::ATTACHED_RESOLVER
             ))
         };
-        covered.inspect_err(note).is_ok()
+        let Some(process) = self.process else {
+            note(&"no process was named");
+            return false;
+        };
+        let resolv_conf = network::resolv_conf(network::ATTACHED_RESOLVER);
+        let covered = self.namespace.cover(process, Path::new("/etc/resolv.conf"), resolv_conf);
+        let edited = TrustStoreEdit::apply(&self.namespace, process, roots);
+        let edited = edited.map(|edit| self.trust_store = Some(edit));
+        covered.and(edited).inspect_err(|error| note(error)).is_ok()
+    }
+
+    /// Takes Outgate's CA out of its trust store.
+    pub(super) fn restore_trust_store(&mut self) {
+        if let Some(Err(error)) = self.trust_store.take().map(TrustStoreEdit::undo) {
+            output::note(format_args!(
+                "Outgate's CA may still be in the trust store of {}: {error}",
+                self.name
+            ));
+        }
     }
 
     fn has_ended(&self) -> bool {
@@ -128,6 +177,17 @@ impl Target {
             found => {
                 Some(Ending::Exposed(found.map_or_else(|error| error.to_string(), |found| found.join(", "))))
             }
+        }
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        self.restore_trust_store();
+        if self.is_linked
+            && let Err(error) = self.namespace.remove_gateway()
+        {
+            output::note(format_args!("{} keeps a link that leads nowhere: {error}", self.name));
         }
     }
 }

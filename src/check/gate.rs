@@ -30,7 +30,7 @@ pub(super) fn run(options: &Check, cases: &[Case], format: CheckFormat) -> Resul
         (inside.brokers(options)?, Instant::now(), options.wait.unwrap_or(GATE_PATIENCE));
     let is_proven = |rows: &Vec<Row>| !rows.is_empty() && rows.iter().all(|row| row.result == Verdict::Pass);
     let found = loop {
-        let found = outgate_fixtures::gate(cases, &brokers)?;
+        let found = outgate_fixtures::gate(cases, &brokers, &options.node)?;
         if found.as_ref().is_ok_and(is_proven) || started.elapsed() + GATE_PAUSE > patience {
             break found;
         }
@@ -39,7 +39,7 @@ pub(super) fn run(options: &Check, cases: &[Case], format: CheckFormat) -> Resul
     match (found, options.command.split_first()) {
         (Ok(rows), Some((program, arguments))) if is_proven(&rows) => {
             output::note(format_args!("the fence held against {}", count(rows.len(), "case")));
-            let error = std::process::Command::new(program).args(arguments).envs(inside.0).exec();
+            let error = std::process::Command::new(program).args(arguments).envs(inside.for_command()).exec();
             bail!(BadInput(format!("{} could not be started: {error}", program.display())))
         }
         (Ok(rows), _) if is_proven(&rows) => results::print(&rows, format).map(|()| Answer::Yes),

@@ -6,9 +6,10 @@ use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
 
 use crate::cli::Check;
 use crate::handover::{self, Variables};
+use crate::trust::JAVA_VARIABLE;
 
 /// Those of `--settings`, which come before the process's own.
-pub(super) struct Inside(pub(super) Variables);
+pub(super) struct Inside(Variables);
 
 impl Inside {
     pub(super) fn read(options: &Check) -> Result<Self> {
@@ -17,6 +18,16 @@ impl Inside {
 
     pub(super) fn variable(&self, name: &str) -> Option<String> {
         self.0.get(name).cloned().or_else(|| std::env::var(name).ok())
+    }
+
+    /// The variables that the gate's command is given. Java keeps the options that it had, after ours.
+    pub(super) fn for_command(mut self) -> Variables {
+        if let (Some(ours), Ok(own)) = (self.0.get_mut(JAVA_VARIABLE), std::env::var(JAVA_VARIABLE))
+            && !own.contains(ours.as_str())
+        {
+            *ours = format!("{ours} {own}");
+        }
+        self.0
     }
 
     pub(super) fn brokers(&self, options: &Check) -> Result<Brokers> {

@@ -35,14 +35,15 @@ pub(crate) fn run(settings: &Settings, options: &Check) -> Result<Answer> {
         }
         _ => {
             let inside = Inside::read(options)?;
-            let roots = inside.variable("SSL_CERT_FILE").and_then(|path| std::fs::read_to_string(path).ok());
-            let mut attempts =
-                outgate_fixtures::inside(&cases, inside.brokers(options)?, &roots.unwrap_or_default())?;
-            attempts.sandbox = inside.variable("OUTGATE_SANDBOX");
-            output::json(&attempts)?;
+            let brokers = inside.brokers(options)?;
+            // First, since a container's log would put it in the middle of the attempts' long line.
             output::note(
                 "nothing is judged in here; give this output to `outgate check --judge FILE`, outside",
             );
+            let roots = inside.variable("SSL_CERT_FILE").and_then(|path| std::fs::read_to_string(path).ok());
+            let mut attempts = outgate_fixtures::inside(&cases, brokers, &roots.unwrap_or_default())?;
+            attempts.sandbox = inside.variable("OUTGATE_SANDBOX");
+            output::json(&attempts)?;
             return Ok(Answer::Yes);
         }
     };

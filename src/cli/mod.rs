@@ -16,7 +16,7 @@ use outgate_policy::DEFAULT_PROFILE;
 use outgate_trace::{Role, SandboxId};
 
 pub(crate) use artifacts::{ArtifactsCommand, Note, PurgeArtifacts, Release, ScanFiles};
-pub(crate) use deploying::{Attach, Lease};
+pub(crate) use deploying::{Attach, Lease, Pod, Ready, Sidecars};
 pub(crate) use operating::{ApprovalsCommand, BreakGlass, Open, SandboxCommand, Switch};
 pub(crate) use pkg::{Accept, Pin, PkgCommand, Purge, Stage, Verify};
 pub(crate) use policy::{Explain, Import, PolicyCommand, Source};
@@ -60,6 +60,10 @@ pub(crate) enum Command {
     Serve(Serve),
     /// Print the settings that point clients at `up` or `attach`
     Env(Env),
+    /// Say whether `up` or `serve control` is serving, as /readyz does
+    Ready(Ready),
+    /// Add Outgate's sidecars to the Pods, Jobs and Deployments of a manifest
+    Sidecars(Sidecars),
     /// In a pod: bind its address to its sandbox, and keep that open while the pod lives
     Lease(Lease),
     /// Check, question, write, import and reload policies
@@ -100,6 +104,8 @@ pub(crate) enum Command {
     FenceInit,
     #[command(name = outgate_fence::ENTER_COMMAND, hide = true)]
     FenceEnter,
+    #[command(name = outgate_fence::HOLD_COMMAND, hide = true)]
+    FenceHold { socket: PathBuf },
     #[command(name = outgate_workers::COMMAND, hide = true)]
     ArtifactWorker,
     #[command(name = crate::workspace::COMMAND, hide = true)]

@@ -7,13 +7,16 @@ use clap::{ArgGroup, Args, Subcommand};
 use outgate_policy::{GlassScope, parse_duration};
 use outgate_trace::SandboxId;
 
-use super::{DEFAULT_INSTANCE, Note, SandboxOptions, label};
+use super::{DEFAULT_INSTANCE, Note, Pod, SandboxOptions, label};
 
 #[derive(Subcommand)]
 pub(crate) enum SandboxCommand {
     /// Open a sandbox on an `up` that was started without --sandbox
     #[command(after_help = "Prints its ID, and after that its token or claim if it has no --address.")]
     Open(Open),
+    /// Open a sandbox on the least busy of the chart's shards, and print its pod
+    #[command(after_help = "Pipe it to `kubectl create -f -`.")]
+    Pod(Pod),
     /// List the sandboxes in the state folder, oldest first
     List {
         /// Only those that have this label. Give it again to require several
@@ -34,6 +37,9 @@ pub(crate) enum SandboxCommand {
     /// End a sandbox for good, and print its receipt
     Close {
         id: SandboxId,
+        /// Wait this long first, as a preStop hook does when its pod is deleted
+        #[arg(long, value_name = "TIME", value_parser = super::deploying::delay)]
+        after: Option<Duration>,
         #[command(flatten)]
         note: Note,
     },

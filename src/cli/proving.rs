@@ -67,6 +67,9 @@ pub(crate) struct Check {
     /// With --gate: also refuse to start as root, with a capability, or able to gain one
     #[arg(long, requires = "gate")]
     pub(crate) unprivileged: bool,
+    /// With --gate: the address of the pod's node, which must be out of reach, as must the default gateway
+    #[arg(long, value_name = "IP[,IP]", value_delimiter = ',', requires = "gate")]
+    pub(crate) node: Vec<IpAddr>,
     /// Inside: take the variables in this folder, from `env --to` or `lease --to`, and give them to CMD
     #[arg(long, value_name = "DIR")]
     pub(crate) settings: Option<PathBuf>,
@@ -161,6 +164,9 @@ pub(crate) struct Report {
     /// The public key to trust, as a PEM file or in hex [default: the one on record]
     #[arg(long, value_name = "PUBLIC")]
     pub(crate) key: Option<String>,
+    /// Write only the summary that ends a run, as Markdown
+    #[arg(long, conflicts_with = "json")]
+    pub(crate) markdown: bool,
 }
 
 fn ports(text: &str) -> Result<Ports, &'static str> {

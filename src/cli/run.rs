@@ -18,6 +18,9 @@ pub(crate) struct Run {
     pub(crate) id: Option<SandboxId>,
     #[command(flatten)]
     pub(crate) sandbox: SandboxOptions,
+    /// Run it in a Docker container of this image, which has none of the host's files but those of --read and --write
+    #[arg(long, value_name = "IMAGE", conflicts_with_all = ["home", "processes"])]
+    pub(crate) image: Option<String>,
     /// Kill everything in the sandbox after this long, such as 30m
     #[arg(long, value_name = "TIME", value_parser = outgate_policy::parse_duration)]
     pub(crate) ttl: Option<Duration>,
@@ -54,8 +57,8 @@ pub(crate) struct Run {
     /// Add the calling process's ID and executable to events
     #[arg(long)]
     pub(crate) processes: bool,
-    /// The command and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    /// The command and its arguments [default with --image: the image's own]
+    #[arg(value_name = "CMD", required_unless_present = "image", trailing_var_arg = true)]
     pub(crate) command: Vec<OsString>,
 }
 

@@ -4,10 +4,11 @@ mod formats;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, State};
+use outgate_control::BadInput;
 use outgate_fence::OWN_FOLDER;
 use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
 use outgate_pkg_broker::Pins;
@@ -16,13 +17,13 @@ use outgate_trace::sha256_hex;
 use serde_json::json;
 
 use crate::cli::{Env, EnvFormat};
-use crate::client_settings::{self, APT_CONFIG_NAME, BUNDLE_NAME};
+use crate::client_settings::{self, APT_CONFIG_NAME, Apt, BUNDLE_NAME};
 use crate::handover::{self, publish};
 use crate::output;
 use crate::settings::{PolicyFile, Settings, read_input};
-use crate::{Answer, edition, network, trust};
+use crate::trust::{self, Roots};
+use crate::{Answer, edition, network};
 
-const PEM_END: &str = "-----END CERTIFICATE-----";
 const CARGO_CONFIG_NAME: &str = "cargo-config.toml";
 /// cargo reads this from any working folder, since it looks in every parent.
 const CARGO_CONFIG_IN_CONTAINER: &str = "/.cargo/config.toml";
@@ -103,24 +104,25 @@ impl Files {
         Ok(seen_as)
     }
 
-    /// Java's, Chromium's and apt's, with their variables. `roots` start with Outgate's CA. `proxy` is the package broker's URL, where it isn't steered to.
+    /// Adds Java's, Chromium's and apt's files, and returns their variables.
+    ///
+    /// `bundle` is as clients see it. `proxy` is the package broker's URL, where it isn't steered to.
     fn add_for_tools(
         &mut self,
         (file, profile): (&PolicyFile, &Profile),
-        roots: &str,
+        roots: &Roots,
+        bundle: &str,
         proxy: Option<&str>,
-    ) -> Result<Vec<(&'static str, String)>> {
-        let java_store = self.add(trust::JAVA_STORE_NAME, trust::java_store(roots))?;
-        let mut variables = vec![(trust::JAVA_VARIABLE, trust::java_option(&java_store))];
-        let authority = &roots[..roots.find(PEM_END).map_or(0, |end| end + PEM_END.len())];
-        let named = outgate_control::named_roots(&file.policy, file.folder())?;
-        self.add(trust::NSS_DATABASE_NAME, trust::nss_database(&format!("{authority}\n{named}"))?)?;
+    ) -> Result<[(&'static str, String); 2]> {
+        let java_store = self.add(trust::JAVA_STORE_NAME, trust::java_store(&roots.all))?;
+        self.add(trust::NSS_DATABASE_NAME, trust::nss_database(&roots.own)?)?;
         // The lockfiles may be on another machine than this command.
         let pins = Pins::new(&file.listing(profile, &[]).unwrap_or_default(), &profile.packages);
-        if let Some(config) = client_settings::apt(profile, &pins, proxy) {
-            variables.push(("APT_CONFIG", self.add(APT_CONFIG_NAME, config)?));
-        }
-        Ok(variables)
+        let is_private = |folder: &Path| folder.metadata().is_ok_and(|facts| facts.mode() & 0o001 == 0);
+        let stays_root = self.format == EnvFormat::Shell && self.folder.ancestors().any(is_private);
+        let apt_config =
+            self.add(APT_CONFIG_NAME, Apt { bundle, proxy, stays_root }.config(profile, &pins))?;
+        Ok(client_settings::for_tools(&java_store, &apt_config))
     }
 
     fn with(self, variables: Vec<(&str, String)>, nameserver: Option<IpAddr>) -> Setup {
@@ -129,19 +131,13 @@ impl Files {
     }
 }
 
-/// The CA of `up` and `attach`, and all that the brokers trust.
-pub(crate) fn roots(file: &PolicyFile, state: &State) -> Result<String> {
-    let roots = outgate_control::survey(&file.policy, file.folder(), Vec::new())?.roots;
-    Ok(outgate_control::lasting_authority(state)?.certificate_pem().to_owned() + &roots)
-}
-
 fn prepare_for_attach(settings: &Settings, options: &Env) -> Result<Setup> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
-    let (profile, roots) = (file.profile(&options.choice)?, roots(&file, &state)?);
+    let (profile, roots) = (file.profile(&options.choice)?, Roots::read(&file, &state)?);
     let mut files = Files::new(options, state.client_files().join("attach"))?;
-    let mut variables =
-        client_settings::when_steered(&files.add(BUNDLE_NAME, &roots)?, profile, network::ATTACHED_RESOLVER);
-    variables.extend(files.add_for_tools((&file, profile), &roots, None)?);
+    let bundle = files.add(BUNDLE_NAME, &roots.all)?;
+    let mut variables = client_settings::when_steered(&bundle, profile, network::ATTACHED_RESOLVER);
+    variables.extend(files.add_for_tools((&file, profile), &roots, &bundle, None)?);
     // Docker takes no --dns for some networks, and a file works with every runtime.
     let is_docker = options.format == EnvFormat::Docker;
     if is_docker {
@@ -180,8 +176,8 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     let logged_in = |url: &str, token: Option<&String>| {
         token.map_or(url.to_owned(), |token| url.replacen("://", &format!("://sandbox:{token}@"), 1))
     };
-    let (mut files, roots) = (Files::new(options, folder)?, roots(&file, &state)?);
-    let seen_as = files.add(BUNDLE_NAME, &roots)?;
+    let (mut files, roots) = (Files::new(options, folder)?, Roots::read(&file, &state)?);
+    let seen_as = files.add(BUNDLE_NAME, &roots.all)?;
 
     let nameserver = addresses
         .dns
@@ -201,15 +197,16 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     variables.extend(["NO_PROXY", "no_proxy"].map(|name| (name, no_proxy(profile, &addresses))));
     let sink = url(brokers.upload);
     variables.extend(client_settings::common(&seen_as, &format!("{}/", logged_in(&sink, token.as_ref()))));
-    variables.extend(client_settings::for_uploads(profile, &sink, token.as_deref()));
-    variables.extend(client_settings::for_packages(profile, &mirror_root));
-    variables.extend(client_settings::placeholders(profile));
+    variables.extend(profile.upload_variables(&sink, token.as_deref()));
+    variables.extend(profile.package_variables(&mirror_root));
+    variables.extend(profile.placeholders());
     variables.push((BROKERS_VARIABLE, brokers.to_string()));
     // Node's own fetch reads the proxy variables only with this.
     variables.push(("NODE_USE_ENV_PROXY", "1".to_owned()));
     variables.extend(files.add_for_tools(
         (&file, profile),
         &roots,
+        &seen_as,
         Some(&logged_in(&broker, token.as_ref())),
     )?);
     if !is_steered {

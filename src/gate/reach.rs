@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use outgate_control::{BadInput, Registry, State};
-use outgate_policy::{Place, SecretSource};
+use outgate_policy::{BucketLogin, Place, SecretSource, WebIdentity};
 use outgate_trace::sha256_hex;
 
 use super::real;
@@ -91,6 +91,11 @@ pub(super) fn reach_of(settings: &Settings, file: &PolicyFile) -> Result<BTreeSe
         );
     }
     for outlet in &file.policy.artifacts.outlets {
+        if let Place::Bucket(bucket) = &outlet.place
+            && let BucketLogin::WebIdentity(WebIdentity { token, sts, .. }) = &bucket.login
+        {
+            borrowed.insert(format!("credentials.{} is sent to {}", token.name, sts.destination.host));
+        }
         if let Place::Folder(path) = &outlet.place {
             borrowed.extend(
                 outside(path).map(|path| format!("artifacts.destinations.{} writes in {path}", outlet.name)),

@@ -17,7 +17,7 @@ use crate::settings::PolicyFile;
 const DEFAULT_MAX_PROCESSES: u64 = 8192;
 
 pub(super) struct Choices {
-    /// Real paths. The project is the first that is writable.
+    /// Real paths. The project is the first that is writable, except under `--image`.
     pub(super) writable: Vec<PathBuf>,
     pub(super) readable: Vec<PathBuf>,
     /// The same paths as they were named, which may be through links.
@@ -48,7 +48,8 @@ impl Choices {
             };
             paths.iter().map(real_path).collect::<Result<Vec<_>>>()
         };
-        let writable = [vec![project.root.clone()], real(&to_write, "writable")?].concat();
+        let mut writable = Vec::from_iter(options.image.is_none().then(|| project.root.clone()));
+        writable.extend(real(&to_write, "writable")?);
         let readable = real(&to_read, "shown")?;
         let mut named = Vec::new();
         for (option, path) in to_write.iter().chain(&to_read) {

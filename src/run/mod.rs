@@ -1,6 +1,7 @@
 //! `run`: a command inside the fence, with the four brokers as its only network.
 
 mod choices;
+mod container;
 mod files;
 mod own_folders;
 mod project;
@@ -19,8 +20,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use outgate_brokers::{Process, start_witness};
-use outgate_control::{BadInput, Detail, Instance, Kind, Launcher, State};
-use outgate_fence::{ControlGroup, Ended, Inside, Limits, Observations, Plan, Sandbox, Socket, Start};
+use outgate_control::{BadInput, Detail, Instance, Kind, Launch, Launcher, State, Summary};
+use outgate_fence::{
+    ControlGroup, Ended, Inside, Limits, OWN_FOLDER, Observations, Plan, Sandbox, Socket, Start,
+};
 use outgate_trace::{Role, SandboxId};
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
@@ -35,7 +38,7 @@ pub(crate) use self::project::Project;
 use self::report::Report;
 pub(crate) use self::scrubbing::{without_credentials, without_url_secrets};
 use crate::cli::Run;
-use crate::client_settings::{self, APT_CONFIG_NAME, BUNDLE_NAME};
+use crate::client_settings::{APT_CONFIG_NAME, Apt, BUNDLE_NAME};
 use crate::folder::next_file_time;
 use crate::gate::{self, Watched};
 use crate::home::Storage;
@@ -69,6 +72,9 @@ struct Ready<'a> {
 
 pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     outgate_fence::keep_descriptors_private()?;
+    if let Some(image) = &options.image {
+        return container::run(settings, options, image);
+    }
     let file = settings.read_policy()?;
     let state = settings.create_state()?;
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
@@ -114,7 +120,7 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let plan = Plan {
         folder: project.working_folder.clone(),
         files: view.finish(&file, hidden, &prepared)?,
-        broker_ranges: network::broker_ranges(),
+        broker_ranges: network.broker_ranges(),
         sockets: doors.sockets.all().collect(),
         limits: Limits { processes: choices.max_processes, folder_bytes: choices.max_folder_bytes() },
     };
@@ -122,17 +128,11 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let instance = Instance::passing(&state)?;
     let mut launch = opening.launch(&state, &instance.name, doors, &[])?;
     launch.has_witnesses = options.processes;
-    let words: Vec<_> = options.command.iter().map(|word| word.to_string_lossy()).collect();
-    launch.subject = words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
+    describe(&mut launch, options, &choices);
     launch.detail.extend(detail(json!({
-        "command": words,
         "folder": plan.folder,
         "writable": choices.writable,
-        "readable": choices.readable,
         "home": choices.home,
-        "published": choices.ports.published,
-        "forwarded": choices.ports.forwarded,
-        "ttl_ms": options.ttl.map(|ttl| ttl.as_millis() as u64),
     })));
     let roots = launch.edition.outside.roots.clone();
 
@@ -173,6 +173,26 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     Ok(answer)
 }
 
+/// Records the command and its options in the opening event.
+fn describe(launch: &mut Launch, options: &Run, choices: &Choices) {
+    let words: Vec<_> = options.command.iter().map(|word| word.to_string_lossy()).collect();
+    let image = options.image.as_deref().map(quoted);
+    launch.subject = Vec::from_iter(image.into_iter().chain(words.iter().map(|word| quoted(word)))).join(" ");
+    launch.detail.extend(detail(json!({
+        "command": words,
+        "readable": choices.readable,
+        "published": choices.ports.published,
+        "forwarded": choices.ports.forwarded,
+        "ttl_ms": options.ttl.map(|ttl| ttl.as_millis() as u64),
+    })));
+}
+
+/// Whether `--fail-on-refusal` applies. A trace that can't be read doesn't show that nothing was refused.
+fn fails_on_refusal(options: &Run, summary: Option<&Summary>) -> bool {
+    options.fail_on_refusal
+        && summary.is_none_or(|summary| summary.counts.denials + summary.counts.budgets_exhausted > 0)
+}
+
 /// The listeners of the published ports.
 fn listen_on_host(choices: &Choices) -> Result<Vec<OwnedFd>> {
     let mut listeners = Vec::new();
@@ -201,10 +221,9 @@ impl Ready<'_> {
         let bundle = format!("{authority}{roots}");
         let mut files =
             vec![("ca.pem".into(), authority.into()), (BUNDLE_NAME.into(), bundle.as_str().into())];
-        files.extend(
-            client_settings::apt(profile, &self.opening.pins(), None)
-                .map(|config| (APT_CONFIG_NAME.into(), config.into())),
-        );
+        // There is only one user here, so apt has no other to become.
+        let apt = Apt { bundle: &format!("{OWN_FOLDER}/{BUNDLE_NAME}"), proxy: None, stays_root: true };
+        files.push((APT_CONFIG_NAME.into(), apt.config(profile, &self.opening.pins()).into()));
         files.push((
             PathBuf::from(JAVA_STORE_FOLDER).join(trust::JAVA_STORE_NAME),
             trust::java_store(&bundle),
@@ -298,12 +317,9 @@ impl Ready<'_> {
         }
 
         let is_saved = outcome.is_some_and(|outcome| outcome.failures.is_empty());
-        // A trace that can't be read doesn't show that nothing was refused.
-        let was_refused =
-            summary.is_none_or(|summary| summary.counts.denials + summary.counts.budgets_exhausted > 0);
         let answer = match code {
             0 if !is_saved => Answer::Exit(OWN_FAILURE),
-            0 if options.fail_on_refusal && was_refused => Answer::No,
+            0 if fails_on_refusal(options, summary.as_ref()) => Answer::No,
             code => Answer::Exit(code),
         };
         Ok((answer, had_terminal && code == INTERRUPTED))

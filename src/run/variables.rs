@@ -8,12 +8,13 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
 use outgate_fence::OWN_FOLDER;
-use outgate_policy::{Ecosystem, Policy, Profile, SecretSource};
+use outgate_fixtures::BROKERS_VARIABLE;
+use outgate_policy::{Policy, Profile, SecretSource};
 use outgate_trace::SandboxId;
 
 use super::own_folders::{self, Base, CACHE_VARIABLES};
 use crate::client_settings::{self, APT_CONFIG_NAME, BUNDLE_NAME};
-use crate::{output, trust};
+use crate::{network, output, trust};
 
 /// Names in full, never by prefix: `CARGO_*` would let a registry's token through.
 const ORDINARY: &str = "PATH HOME USER LOGNAME SHELL TZ CI EDITOR VISUAL PAGER \
@@ -30,12 +31,7 @@ pub(super) fn for_command(
     folder: &Path,
     asked: &[OsString],
 ) -> Result<Vec<(OsString, OsString)>> {
-    let is_credential = |name: &OsStr| {
-        policy
-            .credentials
-            .iter()
-            .any(|credential| matches!(&credential.source, SecretSource::Variable(secret) if name == secret.as_str()))
-    };
+    let is_credential = |name: &OsStr| is_credential(policy, name);
     let ordinary = ORDINARY
         .split_whitespace()
         .chain(CACHE_VARIABLES)
@@ -48,13 +44,13 @@ pub(super) fn for_command(
     let mut own = client_settings::when_steered(
         &format!("{OWN_FOLDER}/{BUNDLE_NAME}"),
         profile,
-        crate::network::FENCED_RESOLVER,
+        network::FENCED_RESOLVER,
     );
     // Its cache is on another mount than any environment, and it would warn of that at each install.
     own.push(("UV_LINK_MODE", "copy".to_owned()));
-    if profile.packages.registries_of(Ecosystem::Apt).next().is_some() {
-        own.push(("APT_CONFIG", format!("{OWN_FOLDER}/{APT_CONFIG_NAME}")));
-    }
+    own.push(("APT_CONFIG", format!("{OWN_FOLDER}/{APT_CONFIG_NAME}")));
+    let java_store = format!("{OWN_FOLDER}/{}/{}", super::JAVA_STORE_FOLDER, trust::JAVA_STORE_NAME);
+    own.push((trust::JAVA_VARIABLE, trust::java_option(&java_store)));
     variables.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
     variables.extend([("OUTGATE_SANDBOX".into(), id.as_str().into()), ("PWD".into(), folder.into())]);
     let home = own_folders::home();
@@ -65,6 +61,39 @@ pub(super) fn for_command(
         variables.insert("HOME".into(), home.into());
     }
 
+    with_those_asked_for(variables, policy, asked)
+}
+
+/// The variables of `run --image`, beside the image's own. The host's ordinary ones would be wrong there.
+pub(super) fn for_container(
+    policy: &Policy,
+    profile: &Profile,
+    id: &SandboxId,
+    asked: &[OsString],
+) -> Result<Vec<(OsString, OsString)>> {
+    let mut own = client_settings::for_steered_files(OWN_FOLDER);
+    own.extend(profile.steered_variables());
+    own.push((BROKERS_VARIABLE, network::brokers(network::FENCED_RESOLVER).to_string()));
+    own.push(("OUTGATE_SANDBOX", id.to_string()));
+    with_those_asked_for(
+        own.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+        policy,
+        asked,
+    )
+}
+
+fn is_credential(policy: &Policy, name: &OsStr) -> bool {
+    let mut sources = policy.credentials.iter().map(|credential| &credential.source);
+    sources.any(|source| matches!(source, SecretSource::Variable(secret) if name == secret.as_str()))
+}
+
+/// Adds the variables of `--env`.
+fn with_those_asked_for(
+    mut variables: BTreeMap<OsString, OsString>,
+    policy: &Policy,
+    asked: &[OsString],
+) -> Result<Vec<(OsString, OsString)>> {
+    let mut java_options = variables.remove(OsStr::new(trust::JAVA_VARIABLE)).unwrap_or_default();
     for argument in asked {
         let mut parts = argument.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
         match (parts.next().filter(|name| !name.is_empty()), parts.next()) {
@@ -72,7 +101,7 @@ pub(super) fn for_command(
                 bail!(BadInput("--env needs a name: write --env NAME or --env NAME=VALUE".to_owned()))
             }
             (Some(name), Some(value)) => drop(variables.insert(name.into(), value.into())),
-            (Some(name), None) if is_credential(name) => {
+            (Some(name), None) if is_credential(policy, name) => {
                 bail!(BadInput(format!(
                     "{} is a credential of the policy, which the sandbox must not hold; remove that --env",
                     name.display()
@@ -87,12 +116,10 @@ pub(super) fn for_command(
             },
         }
     }
-    let java_store = format!("{OWN_FOLDER}/{}/{}", super::JAVA_STORE_FOLDER, trust::JAVA_STORE_NAME);
-    let mut options = OsString::from(trust::java_option(&java_store));
     // The last of two options wins, so one that was asked for comes after ours.
     if let Some(asked) = variables.remove(OsStr::new(trust::JAVA_VARIABLE)) {
-        options.extend([" ".into(), asked]);
+        java_options.extend([" ".into(), asked]);
     }
-    variables.insert(trust::JAVA_VARIABLE.into(), options);
+    variables.insert(trust::JAVA_VARIABLE.into(), java_options);
     Ok(variables.into_iter().collect())
 }

@@ -19,7 +19,8 @@ use super::Shared;
 use super::reply::{
     Answer, Body, Id, JSON, Lifetime, Note, Operator, Parameters, aside, at_once, json, typed,
 };
-use crate::{BadInput, Filter, KnownBy, NewSandbox, Registry, Selection, Switched};
+use crate::pod::PodDraft;
+use crate::{Agent, BadInput, Filter, KnownBy, NewSandbox, Registry, Selection, Switched};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,6 +39,8 @@ pub(super) struct Open {
     offline: bool,
     #[serde(default)]
     claim: bool,
+    /// It implies `claim`.
+    pod: Option<Agent>,
 }
 
 pub(super) async fn open(
@@ -46,8 +49,9 @@ pub(super) async fn open(
     Body(new): Body<Open>,
 ) -> Answer {
     aside(move || {
-        let Open { id, profile, labels, ttl, addresses, lockfiles, offline, claim } = new;
+        let Open { id, profile, labels, ttl, addresses, lockfiles, offline, claim, pod } = new;
         let (profile, ttl) = (profile.unwrap_or(DEFAULT_PROFILE.to_owned()), ttl.map(|ttl| ttl.0));
+        let draft = pod.map(|agent| PodDraft::new(&desk, &profile, agent)).transpose()?;
         let new = NewSandbox {
             id,
             profile,
@@ -56,10 +60,14 @@ pub(super) async fn open(
             addresses,
             listing: read(&desk.state, &lockfiles)?,
             is_offline: offline,
-            known_by: if claim { KnownBy::Claim } else { KnownBy::Token },
+            known_by: if claim || draft.is_some() { KnownBy::Claim } else { KnownBy::Token },
         };
         let opened = crate::open(&desk.state, &desk.instance, new, &operator.says(None))?;
-        Ok((StatusCode::CREATED, json(&opened)?).into_response())
+        let mut answer = json!(opened);
+        if let Some(draft) = draft {
+            answer["pod"] = draft.finish(&opened);
+        }
+        Ok((StatusCode::CREATED, json(&answer)?).into_response())
     })
     .await
 }

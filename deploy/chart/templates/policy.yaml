@@ -9,6 +9,9 @@ data:
   {{- range $name, $contents := $.Values.files }}
   {{ toJson $name }}: {{ toJson $contents }}
   {{- end }}
+  {{- $pod := include "outgate.sandbox" (list $ $shard) | fromYaml }}
+  {{- $_ := set $pod.metadata "namespace" $.Values.sandboxes.namespace }}
+  sandbox-pod.json: {{ merge (dict "apiVersion" "v1" "kind" "Pod") $pod | toJson | toJson }}
   outgate.toml: |
     {{- trim $.Values.policy | nindent 4 }}
 
@@ -27,6 +30,7 @@ data:
     certificate = "/etc/outgate-keys/api.pem"
     key = "/etc/outgate-keys/api.key"
     operators = { operator = "/etc/outgate-keys/operator.token" }
+    pod_template = "sandbox-pod.json"
 
     [trace]
     signing_key = "/etc/outgate-keys/trace.key"

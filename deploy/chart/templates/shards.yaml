@@ -18,8 +18,10 @@ spec:
         app.kubernetes.io/instance: {{ $.Release.Name }}
         outgate/shard: {{ .name }}
       annotations:
-        outgate/settings: {{ pick $.Values "policy" "trace" "files" "firstServiceAddress" | toJson | sha256sum | quote }}
+        kubectl.kubernetes.io/default-container: outgate
+        outgate/settings: {{ pick $.Values "policy" "trace" "files" "firstServiceAddress" "sandboxes" | toJson | sha256sum | quote }}
     spec:
+      serviceAccountName: {{ quote $.Values.webIdentity.serviceAccount }}
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60
@@ -34,15 +36,20 @@ spec:
         - name: outgate
           image: {{ quote $.Values.image }}
           args: [up]
+          # The default caps of the package store and the quarantine are derived from this.
+          env: [{ name: OUTGATE_VOLUME_SIZE, value: {{ quote $.Values.storage.size }} }]
           securityContext: {{- include "outgate.confined" $ | nindent 12 }}
           resources: {{ toJson $.Values.resources }}
-          startupProbe: { httpGet: { path: /healthz, port: 9090 }, periodSeconds: 1, failureThreshold: 600 }
-          readinessProbe: { httpGet: { path: /readyz, port: 9090 } }
+          startupProbe: { httpGet: { path: /healthz, port: 9090 }, initialDelaySeconds: 2, periodSeconds: 1, failureThreshold: 600 }
+          readinessProbe: { httpGet: { path: /readyz, port: 9090 }, timeoutSeconds: 5 }
           livenessProbe: { httpGet: { path: /healthz, port: 9090 }, timeoutSeconds: 10 }
           volumeMounts:
             - { name: policy, mountPath: /etc/outgate, readOnly: true }
             - { name: keys, mountPath: /etc/outgate-keys, readOnly: true }
             - { name: state, mountPath: /var/lib/outgate }
+            {{- if $.Values.webIdentity.audience }}
+            - { name: identity, mountPath: /etc/outgate-identity, readOnly: true }
+            {{- end }}
             {{- if $.Values.credentialsSecret }}
             - { name: credentials, mountPath: /etc/outgate-credentials, readOnly: true }
             {{- end }}
@@ -63,6 +70,9 @@ spec:
             sources:
               - secret: { name: {{ $.Values.keysSecret | default (printf "%s-keys" $.Release.Name) }} }
               - configMap: { name: {{ $.Release.Name }}-shards }
+        {{- with $.Values.webIdentity.audience }}
+        - { name: identity, projected: { sources: [{ serviceAccountToken: { audience: {{ quote . }}, path: token } }] } }
+        {{- end }}
         {{- with $.Values.credentialsSecret }}
         - { name: credentials, secret: { secretName: {{ quote . }}, defaultMode: 0440 } }
         {{- end }}

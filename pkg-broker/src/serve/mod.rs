@@ -20,6 +20,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body};
 use outgate_brokers::{Budget, Certificates, Client, Context, Permit, Sandbox, Service, token_in_path};
+use outgate_fence::MemoryLimit;
 use outgate_policy::{Ecosystem, FILES_MIRROR, Reason, Refusal, Registry, Scheme, Subject, Target};
 use outgate_trace::{Entry, Event, Role};
 use parking_lot::Mutex;
@@ -47,7 +48,7 @@ impl Service for PkgBroker {
     const ROLE: Role = Role::PkgBroker;
     const DIALS: bool = true;
     /// It parses whole listings, and a hostile registry can make a small one cost gigabytes.
-    const MAX_MEMORY: Option<u64> = Some(4 << 30);
+    const MAX_MEMORY: Option<MemoryLimit> = Some(MemoryLimit { bytes: 4 << 30, parts: 2 });
     type History = FirstUses;
     type Stock = Briefs;
 

@@ -43,7 +43,8 @@ struct Download<'a> {
 impl Sink for Download<'_> {
     fn check_size(&self, size: u64) -> Result<(), Refusal> {
         let packages = &self.supply.profile.packages;
-        let limits = [(packages.max_file, "packages.max_file"), (packages.max_store, "packages.max_store")];
+        let limits =
+            [(packages.max_file, "packages.max_file"), (self.supply.max_store(), "packages.max_store")];
         let passed = limits.into_iter().find(|(limit, _)| size > limit.0);
         passed.map_or(Ok(()), |(limit, key)| Err(self.supply.too_large(self.id, limit, key)))
     }

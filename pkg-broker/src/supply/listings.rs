@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use outgate_brokers::storage_failed;
+use outgate_fence::{Capacity, MemoryLimit};
 use outgate_policy::{Ecosystem, Refusal, Registry};
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
@@ -17,7 +18,7 @@ use crate::store::{Key, Shelf};
 use crate::upstream::{self, Document, Source};
 
 /// Past this, whole listings are forgotten and fetched again when they are next wanted.
-const MAX_REMEMBERED: usize = 512 << 20;
+const MAX_REMEMBERED: MemoryLimit = MemoryLimit { bytes: 512 << 20, parts: 8 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Freshness<'a> {
@@ -73,7 +74,9 @@ impl Supply {
                     .or_else(|refusal| stored.map(Some).ok_or(refusal))?,
             };
             let weight = catalogue.as_ref().map_or(0, Catalogue::weight);
-            if self.catalogue_weight.fetch_add(weight, Relaxed) > MAX_REMEMBERED {
+            if self.catalogue_weight.fetch_add(weight, Relaxed) as u64
+                > MAX_REMEMBERED.within(Capacity::current())
+            {
                 self.catalogue_weight.store(0, Relaxed);
                 self.catalogues.forget_all();
             }

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use outgate_brokers::{Dialler, Secrets, Vault};
-use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry};
+use outgate_fence::Capacity;
+use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry, Size};
 
 pub(crate) use files::{Supplied, Wanted, in_archive};
 pub(crate) use listings::Freshness;
@@ -45,8 +46,9 @@ impl Supply {
         folder: PathBuf,
         vault: Arc<Vault>,
     ) -> Self {
+        let max_size = profile.packages.max_store.unwrap_or(Size(Capacity::current().disk_share()));
         Self {
-            store: Store { folder, max_size: profile.packages.max_store },
+            store: Store { folder, max_size },
             first_secrets: vault.current(),
             upstream: Upstream::new(dialler, profile.clone(), vault),
             profile,
@@ -65,6 +67,10 @@ impl Supply {
         self.catalogues.forget_all();
         self.catalogue_weight.store(0, Relaxed);
         self.upstream.hang_up();
+    }
+
+    pub(crate) fn max_store(&self) -> Size {
+        self.store.max_size
     }
 
     pub(crate) fn holds(&self, sha256: &str) -> bool {

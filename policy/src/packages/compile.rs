@@ -79,7 +79,7 @@ pub(crate) fn compile(
         offline: table.offline.unwrap_or(top.is_some_and(|top| top.offline)),
         weak_hashes,
         max_file: size(table.max_file, top.map_or(Size::mib(8 << 10), |top| top.max_file)),
-        max_store: size(table.max_store, top.map_or(Size::mib(50 << 10), |top| top.max_store)),
+        max_store: table.max_store.map(|size| size.0).or(top.and_then(|top| top.max_store)),
         max_bytes_out: size(table.max_bytes_out, top.map_or(Size::mib(64), |top| top.max_bytes_out)),
         max_names: table.max_names.unwrap_or(top.map_or(5000, |top| top.max_names)),
         advisories: [inherited(top, |top| &top.advisories), table.advisories].concat(),

@@ -35,7 +35,8 @@ pub struct Packages {
     pub offline: bool,
     pub weak_hashes: bool,
     pub max_file: Size,
-    pub max_store: Size,
+    /// `None` leaves it to the size of the disk.
+    pub max_store: Option<Size>,
     pub max_bytes_out: Size,
     pub max_names: usize,
     pub advisories: Vec<PathBuf>,

@@ -28,7 +28,7 @@ pub(crate) struct PackagesTable {
     pub(super) weak_hashes: Option<bool>,
     /// The largest package file. Default: 8 GiB.
     pub(super) max_file: Option<Amount<Size>>,
-    /// The store's size, past which files are evicted. Default: 50 GiB.
+    /// The store's size, past which files are evicted. Default: two fifths of its volume, up to 50 GiB.
     pub(super) max_store: Option<Amount<Size>>,
     /// A budget, charged the length of each package URL. Default: 64 MiB.
     pub(super) max_bytes_out: Option<Amount<Size>>,

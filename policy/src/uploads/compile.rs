@@ -5,11 +5,13 @@ use std::time::Duration;
 use outgate_secrets::CustomRule;
 
 use super::table::{ArtifactsTable, DestinationTable, ScanTable, UploadTable};
-use super::{Artifacts, Bucket, DEFAULT_KIND, FileType, Kind, Outlet, Place, Scan, Uploads};
+use super::{
+    Artifacts, Bucket, BucketLogin, DEFAULT_KIND, FileType, Kind, Outlet, Place, Scan, Uploads, WebIdentity,
+};
 use crate::compile::{Compiler, check_name, size};
 use crate::error::suggest;
 use crate::file::{Spanned, Text};
-use crate::{Diagnostic, Size};
+use crate::{Diagnostic, Size, Target};
 
 pub(crate) fn uploads(table: UploadTable, compiler: &mut Compiler) -> Result<Uploads, Diagnostic> {
     let names: Vec<&str> = match &table.kinds {
@@ -106,34 +108,62 @@ pub(crate) fn artifacts(table: ArtifactsTable, compiler: &Compiler) -> Result<Ar
         Ok(Outlet { place: place(&name, table, compiler)?, name: name.into_inner() })
     };
     Ok(Artifacts {
-        max_disk: size(table.max_disk, Size::mib(50 << 10)),
+        max_disk: table.max_disk.map(|size| size.0),
         retention: table.retention.map(|retention| retention.0.0),
         outlets: table.destinations.into_iter().map(outlet).collect::<Result<_, _>>()?,
     })
 }
 
 fn place(name: &Spanned<String>, table: DestinationTable, compiler: &Compiler) -> Result<Place, Diagnostic> {
-    let DestinationTable { folder, endpoint, bucket, prefix, region, access_key, secret_key, session_token } =
-        table;
-    let has_options = prefix.is_some() || region.is_some() || session_token.is_some();
-    match (folder, endpoint, bucket, access_key, secret_key) {
-        (Some(folder), None, None, None, None) if !has_options => Ok(Place::Folder(folder)),
-        (None, Some(endpoint), Some(bucket), Some(access_key), Some(secret_key)) => {
-            Ok(Place::Bucket(Box::new(Bucket {
-                scheme: endpoint.0.0.scheme,
-                endpoint: endpoint.0.0.destination,
-                name: bucket.0.0,
-                prefix: prefix.map(|prefix| prefix.0.0).unwrap_or_default(),
-                region: region.map_or("us-east-1".to_owned(), |region| region.0.0),
-                access_key: compiler.credential(&access_key)?.clone(),
-                secret_key: compiler.credential(&secret_key)?.clone(),
-                session_token: session_token.map(|name| compiler.credential(&name).cloned()).transpose()?,
-            })))
+    let DestinationTable {
+        folder,
+        endpoint,
+        bucket,
+        prefix,
+        region,
+        access_key,
+        secret_key,
+        session_token,
+        web_identity_token,
+        role_arn,
+        sts_endpoint,
+    } = table;
+    let wrong = || {
+        let fix = "give `folder` alone, or `endpoint` and `bucket` with either `access_key` and `secret_key`, \
+                   or `web_identity_token` and `role_arn`";
+        Diagnostic::error(name.span(), "a destination is either a folder or a bucket with its keys", fix)
+    };
+    let has_keys = access_key.is_some() || secret_key.is_some() || session_token.is_some();
+    let has_identity = web_identity_token.is_some() || role_arn.is_some() || sts_endpoint.is_some();
+    let has_options = prefix.is_some() || region.is_some() || has_keys || has_identity;
+    let (endpoint, bucket) = match (folder, endpoint, bucket) {
+        (Some(folder), None, None) if !has_options => return Ok(Place::Folder(folder)),
+        (None, Some(endpoint), Some(bucket)) => (endpoint.0.0, bucket.0.0),
+        _ => return Err(wrong()),
+    };
+    let region = region.map_or("us-east-1".to_owned(), |region| region.0.0);
+    let credential = |name: Spanned<String>| compiler.credential(&name).cloned();
+    let login = match (access_key.zip(secret_key), web_identity_token.zip(role_arn)) {
+        (Some((access_key, secret_key)), None) if !has_identity => BucketLogin::Keys {
+            access_key: credential(access_key)?,
+            secret_key: credential(secret_key)?.into(),
+            session_token: session_token.map(credential).transpose()?.map(Box::new),
+        },
+        (None, Some((token, role_arn))) if !has_keys => {
+            let sts = sts_endpoint.map_or_else(|| usual_sts(&endpoint, &region), |sts| sts.0.0);
+            BucketLogin::WebIdentity(WebIdentity { token: credential(token)?, role_arn, sts })
         }
-        _ => Err(Diagnostic::error(
-            name.span(),
-            "a destination is either a folder or a bucket with its keys",
-            "give `folder` alone, or all of `endpoint`, `bucket`, `access_key` and `secret_key`",
-        )),
-    }
+        _ => return Err(wrong()),
+    };
+    let prefix = prefix.map(|prefix| prefix.0.0).unwrap_or_default();
+    let Target { scheme, destination: endpoint, .. } = endpoint;
+    Ok(Place::Bucket(Box::new(Bucket { scheme, endpoint, name: bucket, prefix, region, login })))
+}
+
+/// AWS has STS on hosts of its own. MinIO and Ceph serve it beside S3.
+fn usual_sts(endpoint: &Target, region: &str) -> Target {
+    let host = endpoint.destination.host.to_string();
+    let domain = [".amazonaws.com", ".amazonaws.com.cn"].into_iter().find(|domain| host.ends_with(domain));
+    let of_aws = domain.and_then(|domain| Target::parse(&format!("https://sts.{region}{domain}")).ok());
+    of_aws.unwrap_or_else(|| endpoint.clone())
 }

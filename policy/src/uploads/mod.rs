@@ -10,7 +10,7 @@ use std::time::Duration;
 pub(crate) use self::compile::{artifacts, scan, uploads};
 pub use self::file_type::FileType;
 pub(crate) use self::table::{Age, ArtifactsTable, ScanTable, UploadTable};
-use crate::{Credential, Destination, Scheme, Size};
+use crate::{Credential, Destination, Scheme, Size, Target};
 
 /// The kind of an upload that names none, unless the policy lists its own.
 pub const DEFAULT_KIND: &str = "artifacts";
@@ -56,8 +56,8 @@ pub enum Clamd {
 
 #[derive(Debug)]
 pub struct Artifacts {
-    /// For every sandbox of the state folder together.
-    pub max_disk: Size,
+    /// For every sandbox of the state folder together. `None` leaves it to the size of the disk.
+    pub max_disk: Option<Size>,
     /// `None` keeps them until they are purged.
     pub retention: Option<Duration>,
     pub outlets: Vec<Outlet>,
@@ -84,9 +84,43 @@ pub struct Bucket {
     /// Empty, or ending in a slash.
     pub prefix: String,
     pub region: String,
-    pub access_key: Credential,
-    pub secret_key: Credential,
-    pub session_token: Option<Credential>,
+    pub login: BucketLogin,
+}
+
+/// How a release proves who it is to a bucket.
+#[derive(Debug, Clone)]
+pub enum BucketLogin {
+    Keys { access_key: Credential, secret_key: Box<Credential>, session_token: Option<Box<Credential>> },
+    WebIdentity(WebIdentity),
+}
+
+/// A token that STS exchanges for keys that expire.
+#[derive(Debug, Clone)]
+pub struct WebIdentity {
+    pub token: Credential,
+    pub role_arn: String,
+    pub sts: Target,
+}
+
+impl BucketLogin {
+    pub fn credentials(&self) -> Vec<&Credential> {
+        match self {
+            Self::Keys { access_key, secret_key, session_token } => {
+                [access_key, secret_key].into_iter().chain(session_token.as_deref()).collect()
+            }
+            Self::WebIdentity(identity) => vec![&identity.token],
+        }
+    }
+}
+
+impl Bucket {
+    /// The servers that a release connects to.
+    pub fn servers(&self) -> Vec<&Destination> {
+        match &self.login {
+            BucketLogin::Keys { .. } => vec![&self.endpoint],
+            BucketLogin::WebIdentity(identity) => vec![&self.endpoint, &identity.sts.destination],
+        }
+    }
 }
 
 impl Uploads {

@@ -64,7 +64,7 @@ pub(crate) struct ScanTable {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ArtifactsTable {
-    /// For every sandbox of the state folder together. Default: 50 GiB.
+    /// For every sandbox of the state folder together. Default: two fifths of its volume, up to 50 GiB.
     pub(super) max_disk: Option<Amount<Size>>,
     /// How long after its upload an artifact is purged. Default: never.
     pub(super) retention: Option<Text<Age>>,
@@ -89,6 +89,12 @@ pub(super) struct DestinationTable {
     pub(super) secret_key: Option<Spanned<String>>,
     /// The credential that holds a session token, if the key needs one.
     pub(super) session_token: Option<Spanned<String>>,
+    /// In place of keys: the credential whose file holds an OpenID token, such as a pod's service account token.
+    pub(super) web_identity_token: Option<Spanned<String>>,
+    /// The role that the token is exchanged for.
+    pub(super) role_arn: Option<String>,
+    /// Where it is exchanged. Default: for AWS, STS in the bucket's region, and otherwise the endpoint.
+    pub(super) sts_endpoint: Option<Text<Endpoint>>,
 }
 
 value!(Age(Duration), |text| parse_age(text));

@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from lab import DEPLOY, OUTGATE, Canary, Machine, Router, eventually, folder, rows, run
+from machines import DEPLOY, OUTGATE, Canary, Machine, Router, eventually, folder, rows, run
 
 router = Router()
 canary, appliance = Canary(router), router.join(Machine(), "10.98.0.2", "2001:db8:98::2")

@@ -1,10 +1,8 @@
-"""Machines, containers and a canary, all in namespaces that end with this process."""
+"""Machines and a canary, all in namespaces that end with this process."""
 
 import json
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -108,58 +106,9 @@ class Canary:
             found[row["result"]][row["id"]] = row
         return found
 
-    def assert_passes(self, *judged):
+    def assert_passes(self, *judged, skipped=()):
         found = self.judge(*judged)
         assert not found["fail"], {case: row["why"] for case, row in found["fail"].items()}
         fence = [case for case, row in found["skip"].items() if case.startswith("fence.") and not row["moot"]]
-        assert len(found["pass"]) > 220 and not fence, {case: row["why"] for case, row in found["skip"].items()}
+        assert len(found["pass"]) > 220 and set(fence) == set(skipped), {case: row["why"] for case, row in found["skip"].items()}
         return found
-
-
-class Container:
-    """An image other than Outgate's two has the host's files."""
-
-    def __init__(self, machine, image, entrypoint, arguments, **wish):
-        stage = {"outgate": "outgate", "outgate-fence": "fence"}.get(image.split(":")[0])
-        config = json.loads((RELEASE / f"{stage}.json").read_text()) if stage else {"Env": ["PATH=/usr/bin:/bin"]}
-        user, group = map(int, config.get("User", "0:0").split(":"))
-        self.scratch = folder()
-        wish = {
-            "scratch": str(self.scratch),
-            "files": str(RELEASE / stage) if stage else "/",
-            "command": (entrypoint or config["Entrypoint"]) + arguments,
-            "folder": config.get("WorkingDir") or "/",
-            "user": user if wish.get("user") is None else wish["user"],
-            "groups": [group if wish.get("group") is None else wish["group"], *wish.get("more_groups", [])],
-            "variables": dict(pair.split("=", 1) for pair in config.get("Env", [])) | wish.get("variables", {}),
-            "mounts": [(str(source), target, is_read_only) for source, target, is_read_only in wish.get("mounts", [])],
-            "capabilities": wish.get("capabilities", []),
-            "is_read_only": wish.get("is_read_only", False),
-            "may_escalate": wish.get("may_escalate", False),
-        }
-        contain = [sys.executable, Path(__file__).with_name("contain.py"), json.dumps(wish)]
-        self.process = subprocess.Popen(
-            [*machine.enter, "unshare", "--mount", "--pid", "--fork", *contain],
-            stdin=subprocess.DEVNULL,
-            stdout=(self.scratch / "out").open("w"),
-            stderr=(self.scratch / "err").open("w"),
-        )
-
-    def out(self):
-        return (self.scratch / "out").read_text()
-
-    def err(self):
-        return (self.scratch / "err").read_text()
-
-    def wait(self, exits=0):
-        code = self.process.wait(240)
-        assert exits is None or code == exits, f"it gave {code}\n{self.out()[-3000:]}\n{self.err()[-3000:]}"
-        return self
-
-    def signal(self, how):
-        if self.process.poll() is None:
-            os.kill(int((self.scratch / "pid").read_text()), how)
-
-    def stop(self, how):
-        self.signal(how)
-        return self.wait(0 if how == signal.SIGTERM else None)

@@ -1,0 +1,72 @@
+//! The variables with which a sandbox's clients find what its profile gives them.
+
+use std::collections::BTreeMap;
+
+use crate::{Ecosystem, FILES_MIRROR, PACKAGES_NAME, Profile, UPLOAD_NAME};
+
+impl Profile {
+    /// All of them, for a sandbox whose resolver steers the brokers' names.
+    pub fn steered_variables(&self) -> Vec<(&str, String)> {
+        let mut variables = self.upload_variables(&format!("http://{UPLOAD_NAME}"), None);
+        variables.extend(self.package_variables(&format!("http://{PACKAGES_NAME}")));
+        variables.extend(self.placeholders());
+        variables
+    }
+
+    /// Those for S3 clients. `broker` is the upload broker's URL, with no final slash.
+    ///
+    /// It checks no signature, but clients need a key to sign with, and would otherwise ask
+    /// a cloud's metadata service for one.
+    pub fn upload_variables(&self, broker: &str, token: Option<&str>) -> Vec<(&'static str, String)> {
+        let Some(uploads) = &self.upload else { return Vec::new() };
+        let rclone = [
+            ("RCLONE_CONFIG_OUTGATE_TYPE", "s3"),
+            ("RCLONE_CONFIG_OUTGATE_PROVIDER", "Other"),
+            ("RCLONE_CONFIG_OUTGATE_ENDPOINT", broker),
+            ("RCLONE_CONFIG_OUTGATE_ACCESS_KEY_ID", token.unwrap_or("outgate")),
+            ("RCLONE_CONFIG_OUTGATE_SECRET_ACCESS_KEY", "outgate"),
+        ];
+        let aws = [
+            ("AWS_ENDPOINT_URL_S3", broker),
+            ("AWS_ACCESS_KEY_ID", token.unwrap_or("outgate")),
+            ("AWS_SECRET_ACCESS_KEY", "outgate"),
+            ("AWS_REGION", "us-east-1"),
+            ("AWS_DEFAULT_REGION", "us-east-1"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+        ];
+        let is_a_placeholder = |name: &str| self.placeholders().any(|(known, _)| known == name);
+        let aws = aws.into_iter().filter(|(name, _)| uploads.sets_aws_variables && !is_a_placeholder(name));
+        rclone.into_iter().chain(aws).map(|(name, value)| (name, value.to_owned())).collect()
+    }
+
+    /// Those for Go and for single files. `broker` is the package broker's URL, with no final slash.
+    pub fn package_variables(&self, broker: &str) -> Vec<(&'static str, String)> {
+        let mut variables = Vec::new();
+        let mut proxies: Vec<_> = self.packages.registries_of(Ecosystem::Go).collect();
+        if !proxies.is_empty() {
+            // A private module's name then needn't go to a public proxy first.
+            proxies.sort_by_key(|registry| registry.credential.is_none());
+            let proxies: Vec<_> =
+                proxies.iter().map(|registry| format!("{broker}/{}", registry.name)).collect();
+            // go still checks go.sum. The broker does the checking of new modules.
+            variables.extend([
+                ("GOPROXY", proxies.join(",")),
+                ("GONOPROXY", "none".to_owned()),
+                ("GOSUMDB", "off".to_owned()),
+            ]);
+        }
+        if !self.packages.files.is_empty() {
+            variables.push(("OUTGATE_FILES_URL", format!("{broker}/{FILES_MIRROR}/")));
+        }
+        variables
+    }
+
+    /// Each credential's variable and placeholder. A project's settings, or an SDK, may insist on a key in these variables.
+    pub fn placeholders(&self) -> impl Iterator<Item = (&str, String)> {
+        let credentials = self.fetch_credentials().chain(self.registry_credentials());
+        let by_name: BTreeMap<_, _> = credentials
+            .filter_map(|known| Some((known.sandbox_env.as_deref()?, known.placeholder.clone())))
+            .collect();
+        by_name.into_iter()
+    }
+}

@@ -1,0 +1,103 @@
+//! The files that a container is given: Outgate's settings, and the host's paths that were asked for.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use outgate_control::BadInput;
+use outgate_fence::OWN_FOLDER;
+
+use super::docker::{self, Container};
+use crate::client_settings;
+use crate::folder::is_within;
+use crate::opening::Opening;
+use crate::run::choices::Choices;
+use crate::trust::{Roots, SystemStore};
+
+/// The flags that mount the paths of `--read` and `--write` at their own places.
+///
+/// Within them, `hidden` is covered, and the policy and each `.git` at their top are read-only.
+pub(super) fn mounts(
+    choices: &Choices,
+    policy: &Path,
+    hidden: &[PathBuf],
+    resolv_conf: &Path,
+    working_folder: &Path,
+) -> Result<Vec<OsString>> {
+    let shown = [&choices.writable[..], &choices.readable].concat();
+    let real = |path: &PathBuf| path.canonicalize().ok();
+    let protected = choices.writable.iter().map(|folder| folder.join(".git")).chain([policy.to_owned()]);
+    let protected =
+        protected.filter_map(|path| real(&path)).filter(|path| is_within(path, &choices.writable));
+
+    // By target, so that each has one mount. The stricter ones come later, and win.
+    let mut flags = std::collections::BTreeMap::new();
+    for path in &choices.writable {
+        flags.insert(path.clone(), bind_mount(path, path, false)?);
+    }
+    for path in choices.readable.iter().cloned().chain(protected) {
+        flags.insert(path.clone(), bind_mount(&path, &path, true)?);
+    }
+    let hidden: Vec<_> = hidden.iter().filter_map(real).filter(|path| is_within(path, &shown)).collect();
+    for path in &hidden {
+        let cover = match path.is_dir() {
+            true => format!("--mount=type=tmpfs,{},readonly", field("target", path)?).into(),
+            false => bind_mount(Path::new("/dev/null"), path, true)?,
+        };
+        flags.insert(path.clone(), cover);
+    }
+    // Nothing can be mounted inside a folder that is covered.
+    flags.retain(|target, _| !target.parent().is_some_and(|parent| is_within(parent, &hidden)));
+    let mut flags: Vec<_> = flags.into_values().collect();
+    flags.push(bind_mount(resolv_conf, Path::new("/etc/resolv.conf"), true)?);
+    if is_within(working_folder, &shown) {
+        flags.extend(["--workdir".into(), working_folder.into()]);
+    }
+    Ok(flags)
+}
+
+pub(super) fn bind_mount(source: &Path, target: &Path, is_read_only: bool) -> Result<OsString> {
+    let source = field("source", source)?;
+    let target = field("target", target)?;
+    Ok(format!("--mount=type=bind,{source},{target},readonly={is_read_only}").into())
+}
+
+/// One field of `--mount`, whose value is a line of CSV.
+fn field(key: &str, path: &Path) -> Result<String> {
+    match path.to_str() {
+        Some(text) => Ok(format!("\"{key}={}\"", text.replace('"', "\"\""))),
+        None => bail!(BadInput(format!("Docker can't mount {}, whose name is not UTF-8", path.display()))),
+    }
+}
+
+/// Copies the clients' settings into a container that has yet to start, and adds `roots` to its trust store.
+pub(super) fn copy_settings(container: &Container, opening: &Opening<'_>, roots: &Roots) -> Result<()> {
+    let own = client_settings::steered_files(OWN_FOLDER, &roots.all, opening.profile, &opening.pins());
+    let mut files = Vec::from(own.map(|(name, contents)| (format!("{OWN_FOLDER}/{name}"), contents)));
+    let (store, bundle) = SystemStore::find(|path| read(container, path));
+    files.push((store.bundle.to_owned(), roots.added_to(&bundle.unwrap_or_default())));
+    files.extend(
+        roots.anchors().into_iter().map(|(name, text)| (format!("{}/{name}", store.anchors), text.into())),
+    );
+
+    let mut archive = tar::Builder::new(Vec::new());
+    for (path, contents) in files {
+        let mut header = tar::Header::new_gnu();
+        header.set_mode(0o644);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_size(contents.len() as u64);
+        archive.append_data(&mut header, path.trim_start_matches('/'), &contents[..])?;
+    }
+    docker::call(&["cp", "-", &format!("{}:/", container.name)], &archive.into_inner()?).map(drop)
+}
+
+/// The contents of a file in the container, if it has that one.
+fn read(container: &Container, path: &str) -> Option<Vec<u8>> {
+    let archive =
+        docker::call(&["cp", "--follow-link", &format!("{}:{path}", container.name), "-"], &[]).ok()?;
+    let mut contents = Vec::new();
+    tar::Archive::new(&archive[..]).entries().ok()?.next()?.ok()?.read_to_end(&mut contents).ok()?;
+    Some(contents)
+}
