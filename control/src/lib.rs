@@ -56,7 +56,7 @@ pub use launcher::Launcher;
 pub use lifecycle::{KnownBy, NewSandbox, Opened, close, hold_attached, mark, open, switch_profile};
 pub use listing::Filter;
 pub use outside::{host_bundles, named_roots, own_addresses, survey};
-pub use pod::Agent;
+pub use pod::{Agent, KEEP_VARIABLE};
 pub use readiness::Readiness;
 pub use receipt::account_of;
 pub use registry::{Record, Registry, Standing};

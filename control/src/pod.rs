@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 use crate::error::Conflict;
 use crate::{BadInput, Desk, Opened};
 
+/// Lists, with commas, the variables that a pod sets itself. The gate leaves those as they are.
+pub const KEEP_VARIABLE: &str = "OUTGATE_KEEP";
+
 /// What an operator chooses of the agent's container.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -74,7 +77,9 @@ fn fill_in(container: &mut Value, profile: &Profile, agent: Agent) {
     // The kubelet expands `$(NAME)`, and reads `$$` as `$`.
     let literal = |text: &str| text.replace('$', "$$");
     let placeholders = profile.placeholders().map(|(name, value)| (name.to_owned(), value));
-    let variables: BTreeMap<_, _> = placeholders.chain(agent.env).collect();
+    let kept = Vec::from_iter(agent.env.keys().cloned()).join(",");
+    let variables: BTreeMap<_, _> =
+        placeholders.chain(agent.env).chain([(KEEP_VARIABLE.to_owned(), kept)]).collect();
     let mut env = container["env"].as_array().cloned().unwrap_or_default();
     // The template's own come last and win, since the gate relies on them.
     env.splice(..0, variables.iter().map(|(name, value)| json!({ "name": name, "value": literal(value) })));

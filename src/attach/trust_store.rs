@@ -60,6 +60,7 @@ impl TrustStoreEdit {
         if let Some(anchors) = &self.anchors {
             roots.anchors().iter().try_for_each(|(name, _)| unless_gone(anchors.remove_file(name)))?;
         }
+        remove_links_to_anchors(folder)?;
         let mut options = OpenOptions::new();
         options.read(true).custom_flags(OFlags::PATH.union(OFlags::NOFOLLOW).bits() as i32);
         let read = || {
@@ -81,6 +82,19 @@ impl TrustStoreEdit {
         }
         folder.remove_file(ORIGINAL)
     }
+}
+
+/// Removes the links that Debian's tool has made to Outgate's certificates, by name and by hash.
+fn remove_links_to_anchors(folder: &Dir) -> io::Result<()> {
+    for entry in folder.entries()? {
+        let name = entry?.file_name();
+        let target = folder.read_link_contents(&name).unwrap_or_default();
+        let number = target.file_stem().and_then(|stem| stem.to_str()?.strip_prefix("outgate-"));
+        if number.is_some_and(|number| number.parse::<u32>().is_ok()) {
+            folder.remove_file(name)?;
+        }
+    }
+    Ok(())
 }
 
 fn read_bundle(file: std::fs::File) -> io::Result<Vec<u8>> {

@@ -1,7 +1,7 @@
 //! How `check` finds the brokers from inside a sandbox.
 
 use anyhow::{Result, bail};
-use outgate_control::BadInput;
+use outgate_control::{BadInput, KEEP_VARIABLE};
 use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
 
 use crate::cli::Check;
@@ -22,6 +22,8 @@ impl Inside {
 
     /// The variables that the gate's command is given. Java keeps the options that it had, after ours.
     pub(super) fn for_command(mut self) -> Variables {
+        let kept = std::env::var(KEEP_VARIABLE).unwrap_or_default();
+        self.0.retain(|name, _| name == JAVA_VARIABLE || !kept.split(',').any(|own| own == name));
         if let (Some(ours), Ok(own)) = (self.0.get_mut(JAVA_VARIABLE), std::env::var(JAVA_VARIABLE))
             && !own.contains(ours.as_str())
         {

@@ -4,9 +4,11 @@
 
 use std::ops::RangeInclusive;
 
+use outgate_control::KEEP_VARIABLE;
 use serde_json::{Value, json};
 
 use super::manifest::{append, items, set_default};
+use crate::trust::JAVA_VARIABLE;
 
 /// The users of Outgate's own containers.
 const OWN_USERS: RangeInclusive<u64> = 61500..=61505;
@@ -131,6 +133,12 @@ fn container_faults(container: &Value, spec: &Value) -> Vec<String> {
             faults.push(format!("has a {probe} from the node, which the fence stops; make it an exec probe"));
         }
     }
+    for hook in ["postStart", "preStop"]
+        .into_iter()
+        .filter(|hook| container["lifecycle"][hook]["httpGet"].is_object())
+    {
+        faults.push(format!("has a {hook} hook from the node, which the fence stops; make it an exec hook"));
+    }
     for mount in items(&container["volumeMounts"]) {
         let path = mount["mountPath"].as_str().unwrap_or_default().trim_end_matches('/');
         if [outgate_fence::OWN_FOLDER, "/etc/resolv.conf"].contains(&path) {
@@ -189,13 +197,22 @@ pub(super) fn confine(container: &mut Value, user: Option<u64>, model: &Value) {
 /// Has the gate start the container's command, with the settings of the pod's own policy.
 pub(super) fn start_through_gate(container: &mut Value, model: &Value) {
     container["command"] = [items(&model["command"]), items(&container["command"])].concat().into();
-    append(&mut container["env"], items(&model["env"]).iter().cloned());
+    let own: Vec<_> =
+        items(&container["env"]).iter().filter_map(|variable| variable["name"].as_str()).collect();
+    let kept = (!own.is_empty()).then(|| json!({ "name": KEEP_VARIABLE, "value": own.join(",") }));
+    append(&mut container["env"], kept.into_iter().chain(items(&model["env"]).iter().cloned()));
 }
 
-/// Gives variables to a container whose command is its image's. Those that it sets itself stay.
+/// Gives variables to a container whose command is its image's. Those that it sets itself stay, and Java's
+/// options are joined.
 pub(super) fn set_variables(container: &mut Value, variables: &[(&str, String)]) {
-    let own = items(&container["env"]);
-    let lacking = variables.iter().filter(|(name, _)| !own.iter().any(|known| known["name"] == *name));
-    let added: Vec<_> = lacking.map(|(name, value)| json!({ "name": name, "value": value })).collect();
-    append(&mut container["env"], added);
+    let mut env = items(&container["env"]).to_vec();
+    for (name, value) in variables {
+        match env.iter_mut().find(|own| own["name"] == *name).map(|own| own.get_mut("value")) {
+            None => env.push(json!({ "name": name, "value": value })),
+            Some(Some(Value::String(own))) if *name == JAVA_VARIABLE => *own = format!("{value} {own}"),
+            Some(_) => {}
+        }
+    }
+    container["env"] = env.into();
 }

@@ -152,7 +152,13 @@ impl Additions<'_> {
 
         let gate = self.adapt_containers(spec, &owner);
         let grace_period = spec["terminationGracePeriodSeconds"].as_u64().unwrap_or_default();
-        let sidecars = self.sidecars(reuses_names, grace_period);
+        let grace = self.options.grace.as_secs().min(grace_period.saturating_sub(SEALING_SECONDS));
+        if grace < self.options.grace.as_secs() {
+            output::note(format_args!(
+                "{owner}: once deleted, it keeps its network for only {grace} s; raise terminationGracePeriodSeconds"
+            ));
+        }
+        let sidecars = self.sidecars(reuses_names, grace);
         // Before the user's own init containers, which are no more trusted than the agent.
         spec["initContainers"] =
             sidecars.into_iter().chain(gate).chain(items(&spec["initContainers"]).to_vec()).collect();
@@ -196,8 +202,7 @@ impl Additions<'_> {
     }
 
     /// Outgate's own containers, for one pod.
-    fn sidecars(&self, reuses_names: bool, grace_period: u64) -> Vec<Value> {
-        let grace = self.options.grace.as_secs().min(grace_period.saturating_sub(SEALING_SECONDS));
+    fn sidecars(&self, reuses_names: bool, grace: u64) -> Vec<Value> {
         let mut sidecars = items(&self.spec["initContainers"]).to_vec();
         for container in &mut sidecars {
             if let Some(Value::Array(words)) = container.pointer_mut("/lifecycle/preStop/exec/command") {

@@ -186,7 +186,8 @@ fn an_operator_can_supply_the_signing_key() {
 #[ignore = "needs namespaces, to mount a small disk"]
 fn on_a_full_disk_nothing_leaves_and_service_returns_with_room() {
     let world = World::new();
-    world.set_policy(&format!("{ALLOW_OK}[upload]"));
+    // By default, the quarantine's cap would be reached before the disk is full.
+    world.set_policy(&format!("{ALLOW_OK}[upload]\n[artifacts]\nmax_disk = '1GiB'"));
     let script = "mkdir state; mount -t tmpfs -o size=2m tmpfs state; exec \"$0\" --state state up --json --sandbox box";
     let mut command = Command::new("unshare");
     command.args(["-Urm", "sh", "-ec", script, OUTGATE]).current_dir(world.path(""));

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 const PREFIX: &str = "x-amz-meta-";
 /// The headers that S3 keeps with an object, beside the user's own.
-const STANDARD: [HeaderName; 6] =
+pub(crate) const STANDARD: [HeaderName; 6] =
     [CACHE_CONTROL, CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_LANGUAGE, CONTENT_TYPE, EXPIRES];
 
 /// By header. The trace is where it is kept, so it is redacted like the trace.

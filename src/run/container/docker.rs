@@ -12,6 +12,8 @@ use serde::Deserialize;
 
 /// Waits until its input closes, which happens however Outgate ends, and then removes the container.
 const REMOVER: &str = r#"read -r _; exec docker rm --force --volumes "$0""#;
+/// They can't be turned off, and the usual ones begin with Ctrl-P, which shells use.
+const DETACH_KEYS: &str = "--detach-keys=ctrl-^,ctrl-],ctrl-^,ctrl-_,ctrl-]";
 
 /// A container, which is removed when this is dropped or this process dies.
 pub(super) struct Container {
@@ -78,8 +80,16 @@ pub(super) fn find_image(image: &str) -> Result<String> {
     image_id(image)
 }
 
+/// The value that an image gives a variable.
+pub(super) fn image_variable(image: &str, name: &str) -> Result<Option<String>> {
+    let listed = call(&["image", "inspect", "--format={{json .Config.Env}}", "--", image], &[])?;
+    let listed: Option<Vec<String>> = serde_json::from_slice(&listed)?;
+    Ok(listed.iter().flatten().find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned())))
+}
+
+/// Whether the container gets a terminal, which would join its output and its errors.
 pub(super) fn has_terminal() -> bool {
-    io::stdin().is_terminal() && io::stdout().is_terminal()
+    io::stdin().is_terminal() && io::stdout().is_terminal() && io::stderr().is_terminal()
 }
 
 impl Container {
@@ -107,7 +117,7 @@ impl Container {
     /// Starts it with this process's input and output. The client exits when the container does.
     pub(super) fn start(&self) -> Result<Child> {
         let mut client = Command::new("docker");
-        client.args(["start", "--attach", "--interactive", &self.name]);
+        client.args(["start", "--attach", "--interactive", DETACH_KEYS, &self.name]);
         // Signals reach the container once, through us. Only a client that reads the terminal must stay in its group.
         if !io::stdin().is_terminal() {
             client.process_group(0);

@@ -17,7 +17,7 @@ use crate::trust::{Roots, SystemStore};
 
 /// The flags that mount the paths of `--read` and `--write` at their own places.
 ///
-/// Within them, `hidden` is covered, and the policy and each `.git` at their top are read-only.
+/// Within them, `hidden` is covered. The policy is read-only, and so is each `.git` above it or at their top.
 pub(super) fn mounts(
     choices: &Choices,
     policy: &Path,
@@ -25,27 +25,40 @@ pub(super) fn mounts(
     resolv_conf: &Path,
     working_folder: &Path,
 ) -> Result<Vec<OsString>> {
-    let shown = [&choices.writable[..], &choices.readable].concat();
-    let real = |path: &PathBuf| path.canonicalize().ok();
-    let protected = choices.writable.iter().map(|folder| folder.join(".git")).chain([policy.to_owned()]);
-    let protected =
-        protected.filter_map(|path| real(&path)).filter(|path| is_within(path, &choices.writable));
+    let writable = &choices.writable;
+    if let Some(link) = outgate_fence::links_on_the_way(policy).iter().find(|link| is_within(link, writable))
+    {
+        bail!(BadInput(format!(
+            "the policy is reached through {}, a link that the command could replace; name the file itself with --policy",
+            link.display()
+        )));
+    }
+    let shown = [&writable[..], &choices.readable].concat();
+    let real_within =
+        |path: &Path, folders: &[PathBuf]| path.canonicalize().ok().filter(|real| is_within(real, folders));
+    let repositories =
+        writable.iter().map(PathBuf::as_path).chain(policy.ancestors()).map(|folder| folder.join(".git"));
+    let protected = repositories.chain([policy.to_owned()]).filter_map(|path| real_within(&path, writable));
+    let read_only: Vec<_> = choices.readable.iter().cloned().chain(protected).collect();
+    let hidden: Vec<_> = hidden.iter().filter_map(|path| real_within(path, &shown)).collect();
 
     // By target, so that each has one mount. The stricter ones come later, and win.
     let mut flags = std::collections::BTreeMap::new();
-    for path in &choices.writable {
-        flags.insert(path.clone(), bind_mount(path, path, false)?);
+    // A mount point can't be renamed, and renaming a folder would take a protected path from under its mount.
+    let above = read_only.iter().chain(&hidden).flat_map(|path| path.ancestors().skip(1));
+    let above = above.filter(|folder| is_within(folder, writable) && !is_within(folder, &read_only));
+    for path in writable.iter().map(PathBuf::as_path).chain(above) {
+        flags.insert(path, bind_mount(path, path, false)?);
     }
-    for path in choices.readable.iter().cloned().chain(protected) {
-        flags.insert(path.clone(), bind_mount(&path, &path, true)?);
+    for path in &read_only {
+        flags.insert(path, bind_mount(path, path, true)?);
     }
-    let hidden: Vec<_> = hidden.iter().filter_map(real).filter(|path| is_within(path, &shown)).collect();
     for path in &hidden {
         let cover = match path.is_dir() {
             true => format!("--mount=type=tmpfs,{},readonly", field("target", path)?).into(),
             false => bind_mount(Path::new("/dev/null"), path, true)?,
         };
-        flags.insert(path.clone(), cover);
+        flags.insert(path, cover);
     }
     // Nothing can be mounted inside a folder that is covered.
     flags.retain(|target, _| !target.parent().is_some_and(|parent| is_within(parent, &hidden)));

@@ -29,8 +29,8 @@ use crate::opening::Opening;
 use crate::receipt::ReceiptPlace;
 use crate::rereading::Entrances;
 use crate::settings::Settings;
-use crate::trust::Roots;
-use crate::{Answer, NOT_STARTED, output};
+use crate::trust::{JAVA_VARIABLE, Roots};
+use crate::{Answer, NOT_STARTED, OWN_FAILURE, output};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// Docker's client adds these from its own settings, with any password that they hold.
@@ -41,6 +41,8 @@ struct Ended {
     exit: Exit,
     elapsed: Duration,
     timed_out: bool,
+    /// Whether Docker's client failed, and so may not have delivered all of the output.
+    has_lost_output: bool,
 }
 
 pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Answer> {
@@ -53,12 +55,16 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Ans
     let choices = Choices::new(options, &file, &project)?;
     gate::check_reach(settings, &state, &file)?;
     let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
-    let variables = variables::for_container(&file.policy, opening.profile, &id, &choices.variables)?;
+    let image_id = docker::find_image(image)?;
+    // Outgate's options for Java are added to the image's own, as they are to those of `--env`.
+    let java_options =
+        docker::image_variable(&image_id, JAVA_VARIABLE)?.map(|own| format!("{JAVA_VARIABLE}={own}").into());
+    let asked = Vec::from_iter(java_options.into_iter().chain(choices.variables.iter().cloned()));
+    let variables = variables::for_container(&file.policy, opening.profile, &id, &asked)?;
     secrets::check_not_given(&opening.contents.secrets, &options.command, &variables)?;
     let hidden = secrets::paths(&file, &state, &choices)?;
     let published = listen_on_host(&choices)?;
 
-    let image_id = docker::find_image(image)?;
     let holder = Holder::start(&id)?;
     let mut flags = flags(&choices, &variables, &holder);
     flags.extend(files::mounts(
@@ -100,6 +106,11 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Ans
         .for_each(output::error);
 
     let ended = ended?;
+    if ended.has_lost_output {
+        output::note(
+            "Docker's client ended before the command did, or failed, so some of its output may be lost",
+        );
+    }
     let limit = format!(
         "a process was killed at the memory limit of {}; raise --max-memory",
         Size(choices.max_memory)
@@ -108,6 +119,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Ans
     let summary = crate::summary::print(settings, &state, &id, &ended.headline(), facts, &lines);
     let summary = summary.inspect_err(output::error).ok();
     Ok(match ended.exit.code {
+        0 if ended.has_lost_output => Answer::Exit(OWN_FAILURE),
         0 if fails_on_refusal(options, summary.as_ref()) => Answer::No,
         code => Answer::Exit(code),
     })
@@ -122,6 +134,8 @@ fn flags(choices: &Choices, variables: &[(OsString, OsString)], holder: &Holder)
         format!("--pids-limit={}", choices.max_processes),
         // So that a command with no handler ends on a signal, which process 1 would not.
         "--init".to_owned(),
+        // As Ctrl-C does, a signal then reaches the children of a script too.
+        "--env=TINI_KILL_PROCESS_GROUP=1".to_owned(),
         "--interactive".to_owned(),
     ];
     flags.extend(docker::has_terminal().then(|| "--tty".to_owned()));
@@ -165,7 +179,8 @@ fn wait(
     if !exit.error.is_empty() {
         bail!(BadInput(format!("the container could not be started: {}", exit.error)));
     }
-    Ok(Ended { exit, elapsed, timed_out })
+    let has_lost_output = client.wait()?.code() != Some(exit.code.into());
+    Ok(Ended { exit, elapsed, timed_out, has_lost_output })
 }
 
 impl Ended {

@@ -110,7 +110,8 @@ fn real_clients_count_once_for_each_refusal_and_not_for_their_housekeeping() {
     run(&world, "--id port", "curl -s http://ok.test:81/; true").exits(0);
     assert_eq!(world.outgate("sandbox receipt port").rows()[0]["receipt"]["counts"]["denials"], 1);
 
-    let script = "/usr/lib/apt/apt-helper -o APT::Sandbox::User=root download-file http://ok.test/ /tmp/file
+    // Outgate's own settings turn apt's SRV look-ups off.
+    let script = "unset APT_CONFIG; /usr/lib/apt/apt-helper -o APT::Sandbox::User=root download-file http://ok.test/ /tmp/file
         getent hosts 127.0.0.9; curl -s http://telemetry.test/; cat /tmp/file";
     run(&world, "--id apt --fail-on-refusal", script).exits(0).says("hello").says("quiet    1 attempt");
     world.outgate("trace show apt").says("_http._tcp.ok.test").says("housekeeping");

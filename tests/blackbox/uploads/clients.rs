@@ -117,7 +117,7 @@ fn what_clients_do_to_keep_house_leaves_no_artifact_and_no_refusal() {
         mkdir -p tree/empty tree/full; echo hello > tree/full/file
         export RCLONE_S3_DIRECTORY_MARKERS=true
         rclone sync --create-empty-src-dirs tree outgate:diffs; rclone lsf outgate:diffs | grep -x empty/
-        rmdir tree/empty; rclone sync --create-empty-src-dirs tree outgate:diffs; ! rclone lsf outgate:diffs | grep empty
+        rmdir tree/empty; rclone sync --create-empty-src-dirs tree outgate:diffs; [ "$(rclone lsf outgate:diffs)" = full/ ]
         aws s3api put-object --bucket diffs --key made/; aws s3 rm --recursive s3://diffs/made/; aws s3 rm s3://diffs/never
         aws s3api get-bucket-versioning --bucket diffs; aws s3api get-object-acl --bucket diffs --key full/file | grep FULL_CONTROL
         aws s3api list-object-versions --bucket diffs | grep full/file

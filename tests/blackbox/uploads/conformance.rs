@@ -95,6 +95,11 @@ fn checksums_and_headers_come_back_also_after_a_restart() {
             [Some(sum), Some(kind)]
         );
     }
+    assert_eq!(
+        s3(&up, "HEAD /diffs/whole?response-content-type=a/b", "", "").header("content-type"),
+        Some("a/b")
+    );
+    assert_eq!(s3(&up, "PUT /diffs/whole", "x-amz-write-offset-bytes: 5\r\n", "!").reason(), "not-supported");
     let head = s3(&up, "HEAD /diffs/whole", "", "");
     let names =
         ["cache-control", "content-encoding", "content-type", "accept-ranges", "x-amz-checksum-crc32"];

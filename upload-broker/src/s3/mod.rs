@@ -42,6 +42,7 @@ pub(crate) async fn serve(sink: &Arc<Sink>, request: Request<Incoming>, kind: St
     let (query, label) = (Query::of(&request), Label::plain(kind, key));
     let is_known = |name: &str| {
         name.to_ascii_lowercase().starts_with("x-amz-")
+            || name.starts_with("response-")
             || PARAMETERS.split_whitespace().any(|known| known == name)
     };
     let speaks_s3 = route::speaks_s3(&request);
@@ -68,8 +69,12 @@ pub(crate) async fn serve(sink: &Arc<Sink>, request: Request<Incoming>, kind: St
             sink.record_look(&label, "HeadBucket").map(|()| empty())
         }
         (Method::HEAD, None) => object::head(sink, &label, request.headers(), &query),
-        (Method::GET, None) if speaks_s3 => object::get(sink, &label),
+        (Method::GET, None) if speaks_s3 => object::get(sink, &label, request.headers(), &query),
         (Method::DELETE, None) if speaks_s3 && !is_bucket => folders::delete(sink, &label),
+        // Storing it as a whole object would drop what it is to be appended to.
+        (Method::PUT, None) if request.headers().contains_key("x-amz-write-offset-bytes") => {
+            Err(sink.refuse(&label, not_served()))
+        }
         (Method::PUT, None) if is_copy => object::relabel(sink, label, request.headers()),
         (Method::POST, None) if has("uploads") => multipart::begin(sink, label, request.headers()),
         (Method::PUT | Method::POST, None) if !has("partNumber") => object::put(sink, label, request).await,

@@ -2,9 +2,9 @@
 
 use hyper::body::Incoming;
 use hyper::header::HeaderMap;
-use hyper::{Request, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
-use outgate_brokers::http;
+use outgate_brokers::http::{self, Body};
 use outgate_policy::Refusal;
 
 use super::xml::{self, Xml};
@@ -12,7 +12,7 @@ use super::{Answer, checksums_asked, echo_checksums, empty, folders, set_checksu
 use crate::condition::{self, Condition, no_such_key};
 use crate::history::RELABEL_EVENT;
 use crate::index::Stored;
-use crate::metadata::Metadata;
+use crate::metadata::{self, Metadata};
 use crate::payload::{self, Algorithm, ChecksumChoice};
 use crate::quota::Usage;
 use crate::receive::{Label, Sink};
@@ -45,33 +45,48 @@ pub(super) fn described(sink: &Sink, label: Label, headers: &HeaderMap) -> Resul
 
 pub(super) fn head(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query) -> Answer {
     sink.record_look(label, "HeadObject")?;
-    let Some(stored) = sink.index.lock().find(&label.kind, &label.name) else {
-        return Ok(with_status(StatusCode::NOT_FOUND, empty()));
-    };
+    let found = sink.index.lock().find(&label.kind, &label.name);
+    Ok(found.map_or_else(
+        || with_status(StatusCode::NOT_FOUND, empty()),
+        |stored| describe(&stored, headers, query),
+    ))
+}
+
+/// A response with an upload's headers, and no body.
+fn describe(stored: &Stored, headers: &HeaderMap, query: &Query) -> Response<Body> {
     let mut response = empty();
     set_header(&mut response, "etag", &stored.quoted_etag());
-    set_header(
-        &mut response,
-        "last-modified",
-        &modified(&stored).strftime("%a, %d %b %Y %H:%M:%S GMT").to_string(),
-    );
-    if let Some(status) = unmet_condition(&stored, headers) {
-        return Ok(with_status(status, response));
+    set_last_modified(&mut response, stored);
+    if let Some(status) = unmet_condition(stored, headers) {
+        return with_status(status, response);
     }
     // The sizes of an upload's parts are not kept.
     if query.get("partNumber").is_some() && stored.etag.contains('-') {
-        return Ok(with_status(StatusCode::NOT_IMPLEMENTED, response));
+        return with_status(StatusCode::NOT_IMPLEMENTED, response);
     }
     set_header(&mut response, "content-type", "binary/octet-stream");
     for (name, value) in stored.label.metadata.headers() {
         response.headers_mut().insert(name, value);
     }
+    for name in metadata::STANDARD {
+        if let Some(value) = query.get(&format!("response-{name}")) {
+            set_header(&mut response, name.as_str(), value);
+        }
+    }
     set_header(&mut response, "content-length", &stored.size.to_string());
     set_header(&mut response, "accept-ranges", "bytes");
     if payload::text(headers, "x-amz-checksum-mode") == Some("ENABLED") {
-        set_checksum(&mut response, &stored);
+        set_checksum(&mut response, stored);
     }
-    Ok(response)
+    response
+}
+
+pub(super) fn set_last_modified(response: &mut Response<Body>, stored: &Stored) {
+    set_header(
+        response,
+        "last-modified",
+        &modified(stored).strftime("%a, %d %b %Y %H:%M:%S GMT").to_string(),
+    );
 }
 
 fn modified(stored: &Stored) -> Timestamp {
@@ -93,16 +108,13 @@ fn unmet_condition(stored: &Stored, headers: &HeaderMap) -> Option<StatusCode> {
 }
 
 /// Clients look for a name with GET too. Only a request for contents that exist is refused.
-pub(super) fn get(sink: &Sink, label: &Label) -> Answer {
+pub(super) fn get(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query) -> Answer {
     let found = sink.index.lock().find(&label.kind, &label.name);
     if found.as_ref().is_some_and(|stored| !stored.is_folder_marker) {
         return Err(sink.refuse(label, crate::write_only()));
     }
     sink.record_look(label, "GetObject")?;
-    let Some(marker) = found else { return Ok(xml::refusal(&no_such_key())) };
-    let mut response = empty();
-    set_header(&mut response, "etag", &marker.quoted_etag());
-    Ok(response)
+    Ok(found.map_or_else(|| xml::refusal(&no_such_key()), |marker| describe(&marker, headers, query)))
 }
 
 /// A copy of an object onto itself, which is how rclone changes a file's time.

@@ -52,12 +52,16 @@ pub(super) fn get(sink: &Sink, label: &Label, setting: &str) -> Answer {
             Xml::default().text("Payer", "BucketOwner").answer("RequestPaymentConfiguration")
         }
         ("tagging", Some(_), _) => Xml::default().each("TagSet", [Xml::default()]).answer("Tagging"),
-        ("attributes", Some(stored), _) => Xml::default()
-            .text("ETag", &stored.etag)
-            .each("Checksum", stored.checksum.is_some().then(|| Xml::default().checksum(&stored)))
-            .text("StorageClass", "STANDARD")
-            .text("ObjectSize", stored.size)
-            .answer("GetObjectAttributesResponse"),
+        ("attributes", Some(stored), _) => {
+            let mut response = Xml::default()
+                .text("ETag", &stored.etag)
+                .each("Checksum", stored.checksum.is_some().then(|| Xml::default().checksum(&stored)))
+                .text("StorageClass", "STANDARD")
+                .text("ObjectSize", stored.size)
+                .answer("GetObjectAttributesResponse");
+            super::object::set_last_modified(&mut response, &stored);
+            response
+        }
         (_, _, Some(code)) => with_status(StatusCode::NOT_FOUND, xml::error_answer(code, "this is not set")),
         _ => with_status(
             StatusCode::NOT_IMPLEMENTED,

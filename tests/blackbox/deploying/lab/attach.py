@@ -63,6 +63,7 @@ inside("box", BOTH)
 detach(attached)
 assert not trusts_outgate("box")
 inside("box", "test $(grep -c BEGIN /etc/ssl/certs/ca-certificates.crt) -gt 100; test $(ls /sys/class/net) = lo")
+assert inside("box", "find /etc/ssl -xtype l").stdout == ""
 attached = attach("box")
 inside("box", BOTH)
 

@@ -71,8 +71,13 @@ assert json.loads(refused.stderr.splitlines()[-1])["refusals"][0]["reason"] == "
 
 step("it sees only the paths that it is given, without the secrets, and can't change the policy or git's hooks")
 in_image("", f"test ! -e {project}")
-in_image("--write .", "echo made > made; test ! -s key; ! echo >> outgate.toml; ! touch .git/config")
+in_image("--write .", "echo made > made && test ! -s key && ! touch outgate.toml && ! touch .git/config")
 assert (project / "made").read_text() == "made\n" and not (project / ".git/config").exists()
+(project / "app/.git").mkdir(parents=True)
+(project / "app/outgate.toml").write_text("version = 1\n")
+run(f"chown -R 1000 {project}/app")
+RENAMES = "! mv app moved && ! mv cache moved && ! touch app/.git/config && touch app/made cache/made"
+in_image("--write . --policy app/outgate.toml --state cache/state", RENAMES)
 in_image("--read .", "cat made; ! touch more")
 assert not (project / "more").exists()
 
@@ -91,6 +96,14 @@ assert "raise --max-memory" in in_image("--max-memory 32MiB", "exec tail /dev/ze
 assert containers() == []
 started("", "echo up; sleep 600").kill()
 eventually("the containers' removal", lambda: containers() == [])
+
+step("output that can't be written is a failure")
+assert "output may be lost" in run(["sh", "-c", '"$@" > /dev/full', "sh", *command("", "echo result")], 3, **AS_USER).stderr
+
+step("Ctrl-C ends a script's child too")
+waiting = started("", "exec bash -c 'echo up; sleep 600; echo finished'")
+waiting.send_signal(signal.SIGINT)
+assert waiting.wait(60) == 128 + signal.SIGINT
 
 step("what can't be started says why")
 assert "no image missing.test/none:1" in run([home / "outgate", "run", "--image", "missing.test/none:1"], 125, **AS_USER).stderr

@@ -55,7 +55,7 @@ def pod_of(workload):
 step("as shipped, it starts with no warning")
 pod = Pod.create("agents", SHIPPED).await_gate()
 run(f"kubectl -n agents wait --for condition=Ready pod/{pod.name}")
-pod.shell(f"{upload('result.txt')}; ! curl -s --noproxy '*' http://127.0.0.1:15090/metrics; test ! -e /etc/outgate-keys")
+pod.shell(f"{upload('result.txt')}; ! curl -s --noproxy '*' http://127.0.0.1:15090/metrics && test ! -e /etc/outgate-keys")
 pod.exec("agent", "sh", "-ec", upload("steered.txt"))
 assert pod.warnings() == []
 
@@ -126,11 +126,12 @@ spec:
       containers:
         - name: agent
           image: {AGENT_IMAGE}
-          command: [sh, -c, "trap '{upload("last.txt")}; exit' TERM; sleep 600 & wait"]
+          env: [{{ name: AWS_REGION, value: own-1 }}]
+          command: [sh, -c, "trap '{upload("$AWS_REGION")}; exit' TERM; sleep 600 & wait"]
 """
 pod = pod_of(DEPLOYMENT).await_gate()
 run("kubectl -n agents delete deployment worker --wait=false")
-assert uploads_of(pod) == ["last.txt"]
+assert uploads_of(pod) == ["own-1"]
 
 step("the whole check, in a pod whose name is then used again")
 CHECKED = f"""
