@@ -44,6 +44,7 @@ pub use approvals::{Granted, USE_EVENT};
 pub use certificate::Identity;
 pub use client::{Client, Origin, Stream};
 pub use crew::Crew;
+pub use dial::pool::{ConnectionPool, PooledConnection};
 pub use dial::{Dialler, Family, Found, HttpConnection, Route, Speaks, upstream_failed};
 pub use ledger::Budget;
 pub use names::WildcardNames;

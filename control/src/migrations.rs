@@ -1,8 +1,18 @@
-//! The control database's tables, as each format has added to them.
+//! The control database's schema: that of the oldest release, and the changes since.
 
-/// Applied in order. The database's `user_version` counts how many it has had.
-pub(crate) const MIGRATIONS: [&str; 6] = [
-    "
+/// The format of the oldest release. A database's `user_version` is its format, and 0 if it is new.
+pub(crate) const OLDEST_FORMAT: u32 = 4;
+pub(crate) const CURRENT_FORMAT: u32 = OLDEST_FORMAT + MIGRATIONS.len() as u32;
+
+/// The statements that bring a database from `format` to the current one. `None` if no release had that format.
+pub(crate) fn statements_from(format: u32) -> Option<String> {
+    match format {
+        0 => Some(OLDEST_SCHEMA.to_owned() + &MIGRATIONS.concat()),
+        _ => Some(MIGRATIONS.get(format.checked_sub(OLDEST_FORMAT)? as usize..)?.concat()),
+    }
+}
+
+pub(crate) const OLDEST_SCHEMA: &str = "
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY,
         kind TEXT NOT NULL,
@@ -11,26 +21,20 @@ pub(crate) const MIGRATIONS: [&str; 6] = [
         opened TEXT NOT NULL,
         public_key TEXT NOT NULL,
         instance TEXT,
-        sealed INTEGER NOT NULL
+        sealed INTEGER NOT NULL,
+        first_profile TEXT,
+        purge_after TEXT,
+        purged TEXT
     ) STRICT;
     CREATE INDEX sandboxes_by_instance ON sandboxes (instance);
-    CREATE TABLE releases (
-        sandbox TEXT NOT NULL,
-        sha256 TEXT NOT NULL,
-        destination TEXT NOT NULL,
-        operator TEXT NOT NULL,
-        time TEXT NOT NULL
-    ) STRICT;
     CREATE TABLE watched_files (
         sandbox TEXT NOT NULL,
         path TEXT NOT NULL,
         before TEXT NOT NULL,
         after TEXT,
+        reverted INTEGER NOT NULL DEFAULT 0,
         PRIMARY KEY (sandbox, path)
     ) STRICT;
-",
-    "
-    ALTER TABLE watched_files ADD COLUMN reverted INTEGER NOT NULL DEFAULT 0;
     CREATE TABLE file_versions (
         sha256 TEXT PRIMARY KEY,
         stored TEXT NOT NULL,
@@ -44,8 +48,6 @@ pub(crate) const MIGRATIONS: [&str; 6] = [
         operator TEXT NOT NULL,
         time TEXT NOT NULL
     ) STRICT;
-",
-    "
     CREATE TABLE policies (digest TEXT PRIMARY KEY, text TEXT NOT NULL) STRICT;
     CREATE TABLE upload_terms (
         sandbox TEXT NOT NULL,
@@ -89,9 +91,6 @@ pub(crate) const MIGRATIONS: [&str; 6] = [
         time TEXT NOT NULL
     ) STRICT;
     CREATE INDEX decisions_by_digest ON decisions (sandbox, sha256);
-    INSERT INTO decisions (sandbox, sha256, action, destination, location, operator, time)
-        SELECT sandbox, sha256, 'release', destination, destination, operator, time FROM releases;
-    DROP TABLE releases;
     CREATE TABLE stops (
         sandbox TEXT NOT NULL,
         action TEXT NOT NULL,
@@ -99,11 +98,6 @@ pub(crate) const MIGRATIONS: [&str; 6] = [
         note TEXT,
         time TEXT NOT NULL
     ) STRICT;
-",
-    "
-    ALTER TABLE sandboxes ADD COLUMN first_profile TEXT;
-    ALTER TABLE sandboxes ADD COLUMN purge_after TEXT;
-    ALTER TABLE sandboxes ADD COLUMN purged TEXT;
     CREATE INDEX sandboxes_by_purge ON sandboxes (purge_after);
     CREATE INDEX watched_files_by_path ON watched_files (path, before);
     CREATE INDEX file_versions_by_age ON file_versions (stored);
@@ -148,7 +142,10 @@ pub(crate) const MIGRATIONS: [&str; 6] = [
         settled INTEGER NOT NULL
     ) STRICT;
     CREATE INDEX shipments_by_collector ON shipments (settled, collector);
-",
+";
+
+/// Each makes the next format of the one before.
+pub(crate) const MIGRATIONS: [&str; 2] = [
     "
     CREATE INDEX sandboxes_by_age ON sandboxes (opened);
     ALTER TABLE watched_files ADD COLUMN frozen TEXT;

@@ -12,7 +12,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Conflict, NotFound};
-use crate::migrations::MIGRATIONS;
+use crate::migrations::{self, CURRENT_FORMAT, OLDEST_FORMAT};
 use crate::{BadInput, Decider, Instance, Kind, Launch, State};
 
 /// The kind of a sandbox that an operator opens and closes.
@@ -239,18 +239,18 @@ fn connect(state: &State, path: &Path) -> Result<Connection> {
     }
     let mut database = Connection::open(path)?;
     database.busy_timeout(Registry::LOCK_TIMEOUT)?;
-    let applied: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    let Some(pending) = MIGRATIONS.get(applied as usize..) else {
+    let format: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    let Some(pending) = migrations::statements_from(format) else {
+        let fix = if format > CURRENT_FORMAT { "upgrade Outgate" } else { "use another state folder" };
         bail!(BadInput(format!(
-            "it has format {applied}, and this Outgate reads up to {}; upgrade Outgate",
-            MIGRATIONS.len()
+            "it has format {format}, and this Outgate reads formats {OLDEST_FORMAT} to {CURRENT_FORMAT}; {fix}"
         )));
     };
     if !pending.is_empty() {
         database.pragma_update(None, "journal_mode", "WAL")?;
         let change = database.transaction()?;
-        pending.iter().try_for_each(|migration| change.execute_batch(migration))?;
-        change.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
+        change.execute_batch(&pending)?;
+        change.pragma_update(None, "user_version", CURRENT_FORMAT)?;
         change.commit()?;
     }
     database.pragma_update(None, "synchronous", "NORMAL")?;
@@ -309,15 +309,15 @@ mod tests {
     use outgate_trace::{Entry, Role, Stamp, Writer};
 
     use super::*;
+    use crate::migrations::{MIGRATIONS, OLDEST_SCHEMA};
     use crate::{Catalogue, ItemStatus};
 
     #[test]
-    fn a_database_of_format_1_keeps_its_watches() {
+    fn a_database_of_format_4_keeps_its_watches() {
         let folder = tempfile::tempdir().unwrap();
         let state = State::create(folder.path()).unwrap();
-        let rows =
-            "INSERT INTO watched_files VALUES ('box', '/p/Cargo.lock', 'aa', 'bb'); PRAGMA user_version = 1";
-        Connection::open(state.database()).unwrap().execute_batch(&[MIGRATIONS[0], rows].concat()).unwrap();
+        let rows = "INSERT INTO watched_files VALUES ('box', '/p/Cargo.lock', 'aa', 'bb', 0); PRAGMA user_version = 4";
+        Connection::open(state.database()).unwrap().execute_batch(&[OLDEST_SCHEMA, rows].concat()).unwrap();
 
         let registry = Registry::open(&state).unwrap();
         let [watch] = &registry.watches().unwrap()[..] else { panic!("one watch was stored") };
@@ -336,10 +336,7 @@ mod tests {
         let rows =
             "INSERT INTO watched_files VALUES ('box', '/p/a', 'aa', 'bb', 0), ('box', '/p/b', 'cc', 'cc', 0),
             ('box', '/p/c', 'dd', 'unreadable', 0), ('live', '/p/d', 'ee', NULL, 0); PRAGMA user_version = 4";
-        Connection::open(state.database())
-            .unwrap()
-            .execute_batch(&(MIGRATIONS[..4].concat() + rows))
-            .unwrap();
+        Connection::open(state.database()).unwrap().execute_batch(&[OLDEST_SCHEMA, rows].concat()).unwrap();
 
         let registry = Registry::open(&state).unwrap();
         assert_eq!(registry.watches().unwrap().len(), 4);
@@ -350,7 +347,7 @@ mod tests {
 
     #[test]
     fn sandboxes_of_every_earlier_format_keep_their_standing() {
-        for format in 1..MIGRATIONS.len() {
+        for format in OLDEST_FORMAT..CURRENT_FORMAT {
             let folder = tempfile::tempdir().unwrap();
             let state = State::create(folder.path()).unwrap();
             let rows = format!(
@@ -358,7 +355,8 @@ mod tests {
                  VALUES ('a', 'run', 'p', '{{\"k\":\"v\"}}', '1', 'key', NULL, 1),
                  ('b', 'up', 'p', '{{}}', '2', 'key', NULL, 1); PRAGMA user_version = {format}"
             );
-            let old = MIGRATIONS[..format].concat() + &rows;
+            let old =
+                OLDEST_SCHEMA.to_owned() + &MIGRATIONS[..(format - OLDEST_FORMAT) as usize].concat() + &rows;
             Connection::open(state.database()).unwrap().execute_batch(&old).unwrap();
 
             let [run, up] = &Registry::open(&state).unwrap().list(&Default::default()).unwrap()[..] else {
@@ -370,16 +368,14 @@ mod tests {
     }
 
     #[test]
-    fn an_upload_and_its_release_from_format_2_still_show() {
+    fn an_upload_and_its_release_from_format_4_still_show() {
         let (folder, sha256) = (tempfile::tempdir().unwrap(), "ab".repeat(32));
         let (state, id) = (State::create(folder.path()).unwrap(), "box".parse::<SandboxId>().unwrap());
         let rows = format!(
-            "INSERT INTO releases VALUES ('box', '{sha256}', '/out/a', 'operator', 't'); PRAGMA user_version = 2"
+            "INSERT INTO decisions (sandbox, sha256, action, destination, location, operator, time)
+             VALUES ('box', '{sha256}', 'release', '/out', '/out/a', 'operator', 't'); PRAGMA user_version = 4"
         );
-        Connection::open(state.database())
-            .unwrap()
-            .execute_batch(&(MIGRATIONS[..2].concat() + &rows))
-            .unwrap();
+        Connection::open(state.database()).unwrap().execute_batch(&[OLDEST_SCHEMA, &rows].concat()).unwrap();
         let stamp = Stamp {
             role: Role::UploadBroker,
             sandbox: id.clone(),

@@ -10,7 +10,7 @@ use outgate_brokers::upstream_failed;
 use outgate_policy::Refusal;
 
 use crate::cap::Cap;
-use crate::pool::Lease;
+use crate::pool::PooledConnection;
 use crate::range::Trim;
 use crate::scrubbing::Scrubbing;
 
@@ -25,19 +25,22 @@ pub(crate) type Silence = Pin<Box<dyn Future<Output = Refusal> + Send>>;
 pub(crate) struct FromOrigin {
     body: Incoming,
     /// Given back at the body's end.
-    lease: Option<Lease>,
+    pooled: Option<PooledConnection>,
     silence: Silence,
 }
 
 impl FromOrigin {
-    pub(crate) fn new(body: Incoming, lease: Lease, silence: Silence) -> Self {
-        let mut this = Self { body, lease: Some(lease), silence };
+    pub(crate) fn new(body: Incoming, pooled: PooledConnection, silence: Silence) -> Self {
+        let mut this = Self { body, pooled: Some(pooled), silence };
         this.release_if(false);
         this
     }
 
     fn release_if(&mut self, has_ended: bool) {
-        self.lease.take_if(|_| has_ended || self.body.is_end_stream()).into_iter().for_each(Lease::give_back);
+        self.pooled
+            .take_if(|_| has_ended || self.body.is_end_stream())
+            .into_iter()
+            .for_each(PooledConnection::give_back);
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, Refusal>> {

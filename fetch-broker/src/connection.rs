@@ -13,7 +13,7 @@ use outgate_trace::{Entry, escape_bytes};
 use parking_lot::Mutex;
 
 use crate::FetchBroker;
-use crate::pool::Pool;
+use crate::pool::{POOL_CAPACITY, Pool};
 use crate::relay::Relay;
 use crate::tunnel::Tunnel;
 
@@ -57,7 +57,7 @@ impl FetchBroker {
         let connection = Connection {
             broker: self.clone(),
             origin: origin.clone(),
-            pool: Arc::default(),
+            pool: Pool::new(POOL_CAPACITY),
             upgrade: Arc::default(),
             scheme,
             bound,

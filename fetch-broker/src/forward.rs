@@ -22,7 +22,7 @@ use crate::frames::Frames;
 use crate::headers;
 use crate::messages::OutgoingMessages;
 use crate::outgoing::Outgoing;
-use crate::pool::{Lease, Place};
+use crate::pool::{PoolKey, PooledConnection};
 use crate::range::WantedRange;
 use crate::relay::Relay;
 use crate::screen::{Arrival, Screened};
@@ -100,16 +100,16 @@ impl Connection {
             .and_then(|scrubber| {
                 WantedRange::widen(&mut head.headers, &trip.target.path, scrubber.longest_spelling())
             });
-        let place = Place {
+        let pool_key = PoolKey {
             scheme: trip.target.scheme,
             destination: verdict.destination.clone(),
             rule: verdict.rule.clone(),
         };
 
         let mut silence = silence(self.origin.clone(), sandbox.limits().idle_timeout);
-        let (response, lease) = tokio::select! {
+        let (response, pooled) = tokio::select! {
             biased;
-            exchanged = self.exchange(head, body, (&place, speaks), trip) => exchanged?,
+            exchanged = self.exchange(head, body, (&pool_key, speaks), trip) => exchanged?,
             refusal = &mut silence => return Err(refusal),
         };
         // Many git servers say 200 at once, and a pack that then passes its cap could not be reported.
@@ -154,7 +154,7 @@ impl Connection {
             .transpose()?;
         let is_short = body.size_hint().exact().is_some_and(|length| length <= MAX_GATHERED as u64);
         let waits_for_body = is_early_error || (scrubbing.is_some() && is_short);
-        let mut body = Answer::new(FromOrigin::new(body, lease, silence), response_cap, scrubbing, trim)?;
+        let mut body = Answer::new(FromOrigin::new(body, pooled, silence), response_cap, scrubbing, trim)?;
         if waits_for_body {
             body.gather().await?;
         }
@@ -165,34 +165,34 @@ impl Connection {
         &self,
         head: Parts,
         body: &Outgoing,
-        (place, speaks): (&Place, Speaks),
+        (pool_key, speaks): (&PoolKey, Speaks),
         trip: Trip<'_>,
-    ) -> Result<(Response<Incoming>, Lease), Refusal> {
+    ) -> Result<(Response<Incoming>, PooledConnection), Refusal> {
         let permit = trip.permit;
-        let send = async |mut lease: Lease, head, body| {
-            permit.reached(lease.connection.address);
-            lease
+        let send = async |mut pooled: PooledConnection, head, body| {
+            permit.reached(pooled.connection.address);
+            pooled
                 .connection
                 .send(Request::from_parts(head, Sent::body(body, permit.clone())))
                 .await
-                .map(|response| (response, lease))
+                .map(|response| (response, pooled))
         };
         let can_repeat =
             body.is_end_stream() && head.method.is_idempotent() && speaks != Speaks::Http1ToUpgrade;
         let mut sent = body.lend();
         let may_reuse = can_repeat || headers::continues_a_login(&head.headers);
-        if let Some(lease) = self.pool.take(place, may_reuse).await {
-            sent = match send(lease, head.clone(), sent).await {
+        if let Some(pooled) = self.pool.take(pool_key, may_reuse).await {
+            sent = match send(pooled, head.clone(), sent).await {
                 Ok(exchanged) => return Ok(exchanged),
                 Err(_) if can_repeat => body.lend(),
                 Err(refusal) => body.lend_again().ok_or(refusal)?,
             };
             permit.spend(trip.head_bytes)?;
         }
-        let (guard, to) = (self.broker.guard(&place.rule), (place.scheme, &place.destination));
+        let (guard, to) = (self.broker.guard(&pool_key.rule), (pool_key.scheme, &pool_key.destination));
         let connection =
             Box::pin(self.broker.dialler.open_http(permit.recorded(), guard, to, speaks)).await?;
-        send(self.pool.adopt(place, connection), head, sent).await
+        send(self.pool.adopt(pool_key, connection), head, sent).await
     }
 }
 

@@ -6,6 +6,7 @@ mod http;
 mod http1_stream;
 mod lookup;
 mod parent;
+pub(crate) mod pool;
 mod tls;
 
 use std::collections::HashMap;

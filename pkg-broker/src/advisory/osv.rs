@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -104,18 +104,15 @@ impl Advisories {
         if path.extension().is_none_or(|extension| extension != "zip") {
             return self.add_json(&fs::read(path)?);
         }
-        let mut zip = zip::ZipArchive::new(BufReader::new(File::open(path)?))?;
-        for position in 0..zip.len() {
-            let mut entry = zip.by_index(position)?;
-            let name = entry.name()?.into_owned();
-            // macOS adds a hidden file beside each that it zips.
-            if name.ends_with(".json") && !name.contains("/._") {
-                let mut bytes = Vec::new();
-                entry.read_to_end(&mut bytes)?;
-                self.add_json(&bytes).map_err(|error| io::Error::other(format!("{name}: {error}")))?;
-            }
-        }
-        Ok(())
+        // macOS adds a hidden file beside each that it zips.
+        let is_a_record =
+            |name: &[u8]| name.ends_with(b".json") && !String::from_utf8_lossy(name).contains("/._");
+        crate::archive::walk_zip(File::open(path)?, is_a_record, |name, contents| {
+            let mut bytes = Vec::new();
+            contents.read_to_end(&mut bytes)?;
+            let named = |error| io::Error::other(format!("{}: {error}", String::from_utf8_lossy(name)));
+            self.add_json(&bytes).map_err(named)
+        })
     }
 
     /// One record, an array of them, or one a line.

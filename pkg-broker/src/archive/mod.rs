@@ -4,12 +4,14 @@ mod go;
 mod scripts;
 #[cfg(test)]
 mod tests;
+mod zip;
 
 use std::cell::Cell;
 use std::io::{self, BufRead, Read, Seek};
 
 use outgate_policy::Size;
 
+pub(crate) use self::zip::walk_zip;
 pub(crate) use go::{go_mod_hash, go_module_hash};
 pub(crate) use scripts::install_scripts;
 
@@ -100,18 +102,22 @@ pub(crate) fn text_of(
     reader: impl BufRead + Seek,
     is_wanted: impl Fn(&[&str]) -> bool,
 ) -> io::Result<Option<String>> {
-    if file_name.ends_with(".whl") || file_name.ends_with(".zip") {
-        let mut zip = zip::ZipArchive::new(reader)?;
-        let position = zip.file_names().position(|name| name.is_ok_and(|name| is_wanted(&segments(&name))));
-        return position.map(|position| manifest(zip.by_index(position)?)).transpose();
-    }
     let mut found = None;
-    walk_tar(decompressed(file_name, reader)?, |path, contents| {
-        if found.is_none() && is_wanted(path) {
+    let mut keep_first = |contents: &mut dyn Read| {
+        if found.is_none() {
             found = Some(manifest(contents)?);
         }
         Ok(())
-    })?;
+    };
+    if file_name.ends_with(".whl") || file_name.ends_with(".zip") {
+        let has_wanted_name = |name: &[u8]| is_wanted(&segments(&String::from_utf8_lossy(name)));
+        walk_zip(reader, has_wanted_name, |_, contents| keep_first(contents))?;
+    } else {
+        let visit = |path: &[&str], contents: &mut dyn Read| {
+            if is_wanted(path) { keep_first(contents) } else { Ok(()) }
+        };
+        walk_tar(decompressed(file_name, reader)?, visit)?;
+    }
     Ok(found)
 }
 

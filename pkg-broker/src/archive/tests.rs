@@ -17,9 +17,9 @@ fn tar_gz(files: &[(&str, &str)]) -> Vec<u8> {
 }
 
 fn zip_of(files: &[(&str, &str)]) -> Vec<u8> {
-    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    let mut zip = ::zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (path, text) in files {
-        zip.start_file(*path, zip::write::SimpleFileOptions::default()).unwrap();
+        zip.start_file(*path, ::zip::write::SimpleFileOptions::default()).unwrap();
         zip.write_all(text.as_bytes()).unwrap();
     }
     zip.finish().unwrap().into_inner()

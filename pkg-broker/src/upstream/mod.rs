@@ -4,16 +4,17 @@ mod pacing;
 
 use std::io::Read;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, HOST, LAST_MODIFIED, LOCATION, USER_AGENT};
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
-use outgate_brokers::{Dialler, HttpConnection, Recorded, Speaks, Vault, http, upstream_failed};
+use outgate_brokers::{
+    ConnectionPool, Dialler, PooledConnection, Recorded, Speaks, Vault, http, upstream_failed,
+};
 use outgate_policy::{Destination, Guard, Profile, Reason, Refusal, Registry, Scheme, Size, Target};
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use url::Url;
@@ -25,8 +26,6 @@ const MAX_AT_ONCE: usize = 24;
 const MAX_REDIRECTS: usize = 5;
 /// For the answer to begin, and between its pieces. A caching mirror may first fetch the file itself.
 const PATIENCE: Duration = Duration::from_secs(120);
-/// A firewall may forget an older connection without telling either end.
-const MAX_IDLE: Duration = Duration::from_secs(30);
 const MAX_DOCUMENT: Size = Size::mib(256);
 
 pub(crate) struct Upstream {
@@ -34,12 +33,17 @@ pub(crate) struct Upstream {
     dialler: Option<Dialler>,
     profile: Arc<Profile>,
     pub(crate) vault: Arc<Vault>,
-    idle: Mutex<Vec<(Place, HttpConnection, Instant)>>,
+    pool: Arc<ConnectionPool<PoolKey>>,
     turns: Semaphore,
     pacing: Pacing,
 }
 
-type Place = (Scheme, Destination);
+/// The server that a connection leads to.
+#[derive(Clone, PartialEq)]
+struct PoolKey {
+    scheme: Scheme,
+    destination: Destination,
+}
 
 /// A registry, and the proof that the decision to ask it is in the trace.
 #[derive(Clone, Copy)]
@@ -116,11 +120,18 @@ fn lasting(refusal: Refusal) -> Setback {
 impl Upstream {
     pub(crate) fn new(dialler: Option<Dialler>, profile: Arc<Profile>, vault: Arc<Vault>) -> Self {
         let turns = Semaphore::new(MAX_AT_ONCE);
-        Self { dialler, profile, vault, idle: Mutex::default(), turns, pacing: Pacing::default() }
+        Self {
+            dialler,
+            profile,
+            vault,
+            pool: ConnectionPool::new(MAX_AT_ONCE),
+            turns,
+            pacing: Pacing::default(),
+        }
     }
 
     pub(crate) fn hang_up(&self) {
-        self.idle.lock().clear();
+        self.pool.clear();
     }
 
     pub(crate) fn is_offline(&self) -> bool {
@@ -180,26 +191,26 @@ impl Upstream {
         new_sink: impl Fn() -> Result<S, Refusal>,
     ) -> Result<Option<Fetched<S>>, Setback> {
         for _ in 0..=MAX_REDIRECTS {
-            let place = self.place(source.registry, &url).map_err(lasting)?;
+            let server = self.server_of(source.registry, &url).map_err(lasting)?;
             let resting = |left: Duration| {
                 failed(&url, &format!("is not to be asked for another {} s", left.as_secs()))
             };
-            self.pacing.wait(&place.1).await.map_err(|left| lasting(resting(left)))?;
+            self.pacing.wait(&server.destination).await.map_err(|left| lasting(resting(left)))?;
             let _turn = self.turns.acquire().await.map_err(|error| upstream_failed(&error))?;
-            let (response, connection) = self.send(source, &place, &url, accept).await?;
+            let (response, pooled) = self.send(source, &server, &url, accept).await?;
             let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
             match (response.status(), header(LOCATION).and_then(|location| url.join(location).ok())) {
                 (StatusCode::OK, _) => {
                     let modified = header(LAST_MODIFIED).and_then(mail_date);
                     let is_gzipped = header(CONTENT_ENCODING) == Some("gzip");
                     let body = drain(response.into_body(), new_sink()?, &url).await?;
-                    self.keep(place, connection);
+                    pooled.give_back();
                     return Ok(Some(Fetched { body, modified, url, is_gzipped }));
                 }
                 (StatusCode::NOT_FOUND | StatusCode::GONE, _) => return Ok(None),
                 (status, Some(next)) if status.is_redirection() => url = next,
                 (status, _) => {
-                    self.pacing.heed(&place.1, response.headers());
+                    self.pacing.heed(&server.destination, response.headers());
                     return Err(turned_away(source, &url, status));
                 }
             }
@@ -210,13 +221,13 @@ impl Upstream {
     async fn send(
         &self,
         Source { registry, recorded, .. }: Source<'_>,
-        place: &Place,
+        server: &PoolKey,
         url: &Url,
         accept: Option<&str>,
-    ) -> Result<(Response<Incoming>, HttpConnection), Refusal> {
+    ) -> Result<(Response<Incoming>, PooledConnection<PoolKey>), Refusal> {
         let dialler = self.dialler.as_ref().ok_or_else(|| offline(&shown(url)))?;
         let mut request = Request::get(&url[url::Position::BeforePath..url::Position::AfterQuery])
-            .header(HOST, place.1.authority(place.0))
+            .header(HOST, server.destination.authority(server.scheme))
             .header(USER_AGENT, concat!("outgate/", env!("CARGO_PKG_VERSION")))
             .header(ACCEPT, accept.unwrap_or("*/*"))
             .header(ACCEPT_ENCODING, if accept.is_some() { "gzip" } else { "identity" });
@@ -227,23 +238,26 @@ impl Upstream {
             request = request.header(&credential.header, self.vault.current().header_value(credential)?);
         }
         let request = request.body(http::full("")).map_err(|error| upstream_failed(&error))?;
-        let mut connection = match self.reuse(place).await {
-            Some(connection) => connection,
+        let mut pooled = match self.pool.take(server, true).await {
+            Some(pooled) => pooled,
             None => {
                 let guard = Guard::for_registry(&self.profile, registry, dialler.own_addresses());
                 let named = |refusal: Refusal| Refusal {
-                    message: format!("{}: {}", place.1, refusal.message),
+                    message: format!("{}: {}", server.destination, refusal.message),
                     ..refusal
                 };
-                dialler.open_http(recorded, guard, (place.0, &place.1), Speaks::Http1).await.map_err(named)?
+                let opened = dialler
+                    .open_http(recorded, guard, (server.scheme, &server.destination), Speaks::Http1)
+                    .await;
+                self.pool.adopt(server, opened.map_err(named)?)
             }
         };
-        let response = timeout(PATIENCE, connection.send(request)).await.map_err(|_| silent(url))?;
-        Ok((response?, connection))
+        let response = timeout(PATIENCE, pooled.connection.send(request)).await.map_err(|_| silent(url))?;
+        Ok((response?, pooled))
     }
 
     /// Metadata and redirects can name any URL. Only the policy's own hosts are contacted.
-    fn place(&self, registry: &Registry, url: &Url) -> Result<Place, Refusal> {
+    fn server_of(&self, registry: &Registry, url: &Url) -> Result<PoolKey, Refusal> {
         // Another scheme's origin is written as `null`, which would pass for a host.
         let origin =
             Scheme::parse(url.scheme()).and_then(|_| Target::parse(&url.origin().ascii_serialization()));
@@ -258,29 +272,7 @@ impl Upstream {
             let fix = format!("add \"{host}\" to the aliases of [{}]", registry.id);
             return Err(Refusal::new(Reason::RegistryHostUnknown, message, fix).by(&registry.id));
         }
-        Ok((scheme, destination))
-    }
-
-    fn keep(&self, place: Place, connection: HttpConnection) {
-        let mut idle = self.idle.lock();
-        if idle.len() == MAX_AT_ONCE {
-            idle.remove(0);
-        }
-        idle.push((place, connection, Instant::now()));
-    }
-
-    async fn reuse(&self, place: &Place) -> Option<HttpConnection> {
-        loop {
-            let mut connection = {
-                let mut idle = self.idle.lock();
-                idle.retain(|(_, _, since)| since.elapsed() < MAX_IDLE);
-                let position = idle.iter().rposition(|(known, ..)| known == place)?;
-                idle.remove(position).1
-            };
-            if connection.ready().await {
-                return Some(connection);
-            }
-        }
+        Ok(PoolKey { scheme, destination })
     }
 }
 
