@@ -1,31 +1,32 @@
 //! `approvals` and `break-glass`.
 
 use anyhow::Result;
-use outgate_control::{Approval, ApprovalStatus, Registry, Ruling};
+use outgate_control::{Approval, ApprovalDecision, ApprovalStatus, Database};
 use outgate_policy::HoldKind;
 use serde_json::Value;
 
 use crate::cli::{ApprovalsCommand, BreakGlass, Note};
-use crate::settings::{Settings, decider};
-use crate::{Answer, output};
+use crate::settings::{Settings, actor};
+use crate::{CommandResult, output};
 
-pub(crate) fn run(settings: &Settings, command: &ApprovalsCommand) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, command: &ApprovalsCommand) -> Result<CommandResult> {
     let state = settings.read_state()?;
-    let rule =
-        |id, ruling, note: &Note| outgate_control::rule_on(&state, id, ruling, &decider(note.note.clone()));
+    let rule = |id, approval_decision, note: &Note| {
+        outgate_control::rule_on(&state, id, approval_decision, &actor(note.note.clone()))
+    };
     let approval = match command {
         ApprovalsCommand::List { sandbox, all } => {
             sandbox.as_ref().map(|id| settings.find_sandbox(id)).transpose()?;
             let listed =
-                Registry::existing(&state)?.map(|registry| registry.approvals(sandbox.as_ref(), *all));
+                Database::existing(&state)?.map(|database| database.approvals(sandbox.as_ref(), *all));
             return list(settings, &listed.transpose()?.unwrap_or_default());
         }
         ApprovalsCommand::Show { id } => outgate_control::find_approval(&state, id)?,
         ApprovalsCommand::Approve { id, ttl, uses, note } => {
-            rule(id, Ruling::Approve { ttl: *ttl, uses: *uses }, note)?
+            rule(id, ApprovalDecision::Approve { ttl: *ttl, uses: *uses }, note)?
         }
-        ApprovalsCommand::Deny { id, note } => rule(id, Ruling::Deny, note)?,
-        ApprovalsCommand::Revoke { id, note } => rule(id, Ruling::Revoke, note)?,
+        ApprovalsCommand::Deny { id, note } => rule(id, ApprovalDecision::Deny, note)?,
+        ApprovalsCommand::Revoke { id, note } => rule(id, ApprovalDecision::Revoke, note)?,
     };
     show(settings, &approval)
 }
@@ -33,8 +34,8 @@ pub(crate) fn run(settings: &Settings, command: &ApprovalsCommand) -> Result<Ans
 pub(crate) fn break_glass(
     settings: &Settings,
     BreakGlass { id, reason, ttl, host }: &BreakGlass,
-) -> Result<Answer> {
-    let (scope, by) = (host.clone().unwrap_or_default(), decider(Some(reason.clone())));
+) -> Result<CommandResult> {
+    let (scope, by) = (host.clone().unwrap_or_default(), actor(Some(reason.clone())));
     let glass = outgate_control::break_glass(&settings.read_state()?, id, &scope, *ttl, &by)?;
     let revoke = settings.command(&format!("approvals revoke {}", glass.id));
     output::note(format_args!(
@@ -49,9 +50,9 @@ fn kind(approval: &Approval) -> String {
     if approval.kind == HoldKind::BreakGlass { name.to_uppercase() } else { name.to_owned() }
 }
 
-fn list(settings: &Settings, approvals: &[Approval]) -> Result<Answer> {
+fn list(settings: &Settings, approvals: &[Approval]) -> Result<CommandResult> {
     if settings.json {
-        return approvals.iter().try_for_each(output::json).map(|()| Answer::Yes);
+        return approvals.iter().try_for_each(output::json).map(|()| CommandResult::Yes);
     }
     let row = |approval: &Approval| {
         let Approval { id, sandbox, status, step, credential, target, .. } = approval;
@@ -76,12 +77,12 @@ fn list(settings: &Settings, approvals: &[Approval]) -> Result<Answer> {
     if approvals.iter().any(|approval| approval.status == ApprovalStatus::Pending) {
         output::note("`outgate approvals show ID` has all that the broker saw; then approve or deny it");
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
-fn show(settings: &Settings, approval: &Approval) -> Result<Answer> {
+fn show(settings: &Settings, approval: &Approval) -> Result<CommandResult> {
     if settings.json {
-        return output::json(approval).map(|()| Answer::Yes);
+        return output::json(approval).map(|()| CommandResult::Yes);
     }
     let Approval { id, sandbox, status, target, credential, rule, step, facts, requests, .. } = approval;
     let Approval { asked, expires, uses, operator, note, .. } = approval;
@@ -113,5 +114,5 @@ fn show(settings: &Settings, approval: &Approval) -> Result<Answer> {
     if (approval.kind, *status) == (HoldKind::Request, ApprovalStatus::Pending) {
         output::note("a grant is for this method, URL, query and body, and no other");
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }

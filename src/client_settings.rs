@@ -27,9 +27,9 @@ const TRUST: [&str; 12] = [
 
 /// No byte of a package is served until all of it has matched, which for a large one takes longer
 /// than these clients wait by default.
-const PATIENCE: [&str; 4] =
+const TIMEOUT: [&str; 4] =
     ["PIP_DEFAULT_TIMEOUT", "CARGO_HTTP_TIMEOUT", "UV_HTTP_TIMEOUT", "POETRY_REQUESTS_TIMEOUT"];
-const PATIENCE_SECONDS: &str = "600";
+const TIMEOUT_SECONDS: &str = "600";
 
 /// A look for a newer client would spend one of the sandbox's names.
 const NO_UPDATE_CHECKS: [(&str, &str); 2] =
@@ -52,9 +52,9 @@ pub(crate) fn when_steered<'a>(
 
 /// `bundle` is the path of the trusted roots as the client sees it.
 pub(crate) fn common(bundle: &str, upload_url: &str) -> Vec<(&'static str, String)> {
-    let fixed = PATIENCE
+    let fixed = TIMEOUT
         .into_iter()
-        .map(|name| (name, PATIENCE_SECONDS))
+        .map(|name| (name, TIMEOUT_SECONDS))
         .chain(NO_UPDATE_CHECKS)
         .chain([("OUTGATE_UPLOAD_URL", upload_url)]);
     TRUST
@@ -90,7 +90,7 @@ impl Apt<'_> {
         lines.extend(self.stays_root.then(|| "APT::Sandbox::User \"root\";\n".to_owned()));
         let proxy = self.proxy.unwrap_or("DIRECT");
         for scheme in ["http", "https"] {
-            lines.push(format!("Acquire::{scheme}::Timeout \"{PATIENCE_SECONDS}\";\n"));
+            lines.push(format!("Acquire::{scheme}::Timeout \"{TIMEOUT_SECONDS}\";\n"));
             let hosts = profile.packages.registries_of(Ecosystem::Apt).flat_map(|archive| archive.hosts());
             lines.extend(hosts.map(|host| format!("Acquire::{scheme}::Proxy::{host} \"{proxy}\";\n")));
         }

@@ -5,19 +5,19 @@ use std::io::{self, BufReader, BufWriter, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use outgate_control::{BadInput, DecisionLog, Depth, Registry};
+use outgate_control::{BadInput, Database, DecisionLog, Depth};
 use outgate_trace::{Document, PublicKey, SandboxId, Status};
 use serde_json::{Value, json};
 
 use crate::settings::Settings;
-use crate::{Answer, output, trace};
+use crate::{CommandResult, output, trace};
 
 const GLASS_WARNING: &str = "BREAK-GLASS was used for this sandbox; its receipt's `grants` say by whom";
 
-pub(crate) fn export(settings: &Settings, id: &SandboxId, to: Option<&Path>) -> Result<Answer> {
+pub(crate) fn export(settings: &Settings, id: &SandboxId, to: Option<&Path>) -> Result<CommandResult> {
     let (state, record) = settings.find_trace(id)?;
     let public = trace::public_key(record.as_ref(), None)?;
-    let mut decisions = DecisionLog::open(&Registry::open(&state)?, id)?;
+    let mut decisions = DecisionLog::open(&Database::open(&state)?, id)?;
     decisions.offer_key_file(settings.signing_key_file());
     let key = decisions.key()?;
     let found = outgate_control::verify(&state, id, record.as_ref(), &public, Depth::Everything)?;
@@ -38,10 +38,10 @@ pub(crate) fn export(settings: &Settings, id: &SandboxId, to: Option<&Path>) -> 
         Status::Torn => output::note("warning: this trace was never sealed, so the bundle verifies as torn"),
         Status::Sealed | Status::Open => {}
     }
-    Ok(if found.status == Status::Altered { Answer::No } else { Answer::Yes })
+    Ok(if found.status == Status::Altered { CommandResult::No } else { CommandResult::Yes })
 }
 
-pub(crate) fn verify_bundle(settings: &Settings, path: &Path, key: &PublicKey) -> Result<Answer> {
+pub(crate) fn verify_bundle(settings: &Settings, path: &Path, key: &PublicKey) -> Result<CommandResult> {
     let (file, scratch) = (File::open(path).map_err(|error| unreadable(path, &error))?, tempfile::tempdir()?);
     if file.metadata()?.is_dir() {
         bail!(unreadable(path, &io::ErrorKind::IsADirectory.into()));
@@ -54,7 +54,7 @@ pub(crate) fn verify_bundle(settings: &Settings, path: &Path, key: &PublicKey) -
     trace::print_verification(settings, id.as_ref(), &verification, key)
 }
 
-pub(crate) fn verify_receipt(settings: &Settings, path: &Path, key: &PublicKey) -> Result<Answer> {
+pub(crate) fn verify_receipt(settings: &Settings, path: &Path, key: &PublicKey) -> Result<CommandResult> {
     let opened =
         Document::Receipt.open::<Value>(&fs::read(path).map_err(|error| unreadable(path, &error))?, key);
     let sandbox = opened.as_ref().ok().and_then(|receipt| receipt["sandbox"].as_str());
@@ -70,7 +70,7 @@ pub(crate) fn verify_receipt(settings: &Settings, path: &Path, key: &PublicKey) 
         }
         Err(why) => output::line(format_args!("{}: FAILED: {why}", path.display())),
     };
-    if opened.is_ok() { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+    if opened.is_ok() { printed.map(|()| CommandResult::Yes) } else { Ok(CommandResult::No) }
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> BadInput {

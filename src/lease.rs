@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use outgate_brokers::StagedFile;
-use outgate_brokers::claim::{CLAIM_MARK, Plea, Standing};
+use outgate_brokers::claim::{CLAIM_MARK, ClaimRequest, Standing};
 use outgate_control::BadInput;
 use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
 use outgate_pkg_broker::Pins;
@@ -19,33 +19,34 @@ use signal_hook::iterator::Signals;
 
 use crate::cli::Lease;
 use crate::handover::{self, Variables};
-use crate::{Answer, client_settings, output};
+use crate::{CommandResult, client_settings, output};
 
 const CLAIM_VARIABLE: &str = "OUTGATE_CLAIM";
-const EXCHANGE_PATIENCE: Duration = Duration::from_secs(2);
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a shard that is starting, or a network policy that has yet to take hold.
-const FIRST_PATIENCE: Duration = Duration::from_secs(120);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(120);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const RENEWALS_IN_A_LAPSE: u32 = 5;
 
-pub(crate) fn run(options: &Lease) -> Result<Answer> {
+pub(crate) fn run(options: &Lease) -> Result<CommandResult> {
     let missing = || {
         BadInput(format!("{CLAIM_VARIABLE} is not set; give it what `outgate sandbox open --claim` printed"))
     };
     let claim = std::env::var(CLAIM_VARIABLE).ok().filter(|claim| !claim.is_empty()).ok_or_else(missing)?;
-    let mut plea = Plea { claim: claim.trim().to_owned(), secret: secret(&options.keep)?, is_leaving: false };
+    let mut claim_request =
+        ClaimRequest { claim: claim.trim().to_owned(), secret: secret(&options.keep)?, is_leaving: false };
     if let Some(delay) = options.release_after {
         std::thread::sleep(delay);
-        plea.is_leaving = true;
-        ask(options.broker, &plea)?;
-        return Ok(Answer::Yes);
+        claim_request.is_leaving = true;
+        ask(options.broker, &claim_request)?;
+        return Ok(CommandResult::Yes);
     }
     let ((told, to_leave), mut signals) = (mpsc::channel(), Signals::new([SIGINT, SIGTERM])?);
     std::thread::Builder::new().spawn(move || signals.forever().for_each(|_| _ = told.send(())))?;
 
     let (started, mut pause, mut is_held) = (Instant::now(), Duration::ZERO, false);
     while to_leave.recv_timeout(pause).is_err() {
-        match ask(options.broker, &plea) {
+        match ask(options.broker, &claim_request) {
             Ok(Standing::Held { sandbox, lapse, authority, brokers, variables }) => {
                 if !std::mem::replace(&mut is_held, true) {
                     output::note(format_args!("this address is the sandbox {sandbox}"));
@@ -58,7 +59,7 @@ pub(crate) fn run(options: &Lease) -> Result<Answer> {
                         &brokers,
                         variables,
                     )
-                    .map(|()| Answer::Yes);
+                    .map(|()| CommandResult::Yes);
                 }
                 pause = lapse / RENEWALS_IN_A_LAPSE;
             }
@@ -66,9 +67,9 @@ pub(crate) fn run(options: &Lease) -> Result<Answer> {
                 output::note(
                     "the claim has been used, is of another shard, or its sandbox has been closed; open a new sandbox",
                 );
-                return Ok(Answer::No);
+                return Ok(CommandResult::No);
             }
-            other if !is_held && started.elapsed() > FIRST_PATIENCE => {
+            other if !is_held && started.elapsed() > FIRST_TIMEOUT => {
                 let why = other
                     .err()
                     .map_or("the address belongs to a sandbox that is still open".to_owned(), |error| {
@@ -86,10 +87,10 @@ pub(crate) fn run(options: &Lease) -> Result<Answer> {
             _ => pause = RETRY_PAUSE,
         }
     }
-    plea.is_leaving = true;
+    claim_request.is_leaving = true;
     // If this is lost, the lease lapses.
-    _ = ask(options.broker, &plea);
-    Ok(if is_held { Answer::Yes } else { Answer::No })
+    _ = ask(options.broker, &claim_request);
+    Ok(if is_held { CommandResult::Yes } else { CommandResult::No })
 }
 
 /// It is on the disk before it is used, so that a keeper that is restarted can go on.
@@ -111,10 +112,10 @@ fn secret(path: &Path) -> Result<String> {
     clippy::disallowed_methods,
     reason = "this runs inside the sandbox, and reaches only the broker that it was given"
 )]
-fn ask(broker: SocketAddr, plea: &Plea) -> io::Result<Standing> {
-    let (mut stream, mut line) = (TcpStream::connect_timeout(&broker, EXCHANGE_PATIENCE)?, String::new());
-    stream.set_read_timeout(Some(EXCHANGE_PATIENCE))?;
-    stream.write_all(&[&[CLAIM_MARK], &serde_json::to_vec(plea)?[..], b"\n"].concat())?;
+fn ask(broker: SocketAddr, claim_request: &ClaimRequest) -> io::Result<Standing> {
+    let (mut stream, mut line) = (TcpStream::connect_timeout(&broker, EXCHANGE_TIMEOUT)?, String::new());
+    stream.set_read_timeout(Some(EXCHANGE_TIMEOUT))?;
+    stream.write_all(&[&[CLAIM_MARK], &serde_json::to_vec(claim_request)?[..], b"\n"].concat())?;
     BufReader::new(stream.take(1 << 16)).read_line(&mut line)?;
     serde_json::from_str(&line)
         .map_err(|_| io::Error::other("that is not the upload broker of an `up` that serves many sandboxes"))

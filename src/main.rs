@@ -3,30 +3,30 @@
 mod approvals;
 mod artifacts;
 mod attach;
-mod brief;
 mod check;
 mod cli;
 mod client_settings;
+mod config;
+mod config_reader;
 mod demo;
-mod edition;
 mod env;
 mod evidence;
 mod folder;
-mod gate;
 mod handover;
 mod home;
 mod init;
 mod kubernetes;
+mod launch_builder;
 mod lease;
+mod lockfile_review;
 mod manual;
 mod network;
-mod opening;
 mod output;
+mod package_config;
 mod pkg;
 mod policy;
 mod receipt;
 mod report;
-mod rereading;
 mod review;
 mod run;
 mod sandbox;
@@ -46,7 +46,7 @@ use crate::cli::{Cli, Command};
 
 /// What a command that did its work has to say.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Answer {
+enum CommandResult {
     Yes,
     /// Denied, or failed verification.
     No,
@@ -66,9 +66,9 @@ fn main() -> ExitCode {
     };
     let is_run = matches!(cli.command, Command::Run(_));
     ExitCode::from(match dispatch(cli) {
-        Ok(Answer::Yes) => 0,
-        Ok(Answer::No) => 1,
-        Ok(Answer::Exit(code)) => code,
+        Ok(CommandResult::Yes) => 0,
+        Ok(CommandResult::No) => 1,
+        Ok(CommandResult::Exit(code)) => code,
         Err(error) if error.is::<output::ReaderGone>() => 0,
         Err(error) => {
             output::error(&error);
@@ -81,7 +81,7 @@ fn main() -> ExitCode {
     })
 }
 
-fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<Answer> {
+fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<CommandResult> {
     settings.locate_policy(!matches!(command, Command::Init(_)));
     if let Some(id) = command.existing_sandbox() {
         settings.resolve_last(id)?;
@@ -101,8 +101,8 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<Answer> {
         Command::Env(options) => env::run(&settings, &options),
         Command::Policy(command) => policy::run(&settings, &command),
         Command::Pkg(command) => pkg::run(&settings, &command),
-        Command::Stop(options) => sandbox::switch(&settings, &options, true),
-        Command::Resume(options) => sandbox::switch(&settings, &options, false),
+        Command::Stop(options) => sandbox::stop_or_resume(&settings, &options, true),
+        Command::Resume(options) => sandbox::stop_or_resume(&settings, &options, false),
         Command::Sandbox(command) => sandbox::run(&settings, &command),
         Command::Approvals(command) => approvals::run(&settings, &command),
         Command::BreakGlass(options) => approvals::break_glass(&settings, &options),
@@ -114,12 +114,14 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<Answer> {
         Command::Report(options) => report::run(&settings, &options),
         Command::ArtifactWorker => {
             outgate_workers::serve(&outgate_fence::Channel::inherited(outgate_workers::COMMAND)?)?;
-            Ok(Answer::Yes)
+            Ok(CommandResult::Yes)
         }
         Command::RunWorkspace => workspace::serve(),
-        Command::FenceEnter => Ok(outgate_fence::work_inside().map(|()| Answer::Yes)?),
-        Command::FenceHold { socket } => Ok(outgate_fence::hold_network(&socket).map(|()| Answer::Yes)?),
-        Command::FenceInit => Ok(Answer::Exit(outgate_fence::init()?)),
+        Command::FenceEnter => Ok(outgate_fence::work_inside().map(|()| CommandResult::Yes)?),
+        Command::FenceHold { socket } => {
+            Ok(outgate_fence::hold_network(&socket).map(|()| CommandResult::Yes)?)
+        }
+        Command::FenceInit => Ok(CommandResult::Exit(outgate_fence::init()?)),
     }
 }
 

@@ -9,7 +9,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 use outgate_control::BadInput;
 
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::Cli;
 
 const COMPLETIONS: [(Shell, &str, &str); 3] = [
@@ -18,7 +18,7 @@ const COMPLETIONS: [(Shell, &str, &str); 3] = [
     (Shell::Fish, "fish/vendor_completions.d", "outgate.fish"),
 ];
 
-pub(crate) fn run(folder: &Path) -> Result<Answer> {
+pub(crate) fn run(folder: &Path) -> Result<CommandResult> {
     let made = |inside: &str| fs::create_dir_all(folder.join(inside)).map(|()| folder.join(inside));
     let write = || -> io::Result<()> {
         for (shell, inside, name) in COMPLETIONS {
@@ -29,5 +29,5 @@ pub(crate) fn run(folder: &Path) -> Result<Answer> {
         clap_mangen::generate_to(Cli::command(), made("man/man1")?)
     };
     write().map_err(|error| BadInput(format!("{} can't be written: {error}", folder.display())))?;
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }

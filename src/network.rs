@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use outgate_brokers::link::{FetchDoors, HostPorts};
+use outgate_brokers::link::{FetchListeners, HostPorts};
 use outgate_fence::{LOCAL_IPV6, RejectionKind, Socket, has_ipv6};
 use outgate_fixtures::Brokers;
 use outgate_policy::{Host, Listen, Profile, RunSettings};
 use parking_lot::Mutex;
 
 use crate::cli::Run;
-use crate::edition::Doors;
+use crate::config::ListenerPlan;
 
 /// Under `attach`. It is where every C library looks when it has no `resolv.conf`.
 pub(crate) const ATTACHED_RESOLVER: Ipv4Addr = Ipv4Addr::LOCALHOST;
@@ -90,7 +90,7 @@ impl Network {
         FIRST_TCP_HOST + position as u32
     }
 
-    pub(crate) fn doors<'a>(&self, profiles: impl IntoIterator<Item = &'a Profile>) -> Doors {
+    pub(crate) fn listeners<'a>(&self, profiles: impl IntoIterator<Item = &'a Profile>) -> ListenerPlan {
         let (mut web_ports, mut registry_ports, mut tcp_hosts) =
             (BTreeSet::new(), BTreeSet::new(), BTreeMap::<_, BTreeSet<_>>::new());
         for profile in profiles {
@@ -112,17 +112,17 @@ impl Network {
                 .collect()
         };
 
-        let mut doors = FetchDoors::default();
+        let mut listeners = FetchListeners::default();
         let mut fetch = on(FETCH, web_ports.iter().copied().chain([PROXY_PORT]).collect());
         for (host, ports) in tcp_hosts {
             let number = self.number_of(host);
             // The host's other rules are reached at this address too.
             fetch.extend(on(number, &ports | &web_ports));
-            doors.tcp_hosts.extend(addresses(number).map(|ip| (host.to_string(), ip)));
+            listeners.tcp_hosts.extend(addresses(number).map(|ip| (host.to_string(), ip)));
         }
         if let Some(ports) = &self.host_ports {
             fetch.extend(self.fence_sockets(ports));
-            doors.host_ports = ports.clone();
+            listeners.host_ports = ports.clone();
         }
         let resolver = if self.host_ports.is_some() { FENCED_RESOLVER } else { ATTACHED_RESOLVER };
         let resolver = SocketAddr::from((resolver, 53));
@@ -132,7 +132,7 @@ impl Network {
             packages: on(PACKAGES, registry_ports),
             upload: on(UPLOAD, [80, 443].into()),
         };
-        Doors { sockets, fetch: doors }
+        ListenerPlan { sockets, fetch: listeners }
     }
 
     /// The fetch broker's sockets that only `run` has.

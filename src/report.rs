@@ -8,12 +8,12 @@ use outgate_pages::Report;
 use outgate_trace::{Role, Status};
 
 use crate::settings::Settings;
-use crate::{Answer, cli, output, trace};
+use crate::{CommandResult, cli, output, trace};
 
 pub(crate) fn run(
     settings: &Settings,
     cli::Report { id, to, key, markdown }: &cli::Report,
-) -> Result<Answer> {
+) -> Result<CommandResult> {
     let (state, record) = settings.find_trace(id)?;
     let verification =
         trace::verify(&state, id, record.as_ref(), key.as_deref(), outgate_control::Depth::Everything)?;
@@ -24,7 +24,7 @@ pub(crate) fn run(
             &crate::summary::markdown(settings, &state, id, verification.status)?,
             to.as_deref(),
         )?;
-        return Ok(if is_altered { Answer::No } else { Answer::Yes });
+        return Ok(if is_altered { CommandResult::No } else { CommandResult::Yes });
     }
 
     // Until there is a receipt, only the policy knows the budgets, and only if it is the one in force.
@@ -48,7 +48,7 @@ pub(crate) fn run(
     };
     if is_altered {
         output::note("warning: this trace was altered, and the report says so");
-        return Ok(Answer::No);
+        return Ok(CommandResult::No);
     }
-    printed.map(|()| Answer::Yes)
+    printed.map(|()| CommandResult::Yes)
 }

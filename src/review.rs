@@ -13,18 +13,20 @@ use serde_json::{Value, json};
 use crate::cli::{Review, ReviewFormat, Work};
 use crate::output::{self, quoted};
 use crate::settings::{Settings, read_input};
-use crate::{Answer, trace};
+use crate::{CommandResult, trace};
 
-pub(crate) fn run(settings: &Settings, options: &Review) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, options: &Review) -> Result<CommandResult> {
     match options {
-        Review { observe: true, .. } => output::json(&Observations::collect()).map(|()| Answer::Yes),
-        Review { questions: true, .. } => output::document(&Answers::blank()?, None).map(|()| Answer::Yes),
+        Review { observe: true, .. } => output::json(&Observations::collect()).map(|()| CommandResult::Yes),
+        Review { questions: true, .. } => {
+            output::document(&Answers::blank()?, None).map(|()| CommandResult::Yes)
+        }
         Review { verify: Some(path), key, .. } => verify(settings, path, key.as_deref()),
         _ => assess(settings, options),
     }
 }
 
-fn assess(settings: &Settings, options: &Review) -> Result<Answer> {
+fn assess(settings: &Settings, options: &Review) -> Result<CommandResult> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
     let observed = options.observed.as_deref().map(observations).transpose()?;
     let results =
@@ -70,7 +72,7 @@ fn assess(settings: &Settings, options: &Review) -> Result<Answer> {
         if options.require == Some(Work::Sensitive) { Verdict::Sensitive } else { Verdict::NonSensitive };
     match printed {
         Err(error) if !error.is::<output::ReaderGone>() => Err(error),
-        _ => Ok(if review.verdict >= needed { Answer::Yes } else { Answer::No }),
+        _ => Ok(if review.verdict >= needed { CommandResult::Yes } else { CommandResult::No }),
     }
 }
 
@@ -127,7 +129,7 @@ fn control_events(settings: &Settings, id: &SandboxId, policy: &Policy) -> Resul
     Ok(events)
 }
 
-fn verify(settings: &Settings, path: &Path, key: Option<&str>) -> Result<Answer> {
+fn verify(settings: &Settings, path: &Path, key: Option<&str>) -> Result<CommandResult> {
     let (text, key) = (read_input("--verify", path)?, trace::public_key(None, key)?);
     let is_sound = Document::Review.open::<Value>(text.as_bytes(), &key).is_ok()
         || Document::Review.is_signed_page(&text, &key);
@@ -139,5 +141,5 @@ fn verify(settings: &Settings, path: &Path, key: Option<&str>) -> Result<Answer>
             path.display()
         )),
     };
-    if is_sound { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+    if is_sound { printed.map(|()| CommandResult::Yes) } else { Ok(CommandResult::No) }
 }

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use outgate_control::{
-    BadInput, Depth, Filter, KnownBy, NewSandbox, Opened, Record, Registry, Selection, Shards, Switched,
+    BadInput, Database, Depth, Filter, KnownBy, NewSandbox, Opened, Record, Selection, Shards, Switched,
 };
 use outgate_trace::{SandboxId, Status, sha256_hex};
 use serde_json::json;
 
 use crate::cli::{Open, SandboxCommand, SandboxOptions, Switch};
 use crate::output::{self, count};
-use crate::settings::{Settings, decider, read_lockfiles};
-use crate::{Answer, gate};
+use crate::settings::{Settings, actor, read_lockfiles};
+use crate::{CommandResult, lockfile_review};
 
-pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<CommandResult> {
     let state = || settings.read_state();
     match command {
         SandboxCommand::Open(options) => open(settings, options)?,
@@ -25,18 +25,18 @@ pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Answe
             return list(settings, &Filter { labels: labels.clone(), status, ended_since: None });
         }
         SandboxCommand::Switch { id, profile } => {
-            outgate_control::switch_profile(&state()?, id, profile, &decider(None))?
+            outgate_control::switch_profile(&state()?, id, profile, &actor(None))?
                 .iter()
                 .for_each(output::note)
         }
-        SandboxCommand::Mark { id, step } => outgate_control::mark(&state()?, id, step, &decider(None))?,
+        SandboxCommand::Mark { id, step } => outgate_control::mark(&state()?, id, step, &actor(None))?,
         SandboxCommand::Close { id, after, note } => {
             std::thread::sleep(after.unwrap_or_default());
-            output::line(outgate_control::close(&state()?, id, &decider(note.note.clone()))?.trim_end())?
+            output::line(outgate_control::close(&state()?, id, &actor(note.note.clone()))?.trim_end())?
         }
         SandboxCommand::Receipt { id } => return receipt(settings, id),
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 fn open(settings: &Settings, Open { id, addresses, claim, sandbox, ttl, instance }: &Open) -> Result<()> {
@@ -62,25 +62,25 @@ pub(crate) fn open_on<T>(
     tell: impl FnOnce(&Opened) -> Result<T>,
 ) -> Result<T> {
     let (state, listing) = (settings.read_state()?, read_lockfiles(&options.pins.lockfiles, None)?);
-    let (files, registry) = (listing.files.clone(), Registry::existing(&state)?);
-    registry.iter().try_for_each(|registry| gate::check_own(settings, registry, &files))?;
+    let (files, database) = (listing.files.clone(), Database::existing(&state)?);
+    database.iter().try_for_each(|database| lockfile_review::check_own(settings, database, &files))?;
     crate::settings::note_left_out(&listing, |package| !package.is_usable(false));
     let (profile, labels) = (options.pins.choice.profile.clone(), options.labels.iter().cloned().collect());
     let new =
         NewSandbox { id, profile, labels, ttl, addresses, listing, is_offline: options.offline, known_by };
-    let opened = outgate_control::open(&state, instance.as_str(), new, &decider(None))?;
+    let opened = outgate_control::open(&state, instance.as_str(), new, &actor(None))?;
     let told = tell(&opened);
-    for (registry, (path, bytes)) in
-        registry.iter().flat_map(|registry| files.iter().map(move |file| (registry, file)))
+    for (database, (path, bytes)) in
+        database.iter().flat_map(|database| files.iter().map(move |file| (database, file)))
     {
-        registry.watch(&opened.id, path, &sha256_hex(bytes), Some(bytes))?;
+        database.watch(&opened.id, path, &sha256_hex(bytes), Some(bytes))?;
     }
     told
 }
 
-fn list(settings: &Settings, filter: &Filter) -> Result<Answer> {
-    let records = Registry::existing(&settings.read_state()?)?
-        .map(|registry| registry.list(filter))
+fn list(settings: &Settings, filter: &Filter) -> Result<CommandResult> {
+    let records = Database::existing(&settings.read_state()?)?
+        .map(|database| database.list(filter))
         .transpose()?
         .unwrap_or_default();
     if settings.json {
@@ -94,10 +94,10 @@ fn list(settings: &Settings, filter: &Filter) -> Result<Answer> {
         };
         output::table(["ID", "STATUS", "PROFILE", "OPENED", "LABELS"], records.into_iter().map(row))?;
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
-fn receipt(settings: &Settings, id: &SandboxId) -> Result<Answer> {
+fn receipt(settings: &Settings, id: &SandboxId) -> Result<CommandResult> {
     let (state, record) = settings.find_sandbox(id)?;
     // Retention leaves the receipt, and nothing to check it against.
     let status = match record.as_ref().is_some_and(|record| record.check_not_purged(&state).is_err()) {
@@ -105,7 +105,7 @@ fn receipt(settings: &Settings, id: &SandboxId) -> Result<Answer> {
         false => crate::trace::verify(&state, id, record.as_ref(), None, Depth::Signed)?.status,
     };
     let why = match (status, std::fs::read_to_string(state.evidence().receipt_file(id))) {
-        (Status::Sealed, Ok(text)) => return output::line(text.trim_end()).map(|()| Answer::Yes),
+        (Status::Sealed, Ok(text)) => return output::line(text.trim_end()).map(|()| CommandResult::Yes),
         (Status::Sealed, Err(_)) => "it is paused, and gets one when it is closed",
         (Status::Open, _) => "it is still running",
         (Status::Torn, _) => "its trace was never sealed",
@@ -115,10 +115,10 @@ fn receipt(settings: &Settings, id: &SandboxId) -> Result<Answer> {
         "{id} has no receipt: {why}; see `{}`",
         settings.command(&format!("trace verify {id}"))
     ));
-    Ok(Answer::No)
+    Ok(CommandResult::No)
 }
 
-pub(crate) fn switch(settings: &Settings, options: &Switch, stops: bool) -> Result<Answer> {
+pub(crate) fn stop_or_resume(settings: &Settings, options: &Switch, stops: bool) -> Result<CommandResult> {
     let which = match (&options.id, &options.labels[..]) {
         (Some(id), _) => Selection::One(id.clone()),
         (None, []) => Selection::All,
@@ -132,10 +132,11 @@ pub(crate) fn switch(settings: &Settings, options: &Switch, stops: bool) -> Resu
                 .to_owned()
         ));
     }
-    let by = decider(options.note.note.clone());
+    let by = actor(options.note.note.clone());
     let Switched { sandboxes, mut failures } = match &options.shards {
-        Some(path) => Shards::read(path)?.switch(&which, stops, by.note.as_deref())?,
-        None => outgate_control::switch(&settings.read_state()?, &which, stops, &by),
+        Some(path) => Shards::read(path)?.stop_or_resume(&which, stops, by.note.as_deref())?,
+        None if stops => outgate_control::stop(&settings.read_state()?, &which, &by),
+        None => outgate_control::resume(&settings.read_state()?, &which, &by),
     };
     if let (Selection::One(id), true) =
         (&which, sandboxes.is_empty() && failures.is_empty() && options.shards.is_none())
@@ -156,5 +157,5 @@ pub(crate) fn switch(settings: &Settings, options: &Switch, stops: bool) -> Resu
     output::note(format_args!("{verb} {}, {running} of them running", count(sandboxes.len(), "sandbox")));
     let last = failures.pop();
     failures.iter().for_each(output::error);
-    last.map_or(Ok(if sandboxes.is_empty() { Answer::No } else { Answer::Yes }), Err)
+    last.map_or(Ok(if sandboxes.is_empty() { CommandResult::No } else { CommandResult::Yes }), Err)
 }

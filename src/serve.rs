@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use outgate_brokers::ControlSource;
 use outgate_control::{
-    Api, ApiAddresses, BadInput, Decider, Desk, Detail, Instance, Kind, Launcher, Readiness, Ready, Registry,
-    Standing, State,
+    Actor, Api, ApiAddresses, BadInput, ConfigReloader, Database, Detail, Instance, Kind, Launcher,
+    Readiness, Ready, Standing, State,
 };
 use outgate_fence::{Channel, Socket};
 use outgate_policy::{DEFAULT_PROFILE, Listen};
@@ -20,12 +20,12 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::cli::{self, DEFAULT_INSTANCE, SandboxOptions, Serve, Up};
-use crate::edition::Doors;
-use crate::gate::Watched;
-use crate::opening::Opening;
-use crate::rereading::Entrances;
+use crate::config::ListenerPlan;
+use crate::config_reader::ListenerBinder;
+use crate::launch_builder::LaunchBuilder;
+use crate::lockfile_review::Watched;
 use crate::settings::Settings;
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
 pub(crate) const SIGNALS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
 const READY_INTERVAL: Duration = Duration::from_millis(50);
@@ -33,14 +33,14 @@ const READY_INTERVAL: Duration = Duration::from_millis(50);
 /// The brokers of one `up`.
 pub(crate) struct Serving {
     pub(crate) launcher: Launcher,
-    pub(crate) place: Place,
+    pub(crate) place: Endpoints,
     pub(crate) ready: Ready,
-    desk: Arc<Desk>,
+    reloader: Arc<ConfigReloader>,
 }
 
 /// Where an instance is reached, with the ports that were picked for any port 0.
 #[derive(Clone)]
-pub(crate) struct Place {
+pub(crate) struct Endpoints {
     pub(crate) brokers: Listen<Vec<SocketAddr>>,
     api: ApiAddresses,
     instance: String,
@@ -48,43 +48,43 @@ pub(crate) struct Place {
     id: SandboxId,
 }
 
-pub(crate) fn up(settings: &Settings, options: &Up) -> Result<Answer> {
+pub(crate) fn up(settings: &Settings, options: &Up) -> Result<CommandResult> {
     let signals = Signals::new(SIGNALS)?;
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
-    let opening = Opening::new(
+    let builder = LaunchBuilder::new(
         settings,
         (&file, &state),
         whom(options.id.as_ref(), &options.sandbox)?,
         &options.sandbox,
     )?;
-    let instance = match (&options.instance, opening.kind) {
+    let instance = match (&options.instance, builder.kind) {
         (None, Kind::Up) => Instance::passing(&state)?,
         (name, _) => Instance::named(&state, name.as_ref().map_or(DEFAULT_INSTANCE, SandboxId::as_str))?,
     };
     let (as_json, waiting) = (settings.json, signals.handle());
-    let serving = start(&opening, &state, instance, move |ready, place| match ready {
+    let serving = start(&builder, &state, instance, move |ready, place| match ready {
         Some(ready) if as_json => place.announce(true, ready),
         Some(_) => {}
         None => waiting.close(),
     })?;
-    let watched = Watched::begin(&state, &opening)?;
+    let watched = Watched::begin(&state, &builder)?;
     serving.place.announce(settings.json, &serving.ready);
 
-    await_the_end(signals, &serving.desk);
-    serving.launcher.close(opening.closing_digests()())?;
+    await_the_end(signals, &serving.reloader);
+    serving.launcher.close(builder.closing_digests()())?;
     watched.end(settings)?;
-    match opening.kind {
+    match builder.kind {
         Kind::Up => {
-            crate::summary::print(settings, &state, &opening.id, "stopped", Detail::new(), &[]).map(drop)?
+            crate::summary::print(settings, &state, &builder.id, "stopped", Detail::new(), &[]).map(drop)?
         }
         _ if settings.json => {}
         _ => output::note("stopped; the sandboxes that were open are paused until the next `up`"),
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 /// The command `ready`.
-pub(crate) fn ready(settings: &Settings, options: &cli::Ready) -> Result<Answer> {
+pub(crate) fn ready(settings: &Settings, options: &cli::Ready) -> Result<CommandResult> {
     let state = settings.read_state()?;
     let started = Instant::now();
     loop {
@@ -94,7 +94,7 @@ pub(crate) fn ready(settings: &Settings, options: &cli::Ready) -> Result<Answer>
                 output::json(&readiness)?;
             }
             readiness.troubles.iter().for_each(output::note);
-            return Ok(if readiness.ok { Answer::Yes } else { Answer::No });
+            return Ok(if readiness.ok { CommandResult::Yes } else { CommandResult::No });
         }
         std::thread::sleep(READY_INTERVAL);
     }
@@ -117,13 +117,13 @@ fn whom(id: Option<&SandboxId>, options: &SandboxOptions) -> Result<(Kind, Sandb
 }
 
 /// SIGHUP reloads the policy, unless it is the terminal that has gone.
-fn await_the_end(mut signals: Signals, desk: &Desk) {
+fn await_the_end(mut signals: Signals, reloader: &ConfigReloader) {
     let had_terminal = std::io::stderr().is_terminal();
     for _ in signals
         .forever()
         .take_while(|signal| *signal == SIGHUP && had_terminal == std::io::stderr().is_terminal())
     {
-        match desk.reload(&Decider { operator: "SIGHUP".to_owned(), note: None }) {
+        match reloader.reload(&Actor { operator: "SIGHUP".to_owned(), note: None }) {
             Ok(reloaded) => crate::policy::report_reload(&reloaded),
             Err(error) => {
                 output::error(&error);
@@ -134,49 +134,50 @@ fn await_the_end(mut signals: Signals, desk: &Desk) {
 }
 
 pub(crate) fn start(
-    opening: &Opening<'_>,
+    builder: &LaunchBuilder<'_>,
     state: &State,
     instance: Instance,
-    on_change: impl Fn(Option<&Ready>, &Place) + Send + 'static,
+    on_change: impl Fn(Option<&Ready>, &Endpoints) + Send + 'static,
 ) -> Result<Serving> {
     outgate_fence::keep_descriptors_private()?;
-    let (mut doors, mut descriptors) =
-        (Doors::of_listen(opening.file, &opening.contents.profiles)?, Vec::new());
-    for sockets in doors.sockets.each_mut() {
+    let (mut listeners, mut descriptors) =
+        (ListenerPlan::of_listen(builder.file, &builder.contents.profiles)?, Vec::new());
+    for sockets in listeners.sockets.each_mut() {
         descriptors.extend(
             bind(sockets)
                 .map_err(|error| BadInput(format!("{error}; free that address, or change [listen]")))?,
         );
     }
-    let (desk, place) = open_desk(opening, (state, &instance), (doors, descriptors), Entrances::OnTheHost)?;
+    let (reloader, place) =
+        open_reloader(builder, (state, &instance), (listeners, descriptors), ListenerBinder::OnTheHost)?;
     let known = place.clone();
     let (launcher, ready) =
-        Launcher::start(desk.clone(), instance, Vec::new(), move |ready| on_change(ready, &known))?;
-    Ok(Serving { launcher, place, ready, desk })
+        Launcher::start(reloader.clone(), instance, Vec::new(), move |ready| on_change(ready, &known))?;
+    Ok(Serving { launcher, place, ready, reloader })
 }
 
-fn open_desk(
-    opening: &Opening<'_>,
+fn open_reloader(
+    builder: &LaunchBuilder<'_>,
     (state, instance): (&State, &Instance),
-    (doors, descriptors): (Doors, Vec<OwnedFd>),
-    entrances: Entrances,
-) -> Result<(Arc<Desk>, Place)> {
-    check_resumable(state, &opening.id)?;
-    let api = Api::bind(state, instance, &opening.file.policy, opening.file.folder())?;
-    let place = Place {
-        brokers: tcp_addresses(&doors.sockets),
+    (listeners, descriptors): (ListenerPlan, Vec<OwnedFd>),
+    binder: ListenerBinder,
+) -> Result<(Arc<ConfigReloader>, Endpoints)> {
+    check_resumable(state, &builder.id)?;
+    let api = Api::bind(state, instance, &builder.file.policy, builder.file.folder())?;
+    let place = Endpoints {
+        brokers: tcp_addresses(&listeners.sockets),
         api: api.addresses.clone(),
         instance: instance.name.clone(),
-        kind: opening.kind,
-        id: opening.id.clone(),
+        kind: builder.kind,
+        id: builder.id.clone(),
     };
     let for_operators = Vec::from_iter(place.api.listen.into_iter().chain(place.api.monitor));
-    let desk = opening.desk(
-        opening.launch(state, &instance.name, doors, &for_operators)?,
+    let reloader = builder.reloader(
+        builder.launch(state, &instance.name, listeners, &for_operators)?,
         descriptors,
-        entrances,
+        binder,
     )?;
-    api.serve(&desk).map(|()| (desk, place))
+    api.serve(&reloader).map(|()| (reloader, place))
 }
 
 fn tcp_addresses(sockets: &Listen<Vec<Socket>>) -> Listen<Vec<SocketAddr>> {
@@ -214,7 +215,7 @@ fn bind(sockets: &mut [Socket]) -> std::io::Result<Vec<OwnedFd>> {
 
 /// Going on would sign whatever was added to the trace while it lay sealed.
 fn check_resumable(state: &State, id: &SandboxId) -> Result<()> {
-    let record = Registry::look_up(state, id)?;
+    let record = Database::look_up(state, id)?;
     if let Some(record) = record.filter(|record| record.status == Standing::Paused)
         && crate::trace::is_altered(state, id, Some(&record))?
     {
@@ -225,7 +226,7 @@ fn check_resumable(state: &State, id: &SandboxId) -> Result<()> {
     Ok(())
 }
 
-impl Place {
+impl Endpoints {
     fn announce(&self, as_json: bool, ready: &Ready) {
         let Self { brokers, api, instance, kind, id } = self;
         let sandbox = Some(id).filter(|_| *kind == Kind::Up);
@@ -259,14 +260,14 @@ impl Place {
     }
 }
 
-pub(crate) fn role(settings: &Settings, options: &Serve) -> Result<Answer> {
+pub(crate) fn role(settings: &Settings, options: &Serve) -> Result<CommandResult> {
     let (role, instance) = (options.role, options.instance.as_str());
     let parent = options.supervised.then(|| Channel::inherited(role.name())).transpose()?;
     let run: fn(ControlSource) -> std::io::Result<()> = match role {
         Role::Control => {
             return parent
                 .map_or_else(|| control_alone(settings, options), outgate_control::run_for_launcher)
-                .map(|()| Answer::Yes);
+                .map(|()| CommandResult::Yes);
         }
         Role::DnsResolver => outgate_brokers::run::<outgate_dns_resolver::DnsResolver>,
         Role::PkgBroker => outgate_brokers::run::<outgate_pkg_broker::PkgBroker>,
@@ -276,9 +277,9 @@ pub(crate) fn role(settings: &Settings, options: &Serve) -> Result<Answer> {
     if let Some(parent) = parent {
         // `control` has been told of a failure, and reports it once.
         return Ok(if run(ControlSource::Parent(parent)).is_ok() {
-            Answer::Yes
+            CommandResult::Yes
         } else {
-            Answer::Exit(crate::OWN_FAILURE)
+            CommandResult::Exit(crate::OWN_FAILURE)
         });
     }
     // In a container of its own it sees only its own folders.
@@ -294,7 +295,7 @@ pub(crate) fn role(settings: &Settings, options: &Serve) -> Result<Answer> {
         "{role} starts once `outgate serve control` runs with the same state folder and instance"
     ));
     run(ControlSource::Socket(listener))?;
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 fn share_with_the_group(state: &State) {
@@ -314,21 +315,21 @@ fn control_alone(settings: &Settings, options: &Serve) -> Result<()> {
         ));
     }
     let instance = Instance::named(&state, options.instance.as_str())?;
-    let opening = Opening::new(
+    let builder = LaunchBuilder::new(
         settings,
         (&file, &state),
         whom(options.id.as_ref(), &options.sandbox)?,
         &options.sandbox,
     )?;
-    let doors = (Doors::of_listen(&file, &opening.contents.profiles)?, Vec::new());
-    let (desk, place) = open_desk(&opening, (&state, &instance), doors, Entrances::Fixed)?;
-    let (watched, digests) = (Watched::begin(&state, &opening)?, opening.closing_digests());
+    let listeners = (ListenerPlan::of_listen(&file, &builder.contents.profiles)?, Vec::new());
+    let (reloader, place) = open_reloader(&builder, (&state, &instance), listeners, ListenerBinder::Fixed)?;
+    let (watched, digests) = (Watched::begin(&state, &builder)?, builder.closing_digests());
     output::note("control is waiting for the four brokers; start each with `outgate serve ROLE`");
-    let reloading = desk.clone();
+    let reloading = reloader.clone();
     let until = move || {
         await_the_end(signals, &reloading);
         digests()
     };
-    let served = outgate_control::run_alone(&desk, |ready| place.announce(settings.json, &ready), until);
+    let served = outgate_control::run_alone(&reloader, |ready| place.announce(settings.json, &ready), until);
     served.and(watched.end(settings))
 }

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use clap::Args;
 use outgate_brokers::Secrets;
-use outgate_control::{BadInput, Decider, Record, Registry, State};
+use outgate_control::{Actor, BadInput, Database, Record, State};
 use outgate_pkg_broker::{Listing, LockfileError, Package, Pins, Status};
 use outgate_policy::{Policy, Profile, decode_text};
 use outgate_trace::{Role, SandboxId};
-use outgate_workers::Terms;
+use outgate_workers::UploadPolicy;
 
 use crate::cli::{PinChoice, ProfileChoice};
 use crate::output::{self, count, quoted};
@@ -68,8 +68,8 @@ pub(crate) fn operator() -> String {
     format!("{user} (uid {}{behind})", rustix::process::getuid().as_raw())
 }
 
-pub(crate) fn decider(note: Option<String>) -> Decider {
-    Decider { operator: operator(), note }
+pub(crate) fn actor(note: Option<String>) -> Actor {
+    Actor { operator: operator(), note }
 }
 
 impl Settings {
@@ -113,8 +113,8 @@ impl Settings {
         if id.as_str() != "last" {
             return Ok(());
         }
-        let Some(registry) = Registry::existing(&self.read_state()?)? else { return Ok(()) };
-        if let (None, Some(newest)) = (registry.find(id)?, registry.newest()?) {
+        let Some(database) = Database::existing(&self.read_state()?)? else { return Ok(()) };
+        if let (None, Some(newest)) = (database.find(id)?, database.newest()?) {
             *id = newest.parse().map_err(anyhow::Error::msg)?;
         }
         Ok(())
@@ -173,7 +173,7 @@ impl Settings {
     /// The record is missing for evidence that was copied here without its database.
     pub(crate) fn find_sandbox(&self, id: &SandboxId) -> Result<(State, Option<Record>)> {
         let state = self.read_state()?;
-        let record = Registry::look_up(&state, id)?;
+        let record = Database::look_up(&state, id)?;
         let evidence = state.evidence();
         if record.is_none() && !Role::ALL.iter().any(|role| evidence.file(*role, id).exists()) {
             let folder = state.root().display();
@@ -231,8 +231,12 @@ impl PolicyFile {
         rules.chain(&self.policy.upstream.ca_files).map(|path| self.folder().join(path)).collect()
     }
 
-    pub(crate) fn terms(&self) -> Terms {
-        Terms { policy: self.policy.clone(), text: self.text.clone(), folder: self.folder().to_owned() }
+    pub(crate) fn terms(&self) -> UploadPolicy {
+        UploadPolicy {
+            policy: self.policy.clone(),
+            text: self.text.clone(),
+            folder: self.folder().to_owned(),
+        }
     }
 
     pub(crate) fn profile(&self, choice: &ProfileChoice) -> Result<&Arc<Profile>> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use outgate_control::{
-    BadInput, DecisionLog, Depth, Record, Registry, SignedDecision, Standing, State, Summary,
+    BadInput, Database, DecisionLog, Depth, Record, SignedDecision, Standing, State, Summary,
 };
 use outgate_policy::{HoldKind, Size};
 use outgate_trace::{Event, PublicKey, Role, SandboxId, Status, Verification};
@@ -13,11 +13,11 @@ use serde_json::json;
 use crate::cli::TraceCommand;
 use crate::output::{self, count};
 use crate::settings::Settings;
-use crate::{Answer, evidence, summary};
+use crate::{CommandResult, evidence, summary};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 
-pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<CommandResult> {
     match command {
         TraceCommand::Show { id, follow } => {
             if_sound(settings, id, |state| show(settings, state, id, *follow))
@@ -55,7 +55,7 @@ pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer>
             output::note(format_args!("removed {}", count(purged.len(), "trace")));
             let print =
                 |id| if settings.json { output::json(&json!({ "sandbox": id })) } else { output::line(id) };
-            purged.iter().try_for_each(print).map(|()| Answer::Yes)
+            purged.iter().try_for_each(print).map(|()| CommandResult::Yes)
         }
     }
 }
@@ -64,8 +64,8 @@ pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Answer>
 pub(crate) fn if_sound(
     settings: &Settings,
     id: &SandboxId,
-    print: impl FnOnce(&State) -> Result<Answer>,
-) -> Result<Answer> {
+    print: impl FnOnce(&State) -> Result<CommandResult>,
+) -> Result<CommandResult> {
     let (state, record) = settings.find_trace(id)?;
     let found =
         record.as_ref().map(|record| verify(&state, id, Some(record), None, Depth::Signed)).transpose()?;
@@ -84,30 +84,30 @@ pub(crate) fn if_sound(
         "warning: this trace was altered; see `{}`",
         settings.command(&format!("trace verify {id}"))
     ));
-    Ok(Answer::No)
+    Ok(CommandResult::No)
 }
 
-fn show(settings: &Settings, state: &State, id: &SandboxId, follow: bool) -> Result<Answer> {
+fn show(settings: &Settings, state: &State, id: &SandboxId, follow: bool) -> Result<CommandResult> {
     let mut events = state.evidence().events(id, &Role::ALL)?;
     loop {
         // Asked first, so that the last round reads everything that was written before the end.
         let goes_on =
-            follow && Registry::look_up(state, id)?.is_some_and(|record| record.status == Standing::Open);
+            follow && Database::look_up(state, id)?.is_some_and(|record| record.status == Standing::Open);
         for event in &mut events {
             let event = event?;
             if settings.json { output::json(&event) } else { output::line(describe(&event)) }?;
         }
         if !goes_on {
-            return Ok(Answer::Yes);
+            return Ok(CommandResult::Yes);
         }
         std::thread::sleep(FOLLOW_INTERVAL);
         events.resume()?;
     }
 }
 
-fn decisions(settings: &Settings, id: &SandboxId) -> Result<Answer> {
+fn decisions(settings: &Settings, id: &SandboxId) -> Result<CommandResult> {
     let print = |state: &State| {
-        for decided in DecisionLog::open(&Registry::open(state)?, id)?.read_on()? {
+        for decided in DecisionLog::open(&Database::open(state)?, id)?.read_on()? {
             match settings.json {
                 true => output::json(&decided)?,
                 false => {
@@ -115,7 +115,7 @@ fn decisions(settings: &Settings, id: &SandboxId) -> Result<Answer> {
                 }
             }
         }
-        Ok(Answer::Yes)
+        Ok(CommandResult::Yes)
     };
     // Decisions outlive a trace that retention has removed.
     match settings.find_sandbox(id)? {
@@ -188,7 +188,7 @@ fn describe(event: &Event) -> String {
     )
 }
 
-fn why(settings: &Settings, state: &State, id: &SandboxId) -> Result<Answer> {
+fn why(settings: &Settings, state: &State, id: &SandboxId) -> Result<CommandResult> {
     let summary = Summary::read(state, id)?;
     summary::warn_of_broken_glass(&summary);
     let Summary { refusals, unlisted, .. } = summary;
@@ -220,7 +220,7 @@ fn why(settings: &Settings, state: &State, id: &SandboxId) -> Result<Answer> {
             &refused.fix,
         )?;
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 pub(crate) fn verify(
@@ -254,7 +254,7 @@ pub(crate) fn print_verification(
     id: Option<&SandboxId>,
     verification: &Verification,
     key: &PublicKey,
-) -> Result<Answer> {
+) -> Result<CommandResult> {
     let Verification { status, paused, events, unsigned, decisions, problems, .. } = verification;
     let printed = if settings.json {
         output::json(&outgate_control::verification_json(id, verification, key))
@@ -284,7 +284,7 @@ pub(crate) fn print_verification(
         })
     };
     // A reader that stops early must not turn a failure into a success.
-    if status.is_whole() { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+    if status.is_whole() { printed.map(|()| CommandResult::Yes) } else { Ok(CommandResult::No) }
 }
 
 /// The state folder of a sandbox whose trace is to be relied on.

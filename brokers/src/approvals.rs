@@ -9,11 +9,11 @@ use outgate_trace::{Entry, Event, Outcome, redact, sha256_hex};
 use serde_json::{Map, Value};
 use tokio::sync::Notify;
 
-use crate::caller::Caller;
-use crate::life::Life;
+use crate::connection_context::ConnectionContext;
 use crate::link::{Answer, FromBroker, Grant, Question};
-use crate::stakes::{Basis, Ending};
-use crate::{Sandbox, Stake};
+use crate::open_streams::{Basis, Draining};
+use crate::sandbox_state::SandboxState;
+use crate::{SandboxView, StreamGuard};
 
 pub const USE_EVENT: &str = "grant.use";
 const MAX_TARGET_BYTES: usize = 1900;
@@ -33,7 +33,7 @@ pub(crate) struct Approvals {
 /// One use of a grant. It has been recorded.
 pub struct Granted {
     pub id: String,
-    pub(crate) stake: Stake,
+    pub(crate) stream_guard: StreamGuard,
 }
 
 impl Approvals {
@@ -81,19 +81,21 @@ fn rule_of(grant: &str) -> String {
     format!("grant {grant}")
 }
 
-impl Life {
-    pub(crate) fn set_grants(self: &Arc<Self>, grants: Vec<Grant>) -> Ending {
+impl SandboxState {
+    pub(crate) fn set_grants(self: &Arc<Self>, grants: Vec<Grant>) -> Draining {
         let mut approvals = self.approvals.lock();
         let before = std::mem::replace(&mut approvals.grants, grants);
         let Approvals { grants, open, answered, .. } = &mut *approvals;
         for grant in grants.iter().filter(|grant| !before.iter().any(|known| known.id == grant.id)) {
             open.remove(&grant.hold);
             // Its streams end on time, whatever `control` is doing.
-            let life = Arc::downgrade(self);
+            let sandbox_state = Arc::downgrade(self);
             let expires = grant.expires;
-            self.hub.runtime.spawn(async move {
-                crate::seat::sleep_until(expires).await;
-                life.upgrade().map(|life| life.cut_ungranted(&life.approvals.lock()));
+            self.broker_shared.runtime.spawn(async move {
+                crate::sandbox_entry::sleep_until(expires).await;
+                sandbox_state
+                    .upgrade()
+                    .map(|sandbox_state| sandbox_state.cut_ungranted(&sandbox_state.approvals.lock()));
             });
         }
         answered.notify_waiters();
@@ -101,25 +103,25 @@ impl Life {
     }
 
     /// Cuts the streams whose grants have expired or been revoked.
-    fn cut_ungranted(&self, approvals: &Approvals) -> Ending {
-        self.stakes.lock().recheck_grants(|id| {
+    fn cut_ungranted(&self, approvals: &Approvals) -> Draining {
+        self.open_streams.lock().recheck_grants(|id| {
             approvals.current().find(|grant| grant.id == id).map_or_else(|| Some(expired()), refusal_by)
         })
     }
 
-    /// A question is sent at once, and its repeats only with the hub's tick.
+    /// A question is sent at once, and its repeats only with the broker's periodic tick.
     pub(crate) fn repeat_questions(&self) {
         for (question, _) in self.approvals.lock().open.values_mut().filter(|(known, _)| known.requests > 0) {
-            self.hub.tell(FromBroker::Asked(self.id.clone(), question.clone()));
+            self.broker_shared.tell(FromBroker::Asked(self.id.clone(), question.clone()));
             question.requests = 0;
         }
     }
 }
 
-impl Sandbox {
-    /// The hold under which [`Sandbox::approval`] gives a use of a `break-glass` that `covers` something.
+impl SandboxView {
+    /// The hold under which [`SandboxView::approval`] gives a use of a `break-glass` that `covers` something.
     pub fn broken_glass(&self, covers: impl Fn(&GlassScope) -> bool) -> Option<(String, Hold)> {
-        let approvals = self.life.approvals.lock();
+        let approvals = self.sandbox_state.approvals.lock();
         let mut open = approvals.current().filter(|grant| {
             grant.hold.kind == HoldKind::BreakGlass && matches!(grant.answer, Answer::Approved(_))
         });
@@ -143,8 +145,9 @@ impl Sandbox {
             return Err(expired());
         }
         self.ask(decision, &hold, facts)?;
-        let (wait, answered) = (self.policy.approvals.wait, self.life.approvals.lock().answered.clone());
-        let (deadline, caller) = (Instant::now() + wait, Caller::current().unwrap_or_default());
+        let (wait, answered) =
+            (self.policy.approvals.wait, self.sandbox_state.approvals.lock().answered.clone());
+        let (deadline, caller) = (Instant::now() + wait, ConnectionContext::current().unwrap_or_default());
         while Instant::now() < deadline {
             let news = answered.notified();
             // It would take the use that the client's next try needs.
@@ -163,26 +166,34 @@ impl Sandbox {
 
     /// For what goes on from an earlier use, such as a redirect. It takes no use of its own.
     pub fn under_grant(&self, id: &str) -> Result<Granted, Refusal> {
-        let approvals = self.life.approvals.lock();
+        let approvals = self.sandbox_state.approvals.lock();
         let grant = approvals.current().find(|grant| grant.id == id).ok_or_else(expired)?;
         refusal_by(grant).map_or(Ok(()), Err)?;
-        let stake = self.life.stakes.lock().add(&self.life, Basis::Grant(id.to_owned()));
-        Ok(Granted { id: id.to_owned(), stake })
+        let stream_guard =
+            self.sandbox_state.open_streams.lock().add(&self.sandbox_state, Basis::Grant(id.to_owned()));
+        Ok(Granted { id: id.to_owned(), stream_guard })
     }
 
     fn take_use(&self, decision: &Entry, hold: &Hold) -> Option<Result<Granted, Refusal>> {
-        let mut approvals = self.life.approvals.lock();
-        let answer = self.life.refusal().map(Err).or_else(|| approvals.answer(hold))?;
+        let mut approvals = self.sandbox_state.approvals.lock();
+        let answer = self.sandbox_state.refusal().map(Err).or_else(|| approvals.answer(hold))?;
         Some(answer.and_then(|id| {
             let entry = Entry::new(USE_EVENT, &decision.target).reason(hold.kind.name()).rule(rule_of(&id));
-            self.life.record(entry.with("grant", id.as_str()))?;
+            self.sandbox_state.record(entry.with("grant", id.as_str()))?;
             *approvals.used.entry(id.clone()).or_default() += 1;
-            Ok(Granted { stake: self.life.stakes.lock().add(&self.life, Basis::Grant(id.clone())), id })
+            Ok(Granted {
+                stream_guard: self
+                    .sandbox_state
+                    .open_streams
+                    .lock()
+                    .add(&self.sandbox_state, Basis::Grant(id.clone())),
+                id,
+            })
         }))
     }
 
     fn ask(&self, decision: &Entry, hold: &Hold, facts: Map<String, Value>) -> Result<(), Refusal> {
-        let (mut approvals, settings) = (self.life.approvals.lock(), &self.policy.approvals);
+        let (mut approvals, settings) = (self.sandbox_state.approvals.lock(), &self.policy.approvals);
         approvals.open.retain(|_, (_, since)| since.elapsed() < settings.max_age);
         if approvals.open.len() >= settings.max_pending && !approvals.open.contains_key(hold) {
             let message = format!("the sandbox already has {} questions waiting here", settings.max_pending);
@@ -190,13 +201,13 @@ impl Sandbox {
             return Err(Refusal::new(Reason::TooManyApprovals, message, fix).by("approvals.max_pending"));
         }
         let held = Entry { outcome: Outcome::Hold, ..decision.clone() }.reason("approval-pending");
-        self.life.record(held.with("kind", hold.kind.name()).with("held", hold.target.as_str()))?;
+        self.sandbox_state.record(held.with("kind", hold.kind.name()).with("held", hold.target.as_str()))?;
         match approvals.open.get_mut(hold) {
             Some((known, _)) => known.requests = known.requests.saturating_add(1),
             None => {
                 let rule = decision.rule.clone().unwrap_or_default();
                 let question = Question { hold: hold.clone(), rule, facts, requests: 1, is_repeat: false };
-                self.life.hub.tell(FromBroker::Asked(self.id.clone(), question.clone()));
+                self.sandbox_state.broker_shared.tell(FromBroker::Asked(self.id.clone(), question.clone()));
                 approvals.open.insert(
                     hold.clone(),
                     (Question { requests: 0, is_repeat: true, ..question }, Instant::now()),

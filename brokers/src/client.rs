@@ -15,8 +15,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
-use crate::Sandbox;
-use crate::places::Place;
+use crate::SandboxView;
+use crate::concurrency_limit::LimitGuard;
 
 /// How long a closed connection keeps discarding input, in all and between reads.
 pub(crate) const LINGER: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ pub struct Client {
     pub(crate) speaks_http2: bool,
     /// The host whose TLS the broker has ended, if it stands in for one.
     pub(crate) tunnel: Option<String>,
-    /// What the lobby has done with it: the TLS handshake, the SOCKS login, or reading a request's token.
+    /// What the token handshake has done with it: the TLS handshake, the SOCKS login, or reading a request's token.
     pub(crate) is_inside_own_tls: bool,
     pub(crate) has_logged_in: bool,
     pub(crate) token: Option<String>,
@@ -41,18 +41,18 @@ pub struct Client {
     pub(crate) visitor: Option<Box<TcpStream>>,
     /// Bytes that were looked at, and are to be read again.
     unread: Bytes,
-    origin: Origin,
+    origin: ClientHandle,
 }
 
 /// What every layer of one connection shares.
 #[derive(Clone)]
-pub struct Origin(Arc<Activity>);
+pub struct ClientHandle(Arc<Activity>);
 
 struct Activity {
     /// `None` once the outermost layer has been dropped.
     socket: Mutex<Option<TcpStream>>,
     /// One of the sandbox's connections, held until the descriptor is really closed.
-    slot: Mutex<Option<Place>>,
+    slot: Mutex<Option<LimitGuard>>,
     local: SocketAddr,
     opened: Instant,
     last_active_ms: AtomicU64,
@@ -67,7 +67,7 @@ impl Client {
 
     pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
         let (local, opened) = (stream.local_addr()?, Instant::now());
-        let origin = Origin(Arc::new(Activity {
+        let origin = ClientHandle(Arc::new(Activity {
             socket: Mutex::new(Some(stream)),
             slot: Mutex::default(),
             local,
@@ -80,7 +80,7 @@ impl Client {
         Ok(origin.over(Watched { has_ended: false, origin: origin.clone() }))
     }
 
-    pub fn origin(&self) -> Origin {
+    pub fn origin(&self) -> ClientHandle {
         self.origin.clone()
     }
 
@@ -115,7 +115,7 @@ impl Client {
 
     /// Waits for the first byte without consuming it. `None` if none comes, which is recorded if
     /// the client just sat there.
-    pub async fn first_byte(&mut self, sandbox: &Sandbox) -> Option<u8> {
+    pub async fn first_byte(&mut self, sandbox: &SandboxView) -> Option<u8> {
         let mut start = Vec::with_capacity(2048);
         if timeout(sandbox.limits().header_timeout, self.read_buf(&mut start)).await.is_err() {
             sandbox.refuse_connection(String::new(), sandbox.too_slow());
@@ -132,12 +132,12 @@ impl Client {
         first_word.iter().all(|byte| byte.is_ascii_alphabetic() || *byte == b'-')
     }
 
-    pub async fn starts_tls(&mut self, sandbox: &Sandbox) -> Option<bool> {
+    pub async fn starts_tls(&mut self, sandbox: &SandboxView) -> Option<bool> {
         self.first_byte(sandbox).await.map(|byte| byte == Self::TLS_HANDSHAKE_RECORD)
     }
 }
 
-impl Origin {
+impl ClientHandle {
     /// The same connection, one layer further in.
     pub fn over(&self, io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Client {
         Client {
@@ -174,7 +174,7 @@ impl Origin {
     }
 
     /// Without a place, the connection is closed without lingering.
-    pub(crate) fn hold(&self, slot: Option<Place>) {
+    pub(crate) fn hold(&self, slot: Option<LimitGuard>) {
         *self.0.slot.lock() = slot;
     }
 
@@ -262,7 +262,7 @@ impl AsyncWrite for Client {
 /// The socket itself, which notes when bytes move and closes gently.
 struct Watched {
     has_ended: bool,
-    origin: Origin,
+    origin: ClientHandle,
 }
 
 impl Watched {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 
-use crate::hub::Hub;
+use crate::broker_shared::BrokerShared;
 use crate::link::{FromBroker, HEARTBEAT_INTERVAL};
 
 /// For how many heartbeats a thread may be stuck on one piece of work. A busy one gets through far sooner.
@@ -26,37 +26,38 @@ pub(crate) struct Heartbeat {
 }
 
 impl Heartbeat {
-    /// `orders` is the thread that carries out `control`'s slower orders.
-    pub(crate) fn start(hub: &Arc<Hub>, orders: &crate::Crew) -> io::Result<Self> {
+    /// `orders` is the thread that carries out `control`'s slower requests.
+    pub(crate) fn start(broker_shared: &Arc<BrokerShared>, orders: &crate::ThreadPool) -> io::Result<Self> {
         let progress = Arc::<Progress>::default();
         let flushing = every_interval({
-            let hub = hub.clone();
+            let broker_shared = broker_shared.clone();
             let progress = progress.clone();
             move || {
-                hub.tick();
+                broker_shared.tick();
                 progress.flusher.store(0, Relaxed);
-                hub.is_flush_overdue.store(false, Relaxed);
+                broker_shared.is_flush_overdue.store(false, Relaxed);
             }
         })?;
-        let hub = hub.clone();
+        let broker_shared = broker_shared.clone();
         let orders = orders.clone();
-        let beating = every_interval(move || beat(&hub, &orders, &progress))?;
+        let beating = every_interval(move || beat(&broker_shared, &orders, &progress))?;
         Ok(Self { _running: [flushing, beating] })
     }
 }
 
-fn beat(hub: &Hub, orders: &crate::Crew, progress: &Arc<Progress>) {
+fn beat(broker_shared: &BrokerShared, orders: &crate::ThreadPool, progress: &Arc<Progress>) {
     let is_stalled = |beats: &AtomicU32| beats.fetch_add(1, Relaxed) >= MAX_STALLED_BEATS;
     // A new process would wait for the same disk, so this one stays and refuses.
     let is_flush_overdue = is_stalled(&progress.flusher);
-    hub.is_flush_overdue.store(is_flush_overdue, Relaxed);
+    broker_shared.is_flush_overdue.store(is_flush_overdue, Relaxed);
     if is_stalled(&progress.runtime) | is_stalled(&progress.orders) {
-        hub.tell(FromBroker::Failed(format!("it has made no progress in {MAX_STALLED_BEATS} seconds")));
+        broker_shared
+            .tell(FromBroker::Failed(format!("it has made no progress in {MAX_STALLED_BEATS} seconds")));
     } else {
-        hub.tell(FromBroker::Alive { is_flush_overdue });
+        broker_shared.tell(FromBroker::Alive { is_flush_overdue });
     }
     let answered = progress.clone();
-    hub.runtime.spawn(async move { answered.runtime.store(0, Relaxed) });
+    broker_shared.runtime.spawn(async move { answered.runtime.store(0, Relaxed) });
     if orders.is_idle() {
         progress.orders.store(0, Relaxed);
     } else {

@@ -1,4 +1,4 @@
-//! One sandbox's chain and its budgets, kept under one lock so that they never disagree.
+//! One sandbox's trace chain and its budget accounts, kept under one lock so that they never disagree.
 //!
 //! A budget is enforced to the byte in memory. The trace holds only a ceiling, `detail.leased`,
 //! which is raised before anything is sent past it and lowered to the true figure when the last
@@ -47,12 +47,12 @@ struct Account {
 
 /// What is rebuilt from the events.
 #[derive(Default)]
-pub(crate) struct Books {
+pub(crate) struct BudgetAccounts {
     accounts: BTreeMap<String, Account>,
     pub(crate) refusals: VecDeque<Event>,
 }
 
-impl Books {
+impl BudgetAccounts {
     pub(crate) fn replay(&mut self, event: &Event) {
         if let (Some(name), Some(leased)) = (event.text("budget"), event.number("leased")) {
             self.accounts.insert(name.to_owned(), Account { spent: leased, leased, streams: 0 });
@@ -72,7 +72,7 @@ impl Books {
 
 /// What has been recorded since the last report.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Counters {
     pub(crate) events: Vec<((Outcome, &'static str), u64)>,
     pub(crate) bytes_out: u64,
     pub(crate) bytes_in: u64,
@@ -88,11 +88,11 @@ pub(crate) struct Ledger {
     pub(crate) unrecorded: u64,
     /// The last line that [`Ledger::take_back_packets`] has dealt with.
     taken_back: u64,
-    pub(crate) books: Books,
-    pub(crate) tally: Tally,
+    pub(crate) accounts: BudgetAccounts,
+    pub(crate) counters: Counters,
     /// How far `control` knows the chain to be on the disk.
     pub(crate) reported: Head,
-    /// `None` while the hub has no need to look at it.
+    /// `None` while the periodic tick has no need to look at it.
     pub(crate) quiet_ticks: Option<u8>,
     /// Why the last event could not be written.
     pub(crate) last_failure: Option<Refusal>,
@@ -107,7 +107,7 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub(crate) fn new(
         writer: Result<Writer, String>,
-        books: Books,
+        accounts: BudgetAccounts,
         reported: Head,
         policy: Arc<Policy>,
     ) -> Self {
@@ -117,8 +117,8 @@ impl Ledger {
             has_reported_loss: false,
             unrecorded: 0,
             taken_back: 0,
-            books,
-            tally: Tally::default(),
+            accounts,
+            counters: Counters::default(),
             reported,
             quiet_ticks: None,
             last_failure: None,
@@ -169,15 +169,15 @@ impl Ledger {
         if entry.outcome != Outcome::Allow
             && let Ok(refusal) = self.writer()?.last_event()
         {
-            self.books.remember(refusal);
+            self.accounts.remember(refusal);
         }
-        let (tally, kind) = (&mut self.tally, (entry.outcome, entry.reason));
-        match tally.events.iter_mut().find(|(known, _)| *known == kind) {
+        let (counters, kind) = (&mut self.counters, (entry.outcome, entry.reason));
+        match counters.events.iter_mut().find(|(known, _)| *known == kind) {
             Some((_, count)) => *count += 1,
-            None => tally.events.push((kind, 1)),
+            None => counters.events.push((kind, 1)),
         }
-        (tally.bytes_out, tally.bytes_in) =
-            (tally.bytes_out + entry.bytes_out, tally.bytes_in + entry.bytes_in);
+        (counters.bytes_out, counters.bytes_in) =
+            (counters.bytes_out + entry.bytes_out, counters.bytes_in + entry.bytes_in);
         Ok(())
     }
 
@@ -289,13 +289,13 @@ impl Ledger {
     }
 
     fn account(&self, budget: &Budget) -> Account {
-        self.books.accounts.get(&budget.name).copied().unwrap_or_default()
+        self.accounts.accounts.get(&budget.name).copied().unwrap_or_default()
     }
 
     fn keep(&mut self, budget: &Budget, account: Account) {
-        match self.books.accounts.get_mut(&budget.name) {
+        match self.accounts.accounts.get_mut(&budget.name) {
             Some(known) => *known = account,
-            None => drop(self.books.accounts.insert(budget.name.clone(), account)),
+            None => drop(self.accounts.accounts.insert(budget.name.clone(), account)),
         }
     }
 }

@@ -1,63 +1,65 @@
-//! What the four brokers share: the link to `control`, listeners, identity, decide-record-permit, the
-//! one dialler, and TLS. A broker supplies a [`Service`] and calls [`run`].
+//! The runtime and the network code that the four brokers share.
+//!
+//! It has the link to `control`, the listeners, sandboxes' identities, permits, the one dialler, and TLS. A broker
+//! supplies a [`Service`] and calls [`run`].
 
 mod approvals;
-mod caller;
+mod broker_shared;
 mod certificate;
 pub mod claim;
 mod client;
-mod crew;
+mod concurrency_limit;
+mod connection_context;
+mod control_handler;
 mod datagrams;
 mod dial;
-mod farewell;
 mod floods;
+mod handshake;
 mod heartbeat;
 pub mod http;
-mod hub;
 mod ledger;
-mod life;
 pub mod link;
 mod listen;
-mod lobby;
 mod local_users;
 mod names;
-mod orders;
+mod open_streams;
 mod permit;
-mod places;
-mod roster;
+mod process_lookup;
 mod runtime;
-mod sandbox;
-mod seat;
+mod sandbox_entry;
+mod sandbox_state;
+mod sandbox_table;
+mod sandbox_view;
 mod secrets;
 mod service;
+mod shutdown_signal;
 mod splice;
 mod staged;
-mod stakes;
 mod stop_pipe;
-mod strangers;
 mod tasks;
+mod thread_pool;
 mod tls;
 mod token;
-mod witness;
+mod unknown_clients;
 
 pub use approvals::{Granted, USE_EVENT};
 pub use certificate::Identity;
-pub use client::{Client, Origin, Stream};
-pub use crew::Crew;
+pub use client::{Client, ClientHandle, Stream};
+pub use concurrency_limit::LimitGuard;
 pub use dial::pool::{ConnectionPool, PooledConnection};
-pub use dial::{Dialler, Family, Found, HttpConnection, Route, Speaks, upstream_failed};
+pub use dial::{Dialler, Family, Found, HttpConnection, HttpVersion, Route, upstream_failed};
 pub use ledger::Budget;
 pub use names::WildcardNames;
+pub use open_streams::{StreamGuard, tightened};
 pub use outgate_fence::Rejection;
-pub use permit::{Permit, Recorded, Unwritten};
-pub use places::Place;
+pub use permit::{PendingPermit, Permit, Recorded};
+pub use process_lookup::{Process, start_process_lookup};
 pub use runtime::{ControlSource, run};
-pub use sandbox::Sandbox;
+pub use sandbox_view::SandboxView;
 pub use secrets::{Scrubber, Secrets, Vault};
 pub use service::{Context, Datagram, Service};
 pub use splice::{Pipe, Upstream};
 pub use staged::{StagedFile, storage_failed};
-pub use stakes::{Stake, tightened};
+pub use thread_pool::ThreadPool;
 pub use tls::{Certificates, Offer};
 pub use token::{basic_password, is_token, new_token, token_in_path};
-pub use witness::{Process, start_witness};

@@ -1,4 +1,4 @@
-//! Everything that `control` and a broker say to each other.
+//! The messages between `control` and a broker.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -21,7 +21,7 @@ pub const MAX_SILENT_SECONDS: u32 = 5;
 #[derive(Serialize, Deserialize)]
 pub enum ToBroker {
     /// Always first. Its descriptors are the sockets, unless the broker is to bind them itself, and
-    /// then any witness.
+    /// then any socket for process look-ups.
     Snapshot(Box<Snapshot>),
     /// The answer to `Ready`. No client is served before it, so none is served past a stop that is on its way.
     /// Its descriptor, if it has one, is the pipe through which `stop` can reach the broker directly.
@@ -34,9 +34,9 @@ pub enum ToBroker {
     Rotate(Secrets),
     /// A pins file by its digest, for the sandboxes that are opened with it. `None` once they have all gone.
     Pins(String, Option<String>),
-    Open(Box<Admission>),
+    Open(Box<SandboxSpec>),
     /// With the sockets of an attached sandbox. Whoever reaches them is that sandbox.
-    Doors(SandboxId, Vec<Socket>),
+    Listeners(SandboxId, Vec<Socket>),
     /// Its claim has been redeemed from this address, with the secret of this digest.
     Bind(SandboxId, IpAddr, String),
     Switch(SandboxId, String),
@@ -49,7 +49,7 @@ pub enum ToBroker {
     Resume(Vec<SandboxId>),
     /// Cut every stream, and refuse for good, since evidence is lost for this reason.
     Refuse(SandboxId, String),
-    /// Answer with `CutConfirmed`, once the streams that were cut have ended. It waits for no other order.
+    /// Answer with `CutConfirmed`, once the streams that were cut have ended. It waits for no other request.
     ConfirmCut(u64),
     /// Answer with `Confirmed`, once all that came before this is in force.
     Confirm(u64),
@@ -99,14 +99,14 @@ pub struct Snapshot {
     pub folder: Option<PathBuf>,
     /// Whether this broker must make no connection at all.
     pub is_offline: bool,
-    pub has_witness: bool,
+    pub has_process_lookup: bool,
     /// Whether it serves one sandbox on listeners that the machine's other users can reach.
     pub is_for_one_user: bool,
     pub rules: Rules,
     /// Whoever reaches the sockets is this sandbox, unless there are `others`. Then it has no access,
     /// and its trace is where unknown clients are recorded.
-    pub own: Admission,
-    pub others: Option<Vec<Admission>>,
+    pub own: SandboxSpec,
+    pub others: Option<Vec<SandboxSpec>>,
     pub pins: BTreeMap<String, String>,
 }
 
@@ -116,18 +116,18 @@ pub struct Rules {
     pub policy: String,
     pub sockets: Vec<Socket>,
     pub advertise: Listen<Vec<IpAddr>>,
-    pub fetch_doors: FetchDoors,
-    pub outside: Outside,
+    pub fetch_listeners: FetchListeners,
+    pub outside: HostNetworkConfig,
     /// Only those that this broker sends.
     pub secrets: Secrets,
     pub identity: Option<Identity>,
     /// Each profile's pins and advisories. Only the package broker gets them, and only it can read them.
-    pub briefs: Option<Box<RawValue>>,
+    pub package_configs: Option<Box<RawValue>>,
 }
 
 /// One sandbox, as it stands.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Admission {
+pub struct SandboxSpec {
     pub id: SandboxId,
     pub profile: String,
     pub step: Option<String>,
@@ -140,44 +140,46 @@ pub struct Admission {
     pub loss: Option<String>,
     pub signed: Head,
     pub grants: Vec<Grant>,
-    pub particulars: Particulars,
+    pub open_options: OpenOptions,
 }
 
 /// What a sandbox was opened with, on an `up` that serves many.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Particulars {
+pub struct OpenOptions {
     pub addresses: Vec<IpAddr>,
     pub token_sha256: Option<String>,
     /// The digest of its own pins.
     pub pins: Option<String>,
     /// Whether its packages come from the store alone.
     pub is_offline: bool,
-    pub tether: Option<Tether>,
+    pub liveness: Option<Liveness>,
 }
 
-impl Particulars {
+impl OpenOptions {
     pub fn bind(&mut self, address: IpAddr, secret: String) {
-        if let Some(Tether::Claim { secret_sha256, .. }) = &mut self.tether {
+        if let Some(Liveness::Claim { secret_sha256, .. }) = &mut self.liveness {
             (self.addresses, *secret_sha256) = (vec![address], Some(secret));
         }
     }
 }
 
-/// What must keep saying that the sandbox is alive, or else it is closed.
+/// How a sandbox's lease is renewed. Without renewals, the sandbox is closed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Tether {
+pub enum Liveness {
     /// Whoever first shows the token gives the sandbox its address, and is known by a secret from then on.
     Claim { token_sha256: String, secret_sha256: Option<String> },
     /// An `attach`, which holds the sandbox's sockets.
     Attach(Box<Steering>),
 }
 
+/// The sockets and addresses of an attached sandbox. `control.db` stores this as JSON, so its keys can't change.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Steering {
     pub sockets: Listen<Vec<Socket>>,
     pub advertise: Listen<Vec<IpAddr>>,
-    pub fetch_doors: FetchDoors,
+    #[serde(rename = "fetch_doors")]
+    pub fetch_listeners: FetchListeners,
 }
 
 /// An operator's answer, for as long as it holds.
@@ -215,7 +217,7 @@ pub struct Report {
     pub events: Vec<(Outcome, String, u64)>,
     pub bytes_out: u64,
     pub bytes_in: u64,
-    pub unrecorded_strangers: u64,
+    pub unrecorded_unknown_clients: u64,
     pub connections: u64,
     /// What keeps it from serving.
     pub trouble: Option<String>,
@@ -223,7 +225,7 @@ pub struct Report {
 
 /// How clients reach the fetch broker, beyond its advertised addresses.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct FetchDoors {
+pub struct FetchListeners {
     /// Plain TCP carries no name, so each host that has such a rule is steered to addresses of its own.
     pub tcp_hosts: Vec<(String, IpAddr)>,
     /// Of the token that every client must give.
@@ -243,10 +245,28 @@ pub struct HostPorts {
 
 /// The host's view of the network, for the dialler.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Outside {
+pub struct HostNetworkConfig {
     pub nameservers: Vec<SocketAddr>,
     pub hosts: Vec<(String, IpAddr)>,
     /// PEM: the host's roots and the policy's `ca_files`.
     pub roots: String,
     pub own: OwnAddresses,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_attached_sandboxs_lease_is_read_as_control_db_4_stored_it() {
+        let stored = r#"{"attach": {
+            "sockets": {"dns": [{"Udp": "127.0.0.1:53"}], "fetch": [], "packages": [], "upload": []},
+            "advertise": {"dns": ["127.0.0.1"], "fetch": [], "packages": [], "upload": []},
+            "fetch_doors": {"tcp_hosts": [["db.test", "127.0.2.1"]], "token_sha256": null}
+        }}"#;
+        let Liveness::Attach(steering) = serde_json::from_str(stored).unwrap() else {
+            panic!("it is no claim")
+        };
+        assert_eq!(steering.fetch_listeners.tcp_hosts[0].0, "db.test");
+    }
 }

@@ -14,16 +14,16 @@ use parking_lot::{Mutex, RwLock};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixDatagram};
 
-use crate::caller::Caller;
+use crate::concurrency_limit::ConcurrencyLimit;
+use crate::connection_context::ConnectionContext;
 use crate::floods::{Floods, REVIEW_INTERVAL, flooding};
+use crate::handshake::TokenHandshake;
 use crate::ledger::trace_failed;
-use crate::life::{Life, Tenancy};
-use crate::lobby::Lobby;
 use crate::local_users::LocalUsers;
-use crate::places::Places;
-use crate::roster::Roster;
-use crate::seat::Seat;
-use crate::witness::Witness;
+use crate::process_lookup::PeerProcessLookup;
+use crate::sandbox_entry::SandboxEntry;
+use crate::sandbox_state::{SandboxState, Tenancy};
+use crate::sandbox_table::SandboxTable;
 use crate::{Client, Datagram, Service, claim, datagrams};
 
 /// Out of descriptors, most likely. Connections wait in the backlog until some are closed.
@@ -38,55 +38,55 @@ struct Reply {
     bytes: Vec<u8>,
     asked: Vec<u8>,
     peer: SocketAddr,
-    life: Arc<Life>,
+    sandbox_state: Arc<SandboxState>,
 }
 
-type Owner<S> = Option<Arc<Seat<S>>>;
+type Owner<S> = Option<Arc<SandboxEntry<S>>>;
 
-pub(crate) struct Doors<S: Service> {
+pub(crate) struct Listeners<S: Service> {
     /// It is replaced when `control` comes back.
-    roster: RwLock<Arc<Roster<S>>>,
-    witness: Option<Witness>,
+    sandbox_table: RwLock<Arc<SandboxTable<S>>>,
+    process_lookup: Option<PeerProcessLookup>,
     /// Under `up --sandbox`, in a broker that can hold a credential.
     local_users: Option<LocalUsers>,
-    lobby: Lobby,
-    turned_away: Places,
+    handshake: TokenHandshake,
+    turned_away: ConcurrencyLimit,
     bound: Mutex<Vec<Socket>>,
     datagram_sockets: Mutex<Vec<(std::net::UdpSocket, Socket)>>,
 }
 
-impl<S: Service> Doors<S> {
+impl<S: Service> Listeners<S> {
     pub(crate) fn new(
-        roster: Arc<Roster<S>>,
-        witness: Option<Witness>,
+        sandbox_table: Arc<SandboxTable<S>>,
+        process_lookup: Option<PeerProcessLookup>,
         local_users: Option<LocalUsers>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            roster: RwLock::new(roster),
-            witness,
+            sandbox_table: RwLock::new(sandbox_table),
+            process_lookup,
             local_users,
-            lobby: Lobby::default(),
-            turned_away: Places::default(),
+            handshake: TokenHandshake::default(),
+            turned_away: ConcurrencyLimit::default(),
             bound: Mutex::default(),
             datagram_sockets: Mutex::default(),
         })
     }
 
-    pub(crate) fn roster(&self) -> Arc<Roster<S>> {
-        self.roster.read().clone()
+    pub(crate) fn sandbox_table(&self) -> Arc<SandboxTable<S>> {
+        self.sandbox_table.read().clone()
     }
 
     /// The same, once `control` has said that clients may be served.
-    async fn serving_roster(&self) -> Arc<Roster<S>> {
-        let roster = self.roster();
-        if !roster.hub.started.is_cancelled() {
-            Box::pin(roster.hub.started.cancelled()).await;
+    async fn serving_sandbox_table(&self) -> Arc<SandboxTable<S>> {
+        let sandbox_table = self.sandbox_table();
+        if !sandbox_table.broker_shared.started.is_cancelled() {
+            Box::pin(sandbox_table.broker_shared.started.cancelled()).await;
         }
-        roster
+        sandbox_table
     }
 
-    pub(crate) fn replace(&self, roster: Arc<Roster<S>>) {
-        *self.roster.write() = roster;
+    pub(crate) fn replace(&self, sandbox_table: Arc<SandboxTable<S>>) {
+        *self.sandbox_table.write() = sandbox_table;
     }
 
     pub(crate) fn bound(&self) -> Vec<Socket> {
@@ -109,15 +109,15 @@ impl<S: Service> Doors<S> {
     /// For as long as that sandbox is open.
     pub(crate) fn open_for(
         self: &Arc<Self>,
-        seat: &Arc<Seat<S>>,
+        sandbox_entry: &Arc<SandboxEntry<S>>,
         kinds: Vec<Socket>,
         sockets: Vec<OwnedFd>,
     ) -> io::Result<()> {
         for (kind, socket) in kinds.into_iter().zip(sockets) {
-            tokio::spawn(seat.gone.clone().run_until_cancelled_owned(self.clone().serve(
+            tokio::spawn(sandbox_entry.gone.clone().run_until_cancelled_owned(self.clone().serve(
                 kind,
                 socket,
-                Some(seat.clone()),
+                Some(sandbox_entry.clone()),
             )?));
         }
         Ok(())
@@ -180,25 +180,29 @@ impl<S: Service> Doors<S> {
         visitor: Option<Box<TcpStream>>,
         owner: Owner<S>,
     ) -> Option<()> {
-        let roster = self.serving_roster().await;
+        let sandbox_table = self.serving_sandbox_table().await;
         let address = peer.ip().to_canonical();
-        let (mut seat, mut client) = (owner.unwrap_or_else(|| roster.at(address)), Client::new(stream).ok()?);
+        let (mut sandbox_entry, mut client) =
+            (owner.unwrap_or_else(|| sandbox_table.at(address)), Client::new(stream).ok()?);
         client.visitor = visitor;
-        if seat.kind == Tenancy::Strangers && S::ROLE != Role::DnsResolver {
+        if sandbox_entry.kind == Tenancy::UnknownClients && S::ROLE != Role::DnsResolver {
             client.origin().hold(self.turned_away.take(MAX_TURNED_AWAY));
             // Boxed, so that a connection that needs none of this keeps no room for it.
-            (seat, client) = Box::pin(self.lobby.identify(&roster, client, address)).await?;
+            (sandbox_entry, client) =
+                Box::pin(self.handshake.identify(&sandbox_table, client, address)).await?;
         }
-        let service = match roster.service(&seat) {
+        let service = match sandbox_table.service(&sandbox_entry) {
             Ok(service) => service,
             Err(error) => return Box::pin(self.turn_away(client, &trace_failed(error))).await,
         };
         let (sandbox, origin) = (service.sandbox().clone(), client.origin());
         let slot = sandbox.connection_slot();
-        let witness = self.witness.as_ref().filter(|_| slot.is_ok());
-        let process = witness.and_then(|witness| witness.ask((Socket::Tcp(peer), client.local_address())));
+        let process_lookup = self.process_lookup.as_ref().filter(|_| slot.is_ok());
+        let process = process_lookup
+            .and_then(|process_lookup| process_lookup.ask((Socket::Tcp(peer), client.local_address())));
         // A connection that comes after a withdrawal is served, so that it can be told why it is refused.
-        let caller = Caller::new(address, process, Some(origin.clone()), &sandbox.life.cut());
+        let caller =
+            ConnectionContext::new(address, process, Some(origin.clone()), &sandbox.sandbox_state.cut());
         let from = SocketAddr::new(address, peer.port());
         if let Some(user) =
             self.local_users.as_ref().and_then(|users| users.other_user(from, client.local_address()))
@@ -214,10 +218,10 @@ impl<S: Service> Doors<S> {
         }
         let serve = async {
             if S::ROLE == claim::ROLE
-                && seat.kind == Tenancy::OneOfMany
+                && sandbox_entry.kind == Tenancy::OneOfMany
                 && client.first_byte(&sandbox).await? == claim::CLAIM_MARK
             {
-                return Box::pin(claim::answer(&roster, &sandbox, client, address)).await;
+                return Box::pin(claim::answer(&sandbox_table, &sandbox, client, address)).await;
             }
             tokio::select! {
                 biased;
@@ -241,11 +245,12 @@ impl<S: Service> Doors<S> {
     /// With no task unless a packet goes upstream: a flood waits in the kernel's bounded queue.
     async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>, local: Socket, owner: Owner<S>) {
         let (mut packet, mut replies) = (vec![0; MAX_DATAGRAM], Vec::new());
-        let is_shared = owner.is_none() && matches!(local, Socket::Udp(_)) && self.roster().serves_many();
+        let is_shared =
+            owner.is_none() && matches!(local, Socket::Udp(_)) && self.sandbox_table().serves_many();
         let mut floods = is_shared.then(|| Floods::new(socket.as_fd()));
         loop {
             if let Some(floods) = floods.as_mut().filter(|floods| floods.needs_review()) {
-                floods.review(socket.as_fd(), |address| self.roster().at(address).id.clone());
+                floods.review(socket.as_fd(), |address| self.sandbox_table().at(address).id.clone());
                 if tokio::time::timeout(REVIEW_INTERVAL, socket.readable()).await.is_err() {
                     continue;
                 }
@@ -253,15 +258,15 @@ impl<S: Service> Doors<S> {
             if socket.readable().await.is_err() {
                 return;
             }
-            self.serving_roster().await;
+            self.serving_sandbox_table().await;
             self.take_packets((&socket, local), &owner, &mut floods, &mut packet, &mut replies);
-            let recorded = replies.drain(..).filter_map(|Reply { bytes, asked, peer, life }| {
+            let recorded = replies.drain(..).filter_map(|Reply { bytes, asked, peer, sandbox_state }| {
                 // The first of a sandbox's writes the events of them all. After a failure none waits, so asking
                 // again gets the refusal.
-                if life.catch_up_on_packets().is_ok() {
+                if sandbox_state.catch_up_on_packets().is_ok() {
                     return Some((bytes, peer));
                 }
-                match self.answer((&self.roster(), &owner), &asked, (peer, local))? {
+                match self.answer((&self.sandbox_table(), &owner), &asked, (peer, local))? {
                     (Datagram::Now(again), ..) => Some((again?, peer)),
                     _ => None,
                 }
@@ -280,23 +285,23 @@ impl<S: Service> Doors<S> {
         packet: &mut [u8],
         replies: &mut Vec<Reply>,
     ) {
-        let roster = self.roster.read();
+        let sandbox_table = self.sandbox_table.read();
         for _ in 0..PACKETS_AT_ONCE {
             let Ok((length, peer)) = socket.try_recv_from(packet) else {
                 return floods.iter_mut().for_each(Floods::note_empty_queue);
             };
             let sender = peer.ip().to_canonical();
             if floods.as_mut().is_some_and(|floods| {
-                floods.note_packet(socket.as_fd(), sender, || roster.at(sender).id.clone())
-            }) && let Ok(service) = roster.service(&roster.at(sender))
+                floods.note_packet(socket.as_fd(), sender, || sandbox_table.at(sender).id.clone())
+            }) && let Ok(service) = sandbox_table.service(&sandbox_table.at(sender))
             {
                 service
                     .sandbox()
                     .refuse(Entry::new("dns.flood", "").with("client", sender.to_string()), flooding());
             }
-            match self.answer((&roster, owner), &packet[..length], (peer, local)) {
-                Some((Datagram::Now(Some(bytes)), _, life)) => {
-                    replies.push(Reply { bytes, asked: packet[..length].to_vec(), peer, life })
+            match self.answer((&sandbox_table, owner), &packet[..length], (peer, local)) {
+                Some((Datagram::Now(Some(bytes)), _, sandbox_state)) => {
+                    replies.push(Reply { bytes, asked: packet[..length].to_vec(), peer, sandbox_state })
                 }
                 Some((Datagram::Later(reply), caller, _)) => {
                     let socket = socket.clone();
@@ -311,31 +316,34 @@ impl<S: Service> Doors<S> {
 
     fn answer(
         &self,
-        (roster, owner): (&Roster<S>, &Owner<S>),
+        (sandbox_table, owner): (&SandboxTable<S>, &Owner<S>),
         packet: &[u8],
         (peer, local): (SocketAddr, Socket),
-    ) -> Option<(Datagram, Caller, Arc<Life>)> {
+    ) -> Option<(Datagram, ConnectionContext, Arc<SandboxState>)> {
         let address = peer.ip().to_canonical();
-        let service = roster.service(&owner.clone().unwrap_or_else(|| roster.at(address))).ok()?;
+        let service =
+            sandbox_table.service(&owner.clone().unwrap_or_else(|| sandbox_table.at(address))).ok()?;
         if let Socket::Rejections(kind) = local {
             service.note_rejection(kind.read(packet, address)?);
             return None;
         }
-        let process =
-            self.witness.as_ref().and_then(|witness| witness.ask((Socket::Udp(peer), local.address()?)));
-        let life = service.sandbox().life.clone();
-        let caller = Caller::new(address, process, None, &life.cut());
-        Some((caller.attend_now(|| service.answer_datagram(packet)), caller, life))
+        let process = self
+            .process_lookup
+            .as_ref()
+            .and_then(|process_lookup| process_lookup.ask((Socket::Udp(peer), local.address()?)));
+        let sandbox_state = service.sandbox().sandbox_state.clone();
+        let caller = ConnectionContext::new(address, process, None, &sandbox_state.cut());
+        Some((caller.attend_now(|| service.answer_datagram(packet)), caller, sandbox_state))
     }
 
     /// Records the packets that sandboxes sent in their last moment, without waiting for an answer.
     pub(crate) fn drain(&self) {
         const MAX_QUEUED: usize = 10_000;
-        let (roster, mut packet) = (self.roster.write(), vec![0; MAX_DATAGRAM]);
+        let (sandbox_table, mut packet) = (self.sandbox_table.write(), vec![0; MAX_DATAGRAM]);
         for (socket, local) in self.datagram_sockets.lock().iter() {
             for _ in 0..MAX_QUEUED {
                 let Ok((length, peer)) = socket.recv_from(&mut packet) else { break };
-                self.answer((&roster, &None), &packet[..length], (peer, *local));
+                self.answer((&sandbox_table, &None), &packet[..length], (peer, *local));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The names that wildcards have let through. A look-up carries its name out, so they are counted.
+//! Counts the distinct names that wildcard rules have let through, since a look-up carries its name out.
 
 use std::collections::HashSet;
 

@@ -1,4 +1,4 @@
-//! Proof that a decision is in the trace, and the meter for what follows from it.
+//! The permit: proof that a decision is in the trace. It also meters the bytes that follow from that decision.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::ledger::refused;
-use crate::life::Life;
-use crate::{Budget, Granted, Stake};
+use crate::sandbox_state::SandboxState;
+use crate::{Budget, Granted, StreamGuard};
 
 /// What the dialler asks for before it sends a packet.
 pub struct Recorded(());
@@ -26,7 +26,7 @@ impl Recorded {
 
 /// The end is recorded on drop, because hyper drops a handler mid-await when its client goes.
 pub struct Permit {
-    life: Arc<Life>,
+    sandbox_state: Arc<SandboxState>,
     recorded: Recorded,
     budget: Option<Budget>,
     /// The end event as far as it is known at the start.
@@ -36,20 +36,20 @@ pub struct Permit {
     bytes_in: AtomicU64,
     progress: Mutex<Progress>,
     /// These go only once the end has been recorded, which is what `control` waits for.
-    stake: Stake,
-    grants: Mutex<Vec<Stake>>,
+    stream_guard: StreamGuard,
+    grants: Mutex<Vec<StreamGuard>>,
 }
 
 /// A permit whose decision the kernel may not have yet. Nothing can be done with it until it has.
-pub struct Unwritten {
+pub struct PendingPermit {
     permit: Arc<Permit>,
     /// The number of a line that is not before its decision's, if that was left to wait.
     waits_for: Option<u64>,
 }
 
-impl Unwritten {
+impl PendingPermit {
     pub(crate) fn new(permit: Permit, when: When) -> Self {
-        let last_seq = || permit.life.ledger().writer.as_ref().map_or(u64::MAX, Writer::last_seq);
+        let last_seq = || permit.sandbox_state.ledger().writer.as_ref().map_or(u64::MAX, Writer::last_seq);
         Self { waits_for: (when == When::Soon).then(last_seq), permit: Arc::new(permit) }
     }
 
@@ -58,7 +58,7 @@ impl Unwritten {
         if let Some(seq) = waits_for {
             // The other requests that have arrived are judged meanwhile.
             tokio::task::yield_now().await;
-            permit.life.catch_up_to(seq).map_err(|refusal| permit.fail(refusal))?;
+            permit.sandbox_state.catch_up_to(seq).map_err(|refusal| permit.fail(refusal))?;
             permit.check_upheld()?;
         }
         Ok(permit)
@@ -75,11 +75,16 @@ struct Progress {
 }
 
 impl Permit {
-    pub(crate) fn new(life: Arc<Life>, end: Entry, charge: Option<(Budget, u64)>, stake: Stake) -> Self {
+    pub(crate) fn new(
+        sandbox_state: Arc<SandboxState>,
+        end: Entry,
+        charge: Option<(Budget, u64)>,
+        stream_guard: StreamGuard,
+    ) -> Self {
         let (budget, charged) = charge.unzip();
         Self {
-            life,
-            stake,
+            sandbox_state,
+            stream_guard,
             grants: Mutex::default(),
             recorded: Recorded(()),
             budget,
@@ -100,7 +105,7 @@ impl Permit {
     /// It is cut if the grant is revoked or expires.
     pub fn rest_on(&self, granted: Granted) {
         self.note("grant", granted.id);
-        self.grants.lock().push(granted.stake);
+        self.grants.lock().push(granted.stream_guard);
     }
 
     pub fn grant(&self) -> Option<String> {
@@ -109,12 +114,15 @@ impl Permit {
 
     pub fn reached(&self, address: SocketAddr) {
         self.note("address", address.to_string());
-        _ = self.stake.staked.address.set(address.ip());
+        _ = self.stream_guard.open_stream.address.set(address.ip());
     }
 
     /// For long work that the cut of a connection would not end.
     pub fn check_upheld(&self) -> Result<(), Refusal> {
-        self.life.withdrawal().or_else(|| self.stake.staked.caller.cause()).map_or(Ok(()), Err)
+        self.sandbox_state
+            .withdrawal()
+            .or_else(|| self.stream_guard.open_stream.caller.cause())
+            .map_or(Ok(()), Err)
     }
 
     pub fn recorded(&self) -> &Recorded {
@@ -125,7 +133,7 @@ impl Permit {
     pub fn spend(&self, bytes: u64) -> Result<(), Refusal> {
         if let Some(budget) = &self.budget {
             let lease = || Entry { event: "budget.lease", ..self.end.clone() };
-            let spent = self.life.ledger().spend(budget, bytes, lease);
+            let spent = self.sandbox_state.ledger().spend(budget, bytes, lease);
             spent.map_err(|refusal| self.fail(refusal))?;
         }
         self.bytes_out.fetch_add(bytes, Relaxed);
@@ -144,7 +152,7 @@ impl Permit {
     /// Records an event that belongs to this request, and can't wait for its end.
     pub fn record(&self, event: &'static str, key: &'static str, value: Value) -> Result<(), Refusal> {
         let entry = Entry { event, ..self.end.clone() }.with(key, value);
-        self.life.record(entry).map(drop).map_err(|refusal| self.fail(refusal))
+        self.sandbox_state.record(entry).map(drop).map_err(|refusal| self.fail(refusal))
     }
 
     pub fn succeed(&self, reason: &'static str) {
@@ -159,7 +167,7 @@ impl Permit {
         {
             return refusal;
         }
-        self.life.heed_tripwire(&refusal);
+        self.sandbox_state.heed_tripwire(&refusal);
         let mut progress = self.progress.lock();
         if let Some(Err(first)) = &progress.result {
             return first.clone();
@@ -201,10 +209,10 @@ impl Permit {
         };
         // An operator who withdrew it is waiting, and a failure may be a tripwire.
         let may_wait = when == When::Soon && end.outcome == Outcome::Allow && self.check_upheld().is_ok();
-        let mut ledger = self.life.ledger();
+        let mut ledger = self.sandbox_state.ledger();
         let has_company = self.budget.as_ref().is_some_and(|budget| ledger.close_stream(budget, &mut end));
         let recorded = match may_wait && has_company {
-            true => self.life.record_end_soon(&mut ledger, &mut end),
+            true => self.sandbox_state.record_end_soon(&mut ledger, &mut end),
             false => ledger.record_past_cap(&mut end, When::Now),
         };
         if let Err(failure) = &recorded {

@@ -1,4 +1,5 @@
-//! A broker's process: take `control`'s snapshot, confine itself, serve, and start over when `control` does.
+//! The main loop of a broker's process. It takes `control`'s snapshot, confines itself, serves, and starts over
+//! when `control` does.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -10,14 +11,14 @@ use std::sync::mpsc::{self, Receiver};
 use outgate_fence::{Channel, Confinement, Needs};
 use outgate_trace::{Evidence, Role};
 
-use crate::farewell::Farewell;
-use crate::hub::Hub;
+use crate::broker_shared::BrokerShared;
+use crate::control_handler::ControlHandler;
 use crate::link::{FromBroker, Snapshot, ToBroker};
-use crate::listen::Doors;
+use crate::listen::Listeners;
 use crate::local_users::LocalUsers;
-use crate::orders::Attendant;
-use crate::roster::Roster;
-use crate::witness::Witness;
+use crate::process_lookup::PeerProcessLookup;
+use crate::sandbox_table::SandboxTable;
+use crate::shutdown_signal::ShutdownSignal;
 use crate::{Service, Vault};
 
 const MAX_THREADS: usize = 4;
@@ -32,17 +33,18 @@ pub enum ControlSource {
 }
 
 pub fn run<S: Service>(source: ControlSource) -> io::Result<()> {
-    let farewell = matches!(source, ControlSource::Socket(_)).then(Farewell::prepare).transpose()?;
+    let shutdown_signal =
+        matches!(source, ControlSource::Socket(_)).then(ShutdownSignal::prepare).transpose()?;
     let (mut link, listener) = match source {
         ControlSource::Parent(link) => (link, None),
         ControlSource::Socket(listener) => (listener.accept()?.0.into(), Some(listener)),
     };
     let (broker, mut news) = Broker::<S>::start(&link).inspect_err(|error| report_failure(&link, error))?;
-    let is_alone = farewell.map(Farewell::watch).transpose()?.unwrap_or_default();
+    let is_alone = shutdown_signal.map(ShutdownSignal::watch).transpose()?.unwrap_or_default();
     loop {
         let inside = broker.runtime.enter();
         is_alone.store(false, Relaxed);
-        Attendant::new(&broker.doors).attend(&link, broker.confinement.clone(), news);
+        ControlHandler::new(&broker.listeners).attend(&link, broker.confinement.clone(), news);
         is_alone.store(true, Relaxed);
         let Some(listener) = &listener else { break };
         (link, news) = loop {
@@ -65,7 +67,7 @@ fn report_failure(link: &Channel, error: &io::Error) {
 
 struct Broker<S: Service> {
     runtime: tokio::runtime::Runtime,
-    doors: Arc<Doors<S>>,
+    listeners: Arc<Listeners<S>>,
     confinement: Confinement,
     /// Its confinement was made for this, and can't be changed.
     is_offline: bool,
@@ -74,7 +76,8 @@ struct Broker<S: Service> {
 impl<S: Service> Broker<S> {
     fn start(link: &Channel) -> io::Result<(Self, Receiver<FromBroker>)> {
         let (snapshot, mut sockets) = receive_snapshot(link)?;
-        let witness = sockets.pop_if(|_| snapshot.has_witness).map(Witness::new).transpose()?;
+        let process_lookup =
+            sockets.pop_if(|_| snapshot.has_process_lookup).map(PeerProcessLookup::new).transpose()?;
         // A broker that binds its own sockets is a sidecar, whose sandbox is another user by design.
         let tells_users = snapshot.is_for_one_user
             && !sockets.is_empty()
@@ -102,26 +105,26 @@ impl<S: Service> Broker<S> {
             .enable_all()
             .build()?;
         let inside = runtime.enter();
-        let (roster, news) = open(snapshot, Arc::default())?;
-        let doors = Doors::new(roster, witness, local_users);
-        doors.open(bound, sockets)?;
+        let (sandbox_table, news) = open(snapshot, Arc::default())?;
+        let listeners = Listeners::new(sandbox_table, process_lookup, local_users);
+        listeners.open(bound, sockets)?;
         drop(inside);
-        Ok((Self { runtime, doors, confinement, is_offline }, news))
+        Ok((Self { runtime, listeners, confinement, is_offline }, news))
     }
 
     /// Starts over from the trace, under the snapshot of a `control` that has come back.
     fn resume(&self, link: &Channel) -> io::Result<Receiver<FromBroker>> {
         let (snapshot, _) = receive_snapshot(link)?;
-        if snapshot.rules.sockets != self.doors.bound() {
+        if snapshot.rules.sockets != self.listeners.bound() {
             return Err(io::Error::other("[listen] has changed; restart this broker"));
         }
         if snapshot.is_offline != self.is_offline {
             return Err(io::Error::other("the offline setting or dns.mode has changed; restart this broker"));
         }
-        let old = self.doors.roster();
-        crate::orders::retire(&old);
-        let (roster, news) = open(snapshot, old.vault.clone())?;
-        self.doors.replace(roster);
+        let old = self.listeners.sandbox_table();
+        crate::control_handler::retire(&old);
+        let (sandbox_table, news) = open(snapshot, old.vault.clone())?;
+        self.listeners.replace(sandbox_table);
         Ok(news)
     }
 }
@@ -136,8 +139,8 @@ fn receive_snapshot(link: &Channel) -> io::Result<(Snapshot, Vec<OwnedFd>)> {
 fn open<S: Service>(
     snapshot: Snapshot,
     vault: Arc<Vault>,
-) -> io::Result<(Arc<Roster<S>>, Receiver<FromBroker>)> {
+) -> io::Result<(Arc<SandboxTable<S>>, Receiver<FromBroker>)> {
     let (outbox, news) = mpsc::channel();
-    let hub = Arc::new(Hub::new(S::ROLE, Evidence::new(&snapshot.state), outbox)?);
-    Ok((Roster::open(snapshot, hub, vault)?, news))
+    let broker_shared = Arc::new(BrokerShared::new(S::ROLE, Evidence::new(&snapshot.state), outbox)?);
+    Ok((SandboxTable::open(snapshot, broker_shared, vault)?, news))
 }

@@ -1,4 +1,4 @@
-//! What a broker supplies, and what it is given.
+//! The trait that each broker implements, and the context that the runtime gives it.
 
 use std::any::Any;
 use std::io;
@@ -11,8 +11,8 @@ use outgate_policy::Listen;
 use outgate_trace::{Event, Role};
 use serde::de::DeserializeOwned;
 
-use crate::link::FetchDoors;
-use crate::{Certificates, Client, Dialler, Rejection, Sandbox, Vault};
+use crate::link::FetchListeners;
+use crate::{Certificates, Client, Dialler, Rejection, SandboxView, Vault};
 
 /// One broker's work for one sandbox, under one profile of one policy.
 pub trait Service: Send + Sync + Sized + 'static {
@@ -32,7 +32,7 @@ pub trait Service: Send + Sync + Sized + 'static {
     /// Its successor after a switch or a reload, which goes on with all that the sandbox has used up.
     fn renew(&self, context: Context, stock: &Self::Stock) -> io::Result<Self>;
 
-    fn sandbox(&self) -> &Arc<Sandbox>;
+    fn sandbox(&self) -> &Arc<SandboxView>;
 
     /// The sandbox has gone quiet, so drop what can be had again.
     fn rest(&self) {}
@@ -48,7 +48,8 @@ pub trait Service: Send + Sync + Sized + 'static {
 
     /// A connection outlives a switch, so each of its requests goes to this.
     fn latest(self: &Arc<Self>) -> Arc<Self> {
-        let latest = self.sandbox().life.latest().map(|service| service as Arc<dyn Any + Send + Sync>);
+        let latest =
+            self.sandbox().sandbox_state.latest().map(|service| service as Arc<dyn Any + Send + Sync>);
         latest.and_then(|service| service.downcast().ok()).unwrap_or_else(|| self.clone())
     }
 }
@@ -60,12 +61,12 @@ pub enum Datagram {
 }
 
 pub struct Context {
-    pub sandbox: Arc<Sandbox>,
+    pub sandbox: Arc<SandboxView>,
     pub dialler: Dialler,
     pub certificates: Arc<Certificates>,
     pub vault: Arc<Vault>,
     pub advertise: Listen<Vec<IpAddr>>,
-    pub fetch_doors: FetchDoors,
+    pub fetch_listeners: FetchListeners,
     pub folder: Option<PathBuf>,
     /// The digest and text of the pins that the sandbox was opened with.
     pub own_pins: Option<(String, Arc<str>)>,

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::dial::Abortable;
-use crate::{Origin, Place, Stream};
+use crate::{ClientHandle, LimitGuard, Stream};
 
 const PIPE_BYTES: usize = 1 << 20;
 /// The kernel counts pipes against the user. Further downloads are copied.
@@ -39,18 +39,27 @@ impl Upstream {
 
 pub struct Pipe<'a> {
     upstream: &'a Upstream,
-    client: &'a Origin,
+    client: &'a ClientHandle,
     ends: (OwnedFd, OwnedFd),
-    _places: (Place, Place),
+    _concurrency_limit: (LimitGuard, LimitGuard),
 }
 
 impl<'a> Pipe<'a> {
     /// `None` where a byte is changed on the way, or there is no large pipe to spare.
-    pub fn between(upstream: &'a Upstream, client: &'a Origin) -> Option<Self> {
-        let life = upstream.if_bare(|bare| bare.life.clone()).filter(|_| !client.has_own_tls())?;
-        let _places = (life.pipes.take(MAX_PIPES_OF_A_SANDBOX)?, life.hub.pipes.take(MAX_PIPES)?);
+    pub fn between(upstream: &'a Upstream, client: &'a ClientHandle) -> Option<Self> {
+        let sandbox_state =
+            upstream.if_bare(|bare| bare.sandbox_state.clone()).filter(|_| !client.has_own_tls())?;
+        let _concurrency_limit = (
+            sandbox_state.pipes.take(MAX_PIPES_OF_A_SANDBOX)?,
+            sandbox_state.broker_shared.pipes.take(MAX_PIPES)?,
+        );
         let ends = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
-        fcntl_setpipe_size(&ends.1, PIPE_BYTES).ok().map(|_| Self { upstream, client, ends, _places })
+        fcntl_setpipe_size(&ends.1, PIPE_BYTES).ok().map(|_| Self {
+            upstream,
+            client,
+            ends,
+            _concurrency_limit,
+        })
     }
 
     /// Only while it is empty. After 0, an ordinary read must go on: splice stops at TCP's urgent mark

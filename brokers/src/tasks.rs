@@ -1,8 +1,8 @@
-//! Where hyper spawns a connection's tasks, so that none outlives the connection's owner.
+//! An executor for hyper whose tasks end with the connection's owner.
 
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::caller::Caller;
+use crate::connection_context::ConnectionContext;
 
 #[derive(Clone)]
 pub(crate) struct Tasks(CancellationToken);
@@ -18,6 +18,6 @@ impl Tasks {
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks {
     fn execute(&self, task: F) {
         let task = self.0.clone().run_until_cancelled_owned(task);
-        tokio::spawn(Caller::current().unwrap_or_default().lend(task));
+        tokio::spawn(ConnectionContext::current().unwrap_or_default().lend(task));
     }
 }

@@ -1,4 +1,4 @@
-//! Ends a sandbox's TLS with the certificate that `control` gave this broker.
+//! Terminates a sandbox's TLS with the certificate that `control` gave this broker.
 
 use std::collections::HashMap;
 use std::io;
@@ -8,7 +8,7 @@ use outgate_policy::{Host, Reason, Refusal};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 
-use crate::{Client, Identity, Sandbox};
+use crate::{Client, Identity, SandboxView};
 
 /// The sandbox chooses the names, so the cache is emptied when it reaches this size.
 const MAX_CACHED: usize = 1024;
@@ -57,7 +57,7 @@ impl Certificates {
     /// A failed handshake is recorded.
     pub async fn accept(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &SandboxView,
         client: Client,
         mint_for: Option<&Host>,
         offer: Offer,
@@ -105,7 +105,7 @@ impl Certificates {
 }
 
 /// For a client that gave up its handshake. Only an inspected tunnel is offered HTTP/2 first.
-fn remedy(sandbox: &Sandbox, host: Option<&Host>, offer: Offer) -> String {
+fn remedy(sandbox: &SandboxView, host: Option<&Host>, offer: Offer) -> String {
     match host.filter(|_| offer == Offer::Http2First) {
         Some(host) => sandbox.profile.remedy_for_distrust(host),
         None => "have the client trust Outgate's CA; `outgate env` prints the variables".to_owned(),

@@ -1,4 +1,4 @@
-//! A sandbox's token, and the places where clients can put one.
+//! Makes a sandbox's token, and finds it in the parts of a request where clients can put one.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;

@@ -8,7 +8,7 @@ use outgate_policy::{Fault, Reason, is_quiet, without_service_labels};
 use outgate_trace::{Event, Outcome, Role};
 use serde::Serialize;
 
-use crate::registry::time_of;
+use crate::database::time_of;
 
 /// A resolver asks for each record type of a name within this, also where it asks one after the other.
 const ONE_LOOKUP: Duration = Duration::from_secs(1);

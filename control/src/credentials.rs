@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use outgate_brokers::Secrets;
-use outgate_policy::{Credential, Outlet, Place, Policy, Profile, SecretSource, decode_text};
+use outgate_policy::{
+    Credential, DestinationKind, Policy, Profile, ReleaseDestination, SecretSource, decode_text,
+};
 use outgate_trace::{Entry, Outcome, Role};
 use parking_lot::Mutex;
 
@@ -27,8 +29,10 @@ pub fn credentials_of<'a>(role: Role, policy: &'a Policy, profile: &'a Profile) 
         Role::PkgBroker => profile.registry_credentials().chain(for_parent).collect(),
         Role::Control => {
             let mut all = Role::BROKERS.map(|broker| credentials_of(broker, policy, profile)).concat();
-            let outlets = profile.upload.iter().flat_map(|uploads| uploads.auto_releases());
-            all.extend(outlets.flat_map(|outlet| credentials_of_outlet(policy, outlet)));
+            let release_destinations = profile.upload.iter().flat_map(|uploads| uploads.auto_releases());
+            all.extend(release_destinations.flat_map(|release_destination| {
+                credentials_of_release_destination(policy, release_destination)
+            }));
             let recipients = policy.approvals.webhook.iter().chain(&policy.collector);
             all.extend(recipients.flat_map(|recipient| &recipient.credential));
             all.sort_by_key(|credential| &credential.name);
@@ -48,9 +52,12 @@ pub fn credentials_of_all<'a>(role: Role, policy: &'a Policy, profiles: &[String
     all
 }
 
-/// Those that a release to `outlet` takes. No broker is given them.
-pub fn credentials_of_outlet<'a>(policy: &'a Policy, outlet: &'a Outlet) -> Vec<&'a Credential> {
-    let Place::Bucket(bucket) = &outlet.place else { return Vec::new() };
+/// Those that a release to `release_destination` takes. No broker is given them.
+pub fn credentials_of_release_destination<'a>(
+    policy: &'a Policy,
+    release_destination: &'a ReleaseDestination,
+) -> Vec<&'a Credential> {
+    let DestinationKind::Bucket(bucket) = &release_destination.place else { return Vec::new() };
     let parent = bucket.servers().into_iter().find_map(|server| policy.upstream.parent_for(server));
     bucket
         .login

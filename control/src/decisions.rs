@@ -1,4 +1,5 @@
-//! What is decided about a sandbox outside its trace: scans, releases, late answers and accepted changes.
+//! The signed log of decisions that are made outside a sandbox's trace: scans, releases, late answers and accepted
+//! changes.
 //!
 //! Each is a line of a signed chain. No signature can show that a chain's last lines were removed, so the
 //! database keeps each line's digest too. Those rows can make a verification fail, and never make it pass.
@@ -15,7 +16,7 @@ use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use crate::state::private_folder;
-use crate::{Approval, BadInput, Decider, Registry, State, keys};
+use crate::{Actor, Approval, BadInput, Database, State, keys};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "kebab-case")]
@@ -72,7 +73,7 @@ pub struct About {
     /// As it was at that moment.
     pub verdict: Option<String>,
     #[serde(flatten)]
-    pub by: Decider,
+    pub by: Actor,
 }
 
 /// Reads and extends one sandbox's chain of decisions.
@@ -92,9 +93,9 @@ pub(crate) struct WriteLock {
 }
 
 impl DecisionLog {
-    pub fn open(registry: &Registry, id: &SandboxId) -> Result<Self> {
-        let state = registry.state.clone();
-        let record = registry.find(id)?;
+    pub fn open(database: &Database, id: &SandboxId) -> Result<Self> {
+        let state = database.state.clone();
+        let record = database.find(id)?;
         let public = match &record {
             Some(record) => record.public_key.parse().ok(),
             None => keys::own_public_key(&state),
@@ -134,9 +135,9 @@ impl DecisionLog {
     }
 
     /// All of them, once it is known that none has been removed.
-    pub(crate) fn read_whole(mut self, registry: &Registry) -> Result<Vec<Decided<SignedDecision>>> {
+    pub(crate) fn read_whole(mut self, database: &Database) -> Result<Vec<Decided<SignedDecision>>> {
         let Some((_, chain)) = &mut self.chain else { return Ok(Vec::new()) };
-        registry.read_decisions(&self.id, chain)?.map_err(|problem| altered(&self.id, &problem))
+        database.read_decisions(&self.id, chain)?.map_err(|problem| altered(&self.id, &problem))
     }
 
     pub(crate) fn lock(&self) -> Result<WriteLock> {
@@ -160,7 +161,7 @@ impl DecisionLog {
     /// Returns the line's number once it is on the disk. The chain must have been read since the lock was taken.
     pub(crate) fn append(
         &mut self,
-        registry: &Registry,
+        database: &Database,
         _: &WriteLock,
         what: &SignedDecision,
     ) -> Result<u64> {
@@ -168,22 +169,22 @@ impl DecisionLog {
         let (_, chain) = self.chain.as_ref().context("the sandbox's public key is not known")?;
         // Going on from a chain that was cut would sign the cut.
         let last = chain.head().seq;
-        let anchors = registry.anchors(&self.id, last)?;
+        let anchors = database.anchors(&self.id, last)?;
         check_anchors(chain, &anchors, &anchors, last, &self.state.database())
             .map_err(|problem| altered(&self.id, &problem))?;
         let next = chain.sign(what, &key)?;
-        registry.durably(|| registry.set_anchor(&self.id, &next.head, false))?;
+        database.durably(|| database.set_anchor(&self.id, &next.head, false))?;
         chain.append(&next)?;
         // The line stands even if this fails, and a row that is pending vouches for it too.
-        _ = registry.set_anchor(&self.id, &next.head, true);
+        _ = database.set_anchor(&self.id, &next.head, true);
         Ok(next.head.seq)
     }
 
     /// For a decision that depends on no other.
-    pub fn record(&mut self, registry: &Registry, what: &SignedDecision) -> Result<()> {
+    pub fn record(&mut self, database: &Database, what: &SignedDecision) -> Result<()> {
         let lock = self.lock()?;
         self.read_on()?;
-        self.append(registry, &lock, what).map(drop)
+        self.append(database, &lock, what).map(drop)
     }
 }
 
@@ -226,7 +227,7 @@ fn check_anchors(
     Ok(())
 }
 
-impl Registry {
+impl Database {
     /// Reads the chain, and checks all of it against the rows. The outer error is the database's.
     pub(crate) fn read_decisions(
         &self,
@@ -243,7 +244,7 @@ impl Registry {
 
     /// From line `first` on, in order.
     fn anchors(&self, id: &SandboxId, first: u64) -> Result<Vec<Anchor>> {
-        let mut query = self.database.prepare_cached(
+        let mut query = self.connection.prepare_cached(
             "SELECT seq, sha256, is_written FROM decisions WHERE sandbox = ? AND seq >= ? ORDER BY seq",
         )?;
         let read = |row: &rusqlite::Row<'_>| {
@@ -255,7 +256,7 @@ impl Registry {
 
     fn set_anchor(&self, id: &SandboxId, head: &Head, is_written: bool) -> Result<()> {
         let values = params![id.as_str(), head.seq.cast_signed(), head.hash, is_written];
-        self.database
+        self.connection
             .prepare_cached("INSERT OR REPLACE INTO decisions VALUES (?, ?, ?, ?)")?
             .execute(values)?;
         Ok(())

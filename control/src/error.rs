@@ -1,4 +1,4 @@
-//! Whose fault an error is, also once it has crossed from one process to another.
+//! Error types that say whose fault an error is, also after it has crossed from one process to another.
 
 use anyhow::{Error, anyhow};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ pub(crate) struct Conflict(pub(crate) String);
 #[error("{0}")]
 pub(crate) struct NotFound(pub(crate) String);
 
-/// An order has taken effect, but part of it could not be confirmed or stored.
+/// A request has taken effect, but part of it could not be confirmed or stored.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Incomplete(pub(crate) String);

@@ -1,12 +1,13 @@
-//! The path of a stop or a revocation to the brokers. It shares one short lock with `control`'s loop, and under
-//! that lock nothing touches a disk, a database or a socket.
+//! Delivers a stop or a revocation to the brokers without waiting for `control`'s loop.
+//!
+//! It shares one short lock with that loop, and under that lock nothing touches a disk, a database or a socket.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use outgate_brokers::link::{Admission, Answer, Grant, Snapshot, ToBroker};
+use outgate_brokers::link::{Answer, Grant, SandboxSpec, Snapshot, ToBroker};
 use outgate_trace::{Entry, Role, SandboxId};
 use parking_lot::Mutex;
 
@@ -77,33 +78,33 @@ impl Table {
         Cut { ticket, links: links.collect() }
     }
 
-    fn complete(&self, admission: &mut Admission) {
-        if let Some(access) = self.sandboxes.get(&admission.id) {
-            admission.is_stopped = access.is_stopped;
-            admission.grants.clone_from(&access.grants);
+    fn complete(&self, sandbox_spec: &mut SandboxSpec) {
+        if let Some(access) = self.sandboxes.get(&sandbox_spec.id) {
+            sandbox_spec.is_stopped = access.is_stopped;
+            sandbox_spec.grants.clone_from(&access.grants);
         }
     }
 }
 
 impl KillSwitch {
-    /// Adds a sandbox, and sends `admissions` to the brokers in the same step, so that no stop falls in between.
+    /// Adds a sandbox, and sends `sandbox_specs` to the brokers in the same step, so that no stop falls in between.
     pub(crate) fn add(
         &self,
         id: &SandboxId,
         labels: &BTreeMap<String, String>,
         is_stopped: bool,
         grants: Vec<Grant>,
-        admissions: Vec<(Role, Admission)>,
+        sandbox_specs: Vec<(Role, SandboxSpec)>,
     ) {
         let mut table = self.0.lock();
         table.sandboxes.insert(
             id.clone(),
             Access { labels: labels.clone(), is_stopped, last_stop: 0, unrecorded_stop: None, grants },
         );
-        for (role, mut admission) in admissions {
-            table.complete(&mut admission);
+        for (role, mut sandbox_spec) in sandbox_specs {
+            table.complete(&mut sandbox_spec);
             if let Some(link) = table.links.get(&role) {
-                link.send(ToBroker::Open(Box::new(admission)), Vec::new());
+                link.send(ToBroker::Open(Box::new(sandbox_spec)), Vec::new());
             }
         }
     }
@@ -121,8 +122,8 @@ impl KillSwitch {
         sockets: Vec<Arc<OwnedFd>>,
     ) {
         let mut table = self.0.lock();
-        for admission in snapshot.others.iter_mut().flatten().chain([&mut snapshot.own]) {
-            table.complete(admission);
+        for sandbox_spec in snapshot.others.iter_mut().flatten().chain([&mut snapshot.own]) {
+            table.complete(sandbox_spec);
         }
         link.send(ToBroker::Snapshot(Box::new(snapshot)), sockets);
         table.links.insert(role, link.clone());

@@ -1,4 +1,4 @@
-//! What `run` and `up` tell their `control`, and what it answers.
+//! The messages between `run` or `up` and the `control` process that it starts.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use outgate_brokers::Secrets;
-use outgate_brokers::link::{FetchDoors, Outside};
+use outgate_brokers::link::{FetchListeners, HostNetworkConfig};
 use outgate_fence::Socket;
 use outgate_policy::Listen;
 use outgate_trace::{Role, SandboxId};
@@ -54,7 +54,7 @@ pub struct Launch {
     pub kind: Kind,
     pub state: State,
     pub instance: String,
-    pub edition: Edition,
+    pub config: ConfigSnapshot,
     pub signing_key: Option<PathBuf>,
     /// Whether no registry is to be contacted, whatever the profile.
     pub is_offline: bool,
@@ -66,30 +66,30 @@ pub struct Launch {
     /// The `target` and `detail` of the `sandbox.open` event.
     pub subject: String,
     pub detail: Detail,
-    /// Whether each broker is given a witness, who names the process behind a socket.
-    pub has_witnesses: bool,
+    /// Whether each broker is given a socket on which it can look up the process behind a socket.
+    pub has_process_lookups: bool,
 }
 
 /// The policy and all that was read with it, at the start or on an operator's command.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Edition {
+pub struct ConfigSnapshot {
     pub policy: String,
     pub policy_file: PathBuf,
     /// Those whose pins and credentials were read.
     pub profiles: Vec<String>,
     pub secrets: Secrets,
     /// For the package broker.
-    pub briefs: Box<RawValue>,
+    pub package_configs: Box<RawValue>,
     /// The digests of what was read, for the trace.
     pub detail: Detail,
-    /// A later edition only adds to each list.
+    /// A later configuration only adds to each list.
     pub sockets: Listen<Vec<Socket>>,
     pub advertise: Listen<Vec<IpAddr>>,
-    pub fetch_doors: FetchDoors,
-    pub outside: Outside,
+    pub fetch_listeners: FetchListeners,
+    pub outside: HostNetworkConfig,
 }
 
-impl Edition {
+impl ConfigSnapshot {
     pub(crate) fn folder(&self) -> &Path {
         self.policy_file.parent().unwrap_or(Path::new("/"))
     }

@@ -1,5 +1,6 @@
-//! The `run` or `up` process's hold on its `control`, which it restarts if it dies or hangs. It also keeps
-//! the listening sockets, so that a client waits through a restart instead of being turned away.
+//! Starts `control` for `run` or `up`, and restarts it if it dies or hangs.
+//!
+//! It also keeps the listening sockets, so that a client waits through a restart instead of being turned away.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Child;
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::backoff::Backoff;
 use crate::launch::{FromControl, ToControl};
-use crate::{Desk, Detail, Instance, Ready, log};
+use crate::{ConfigReloader, Detail, Instance, Ready, log};
 
 const RESTART_PAUSE: Duration = Duration::from_millis(200);
 /// How often `control` may fail once the sandbox is closing, before its trace is left unsealed.
@@ -26,9 +27,9 @@ pub struct Launcher {
 }
 
 struct Shared {
-    desk: Arc<Desk>,
+    reloader: Arc<ConfigReloader>,
     instance: Instance,
-    witnesses: Vec<OwnedFd>,
+    process_lookups: Vec<OwnedFd>,
     link: Mutex<Link>,
 }
 
@@ -40,14 +41,14 @@ struct Link {
 
 impl Launcher {
     /// Returns once every broker is serving. `on_change` is called each time that is so again, and
-    /// with `None` when `control` has ended. `witnesses` are one for each broker, or none.
+    /// with `None` when `control` has ended. `process_lookups` are one for each broker, or none.
     pub fn start(
-        desk: Arc<Desk>,
+        reloader: Arc<ConfigReloader>,
         instance: Instance,
-        witnesses: Vec<OwnedFd>,
+        process_lookups: Vec<OwnedFd>,
         on_change: impl Fn(Option<&Ready>) + Send + 'static,
     ) -> Result<(Self, Ready)> {
-        let shared = Arc::new(Shared { desk, instance, witnesses, link: Mutex::default() });
+        let shared = Arc::new(Shared { reloader, instance, process_lookups, link: Mutex::default() });
         let (channel, mut child) = shared.spawn()?;
         let failure = match hear(&channel, &mut child) {
             Some(FromControl::Ready(ready)) => {
@@ -106,8 +107,8 @@ impl Link {
 impl Shared {
     fn spawn(&self) -> Result<(Channel, Child)> {
         let (channel, child) = Channel::spawn(&["serve", "control", "--supervised"])?;
-        let held = self.desk.held.lock();
-        let sockets = held.sockets.each().into_iter().flatten().chain(&self.witnesses);
+        let held = self.reloader.held.lock();
+        let sockets = held.sockets.each().into_iter().flatten().chain(&self.process_lookups);
         let descriptors: Vec<_> = sockets.map(AsFd::as_fd).chain([self.instance.lock()]).collect();
         // If it is dead already, the next receive says so.
         _ = channel.send(&held.launch, &descriptors);

@@ -1,22 +1,22 @@
-//! The sandboxes that are open on an appliance, as the control database keeps them through any restart.
+//! The database's table of the sandboxes that are open on an appliance, which outlasts any restart.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use outgate_brokers::link::Particulars;
+use outgate_brokers::link::OpenOptions;
 use outgate_trace::{SandboxId, timestamp};
 use rusqlite::{OptionalExtension, params};
 
-use crate::registry::{LEASED, now, taken, time_of};
-use crate::{Detail, Launch, Registry};
+use crate::database::{LEASED, now, taken, time_of};
+use crate::{Database, Detail, Launch};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Lease {
-    /// Tells an order that was sent again from another that wants the same ID.
+    /// Tells a request that was sent again from another that wants the same ID.
     pub(crate) nonce: String,
-    pub(crate) particulars: Particulars,
+    pub(crate) open_options: OpenOptions,
     pub(crate) expires: Option<SystemTime>,
 }
 
@@ -31,7 +31,7 @@ pub(crate) struct Kept {
     pub(crate) closing: Option<Detail>,
 }
 
-impl Registry {
+impl Database {
     /// The caller holds a transaction.
     pub(crate) fn add_lease(
         &self,
@@ -40,12 +40,12 @@ impl Registry {
         new: &Kept,
         pins: Option<&str>,
     ) -> Result<()> {
-        let Kept { id, profile, labels, public_key, lease: Lease { nonce, particulars, expires }, .. } = new;
+        let Kept { id, profile, labels, public_key, lease: Lease { nonce, open_options, expires }, .. } = new;
         // The database may have lost its last rows to a power cut, or been removed.
         if self.find(id)?.is_some() || self.state.evidence().heads_file(id).exists() {
             bail!(taken(id, "has been used"));
         }
-        self.database
+        self.connection
             .prepare_cached(
                 "INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, instance, sealed, signing_key)
                  VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?)",
@@ -60,39 +60,39 @@ impl Registry {
                 appliance,
                 key_file.map(Path::to_string_lossy),
             ])?;
-        self.database
+        self.connection
             .prepare_cached("INSERT INTO leases VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, ?)")?
             .execute(params![
                 id.as_str(),
                 appliance,
                 nonce,
-                serde_json::to_string(&particulars.addresses)?,
-                particulars.token_sha256,
-                particulars.pins,
-                particulars.is_offline,
+                serde_json::to_string(&open_options.addresses)?,
+                open_options.token_sha256,
+                open_options.pins,
+                open_options.is_offline,
                 expires.map(timestamp),
-                serde_json::to_string(&particulars.tether)?
+                serde_json::to_string(&open_options.liveness)?
             ])?;
         if let Some(text) = pins {
-            self.database
-                .execute("INSERT OR IGNORE INTO own_pins VALUES (?, ?)", params![particulars.pins, text])?;
+            self.connection
+                .execute("INSERT OR IGNORE INTO own_pins VALUES (?, ?)", params![open_options.pins, text])?;
         }
         Ok(())
     }
 
     pub(crate) fn leases_of(&self, appliance: &str) -> Result<Vec<Kept>> {
         let mut query = self
-            .database
+            .connection
             .prepare("SELECT * FROM leases JOIN sandboxes ON id = sandbox WHERE appliance = ?")?;
         let read = |row: &rusqlite::Row<'_>| -> Result<Kept> {
             let text = |column| row.get::<_, String>(column);
             let maybe = |column| row.get::<_, Option<String>>(column);
-            let particulars = Particulars {
+            let open_options = OpenOptions {
                 addresses: serde_json::from_str(&text("addresses")?)?,
                 token_sha256: maybe("token_sha256")?,
                 pins: maybe("pins")?,
                 is_offline: row.get("offline")?,
-                tether: serde_json::from_str(&text("tether")?)?,
+                liveness: serde_json::from_str(&text("tether")?)?,
             };
             Ok(Kept {
                 id: text("id")?.parse().map_err(anyhow::Error::msg)?,
@@ -101,7 +101,7 @@ impl Registry {
                 public_key: text("public_key")?,
                 lease: Lease {
                     nonce: text("nonce")?,
-                    particulars,
+                    open_options,
                     expires: maybe("expires")?.as_deref().map(time_of),
                 },
                 closing: maybe("closing")?.as_deref().map(serde_json::from_str).transpose()?,
@@ -111,19 +111,19 @@ impl Registry {
     }
 
     /// A claim can be redeemed once, so this must outlast a power cut.
-    pub(crate) fn rebind(&self, id: &SandboxId, particulars: &Particulars) -> Result<()> {
+    pub(crate) fn rebind(&self, id: &SandboxId, open_options: &OpenOptions) -> Result<()> {
         let values = [
-            serde_json::to_string(&particulars.addresses)?,
-            serde_json::to_string(&particulars.tether)?,
+            serde_json::to_string(&open_options.addresses)?,
+            serde_json::to_string(&open_options.liveness)?,
             id.to_string(),
         ];
         let update = "UPDATE leases SET addresses = ?, tether = ? WHERE sandbox = ?";
-        self.durably(|| Ok(self.database.execute(update, values.clone()).map(drop)?))
+        self.durably(|| Ok(self.connection.execute(update, values.clone()).map(drop)?))
     }
 
     pub(crate) fn own_pins(&self, digest: &str) -> Result<Option<String>> {
         Ok(self
-            .database
+            .connection
             .query_row("SELECT text FROM own_pins WHERE sha256 = ?", [digest], |row| row.get(0))
             .optional()?)
     }
@@ -132,7 +132,7 @@ impl Registry {
         let update =
             "UPDATE sandboxes SET instance = ?, sealed = 0, profile = ?, signing_key = ? WHERE id = ?";
         let key_file = launch.signing_key.as_deref().map(Path::to_string_lossy);
-        self.database.prepare_cached(update)?.execute(params![
+        self.connection.prepare_cached(update)?.execute(params![
             launch.instance,
             profile,
             key_file,
@@ -145,7 +145,7 @@ impl Registry {
     pub(crate) fn begin_closing(&self, closing: &[(SandboxId, Detail)]) -> Result<()> {
         let store = || {
             let mut update =
-                self.database.prepare_cached("UPDATE leases SET closing = ? WHERE sandbox = ?")?;
+                self.connection.prepare_cached("UPDATE leases SET closing = ? WHERE sandbox = ?")?;
             for (id, detail) in closing {
                 update.execute([&serde_json::to_string(detail)?, id.as_str()])?;
             }
@@ -156,7 +156,7 @@ impl Registry {
 
     /// It has ended for good. `retention` is how long its trace is kept, if it could be sealed.
     pub(crate) fn end(&self, id: &SandboxId, is_sealed: bool, retention: Option<Duration>) -> Result<()> {
-        let (change, id) = (self.database.unchecked_transaction()?, id.as_str());
+        let (change, id) = (self.connection.unchecked_transaction()?, id.as_str());
         change.execute(
             "UPDATE sandboxes SET sealed = ?2, instance = NULL, purge_after = ?3, ended = ?5,
              kind = iif(kind = 'up', ?4, kind) WHERE id = ?1",

@@ -1,15 +1,17 @@
-//! `control`: starts and restarts the four brokers, keeps the sandbox registry, the grants and the keys,
+//! `control`: starts and restarts the four brokers, keeps the sandboxes' database, the grants and the keys,
 //! signs the heads, and has artifacts scanned and released. It is never on the request path.
 
 mod api;
 mod approvals;
 mod artifacts;
 mod backoff;
+mod broker_process;
 mod counts;
 mod credentials;
+mod database;
 mod decisions;
-mod desk;
 mod error;
+mod host_network;
 mod instance;
 mod keys;
 mod kill_switch;
@@ -20,15 +22,13 @@ mod lifecycle;
 mod link;
 mod listing;
 mod migrations;
-mod orders;
-mod outside;
 mod pod;
 mod readiness;
 mod receipt;
-mod registry;
+mod reloader;
 mod retention;
+mod rpc;
 mod shards;
-mod slot;
 mod state;
 mod stop;
 mod stop_pipe;
@@ -40,30 +40,32 @@ mod verification;
 mod watches;
 
 pub use api::{Api, ApiAddresses};
-pub use approvals::{Approval, ApprovalStatus, Ruling, break_glass, find_approval, rule_on};
+pub use approvals::{Approval, ApprovalDecision, ApprovalStatus, break_glass, find_approval, rule_on};
 pub use artifacts::{
-    Action, Catalogue, Decider, Decision, Exit, Item, ItemStatus, Purged, Released, purge_expired,
+    Action, Actor, Catalogue, Decision, Exit, Item, ItemStatus, Purged, Released, purge_expired,
 };
 pub use counts::Counts;
-pub use credentials::{credentials_of, credentials_of_all, credentials_of_outlet, is_hanging, read_secrets};
+pub use credentials::{
+    credentials_of, credentials_of_all, credentials_of_release_destination, is_hanging, read_secrets,
+};
+pub use database::{Database, Record, Standing};
 pub use decisions::{About, DecisionLog, SignedDecision};
-pub use desk::{Desk, Reader, Reading, Reloaded, reload};
 pub use error::{BadInput, is_bad_input};
+pub use host_network::{host_bundles, named_roots, own_addresses, survey};
 pub use instance::Instance;
 pub use keys::{lasting_authority, own_public_key, signing_key};
-pub use launch::{Detail, Edition, Kind, Launch, Ready};
+pub use launch::{ConfigSnapshot, Detail, Kind, Launch, Ready};
 pub use launcher::Launcher;
 pub use lifecycle::{KnownBy, NewSandbox, Opened, close, hold_attached, mark, open, switch_profile};
 pub use listing::Filter;
-pub use outside::{host_bundles, named_roots, own_addresses, survey};
 pub use pod::{Agent, KEEP_VARIABLE};
 pub use readiness::Readiness;
 pub use receipt::account_of;
-pub use registry::{Record, Registry, Standing};
+pub use reloader::{ConfigReloader, Reader, Reading, Reloaded, reload};
 pub use retention::purge_traces;
 pub use shards::Shards;
 pub use state::State;
-pub use stop::{Selection, Switched, switch};
+pub use stop::{Selection, Switched, resume, stop};
 pub use summary::{Refused, Summary};
 pub use supervisor::{run_alone, run_for_launcher};
 pub use trust::identity;

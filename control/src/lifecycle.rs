@@ -7,16 +7,16 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::{Particulars, Steering, Tether};
+use outgate_brokers::link::{Liveness, OpenOptions, Steering};
 use outgate_pkg_broker::{Listing, PinsFile};
 use outgate_trace::{SandboxId, random_hex, sha256_hex, timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::desk::Request;
+use crate::database::LEASED;
 use crate::error::Conflict;
-use crate::orders::{Errand, Order, Task};
-use crate::registry::LEASED;
-use crate::{BadInput, Decider, Instance, Registry, Standing, State};
+use crate::reloader::Request;
+use crate::rpc::{ControlCommand, ControlRequest, RpcCall};
+use crate::{Actor, BadInput, Database, Instance, Standing, State};
 
 const MAX_STEP_BYTES: usize = 256;
 const MAX_ADDRESSES: usize = 16;
@@ -52,7 +52,7 @@ pub(crate) struct NewLease {
     pub(crate) profile: String,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) expires: Option<SystemTime>,
-    pub(crate) particulars: Particulars,
+    pub(crate) open_options: OpenOptions,
     pub(crate) pins: Option<String>,
     /// Each one's digest.
     pub(crate) lockfiles: BTreeMap<PathBuf, String>,
@@ -72,7 +72,7 @@ pub struct Opened {
 }
 
 /// Returns once every broker serves it.
-pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Decider) -> Result<Opened> {
+pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Actor) -> Result<Opened> {
     let NewSandbox { id, profile, labels, ttl, addresses, listing, is_offline, known_by } = new;
     let mut addresses: Vec<_> = addresses.iter().map(IpAddr::to_canonical).collect();
     addresses.sort_unstable();
@@ -110,9 +110,9 @@ pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Decider) -> Re
     let pins = (!listing.files.is_empty()).then(|| PinsFile::of(&listing).to_string());
     let digest = |text: &String| sha256_hex(text.as_bytes());
     let claim = matches!(known_by, KnownBy::Claim).then(outgate_brokers::claim::new_claim).transpose()?;
-    let tether = match known_by {
-        KnownBy::Sockets(steering) => Some(Tether::Attach(steering)),
-        _ => claim.as_ref().map(|claim| Tether::Claim { token_sha256: digest(claim), secret_sha256: None }),
+    let liveness = match known_by {
+        KnownBy::Sockets(steering) => Some(Liveness::Attach(steering)),
+        _ => claim.as_ref().map(|claim| Liveness::Claim { token_sha256: digest(claim), secret_sha256: None }),
     };
     let lease = NewLease {
         id: id.clone(),
@@ -120,55 +120,56 @@ pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Decider) -> Re
         profile: profile.clone(),
         labels: labels.clone(),
         expires,
-        particulars: Particulars {
+        open_options: OpenOptions {
             addresses: addresses.clone(),
             token_sha256: token.as_ref().map(digest),
             pins: pins.as_ref().map(digest),
             is_offline,
-            tether,
+            liveness,
         },
         pins,
         lockfiles: listing.files.iter().map(|(path, bytes)| (path.clone(), sha256_hex(bytes))).collect(),
     };
-    Order::new(Task::Open(Box::new(lease)), by).give::<()>(state, appliance)?;
+    ControlRequest::new(ControlCommand::Open(Box::new(lease)), by).give::<()>(state, appliance)?;
     Ok(Opened { id, profile, labels, addresses, token, claim, expires: expires.map(timestamp) })
 }
 
 /// Keeps an attached sandbox open for another `limits.lease_timeout`.
 pub fn hold_attached(state: &State, appliance: &str, id: &SandboxId, sockets: &[OwnedFd]) -> Result<()> {
-    let order = Order::anonymous(Task::HoldAttached(id.clone()));
+    let order = ControlRequest::anonymous(ControlCommand::HoldAttached(id.clone()));
     let descriptors = Vec::from_iter(sockets.iter().map(AsFd::as_fd));
-    Errand { descriptors: &descriptors, ..order.errand() }.to_one(state, appliance)
+    RpcCall { descriptors: &descriptors, ..order.rpc_call() }.to_one(state, appliance)
 }
 
 /// Returns once the streams that the new profile doesn't uphold have been cut, with notes for the operator.
-pub fn switch_profile(state: &State, id: &SandboxId, profile: &str, by: &Decider) -> Result<Vec<String>> {
-    let record = Registry::require(state, id)?;
+pub fn switch_profile(state: &State, id: &SandboxId, profile: &str, by: &Actor) -> Result<Vec<String>> {
+    let record = Database::require(state, id)?;
     match record.kind == LEASED {
-        true => Order::new(Task::Switch(id.clone(), profile.to_owned()), by)
+        true => ControlRequest::new(ControlCommand::Switch(id.clone(), profile.to_owned()), by)
             .give(state, record.owner()?)
             .map(|()| Vec::new()),
         // Only its own profile's pins and credentials have been read so far.
-        false => Request::Switch(profile.to_owned(), by.clone()).errand().to_one(state, record.owner()?),
+        false => Request::Switch(profile.to_owned(), by.clone()).rpc_call().to_one(state, record.owner()?),
     }
 }
 
 /// Returns once every broker stamps its events with `step`.
-pub fn mark(state: &State, id: &SandboxId, step: &str, by: &Decider) -> Result<()> {
+pub fn mark(state: &State, id: &SandboxId, step: &str, by: &Actor) -> Result<()> {
     if step.is_empty() || step.len() > MAX_STEP_BYTES {
         bail!(BadInput(format!("a step is 1 to {MAX_STEP_BYTES} bytes of text; give it a short name")));
     }
-    Order::new(Task::Mark(id.clone(), step.to_owned()), by)
-        .give(state, Registry::require(state, id)?.owner()?)
+    ControlRequest::new(ControlCommand::Mark(id.clone(), step.to_owned()), by)
+        .give(state, Database::require(state, id)?.owner()?)
 }
 
 /// Returns the receipt, also of one that had closed or expired already.
-pub fn close(state: &State, id: &SandboxId, by: &Decider) -> Result<String> {
-    let record = Registry::require(state, id)?;
+pub fn close(state: &State, id: &SandboxId, by: &Actor) -> Result<String> {
+    let record = Database::require(state, id)?;
     if record.status != Standing::Closed {
-        let closed = Order::new(Task::Close(id.clone()), by).give::<()>(state, record.owner()?);
+        let closed =
+            ControlRequest::new(ControlCommand::Close(id.clone()), by).give::<()>(state, record.owner()?);
         // It may have expired, or been closed by another, in the meantime.
-        if closed.is_err() && Registry::require(state, id)?.status != Standing::Closed {
+        if closed.is_err() && Database::require(state, id)?.status != Standing::Closed {
             closed?;
         }
     }

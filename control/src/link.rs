@@ -14,7 +14,7 @@ use outgate_fence::Channel;
 use outgate_trace::Role;
 use parking_lot::{Condvar, Mutex};
 
-use crate::supervisor::Notice;
+use crate::supervisor::LoopEvent;
 
 /// Of a broker's message. The longest is a question about a push or a package.
 const MAX_MESSAGE_BYTES: u32 = 256 << 10;
@@ -51,14 +51,14 @@ struct LinkStatus {
 }
 
 impl Link {
-    /// The broker's messages, and then its loss, arrive as notices. `was_hung` is how the last link to it ended.
+    /// The broker's messages, and then its loss, arrive as loop events. `was_hung` is how the last link to it ended.
     pub(crate) fn open(
         role: Role,
         channel: Channel,
         child: Option<Child>,
         stop_pipe: Option<OwnedFd>,
         was_hung: bool,
-        notices: Sender<Notice>,
+        loop_events: Sender<LoopEvent>,
     ) -> io::Result<Arc<Self>> {
         let (outbox, queue) = mpsc::channel();
         let writing = channel.try_clone();
@@ -75,7 +75,7 @@ impl Link {
         let reader = link.clone();
         writing
             .and_then(|writing| thread::Builder::new().spawn(move || write(&writing, &queue)))
-            .and_then(|_| thread::Builder::new().spawn(move || reader.read(&notices)))
+            .and_then(|_| thread::Builder::new().spawn(move || reader.read(&loop_events)))
             .inspect_err(|_| _ = link.end())?;
         Ok(link)
     }
@@ -138,9 +138,9 @@ impl Link {
         self.changed.notify_all();
     }
 
-    fn read(&self, notices: &Sender<Notice>) {
+    fn read(&self, loop_events: &Sender<LoopEvent>) {
         let error = loop {
-            if let Err(error) = self.read_one(notices) {
+            if let Err(error) = self.read_one(loop_events) {
                 break error;
             }
         };
@@ -150,10 +150,10 @@ impl Link {
         self.change(|status| status.is_hung = self.child.is_none() && (is_silent || has_failed));
         let status = self.end();
         let status = if is_silent { "it hung, and stopped answering".to_owned() } else { status };
-        _ = notices.send(Notice::Lost(self.role, status));
+        _ = loop_events.send(LoopEvent::Lost(self.role, status));
     }
 
-    fn read_one(&self, notices: &Sender<Notice>) -> io::Result<()> {
+    fn read_one(&self, loop_events: &Sender<LoopEvent>) -> io::Result<()> {
         let has_served = self.status.lock().has_served;
         self.channel.await_message(if has_served { MAX_SILENT_SECONDS } else { MAX_STARTING_SECONDS })?;
         let message = self.channel.receive_within(MAX_MESSAGE_BYTES)?;
@@ -188,7 +188,7 @@ impl Link {
         self.changed.wait_while(&mut status, |status| status.backlog >= MAX_BACKLOG && !status.is_lost);
         status.backlog += 1;
         drop(status);
-        notices.send(Notice::Broker(self.role, message)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        loop_events.send(LoopEvent::Broker(self.role, message)).map_err(|_| io::ErrorKind::BrokenPipe)?;
         if has_failed { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
     }
 }

@@ -7,8 +7,8 @@ use anyhow::Result;
 use outgate_trace::timestamp;
 use rusqlite::params_from_iter;
 
-use crate::registry::{SELECT, record};
-use crate::{Kind, Record, Registry, Standing};
+use crate::database::{SELECT, record};
+use crate::{Database, Kind, Record, Standing};
 
 /// A sandbox must meet every condition.
 #[derive(Default)]
@@ -55,14 +55,14 @@ pub(crate) fn has_labels<'a>(
     wanted.all(|(key, value)| labels.get(key) == Some(value))
 }
 
-impl Registry {
+impl Database {
     /// The oldest first. An appliance's own trace is no sandbox, and is left out.
     pub fn list(&self, filter: &Filter) -> Result<Vec<Record>> {
         let (condition, values) = match self.narrowest(filter.indexes())? {
             Some((ids, values)) => (format!("WHERE sandboxes.id IN ({ids})"), values),
             None => Default::default(),
         };
-        let mut query = self.database.prepare(&format!("{SELECT} {condition}"))?;
+        let mut query = self.connection.prepare(&format!("{SELECT} {condition}"))?;
         let mut found: Vec<_> = query
             .query_map(params_from_iter(values), |row| record(row, &self.state))?
             .collect::<Result<_, _>>()?;
@@ -77,7 +77,7 @@ impl Registry {
         while indexes.len() > 1 {
             for (position, (ids, values)) in indexes.iter().enumerate() {
                 let query = format!("SELECT count(*) FROM ({ids} LIMIT {limit})");
-                if self.database.query_row(&query, params_from_iter(values), |row| row.get::<_, i64>(0))?
+                if self.connection.query_row(&query, params_from_iter(values), |row| row.get::<_, i64>(0))?
                     < limit
                 {
                     return Ok(Some(indexes.swap_remove(position)));
@@ -100,7 +100,7 @@ mod tests {
     /// How many hundreds of SQLite's instructions each filter takes, beside so many old sandboxes of one batch.
     fn work(closed: usize) -> Vec<u64> {
         let folder = tempfile::tempdir().unwrap();
-        let registry = Registry::open(&State::create(folder.path()).unwrap()).unwrap();
+        let database = Database::open(&State::create(folder.path()).unwrap()).unwrap();
         let rows = format!(
             r#"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {closed})
             INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, sealed, ended)
@@ -108,11 +108,11 @@ mod tests {
             INSERT INTO sandboxes (id, kind, profile, labels, opened, public_key, sealed)
                 VALUES ('live', 'up', 'p', '{{"batch":"old","task":"new"}}', '2002', 'k', 0)"#
         );
-        registry.database.execute_batch(&rows).unwrap();
+        database.connection.execute_batch(&rows).unwrap();
         let steps = Arc::new(AtomicU64::new(0));
         let counted = steps.clone();
-        registry
-            .database
+        database
+            .connection
             .progress_handler(100, Some(move || counted.fetch_add(1, Relaxed) == u64::MAX))
             .unwrap();
         let label = |key: &str, value: &str| (key.to_owned(), value.to_owned());
@@ -124,7 +124,7 @@ mod tests {
             Filter { ended_since: Some(SystemTime::now()), ..Filter::default() },
         ];
         let measure = |filter| {
-            let ids = Vec::from_iter(registry.list(filter).unwrap().into_iter().map(|record| record.id));
+            let ids = Vec::from_iter(database.list(filter).unwrap().into_iter().map(|record| record.id));
             assert_eq!(ids, ["live"]);
             steps.swap(0, Relaxed)
         };

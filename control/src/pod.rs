@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::error::Conflict;
-use crate::{BadInput, Desk, Opened};
+use crate::{BadInput, ConfigReloader, Opened};
 
 /// Lists, with commas, the variables that a pod sets itself. The gate leaves those as they are.
 pub const KEEP_VARIABLE: &str = "OUTGATE_KEEP";
@@ -29,13 +29,13 @@ pub(crate) struct PodDraft(Value);
 
 impl PodDraft {
     /// It fails before a sandbox is opened, if at all.
-    pub(crate) fn new(desk: &Desk, profile: &str, agent: Agent) -> Result<Self> {
+    pub(crate) fn new(reloader: &ConfigReloader, profile: &str, agent: Agent) -> Result<Self> {
         if agent.image.is_empty() || agent.command.is_empty() {
             bail!(BadInput("a pod needs an image, and the command that the gate is to start".to_owned()));
         }
-        let held = desk.held.lock();
+        let held = reloader.held.lock();
         let policy = held.policy.clone();
-        let folder = held.launch.edition.policy_file.parent().map(Path::to_owned).unwrap_or_default();
+        let folder = held.launch.config.policy_file.parent().map(Path::to_owned).unwrap_or_default();
         drop(held);
         let Some(path) = policy.api.pod_template.as_ref().map(|path| folder.join(path)) else {
             bail!(Conflict("the policy has no api.pod_template; install Outgate with its chart".to_owned()));

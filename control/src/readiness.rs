@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::State;
-use crate::orders::{Errand, Order, Task};
+use crate::rpc::{ControlCommand, ControlRequest, RpcCall};
 use crate::supervisor::Status;
 
 /// A probe wants to hear that `control` is away, not to wait for it.
@@ -41,8 +41,8 @@ impl Readiness {
 }
 
 pub(crate) fn status(state: &State, instance: &str) -> Result<Status> {
-    let order = Order::anonymous(Task::Status);
-    Errand { to_reach: CONNECT_TIMEOUT, patience: ANSWER_TIMEOUT, ..order.errand() }.to_one(state, instance)
+    let order = ControlRequest::anonymous(ControlCommand::Status);
+    RpcCall { to_reach: CONNECT_TIMEOUT, timeout: ANSWER_TIMEOUT, ..order.rpc_call() }.to_one(state, instance)
 }
 
 /// The same, with what is found out here so that `control` needn't wait for the disk.

@@ -1,4 +1,4 @@
-//! What a sandbox did, summed up from its trace when that is sealed.
+//! Builds the receipt, which sums up a sandbox's trace when that is sealed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

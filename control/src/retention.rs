@@ -6,8 +6,8 @@ use anyhow::Result;
 use outgate_trace::{Document, Role, SandboxId};
 use serde::Deserialize;
 
-use crate::registry::now;
-use crate::{Record, Registry, State};
+use crate::database::now;
+use crate::{Database, Record, State};
 
 /// The part of a receipt that says how long its trace is kept.
 #[derive(Deserialize)]
@@ -31,9 +31,9 @@ pub(crate) fn has_passed(state: &State, record: &Record) -> bool {
 
 /// A trace stays for as long as it is evidence of a stop, the index of artifacts, or owed to a collector.
 pub fn purge_traces(state: &State) -> Result<Vec<SandboxId>> {
-    let Some(registry) = Registry::existing(state)? else { return Ok(Vec::new()) };
-    let (database, evidence, mut purged) = (&registry.database, state.evidence(), Vec::new());
-    let due: Vec<String> = database
+    let Some(database) = Database::existing(state)? else { return Ok(Vec::new()) };
+    let (connection, evidence, mut purged) = (&database.connection, state.evidence(), Vec::new());
+    let due: Vec<String> = connection
         .prepare(
             "SELECT id FROM sandboxes WHERE purge_after <= ?
              AND NOT EXISTS (SELECT 1 FROM shipments WHERE sandbox = id AND settled = 0)",
@@ -43,13 +43,13 @@ pub fn purge_traces(state: &State) -> Result<Vec<SandboxId>> {
     for id in due.into_iter().filter_map(|id| id.parse::<SandboxId>().ok()) {
         let mut folders = [state.artifacts().files(&id), state.artifacts().redacted(&id)].into_iter();
         if state.is_stopped(&id)
-            || !registry.find(&id)?.is_some_and(|record| has_passed(state, &record))
+            || !database.find(&id)?.is_some_and(|record| has_passed(state, &record))
             || folders.any(|folder| folder.read_dir().is_ok_and(|mut files| files.next().is_some()))
         {
             continue;
         }
         // Said first, so that what a crash leaves of it is not taken for tampering.
-        database.execute(
+        connection.execute(
             "UPDATE sandboxes SET purged = coalesce(purged, ?) WHERE id = ?",
             [&now(), id.as_str()],
         )?;
@@ -66,7 +66,7 @@ pub fn purge_traces(state: &State) -> Result<Vec<SandboxId>> {
             "DELETE FROM shipments WHERE sandbox = ?",
             "UPDATE sandboxes SET purge_after = NULL WHERE id = ?",
         ] {
-            database.execute(forget, [id.as_str()])?;
+            connection.execute(forget, [id.as_str()])?;
         }
         purged.push(id);
     }

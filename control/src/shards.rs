@@ -10,8 +10,8 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Bytes;
 use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use hyper::{Method, Request, StatusCode};
-use outgate_brokers::link::Outside;
-use outgate_brokers::{Dialler, Recorded, Speaks, http};
+use outgate_brokers::link::HostNetworkConfig;
+use outgate_brokers::{Dialler, HttpVersion, Recorded, http};
 use outgate_policy::{Guard, Policy, Scheme, Target, decode_text};
 use outgate_trace::{SandboxId, random_hex};
 use serde::Deserialize;
@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use crate::{BadInput, Readiness, Selection, Switched};
 
 const FORMAT_VERSION: u32 = 1;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const READINESS_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
@@ -70,7 +70,7 @@ impl Shards {
         let urls =
             urls.ok_or_else(|| bad(&"it needs version = 1, and in `urls` each shard's https://HOST:PORT"))?;
         let policy = Arc::new(Policy::parse("version = 1").map_err(|error| anyhow!(error.message))?);
-        let outside = Outside {
+        let outside = HostNetworkConfig {
             roots: text(&folder.join(file.ca_file))?,
             ..crate::survey(&policy, folder, Vec::new())?
         };
@@ -82,7 +82,7 @@ impl Shards {
     }
 
     /// All are asked at once, so one that is down delays no other.
-    pub fn switch(&self, which: &Selection, stops: bool, note: Option<&str>) -> Result<Switched> {
+    pub fn stop_or_resume(&self, which: &Selection, stops: bool, note: Option<&str>) -> Result<Switched> {
         let mut body = match which {
             Selection::One(id) => json!({ "id": id }),
             Selection::Labelled(labels) => json!({ "labels": labels }),
@@ -91,7 +91,7 @@ impl Shards {
         body["note"] = note.into();
         let path = if stops { "/v1/stop" } else { "/v1/resume" };
         let ask = async |url: &Target| -> Result<Vec<Row>> {
-            let answer = self.call(url, Method::POST, path, body.to_string(), PATIENCE).await?;
+            let answer = self.call(url, Method::POST, path, body.to_string(), TIMEOUT).await?;
             // A sandbox is on one shard, and the others have never heard of it.
             if answer.status == StatusCode::NOT_FOUND && answer.problem().contains("no sandbox") {
                 return Ok(Vec::new());
@@ -114,7 +114,7 @@ impl Shards {
     pub fn open(&self, request: &Value) -> Result<Value> {
         block_on(async {
             let url = self.least_busy().await?;
-            self.call(url, Method::POST, "/v1/sandboxes", request.to_string(), PATIENCE).await?.parse(url)
+            self.call(url, Method::POST, "/v1/sandboxes", request.to_string(), TIMEOUT).await?.parse(url)
         })?
     }
 
@@ -143,7 +143,7 @@ impl Shards {
         path: &str,
         body: String,
         timeout: Duration,
-    ) -> Result<Answer> {
+    ) -> Result<ShardResponse> {
         let request = Request::builder()
             .method(method)
             .uri(path)
@@ -158,28 +158,28 @@ impl Shards {
             .with_context(|| format!("the shard at {}", url.destination))
     }
 
-    async fn send(&self, url: &Target, request: Request<http::Body>) -> Result<Answer> {
+    async fn send(&self, url: &Target, request: Request<http::Body>) -> Result<ShardResponse> {
         let recorded = Recorded::not_for_a_sandbox();
         let guard = Guard::for_operator(self.dialler.own_addresses());
         let failed = |refusal: outgate_policy::Refusal| anyhow!(refusal.message);
         let mut connection = self
             .dialler
-            .open_http(&recorded, guard, (url.scheme, &url.destination), Speaks::Http1)
+            .open_http(&recorded, guard, (url.scheme, &url.destination), HttpVersion::Http1)
             .await
             .map_err(failed)?;
         let (head, body) = connection.send(request).await.map_err(failed)?.into_parts();
         let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| anyhow!(error))?;
-        Ok(Answer { status: head.status, body: body.to_bytes() })
+        Ok(ShardResponse { status: head.status, body: body.to_bytes() })
     }
 }
 
 /// A shard's response.
-struct Answer {
+struct ShardResponse {
     status: StatusCode,
     body: Bytes,
 }
 
-impl Answer {
+impl ShardResponse {
     fn parse<T: DeserializeOwned>(&self, url: &Target) -> Result<T> {
         match self.status {
             status if status.is_success() => Ok(serde_json::from_slice(&self.body)?),

@@ -1,4 +1,4 @@
-//! The state folder: where everything lies, and the version of that layout.
+//! The paths in the state folder, and the version of that layout.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;

@@ -1,5 +1,7 @@
-//! The kill switch. A stop is an empty file in `stops/`, which fits on a full disk and which every
-//! `control` reads before its brokers serve.
+//! The commands `stop` and `resume`, for every instance of a state folder.
+//!
+//! A stop is an empty file in `stops/`, which fits on a full disk and which every `control` reads before its
+//! brokers serve.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -10,11 +12,11 @@ use anyhow::{Context, Error, Result};
 use outgate_trace::{Role, SandboxId};
 use serde::{Deserialize, Serialize};
 
+use crate::database::now;
 use crate::listing::has_labels;
-use crate::orders::{Order, Task};
-use crate::registry::now;
+use crate::rpc::{ControlCommand, ControlRequest};
 use crate::state::private_folder;
-use crate::{Decider, Filter, Instance, Kind, Record, Registry, Standing, State};
+use crate::{Actor, Database, Filter, Instance, Kind, Record, Standing, State};
 
 /// A stop by label, or of all, also freezes the artifacts of sandboxes that ended this recently.
 const RECENT: Duration = Duration::from_secs(24 * 3600);
@@ -76,12 +78,24 @@ impl State {
     }
 }
 
-/// Returns once no stream of theirs is open. The running ones are reached without the database.
-pub fn switch(state: &State, which: &Selection, stops: bool, by: &Decider) -> Switched {
-    let (mut switched, task) = (Switched::default(), if stops { Task::Stop } else { Task::Resume });
-    let order = Order::new(task(which.clone()), by);
+/// Cuts the selected sandboxes off, and returns once no stream of theirs is open.
+pub fn stop(state: &State, which: &Selection, by: &Actor) -> Switched {
+    set_stopped(state, which, true, by)
+}
+
+/// Gives the selected sandboxes their network back.
+pub fn resume(state: &State, which: &Selection, by: &Actor) -> Switched {
+    set_stopped(state, which, false, by)
+}
+
+/// The running sandboxes are reached without the database.
+fn set_stopped(state: &State, which: &Selection, stops: bool, by: &Actor) -> Switched {
+    let (mut switched, task) =
+        (Switched::default(), if stops { ControlCommand::Stop } else { ControlCommand::Resume });
+    let order = ControlRequest::new(task(which.clone()), by);
     let tell_all = |switched: &mut Switched, if_silent: Option<&mut dyn FnMut(&str)>| {
-        for reply in order.errand().to_each_or::<Vec<SandboxId>>(state, &Instance::names(state), if_silent) {
+        for reply in order.rpc_call().to_each_or::<Vec<SandboxId>>(state, &Instance::names(state), if_silent)
+        {
             match reply {
                 Ok(ids) => switched.sandboxes.extend(ids.iter().map(|id| (id.to_string(), true))),
                 Err(error) => switched.failures.push(error),
@@ -105,27 +119,27 @@ pub fn switch(state: &State, which: &Selection, stops: bool, by: &Decider) -> Sw
 }
 
 /// Those of the selection that a stop, or a resume, is to look at.
-fn candidates(registry: &Registry, which: &Selection, stops: bool) -> Result<Vec<Record>> {
-    let state = &registry.state;
+fn candidates(database: &Database, which: &Selection, stops: bool) -> Result<Vec<Record>> {
+    let state = &database.state;
     let mut records = match which {
-        Selection::One(id) => Vec::from_iter(registry.find(id)?),
+        Selection::One(id) => Vec::from_iter(database.find(id)?),
         _ if !stops => {
             let stopped =
-                state.stopped_sandboxes().into_iter().filter_map(|id| registry.find(&id).transpose());
+                state.stopped_sandboxes().into_iter().filter_map(|id| database.find(&id).transpose());
             stopped.collect::<Result<_>>()?
         }
-        Selection::Labelled(labels) => recent(registry, labels.clone().into_iter().collect())?,
-        Selection::All => recent(registry, Vec::new())?,
+        Selection::Labelled(labels) => recent(database, labels.clone().into_iter().collect())?,
+        Selection::All => recent(database, Vec::new())?,
     };
     records.retain(|record| record.kind != Kind::Appliance.name() && which.has(&record.id, &record.labels));
     Ok(records)
 }
 
 /// Those that may run again, and those that ended recently and whose retention has not passed.
-fn recent(registry: &Registry, labels: Vec<(String, String)>) -> Result<Vec<Record>> {
+fn recent(database: &Database, labels: Vec<(String, String)>) -> Result<Vec<Record>> {
     let since = SystemTime::now() - RECENT;
     let last_event = |record: &Record| {
-        registry
+        database
             .state
             .evidence()
             .file(Role::Control, &record.id.parse().ok()?)
@@ -143,15 +157,15 @@ fn recent(registry: &Registry, labels: Vec<(String, String)>) -> Result<Vec<Reco
     let is_past_retention = |record: &Record| {
         record.purged.is_some() || record.purge_after.as_ref().is_some_and(|time| *time <= now())
     };
-    let mut records = registry.list(&Filter { labels, status: None, ended_since: Some(since) })?;
+    let mut records = database.list(&Filter { labels, status: None, ended_since: Some(since) })?;
     records.retain(|record| !died_long_ago(record) && !is_past_retention(record));
     Ok(records)
 }
 
 /// Has the instance's brokers cut its sandboxes off, and writes their files for its next `control`. Returns their IDs.
 fn stop_without_control(state: &State, instance: &str, which: &Selection) -> Result<Vec<SandboxId>> {
-    let Some(registry) = Registry::existing(state)? else { return Ok(Vec::new()) };
-    let records = candidates(&registry, which, true)?;
+    let Some(database) = Database::existing(state)? else { return Ok(Vec::new()) };
+    let records = candidates(&database, which, true)?;
     let its_own = records.iter().filter(|record| record.instance.as_deref() == Some(instance));
     let ids = Vec::from_iter(its_own.filter_map(|record| record.id.parse().ok()));
     crate::stop_pipe::send(state, instance, &ids);
@@ -162,13 +176,13 @@ fn stop_without_control(state: &State, instance: &str, which: &Selection) -> Res
 /// Returns whether there were any.
 fn switch_the_rest(
     state: &State,
-    (which, by): (&Selection, &Decider),
+    (which, by): (&Selection, &Actor),
     stops: bool,
     marked_early: &[SandboxId],
     switched: &mut Switched,
 ) -> Result<bool> {
-    let Some(registry) = Registry::existing(state)? else { return Ok(false) };
-    let records = candidates(&registry, which, stops)?;
+    let Some(database) = Database::existing(state)? else { return Ok(false) };
+    let records = candidates(&database, which, stops)?;
     let running: BTreeSet<_> = switched.sandboxes.keys().cloned().collect();
     let mut marked = Vec::new();
     for record in records.iter().filter(|record| !running.contains(&record.id)) {
@@ -198,6 +212,6 @@ fn switch_the_rest(
         state.set_stopped(&marked, stops).inspect_err(undo).context("could not mark them")?;
     }
     // A running sandbox's trace has this too, and a stop holds without it.
-    _ = registry.record_switch(switched.sandboxes.keys(), stops, by);
+    _ = database.record_switch(switched.sandboxes.keys(), stops, by);
     Ok(switched.sandboxes.len() > running.len())
 }

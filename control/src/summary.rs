@@ -1,4 +1,4 @@
-//! What a sandbox did, and its refusals with their remedies, read from its trace.
+//! Reads a summary from a sandbox's trace: what it did, and its refusals with their remedies.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

@@ -1,4 +1,5 @@
-//! The gate's records by content: what sandboxes wrote, where and when they could write, and what was accepted.
+//! The lockfile review's records by content: what sandboxes wrote, where and when they could write, and what was
+//! accepted.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +9,7 @@ use anyhow::Result;
 use outgate_trace::SandboxId;
 use rusqlite::{OptionalExtension, params};
 
-use crate::Registry;
+use crate::Database;
 
 /// Contents that a sandbox left in a policy or a lockfile, and that nobody has accepted.
 pub struct Untrusted {
@@ -36,18 +37,18 @@ pub fn identity(found: &std::fs::Metadata) -> String {
     format!("{}:{}", found.dev(), found.ino())
 }
 
-impl Registry {
+impl Database {
     /// Makes several changes as one.
     pub fn together<T>(&self, changes: impl FnOnce() -> Result<T>) -> Result<T> {
         let behaviour = rusqlite::TransactionBehavior::Immediate;
-        let transaction = rusqlite::Transaction::new_unchecked(&self.database, behaviour)?;
+        let transaction = rusqlite::Transaction::new_unchecked(&self.connection, behaviour)?;
         let result = changes()?;
         transaction.commit()?;
         Ok(result)
     }
 
     pub(crate) fn distrust(&self, sandbox: &str, path: &Path, sha256: &str) -> Result<()> {
-        self.database.execute(
+        self.connection.execute(
             "INSERT OR REPLACE INTO untrusted_contents
              SELECT ?3, sandbox, before FROM watched_files WHERE sandbox = ?1 AND path = ?2",
             params![sandbox, path.to_string_lossy(), sha256],
@@ -57,7 +58,7 @@ impl Registry {
 
     /// For contents that are in no file yet. Those that an operator accepted since the sandbox opened are left out.
     pub fn distrust_contents(&self, id: &SandboxId, sha256: &str) -> Result<()> {
-        self.database.execute(
+        self.connection.execute(
             "INSERT OR IGNORE INTO untrusted_contents SELECT ?2, ?1, ?3
              WHERE NOT EXISTS (SELECT 1 FROM acceptances WHERE sandbox = ?1 AND after = ?2)",
             params![id.as_str(), sha256, Self::UNREADABLE],
@@ -67,7 +68,7 @@ impl Registry {
 
     pub fn untrusted(&self, sha256: &str) -> Result<Option<Untrusted>> {
         let mut query = self
-            .database
+            .connection
             .prepare_cached("SELECT sandbox, before FROM untrusted_contents WHERE sha256 = ?")?;
         Ok(query
             .query_row([sha256], |row| Ok(Untrusted { sandbox: row.get(0)?, before: row.get(1)? }))
@@ -76,7 +77,7 @@ impl Registry {
 
     /// Notes that these contents of this path are the operator's.
     pub fn trust(&self, path: &Path, sha256: &str) -> Result<()> {
-        self.database.execute(
+        self.connection.execute(
             "INSERT INTO trusted_files VALUES (?1, ?2, NULL)
              ON CONFLICT DO UPDATE SET sha256 = ?2, accepted = NULL WHERE sha256 != ?2",
             params![path.to_string_lossy(), sha256],
@@ -85,20 +86,20 @@ impl Registry {
     }
 
     pub fn forget_distrust(&self, sha256: &str) -> Result<()> {
-        Ok(self.database.execute("DELETE FROM untrusted_contents WHERE sha256 = ?", [sha256]).map(drop)?)
+        Ok(self.connection.execute("DELETE FROM untrusted_contents WHERE sha256 = ?", [sha256]).map(drop)?)
     }
 
     /// An operator has accepted these contents, here and in any copy. `now` is in nanoseconds.
     pub fn accept_contents(&self, path: &Path, sha256: &str, now: i64) -> Result<()> {
         self.forget_distrust(sha256)?;
         let values = params![path.to_string_lossy(), sha256, now];
-        self.database.execute("INSERT OR REPLACE INTO trusted_files VALUES (?, ?, ?)", values)?;
+        self.connection.execute("INSERT OR REPLACE INTO trusted_files VALUES (?, ?, ?)", values)?;
         Ok(())
     }
 
     pub fn trusted(&self, path: &Path) -> Result<Option<Trusted>> {
         let mut query =
-            self.database.prepare_cached("SELECT sha256, accepted FROM trusted_files WHERE path = ?")?;
+            self.connection.prepare_cached("SELECT sha256, accepted FROM trusted_files WHERE path = ?")?;
         let read = |row: &rusqlite::Row<'_>| Ok(Trusted { sha256: row.get(0)?, accepted: row.get(1)? });
         Ok(query.query_row([path.to_string_lossy()], read).optional()?)
     }
@@ -106,13 +107,13 @@ impl Registry {
     /// Notes that a sandbox can write below `folder` from `started` on, in nanoseconds.
     pub fn open_folder(&self, id: &SandboxId, folder: &Path, started: i64) -> Result<()> {
         let values = params![id.as_str(), folder.to_string_lossy(), identity(&folder.metadata()?), started];
-        self.database.execute("INSERT INTO writable_folders VALUES (?, ?, ?, ?, NULL, 0)", values)?;
+        self.connection.execute("INSERT INTO writable_folders VALUES (?, ?, ?, ?, NULL, 0)", values)?;
         Ok(())
     }
 
     /// Notes when a sandbox stopped writing, and whether its folders have since been searched for changes.
     pub fn close_folders(&self, sandbox: &str, ended: i64, is_examined: bool) -> Result<()> {
-        self.database.execute(
+        self.connection.execute(
             "UPDATE writable_folders SET ended = ifnull(ended, ?2), examined = max(examined, ?3) WHERE sandbox = ?1",
             params![sandbox, ended, is_examined],
         )?;
@@ -122,7 +123,7 @@ impl Registry {
     /// The sandboxes that could write this very folder at `time`, under its present name or an earlier one.
     pub fn writers_of(&self, folder: &Path, time: i64) -> Result<Vec<Writer>> {
         let Ok(found) = folder.metadata() else { return Ok(Vec::new()) };
-        let mut query = self.database.prepare_cached(
+        let mut query = self.connection.prepare_cached(
             "SELECT sandbox, examined, ended IS NOT NULL FROM writable_folders
              WHERE (identity = ?1 OR path = ?2) AND started <= ?3 AND (ended IS NULL OR ended >= ?3)",
         )?;
@@ -147,9 +148,9 @@ impl Registry {
             path.to_string_lossy(),
             serde_json::to_string(reach)?,
             operator,
-            crate::registry::now()
+            crate::database::now()
         ];
-        self.database.execute("INSERT INTO accepted_policies VALUES (?, ?, ?, ?, ?)", values)?;
+        self.connection.execute("INSERT INTO accepted_policies VALUES (?, ?, ?, ?, ?)", values)?;
         Ok(())
     }
 
@@ -160,7 +161,7 @@ impl Registry {
         sha256: &str,
         reach: &BTreeSet<String>,
     ) -> Result<Vec<String>> {
-        let mut query = self.database.prepare(
+        let mut query = self.connection.prepare(
             "SELECT reach FROM accepted_policies WHERE sha256 = ?1
              OR rowid = (SELECT max(rowid) FROM accepted_policies WHERE path = ?2)",
         )?;

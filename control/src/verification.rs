@@ -13,9 +13,9 @@ use outgate_trace::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::orders::{Errand, Order, Task};
+use crate::rpc::{ControlCommand, ControlRequest, RpcCall};
 use crate::supervisor::GRANT_EVENTS;
-use crate::{Approval, ApprovalStatus, Catalogue, Record, Registry, SignedDecision, Standing, State};
+use crate::{Approval, ApprovalStatus, Catalogue, Database, Record, SignedDecision, Standing, State};
 
 /// In `sandbox.open`. From 2 on, every decision about the sandbox is signed, and unsigned rows count for nothing.
 pub(crate) const EVIDENCE_VERSION: u64 = 2;
@@ -99,7 +99,7 @@ pub fn verify(
     // It may have been resumed, or paused, since its record was read.
     if let Some(before) = record
         && !found.status.is_whole()
-        && let Some(now) = Registry::look_up(state, id)?
+        && let Some(now) = Database::look_up(state, id)?
         && now.status != before.status
     {
         return verify_once(state, id, Some(&now), key, depth);
@@ -139,8 +139,8 @@ fn verify_once(
         found.add(Problem::new(&evidence.heads_file(id), found.checkpoints + 1, what));
     }
 
-    let registry = Registry::open(state)?;
-    match registry.read_decisions(id, &mut DecisionChain::new(&evidence, id, key))? {
+    let database = Database::open(state)?;
+    match database.read_decisions(id, &mut DecisionChain::new(&evidence, id, key))? {
         Ok(decisions) => decisions.into_iter().for_each(|decided| repeated.add_late(decided.what)),
         Err(problem) => found.add(problem),
     }
@@ -153,7 +153,7 @@ fn verify_once(
                 (record.profile != repeated.profile)
                     .then(|| "its profile for the sandbox differs from the signed one".to_owned()),
             );
-            differences.extend(repeated.check_answers(&registry, id));
+            differences.extend(repeated.check_answers(&database, id));
         }
         for what in differences {
             found.add(Problem::new(&state.database(), 0, what));
@@ -175,12 +175,12 @@ fn attestation(
     depth: Depth,
 ) -> Option<Attestation> {
     let nonce = random_hex(16).ok()?;
-    let order = Order::anonymous(Task::Attest(id.clone(), nonce.clone()));
-    let errand = match depth {
-        Depth::Signed => Errand { to_reach: BRIEF_WAIT, patience: BRIEF_WAIT, ..order.errand() },
-        Depth::Everything => order.errand(),
+    let order = ControlRequest::anonymous(ControlCommand::Attest(id.clone(), nonce.clone()));
+    let rpc_call = match depth {
+        Depth::Signed => RpcCall { to_reach: BRIEF_WAIT, timeout: BRIEF_WAIT, ..order.rpc_call() },
+        Depth::Everything => order.rpc_call(),
     };
-    let signed: String = errand.to_one(state, instance).ok()?;
+    let signed: String = rpc_call.to_one(state, instance).ok()?;
     let attested: Attestation = Document::Attestation.open(signed.as_bytes(), key).ok()?;
     (attested.nonce == nonce && attested.sandbox == *id).then_some(attested)
 }
@@ -233,8 +233,8 @@ impl Repeated {
         differs.then(|| "its labels for the sandbox differ from the signed ones".to_owned())
     }
 
-    fn check_answers(&mut self, registry: &Registry, id: &SandboxId) -> Vec<String> {
-        let rows = match registry.approvals(Some(id), true) {
+    fn check_answers(&mut self, database: &Database, id: &SandboxId) -> Vec<String> {
+        let rows = match database.approvals(Some(id), true) {
             Ok(rows) => rows,
             Err(error) => return vec![format!("its approvals can't be read: {error}")],
         };

@@ -1,4 +1,4 @@
-//! The gate's part of the control database: the policies and lockfiles that sandboxes could write.
+//! The lockfile review's records by path: the policies and lockfiles that sandboxes could write.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -7,7 +7,7 @@ use anyhow::Result;
 use outgate_trace::{SandboxId, timestamp};
 use rusqlite::{OptionalExtension, params};
 
-use crate::Registry;
+use crate::Database;
 
 /// How long a file's old contents are kept once no watch needs them, in case another soon does.
 const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -25,7 +25,7 @@ pub struct Watch {
     pub frozen: Option<String>,
 }
 
-impl Registry {
+impl Database {
     /// What stands for the digest of a file that is missing or can't be read.
     pub const UNREADABLE: &str = "unreadable";
 
@@ -33,7 +33,7 @@ impl Registry {
     /// watched from where it first began, unless what it did then has been undone.
     pub fn watch(&self, id: &SandboxId, path: &Path, sha256: &str, contents: Option<&[u8]>) -> Result<()> {
         let values = params![id.as_str(), path.to_string_lossy(), sha256];
-        self.database.execute(
+        self.connection.execute(
             "INSERT INTO watched_files VALUES (?1, ?2, ?3, NULL, 0, NULL) ON CONFLICT DO UPDATE
              SET before = iif(reverted AND after != ?3, ?3, before), after = NULL, reverted = 0",
             values,
@@ -43,22 +43,22 @@ impl Registry {
 
     pub fn mark_frozen(&self, id: &SandboxId, path: &Path, identity: &str) -> Result<()> {
         let values = params![id.as_str(), path.to_string_lossy(), identity];
-        self.database
+        self.connection
             .execute("UPDATE watched_files SET frozen = ?3 WHERE sandbox = ?1 AND path = ?2", values)?;
         Ok(())
     }
 
     pub fn is_watched(&self, sandbox: &str, path: &Path) -> Result<bool> {
         let mut query =
-            self.database.prepare_cached("SELECT 1 FROM watched_files WHERE sandbox = ? AND path = ?")?;
+            self.connection.prepare_cached("SELECT 1 FROM watched_files WHERE sandbox = ? AND path = ?")?;
         Ok(query.exists(params![sandbox, path.to_string_lossy()])?)
     }
 
     fn keep_version(&self, sha256: &str, contents: &[u8]) -> Result<()> {
         let now = SystemTime::now();
         let values = params![sha256, timestamp(now), contents];
-        if self.database.execute("INSERT OR IGNORE INTO file_versions VALUES (?, ?, ?)", values)? > 0 {
-            self.database.execute(
+        if self.connection.execute("INSERT OR IGNORE INTO file_versions VALUES (?, ?, ?)", values)? > 0 {
+            self.connection.execute(
                 "DELETE FROM file_versions WHERE stored < ? AND sha256 NOT IN (SELECT before FROM watched_files)",
                 [timestamp(now - KEPT_FOR)],
             )?;
@@ -69,7 +69,7 @@ impl Registry {
     /// What a watched file held when it had this digest.
     pub fn version(&self, sha256: &str) -> Result<Option<Vec<u8>>> {
         let query = "SELECT contents FROM file_versions WHERE sha256 = ?";
-        Ok(self.database.query_row(query, [sha256], |row| row.get(0)).optional()?)
+        Ok(self.connection.query_row(query, [sha256], |row| row.get(0)).optional()?)
     }
 
     /// Notes the digest that a sandbox left a file with, and says whether that is a change. With none,
@@ -78,19 +78,19 @@ impl Registry {
         let values = params![id, path.to_string_lossy(), left_as];
         let unchanged =
             "DELETE FROM watched_files WHERE sandbox = ?1 AND path = ?2 AND (?3 IS NULL OR before = ?3)";
-        self.database.execute(unchanged, values)?;
+        self.connection.execute(unchanged, values)?;
         if let Some(sha256) = left_as.filter(|sha256| *sha256 != Self::UNREADABLE) {
             self.distrust(id, path, sha256)?;
         }
         Ok(self
-            .database
+            .connection
             .execute("UPDATE watched_files SET after = ?3 WHERE sandbox = ?1 AND path = ?2", values)?
             > 0)
     }
 
     pub fn mark_reverted(&self, watch: &Watch) -> Result<()> {
         let values = params![watch.sandbox, watch.path.to_string_lossy()];
-        self.database
+        self.connection
             .execute("UPDATE watched_files SET reverted = 1 WHERE sandbox = ? AND path = ?", values)?;
         Ok(())
     }
@@ -102,7 +102,7 @@ impl Registry {
             return self.settle(&watch.sandbox, &watch.path, None).map(drop);
         }
         let values = params![sha256, watch.sandbox, watch.path.to_string_lossy()];
-        self.database
+        self.connection
             .execute("UPDATE watched_files SET before = ? WHERE sandbox = ? AND path = ?", values)?;
         contents.map_or(Ok(()), |contents| self.keep_version(sha256, contents))
     }
@@ -116,8 +116,8 @@ impl Registry {
         operator: &str,
     ) -> Result<()> {
         let values =
-            params![sandbox, path.to_string_lossy(), before, after, operator, crate::registry::now()];
-        self.database.execute("INSERT INTO acceptances VALUES (?, ?, ?, ?, ?, ?)", values)?;
+            params![sandbox, path.to_string_lossy(), before, after, operator, crate::database::now()];
+        self.connection.execute("INSERT INTO acceptances VALUES (?, ?, ?, ?, ?, ?)", values)?;
         Ok(())
     }
 
@@ -148,6 +148,6 @@ impl Registry {
                 frozen: row.get(5)?,
             })
         };
-        Ok(self.database.prepare_cached(query)?.query_map(values, watch)?.collect::<Result<_, _>>()?)
+        Ok(self.connection.prepare_cached(query)?.query_map(values, watch)?.collect::<Result<_, _>>()?)
     }
 }

@@ -13,7 +13,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use outgate_brokers::{Client, Context, Datagram, Dialler, Sandbox, Service, WildcardNames};
+use outgate_brokers::{Client, Context, Datagram, Dialler, SandboxView, Service, WildcardNames};
 use outgate_policy::{Host, Listen, NameDecision, Refusal};
 use outgate_trace::{Entry, Event, Role, escape_bytes};
 use parking_lot::Mutex;
@@ -28,7 +28,7 @@ const UDP: &str = "udp";
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 pub struct DnsResolver {
-    sandbox: Arc<Sandbox>,
+    sandbox: Arc<SandboxView>,
     advertise: Listen<Vec<IpAddr>>,
     tcp_hosts: HashMap<String, Vec<IpAddr>>,
     /// Otherwise it steers every name.
@@ -55,7 +55,7 @@ impl Service for DnsResolver {
         Ok(Self::new(context, self.names.clone()))
     }
 
-    fn sandbox(&self) -> &Arc<Sandbox> {
+    fn sandbox(&self) -> &Arc<SandboxView> {
         &self.sandbox
     }
 
@@ -80,9 +80,12 @@ impl Service for DnsResolver {
 
 impl DnsResolver {
     fn new(context: Context, names: Arc<Mutex<WildcardNames>>) -> Self {
-        let Context { sandbox, advertise, fetch_doors, dialler, may_dial, .. } = context;
+        let Context { sandbox, advertise, fetch_listeners, dialler, may_dial, .. } = context;
         let mut tcp_hosts = HashMap::<_, Vec<_>>::new();
-        fetch_doors.tcp_hosts.into_iter().for_each(|(name, ip)| tcp_hosts.entry(name).or_default().push(ip));
+        fetch_listeners
+            .tcp_hosts
+            .into_iter()
+            .for_each(|(name, ip)| tcp_hosts.entry(name).or_default().push(ip));
         Self { resolves: may_dial && sandbox.profile.resolves, sandbox, advertise, tcp_hosts, dialler, names }
     }
 
@@ -93,10 +96,10 @@ impl DnsResolver {
 
     /// A packet that is cut short is returned as far as it came, so that it is recorded too.
     async fn next_packet(&self, client: &mut Client) -> Option<Vec<u8>> {
-        let patience = self.sandbox.limits().header_timeout;
-        let length = timeout(patience, client.read_u16()).await.ok()?.ok()?;
+        let limit = self.sandbox.limits().header_timeout;
+        let length = timeout(limit, client.read_u16()).await.ok()?.ok()?;
         let mut packet = Vec::new();
-        if timeout(patience, client.take(length.into()).read_to_end(&mut packet)).await.is_err() {
+        if timeout(limit, client.take(length.into()).read_to_end(&mut packet)).await.is_err() {
             self.sandbox.refuse_connection(evidence(&packet), self.sandbox.too_slow());
             return None;
         }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use outgate_brokers::{Budget, Family, Found, Permit, Place, tightened};
+use outgate_brokers::{Budget, Family, Found, LimitGuard, Permit, tightened};
 use outgate_policy::{Destination, Guard, Host, NameDecision, Reason, Refusal, Rule};
 use outgate_trace::Entry;
 
@@ -17,7 +17,7 @@ pub(crate) struct Lookup {
     host: Host,
     family: Family,
     permit: Permit,
-    _slot: Place,
+    _slot: LimitGuard,
 }
 
 impl DnsResolver {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use outgate_brokers::{Budget, Granted, Permit, Unwritten, WildcardNames};
+use outgate_brokers::{Budget, Granted, PendingPermit, Permit, WildcardNames};
 use outgate_policy::{Ask, Destination, Guard, Hold, HoldKind, HostPattern, Rate, Reason, Refusal, Rule};
 use outgate_trace::Entry;
 
@@ -113,7 +113,7 @@ impl FetchBroker {
         }
     }
 
-    fn charge(&self, entry: Entry, verdict: &Verdict, cost: Cost) -> Result<Unwritten, Refusal> {
+    fn charge(&self, entry: Entry, verdict: &Verdict, cost: Cost) -> Result<PendingPermit, Refusal> {
         let Verdict { rule, destination, .. } = verdict;
         let (mut entry, budget) = (entry.rule(&rule.id), self.budget(rule));
         let (head, declared_body, sends_by_itself) = match cost {

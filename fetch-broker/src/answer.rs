@@ -53,7 +53,7 @@ impl FromOrigin {
     }
 }
 
-pub(crate) struct Answer {
+pub(crate) struct ResponseBody {
     source: FromOrigin,
     cap: Cap,
     scrubbing: Option<Box<Scrubbing>>,
@@ -64,7 +64,7 @@ pub(crate) struct Answer {
     gathered: Vec<u8>,
 }
 
-impl Answer {
+impl ResponseBody {
     pub(crate) fn new(
         source: FromOrigin,
         cap: Cap,
@@ -77,7 +77,7 @@ impl Answer {
 
     /// Reads a short answer whole, so that it goes out with its head, or a refusal goes out in its place.
     pub(crate) async fn gather(&mut self) -> Result<(), Refusal> {
-        const PATIENCE: Duration = Duration::from_millis(500);
+        const TIMEOUT: Duration = Duration::from_millis(500);
         let read = async {
             while self.ending.is_none() && self.gathered.len() < MAX_GATHERED {
                 match std::future::poll_fn(|cx| self.poll(cx)).await?.map(Frame::into_data) {
@@ -87,7 +87,7 @@ impl Answer {
             }
             Ok(())
         };
-        tokio::time::timeout(PATIENCE, read).await.unwrap_or(Ok(()))
+        tokio::time::timeout(TIMEOUT, read).await.unwrap_or(Ok(()))
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, Refusal>> {
@@ -133,7 +133,7 @@ impl Answer {
     }
 }
 
-impl Body for Answer {
+impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Refusal;
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use outgate_brokers::{Stake, tightened};
+use outgate_brokers::{StreamGuard, tightened};
 use outgate_policy::{Ask, Destination, Host, Push, Refusal, Request};
 
 use crate::FetchBroker;
@@ -73,10 +73,10 @@ impl FetchBroker {
     }
 
     /// For a tunnel whose requests are each judged. It is closed when its host goes, even while idle.
-    pub(crate) fn stake_inspected(&self, destination: &Destination) -> Result<Stake, Refusal> {
+    pub(crate) fn stream_guard_inspected(&self, destination: &Destination) -> Result<StreamGuard, Refusal> {
         let is_by_rule = self.sandbox.profile.decide_fetch(destination, Ask::Tunnel).is_ok();
         let destination = destination.clone();
-        self.sandbox.stake(move |now: &Self, _| match is_by_rule {
+        self.sandbox.stream_guard(move |now: &Self, _| match is_by_rule {
             true => now.sandbox.profile.decide_fetch(&destination, Ask::Tunnel).map(drop),
             false => now.sandbox.profile.check_not_barred(&destination, Ask::Tunnel),
         })

@@ -7,7 +7,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, Version};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body};
-use outgate_brokers::{Client, Origin, Service};
+use outgate_brokers::{Client, ClientHandle, Service};
 use outgate_policy::{Destination, FETCH_NAME, Reason, Refusal, Scheme, Target};
 use outgate_trace::{Entry, escape_bytes};
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ const MAX_METHOD_BYTES: usize = 32;
 pub(crate) struct Connection {
     /// Each request has a copy with the latest.
     pub(crate) broker: Arc<FetchBroker>,
-    pub(crate) origin: Origin,
+    pub(crate) origin: ClientHandle,
     pub(crate) pool: Arc<Pool>,
     pub(crate) upgrade: Arc<Mutex<Option<(OnUpgrade, Upgrade)>>>,
     scheme: Scheme,

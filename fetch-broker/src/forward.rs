@@ -9,19 +9,19 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body, Delivered, Inbound, Sent};
-use outgate_brokers::{Origin, Permit, Speaks, upstream_failed};
+use outgate_brokers::{ClientHandle, HttpVersion, Permit, upstream_failed};
 use outgate_policy::{Reason, Refusal, Target};
 use outgate_trace::Entry;
 
 use crate::admit::Cost;
-use crate::answer::{Answer, FromOrigin, MAX_GATHERED, Silence};
+use crate::answer::{FromOrigin, MAX_GATHERED, ResponseBody, Silence};
 use crate::cap::Cap;
 use crate::connection::{Connection, Upgrade};
-use crate::dialect::Dialect;
+use crate::error_format::ErrorFormat;
 use crate::frames::Frames;
 use crate::headers;
 use crate::messages::OutgoingMessages;
-use crate::outgoing::Outgoing;
+use crate::outgoing::RequestBody;
 use crate::pool::{PoolKey, PooledConnection};
 use crate::range::WantedRange;
 use crate::relay::Relay;
@@ -42,13 +42,13 @@ impl Connection {
         let is_a_stream = head.version == Version::HTTP_2 && body.size_hint().exact().is_none();
         let body = Inbound::new(body, if is_a_stream { limits.idle_timeout } else { limits.body_timeout });
         let body = if head.version == Version::HTTP_2 { body.lingering() } else { body };
-        let dialect = Dialect::of(&head);
+        let error_format = ErrorFormat::of(&head);
         let mut arrival = Arrival { head, body, target, commands: None };
 
         let screened = broker.screen(&mut arrival, &mut entry).await;
         let Arrival { head, body, target, commands } = arrival;
         let cost = Cost::Request { head: head_bytes, declared_body: body.size_hint().lower() };
-        let body = Outgoing::new(body, screened.as_ref().map_or(Cap::default(), |screened| screened.cap));
+        let body = RequestBody::new(body, screened.as_ref().map_or(Cap::default(), |screened| screened.cap));
         let admitted = match screened {
             Ok(mut screened) => broker
                 .admit(entry, (&screened.verdict, screened.granted.take()), cost)
@@ -70,21 +70,21 @@ impl Connection {
         if commands.is_some() {
             body.discard().await;
         }
-        dialect.refusal(&refusal, commands.as_ref())
+        error_format.refusal(&refusal, commands.as_ref())
     }
 
     async fn carry_request(
         &self,
         mut head: Parts,
-        body: &Outgoing,
+        body: &RequestBody,
         screened: Screened,
         trip: Trip<'_>,
     ) -> Result<Response<Body>, Refusal> {
         let (sandbox, permit) = (&self.broker.sandbox, trip.permit);
         let speaks = match head.version {
-            _ if screened.is_websocket => Speaks::Http1ToUpgrade,
-            Version::HTTP_2 => Speaks::Http2,
-            _ => Speaks::Http1,
+            _ if screened.is_websocket => HttpVersion::Http1ToUpgrade,
+            Version::HTTP_2 => HttpVersion::Http2,
+            _ => HttpVersion::Http1,
         };
         let client_upgrade = head.extensions.remove::<OnUpgrade>();
         headers::for_origin(&mut head, trip.target, body.size_hint().exact(), &screened, &sandbox.profile)?;
@@ -121,7 +121,7 @@ impl Connection {
         }
         // Some HTTP/2 clients break off their upload on seeing an error's status, in a way that resets the stream.
         let is_early_error =
-            speaks == Speaks::Http2 && response.status().as_u16() >= 300 && !body.is_end_stream();
+            speaks == HttpVersion::Http2 && response.status().as_u16() >= 300 && !body.is_end_stream();
         let (mut head, body) = response.into_parts();
         permit.note("status", head.status.as_u16());
         headers::for_sandbox(&mut head, proof.as_deref())?;
@@ -154,7 +154,8 @@ impl Connection {
             .transpose()?;
         let is_short = body.size_hint().exact().is_some_and(|length| length <= MAX_GATHERED as u64);
         let waits_for_body = is_early_error || (scrubbing.is_some() && is_short);
-        let mut body = Answer::new(FromOrigin::new(body, pooled, silence), response_cap, scrubbing, trim)?;
+        let mut body =
+            ResponseBody::new(FromOrigin::new(body, pooled, silence), response_cap, scrubbing, trim)?;
         if waits_for_body {
             body.gather().await?;
         }
@@ -164,8 +165,8 @@ impl Connection {
     async fn exchange(
         &self,
         head: Parts,
-        body: &Outgoing,
-        (pool_key, speaks): (&PoolKey, Speaks),
+        body: &RequestBody,
+        (pool_key, speaks): (&PoolKey, HttpVersion),
         trip: Trip<'_>,
     ) -> Result<(Response<Incoming>, PooledConnection), Refusal> {
         let permit = trip.permit;
@@ -178,7 +179,7 @@ impl Connection {
                 .map(|response| (response, pooled))
         };
         let can_repeat =
-            body.is_end_stream() && head.method.is_idempotent() && speaks != Speaks::Http1ToUpgrade;
+            body.is_end_stream() && head.method.is_idempotent() && speaks != HttpVersion::Http1ToUpgrade;
         let mut sent = body.lend();
         let may_reuse = can_repeat || headers::continues_a_login(&head.headers);
         if let Some(pooled) = self.pool.take(pool_key, may_reuse).await {
@@ -205,10 +206,10 @@ struct Trip<'a> {
     is_push: bool,
 }
 
-fn silence(connection: Origin, patience: Duration) -> Silence {
+fn silence(connection: ClientHandle, timeout: Duration) -> Silence {
     Box::pin(async move {
-        connection.idle_for(patience).await;
+        connection.idle_for(timeout).await;
         let fix = "try again, or raise limits.idle_timeout";
-        Refusal::new(Reason::UpstreamTimeout, format!("the origin sent nothing for {patience:?}"), fix)
+        Refusal::new(Reason::UpstreamTimeout, format!("the origin sent nothing for {timeout:?}"), fix)
     })
 }

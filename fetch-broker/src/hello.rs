@@ -1,6 +1,6 @@
 //! Reads the server name from a ClientHello. rustls parses it, and the bytes stay as they came.
 
-use outgate_brokers::{Client, Sandbox};
+use outgate_brokers::{Client, SandboxView};
 use outgate_policy::{Host, Reason, Refusal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
@@ -8,7 +8,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 const MAX_HELLO_BYTES: usize = 64 << 10;
 
 /// Leaves the hello to be read again from `client`.
-pub(crate) async fn server_name(sandbox: &Sandbox, client: &mut Client) -> Result<Option<Host>, Refusal> {
+pub(crate) async fn server_name(sandbox: &SandboxView, client: &mut Client) -> Result<Option<Host>, Refusal> {
     let mut raw = Vec::with_capacity(2048);
     let name = tokio::time::timeout(sandbox.limits().header_timeout, read(client, &mut raw)).await;
     client.put_back(raw);

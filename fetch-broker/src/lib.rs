@@ -11,7 +11,7 @@ mod buffers;
 mod cap;
 mod change;
 mod connection;
-mod dialect;
+mod error_format;
 mod forward;
 mod frames;
 #[cfg(feature = "fuzzing")]
@@ -43,7 +43,7 @@ use std::sync::Arc;
 
 use outgate_brokers::link::HostPorts;
 use outgate_brokers::{
-    Certificates, Client, Context, Dialler, Rejection, Sandbox, Service, Vault, WildcardNames,
+    Certificates, Client, Context, Dialler, Rejection, SandboxView, Service, Vault, WildcardNames,
 };
 use outgate_policy::{Host, Scheme};
 use outgate_trace::{Event, Role};
@@ -57,7 +57,7 @@ use crate::redirect::Redirects;
 use crate::token::Token;
 
 pub struct FetchBroker {
-    sandbox: Arc<Sandbox>,
+    sandbox: Arc<SandboxView>,
     dialler: Dialler,
     certificates: Arc<Certificates>,
     vault: Arc<Vault>,
@@ -94,7 +94,7 @@ impl Service for FetchBroker {
         Ok(Self { no_route: self.no_route.clone(), json_checks: self.json_checks.clone(), ..next })
     }
 
-    fn sandbox(&self) -> &Arc<Sandbox> {
+    fn sandbox(&self) -> &Arc<SandboxView> {
         &self.sandbox
     }
 
@@ -131,15 +131,16 @@ impl FetchBroker {
         redirects: Redirects,
         buffers: Buffers,
     ) -> Self {
-        let Context { sandbox, dialler, certificates, vault, fetch_doors, .. } = context;
-        let tcp_hosts = fetch_doors.tcp_hosts.iter().filter_map(|(name, ip)| Some((*ip, Host::parse(name)?)));
+        let Context { sandbox, dialler, certificates, vault, fetch_listeners, .. } = context;
+        let tcp_hosts =
+            fetch_listeners.tcp_hosts.iter().filter_map(|(name, ip)| Some((*ip, Host::parse(name)?)));
         Self {
             ports: sandbox.profile.fetch_ports(),
             tcp_hosts: tcp_hosts.collect(),
-            host_ports: fetch_doors.host_ports,
+            host_ports: fetch_listeners.host_ports,
             no_route: Arc::default(),
             json_checks: JsonChecks::new(),
-            token: Token::new(fetch_doors.token_sha256),
+            token: Token::new(fetch_listeners.token_sha256),
             allowances,
             redirects,
             buffers,

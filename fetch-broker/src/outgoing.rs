@@ -16,7 +16,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::cap::Cap;
 use crate::secret_check::{STEPS_AT_ONCE, SecretCheck};
 
-pub(crate) struct Outgoing {
+pub(crate) struct RequestBody {
     shared: Arc<Mutex<Shared>>,
     cap: Cap,
     turn: u32,
@@ -43,7 +43,7 @@ struct Checking {
     waiting: Option<Bytes>,
 }
 
-impl Outgoing {
+impl RequestBody {
     pub(crate) fn new(body: Inbound, cap: Cap) -> Self {
         let shared = Shared { body, turn: 0, is_touched: false, loan_ended: None, checking: None };
         Self { shared: Arc::new(Mutex::new(shared)), cap, turn: 0, _loan: None }
@@ -88,7 +88,7 @@ impl Outgoing {
     }
 }
 
-impl Body for Outgoing {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = Refusal;
 

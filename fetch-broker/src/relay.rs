@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outgate_brokers::{Client, Origin, Permit, Pipe, Sandbox, Stream, Upstream, upstream_failed};
+use outgate_brokers::{Client, ClientHandle, Permit, Pipe, SandboxView, Stream, Upstream, upstream_failed};
 use outgate_policy::Refusal;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
@@ -38,7 +38,7 @@ impl Relay {
         Self { origin, permit, caps: Default::default(), frames: None, messages: None }
     }
 
-    pub(crate) async fn run(self, client: Client, sandbox: &Sandbox) {
+    pub(crate) async fn run(self, client: Client, sandbox: &SandboxView) {
         let (Self { origin, permit, caps, frames, messages }, activity) = (self, client.origin());
         let ((from_client, to_client), origin) = (tokio::io::split(client), Upstream::new(origin));
         let both = async {
@@ -79,7 +79,7 @@ async fn outward(
 
 async fn inward(
     mut origin: &Upstream,
-    (mut client, socket): (impl AsyncWrite + Unpin, &Origin),
+    (mut client, socket): (impl AsyncWrite + Unpin, &ClientHandle),
     mut cap: Cap,
     mut frames: Option<Box<Frames>>,
     permit: &Permit,

@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use hyper::header::{CONNECTION, HeaderValue};
-use outgate_brokers::{Client, Offer, Permit, Route, Stake, http};
+use outgate_brokers::{Client, Offer, Permit, Route, StreamGuard, http};
 use outgate_policy::{Ask, Destination, FETCH_NAME, Host, Reason, Refusal, Scheme, needs_tls};
 use outgate_trace::Entry;
 use tokio::io::AsyncWriteExt;
 
 use crate::admit::Cost;
-use crate::dialect::Dialect;
+use crate::error_format::ErrorFormat;
 use crate::relay::Relay;
 use crate::{FetchBroker, hello};
 
@@ -20,10 +20,10 @@ const HTTPS_PORT: u16 = 443;
 pub(crate) struct Tunnel {
     permit: Arc<Permit>,
     destination: Destination,
-    carriage: Carriage,
+    tunnel_mode: TunnelMode,
 }
 
-enum Carriage {
+enum TunnelMode {
     Inspected,
     /// Resolved, but not yet dialled.
     Tls(Route),
@@ -50,18 +50,18 @@ impl FetchBroker {
         // Going as far as it may now lets a failure be the answer to CONNECT itself.
         let prepare = async {
             if self.inspects(&verdict) {
-                return Ok(Carriage::Inspected);
+                return Ok(TunnelMode::Inspected);
             }
             let route =
                 self.dialler.resolve(permit.recorded(), self.guard(&verdict.rule), destination).await?;
             if verdict.rule.is_tcp {
-                self.dial(&permit, &route).await.map(Carriage::Tcp)
+                self.dial(&permit, &route).await.map(TunnelMode::Tcp)
             } else {
-                Ok(Carriage::Tls(route))
+                Ok(TunnelMode::Tls(route))
             }
         };
-        let carriage = prepare.await.map_err(|refusal| permit.fail(refusal))?;
-        Ok(Tunnel { permit, destination: verdict.destination, carriage })
+        let tunnel_mode = prepare.await.map_err(|refusal| permit.fail(refusal))?;
+        Ok(Tunnel { permit, destination: verdict.destination, tunnel_mode })
     }
 
     /// A client that looks a name up itself asks its proxy for the address that it was steered to.
@@ -85,8 +85,8 @@ impl FetchBroker {
 
     /// What comes after the answer to CONNECT.
     pub(crate) async fn serve_tunnel(self: &Arc<Self>, mut client: Client, tunnel: Tunnel) {
-        let Tunnel { permit, destination, carriage } = &tunnel;
-        if matches!(carriage, Carriage::Tcp(_)) {
+        let Tunnel { permit, destination, tunnel_mode } = &tunnel;
+        if matches!(tunnel_mode, TunnelMode::Tcp(_)) {
             return self.carry(client, tunnel).await;
         }
         match client.first_byte(&self.sandbox).await {
@@ -100,7 +100,7 @@ impl FetchBroker {
             }
             // Some clients tunnel plain HTTP too. It is never relayed raw.
             Some(_) if destination.port != HTTPS_PORT && client.looks_like_http() => {
-                if let Some((destination, _stake)) = self.begin_inspecting(tunnel) {
+                if let Some((destination, _stream_guard)) = self.begin_inspecting(tunnel) {
                     Box::pin(self.serve_requests(client, Scheme::Http, Some(destination))).await;
                 }
             }
@@ -166,11 +166,11 @@ impl FetchBroker {
 
     /// Unless the tunnel is plain TCP, `client` is about to send a hello that names its host.
     async fn carry(self: &Arc<Self>, client: Client, tunnel: Tunnel) {
-        let dialled = match tunnel.carriage {
-            Carriage::Tcp(relay) => Ok(relay),
-            Carriage::Tls(route) => Box::pin(self.dial(&tunnel.permit, &route)).await,
-            Carriage::Inspected => {
-                let Some((destination, _stake)) = self.begin_inspecting(tunnel) else { return };
+        let dialled = match tunnel.tunnel_mode {
+            TunnelMode::Tcp(relay) => Ok(relay),
+            TunnelMode::Tls(route) => Box::pin(self.dial(&tunnel.permit, &route)).await,
+            TunnelMode::Inspected => {
+                let Some((destination, _stream_guard)) = self.begin_inspecting(tunnel) else { return };
                 let accepted = Box::pin(self.certificates.accept(
                     &self.sandbox,
                     client,
@@ -201,7 +201,7 @@ impl FetchBroker {
             return;
         };
         let answer = |request: hyper::Request<_>| {
-            let mut response = Dialect::of(&request.into_parts().0).refusal(refusal, None);
+            let mut response = ErrorFormat::of(&request.into_parts().0).refusal(refusal, None);
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             std::future::ready(response)
         };
@@ -219,11 +219,13 @@ impl FetchBroker {
     }
 
     /// Ends the tunnel's own record. Each request inside it gets one.
-    fn begin_inspecting(&self, tunnel: Tunnel) -> Option<(Destination, Stake)> {
-        let stake =
-            self.stake_inspected(&tunnel.destination).map_err(|cause| tunnel.permit.fail(cause)).ok()?;
+    fn begin_inspecting(&self, tunnel: Tunnel) -> Option<(Destination, StreamGuard)> {
+        let stream_guard = self
+            .stream_guard_inspected(&tunnel.destination)
+            .map_err(|cause| tunnel.permit.fail(cause))
+            .ok()?;
         tunnel.permit.succeed("inspected");
-        Some((tunnel.destination, stake))
+        Some((tunnel.destination, stream_guard))
     }
 }
 

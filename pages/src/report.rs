@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use maud::{Markup, PreEscaped, html};
-use outgate_control::{Approval, ApprovalStatus, Catalogue, Item, Record, Refused, Registry, State, Summary};
+use outgate_control::{Approval, ApprovalStatus, Catalogue, Database, Item, Record, Refused, State, Summary};
 use outgate_policy::{HoldKind, Profile, Size};
 use outgate_trace::{Outcome, Role, SandboxId, Status, Verification, redact};
 use serde_json::{Value, json};
@@ -45,15 +45,15 @@ impl Report {
             command = command.or_else(|| (event.event == "sandbox.start").then(|| event.target.clone()));
             timeline.add(&event);
         }
-        let registry = Registry::existing(state)?.filter(|_| record.is_some());
-        let artifacts = registry.as_ref().map(|_| Catalogue::open(state, id)?.items()).transpose();
+        let database = Database::existing(state)?.filter(|_| record.is_some());
+        let artifacts = database.as_ref().map(|_| Catalogue::open(state, id)?.items()).transpose();
         Ok(Self {
             id: id.clone(),
             account: or_nothing(outgate_control::account_of(state, id, profile, !is_altered), is_altered)?,
             summary: or_nothing(Summary::read(state, id), is_altered)?,
             artifacts: or_nothing(artifacts, is_altered)?.unwrap_or_default(),
-            approvals: registry
-                .map(|registry| registry.approvals(Some(id), true))
+            approvals: database
+                .map(|database| database.approvals(Some(id), true))
                 .transpose()?
                 .unwrap_or_default(),
             record,

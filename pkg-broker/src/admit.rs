@@ -1,5 +1,5 @@
-//! The policy's rules, applied to what the supply brings. Every file that a sandbox, `pkg stage` or
-//! `pkg pin` gets passes through [`Depot::admit`], stored or not.
+//! The policy's rules, applied to what the fetcher brings. Every file that a sandbox, `pkg stage` or
+//! `pkg pin` gets passes through [`PackageService::admit`], stored or not.
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -9,20 +9,20 @@ use outgate_brokers::{Dialler, Vault};
 use outgate_policy::{Ecosystem, Packages, Profile, ProvenanceNeed, Reason, Refusal, Registry};
 use tokio::task::block_in_place;
 
+use crate::fetcher::{self, CachingFetcher, Slots, Supplied, Wanted};
 use crate::hash::Algorithm;
 use crate::naming::FileId;
 use crate::pins::Pin;
 use crate::protocol::{apt, go};
 use crate::store::Verified;
-use crate::supply::{self, Slots, Supplied, Supply, Wanted};
 use crate::upstream::Source;
-use crate::{Advisories, Attested, Brief, Hash, Pins, Signer, TrustedRoot};
+use crate::{Advisories, Attested, Hash, PackageConfig, Pins, Signer, TrustedRoot};
 
 /// The store and the registries, under one profile's rules.
-pub struct Depot {
+pub struct PackageService {
     pub(crate) profile: Arc<Profile>,
     pub(crate) pins: Arc<Pins>,
-    pub(crate) supply: Supply,
+    pub(crate) fetcher: CachingFetcher,
     advisories: Arc<Advisories>,
     trusted_root: Option<String>,
     verifier: OnceLock<Result<TrustedRoot, String>>,
@@ -61,21 +61,21 @@ pub(crate) fn is_installed(id: &FileId) -> bool {
     }
 }
 
-impl Depot {
+impl PackageService {
     /// With no `dialler` it is offline.
     pub fn new(
         profile: Arc<Profile>,
         dialler: Option<Dialler>,
         vault: Arc<Vault>,
         store: PathBuf,
-        brief: Brief,
+        package_config: PackageConfig,
     ) -> Self {
-        let Brief { pins, advisories, trusted_root } = brief;
-        let supply = Supply::new(profile.clone(), dialler, store, vault);
+        let PackageConfig { pins, advisories, trusted_root } = package_config;
+        let fetcher = CachingFetcher::new(profile.clone(), dialler, store, vault);
         Self {
             profile,
             pins,
-            supply,
+            fetcher,
             advisories,
             trusted_root,
             verifier: OnceLock::new(),
@@ -130,7 +130,7 @@ impl Depot {
             return Ok(wanted);
         }
         let catalogue =
-            Box::pin(self.supply.releases(source, &self.pins.versions(source.registry, &pin.name))).await?;
+            Box::pin(self.fetcher.releases(source, &self.pins.versions(source.registry, &pin.name))).await?;
         let release = catalogue.release(pin.ecosystem, &pin.version);
         if pin.ecosystem != Ecosystem::Pypi {
             wanted.listed = release.into_iter().min_by_key(|listed| !pin.may_match(listed));
@@ -140,9 +140,9 @@ impl Depot {
             release.iter().filter(|listed| listed.name == file).min_by_key(|listed| !pin.may_match(listed));
         wanted.listed = match listed {
             Some(listed) if pin.may_match(listed) => Some(listed.clone()),
-            _ if release.is_empty() => return Err(supply::unlisted(&pin.url())),
+            _ if release.is_empty() => return Err(fetcher::unlisted(&pin.url())),
             Some(listed) if !release.iter().any(|other| pin.may_match(other)) => {
-                return Err(supply::mismatch(&pin.url(), listed.hash.as_ref()));
+                return Err(fetcher::mismatch(&pin.url(), listed.hash.as_ref()));
             }
             _ => return Err(other_file(pin)),
         };
@@ -156,7 +156,7 @@ impl Depot {
         if published.is_some() && self.needs_date(id) {
             self.judge_age(id, published)?;
         }
-        let Supplied { file, was_stored } = self.supply.file(source, wanted).await?;
+        let Supplied { file, was_stored } = self.fetcher.file(source, wanted).await?;
         if published.is_none() && self.needs_date(id) {
             // A date by which the registry had it can show that it is old enough, but not that it isn't.
             let dated = file.seen.record.dated.into_iter().chain(wanted.dated).min();
@@ -180,7 +180,7 @@ impl Depot {
         file: &Verified,
         need: ProvenanceNeed<'_>,
     ) -> Result<Option<Attested>, Refusal> {
-        let document = self.supply.attestations(source, id, listed.as_ref(), !need.is_required).await?;
+        let document = self.fetcher.attestations(source, id, listed.as_ref(), !need.is_required).await?;
         let verify = |document: &String| {
             let verifier =
                 self.verifier.get_or_init(|| TrustedRoot::new(self.trusted_root.as_deref())).as_ref()?;
@@ -199,7 +199,7 @@ impl Depot {
                 )
                 .by(need.rule)
             })?;
-        self.supply.keep_attestations(source.registry, id, document.as_deref())?;
+        self.fetcher.keep_attestations(source.registry, id, document.as_deref())?;
         if attested.as_ref().is_none_or(Option::is_none) && need.is_required {
             let fix = match need.repository {
                 Some(_) => {

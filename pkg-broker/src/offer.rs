@@ -5,14 +5,14 @@
 use futures_util::StreamExt;
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 
+use crate::fetcher::{self, Freshness, Wanted};
 use crate::hash::Expected;
 use crate::lockfile::FrozenListing;
 use crate::naming::{FileId, has_many_files, package_url};
 use crate::pins::Pin;
 use crate::protocol::{self, Catalogue, ListedFile, go};
-use crate::supply::{self, Freshness, Wanted};
 use crate::upstream::Source;
-use crate::{Depot, Hash};
+use crate::{Hash, PackageService};
 
 const DATES_AT_ONCE: usize = 16;
 
@@ -24,7 +24,7 @@ pub(crate) enum Reach<'a> {
     Everything,
 }
 
-impl Depot {
+impl PackageService {
     pub(crate) async fn offer(
         &self,
         source: Source<'_>,
@@ -50,7 +50,7 @@ impl Depot {
         }
         match pins.first() {
             Some(pin) if offer.files.is_empty() && ecosystem != Ecosystem::Go => {
-                Err(supply::unlisted(&pin.url()))
+                Err(fetcher::unlisted(&pin.url()))
             }
             _ => Ok(offer),
         }
@@ -63,7 +63,7 @@ impl Depot {
                 .map(|pin| ListedFile { version: pin.version.clone(), ..ListedFile::default() })
                 .collect());
         }
-        let (catalogue, mut files) = (self.supply.releases(source, pins).await?, Vec::new());
+        let (catalogue, mut files) = (self.fetcher.releases(source, pins).await?, Vec::new());
         for pin in pins {
             let mut release = catalogue.release(pin.ecosystem, &pin.version);
             if release.iter().any(|file| pin.may_match(file)) {
@@ -93,8 +93,8 @@ impl Depot {
         };
         let ecosystem = source.registry.ecosystem;
         self.rules().decide_name(ecosystem, name)?;
-        let whole = self.supply.catalogue(source, name, freshness).await?;
-        let whole = whole.ok_or_else(|| supply::not_found(&package_url(ecosystem, name, "")))?;
+        let whole = self.fetcher.catalogue(source, name, freshness).await?;
+        let whole = whole.ok_or_else(|| fetcher::not_found(&package_url(ecosystem, name, "")))?;
         let mut files = whole.files.clone();
         if ecosystem == Ecosystem::Go {
             files = self.with_go_dates(source, name, files).await?;
@@ -127,7 +127,7 @@ impl Depot {
             if !self.needs_date(&FileId::new(Ecosystem::Go, name, &file.version, "")) {
                 return Ok(file);
             }
-            let info = self.supply.go_version(source, name, Some(&file.version)).await?;
+            let info = self.fetcher.go_version(source, name, Some(&file.version)).await?;
             Ok(ListedFile { published: info.and_then(|info| info.published), ..file })
         };
         let all: Vec<_> =
@@ -140,10 +140,10 @@ impl Depot {
     pub(crate) async fn wanted_unpinned(&self, source: Source<'_>, id: &FileId) -> Result<Wanted, Refusal> {
         let release = match id.ecosystem {
             Ecosystem::Go => {
-                let info = self.supply.go_version(source, &id.name, Some(&id.version)).await?;
+                let info = self.fetcher.go_version(source, &id.name, Some(&id.version)).await?;
                 Vec::from_iter(info.filter(|info| info.version == id.version))
             }
-            _ => self.supply.current_release(source, id).await?,
+            _ => self.fetcher.current_release(source, id).await?,
         };
         let listed = release.iter().find(|listed| listed.name == id.file || id.ecosystem == Ecosystem::Go);
         // A registry that ignores case would otherwise take any number of spellings for one counted
@@ -151,15 +151,15 @@ impl Depot {
         let is_spelt_so = |listed: &&ListedFile| {
             listed.read_metadata::<serde_json::Value>()["name"].as_str().is_none_or(|name| name == id.name)
         };
-        let listed = listed.filter(is_spelt_so).ok_or_else(|| supply::not_found(&id.url()))?;
+        let listed = listed.filter(is_spelt_so).ok_or_else(|| fetcher::not_found(&id.url()))?;
         let expected = match id.ecosystem {
-            Ecosystem::Go => match self.supply.go_checksum(source, id).await? {
+            Ecosystem::Go => match self.fetcher.go_checksum(source, id).await? {
                 Some(hash) => Expected::AllOf(vec![hash]),
                 None => Expected::FirstUse(go::algorithm_of(&id.file)),
             },
             _ => Expected::AllOf(vec![self.stated_hash(source.registry, id, listed)?]),
         };
-        self.supply.keep_release(source.registry, id, &release, &[])?;
+        self.fetcher.keep_release(source.registry, id, &release, &[])?;
         let id = FileId { version: listed.version.clone(), ..id.clone() };
         Ok(Wanted { listed: Some(listed.clone()), ..Wanted::new(id, expected) })
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use futures_util::StreamExt;
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 
-use crate::Depot;
+use crate::PackageService;
+use crate::fetcher;
 use crate::naming::package_url;
 use crate::offer::Reach;
 use crate::pins::Pin;
 use crate::protocol::{go, pypi};
-use crate::supply;
 use crate::upstream::Source;
 
 const PINS_AT_ONCE: usize = 16;
@@ -36,10 +36,14 @@ pub struct Staged {
 }
 
 /// Reports each pin as it finishes, and each frozen listing that fails. One failure doesn't stop the rest.
-pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnMut(Staged)) {
+pub async fn stage(
+    package_service: Arc<PackageService>,
+    platforms: Platforms,
+    mut report: impl FnMut(Staged),
+) {
     let start = |pin: &Pin| {
-        let (depot, pin, package) = (depot.clone(), pin.clone(), pin.url());
-        let task = tokio::spawn(async move { stage_pin(&depot, &pin, platforms).await });
+        let (package_service, pin, package) = (package_service.clone(), pin.clone(), pin.url());
+        let task = tokio::spawn(async move { stage_pin(&package_service, &pin, platforms).await });
         async move {
             let result =
                 task.await.unwrap_or_else(|error| Err(outgate_brokers::storage_failed(error.into())));
@@ -49,7 +53,8 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
             }
         }
     };
-    let mut results = futures_util::stream::iter(depot.pins.all()).map(start).buffer_unordered(PINS_AT_ONCE);
+    let mut results =
+        futures_util::stream::iter(package_service.pins.all()).map(start).buffer_unordered(PINS_AT_ONCE);
     let mut files = Vec::new();
     while let Some(mut staged) = results.next().await {
         files.append(&mut staged.files);
@@ -57,47 +62,51 @@ pub async fn stage(depot: Arc<Depot>, platforms: Platforms, mut report: impl FnM
     }
 
     let listing = async |(name, registry): (&str, &str)| {
-        let registry = depot.registry(registry)?;
-        let reach = Reach::Frozen(depot.pins.frozen(registry, name)?);
-        let refusal = depot.unpinned(Source::for_operator(registry), name, reach).await.err()?;
+        let registry = package_service.registry(registry)?;
+        let reach = Reach::Frozen(package_service.pins.frozen(registry, name)?);
+        let refusal = package_service.unpinned(Source::for_operator(registry), name, reach).await.err()?;
         Some(Staged {
             package: package_url(registry.ecosystem, name, ""),
             refusal: Some(refusal),
             ..Staged::default()
         })
     };
-    let failures: Vec<_> = futures_util::stream::iter(depot.pins.frozen_names())
+    let failures: Vec<_> = futures_util::stream::iter(package_service.pins.frozen_names())
         .map(listing)
         .buffered(PINS_AT_ONCE)
         .collect()
         .await;
     failures.into_iter().flatten().for_each(&mut report);
 
-    let evicted = files.iter().filter(|sha256| !depot.supply.holds(sha256)).count();
+    let evicted = files.iter().filter(|sha256| !package_service.fetcher.holds(sha256)).count();
     if evicted > 0 {
-        let key = depot.profile.key("packages.max_store");
+        let key = package_service.profile.key("packages.max_store");
         let message = format!(
             "{evicted} of the staged files had to make room for others, within {}",
-            depot.supply.max_store()
+            package_service.fetcher.max_store()
         );
         let refusal = Refusal::new(Reason::PackageTooLarge, message, format!("raise {key}")).by(key);
         report(Staged { package: "the store".to_owned(), refusal: Some(refusal), ..Staged::default() });
     }
 }
 
-async fn stage_pin(depot: &Depot, pin: &Pin, platforms: Platforms) -> Result<Staged, Refusal> {
+async fn stage_pin(
+    package_service: &PackageService,
+    pin: &Pin,
+    platforms: Platforms,
+) -> Result<Staged, Refusal> {
     let mut first_refusal = None;
-    for registry in pin.registries.iter().filter_map(|name| depot.registry(name)) {
-        match stage_from(depot, registry, pin, platforms).await {
+    for registry in pin.registries.iter().filter_map(|name| package_service.registry(name)) {
+        match stage_from(package_service, registry, pin, platforms).await {
             Ok(staged) => return Ok(staged),
             Err(refusal) => _ = first_refusal.get_or_insert(refusal),
         }
     }
-    Err(first_refusal.unwrap_or_else(|| supply::no_registry(pin.ecosystem)))
+    Err(first_refusal.unwrap_or_else(|| fetcher::no_registry(pin.ecosystem)))
 }
 
 async fn stage_from(
-    depot: &Depot,
+    package_service: &PackageService,
     registry: &Registry,
     pin: &Pin,
     platforms: Platforms,
@@ -112,14 +121,15 @@ async fn stage_from(
             .map(str::to_owned)
             .collect(),
         _ => {
-            depot.screen(&pin.id(""))?;
-            listed_files(depot, source, pin, platforms).await?
+            package_service.screen(&pin.id(""))?;
+            listed_files(package_service, source, pin, platforms).await?
         }
     };
     let mut staged = Staged::default();
     for name in names {
-        depot.screen(&pin.id(&name))?;
-        let admitted = depot.admit(source, &depot.wanted(source, pin, &name).await?).await?;
+        package_service.screen(&pin.id(&name))?;
+        let admitted =
+            package_service.admit(source, &package_service.wanted(source, pin, &name).await?).await?;
         staged.files.push(admitted.file.seen.record.sha256.clone());
         staged.bytes += admitted.file.size;
         *(if admitted.was_stored { &mut staged.already_stored } else { &mut staged.fetched }) += 1;
@@ -128,18 +138,21 @@ async fn stage_from(
 }
 
 async fn listed_files(
-    depot: &Depot,
+    package_service: &PackageService,
     source: Source<'_>,
     pin: &Pin,
     platforms: Platforms,
 ) -> Result<Vec<String>, Refusal> {
-    let catalogue = depot.supply.releases(source, &depot.pins.versions(source.registry, &pin.name)).await?;
+    let catalogue = package_service
+        .fetcher
+        .releases(source, &package_service.pins.versions(source.registry, &pin.name))
+        .await?;
     let (mut files, others): (Vec<_>, Vec<_>) =
         catalogue.release(pin.ecosystem, &pin.version).into_iter().partition(|file| pin.may_match(file));
     if files.is_empty() {
         return Err(others.first().map_or_else(
-            || supply::unlisted(&pin.url()),
-            |file| supply::mismatch(&pin.url(), file.hash.as_ref()),
+            || fetcher::unlisted(&pin.url()),
+            |file| fetcher::mismatch(&pin.url(), file.hash.as_ref()),
         ));
     }
     if pin.ecosystem == Ecosystem::Pypi && platforms == Platforms::This {

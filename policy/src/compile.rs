@@ -13,7 +13,7 @@ use crate::fetch::TripwiresTable;
 use crate::file::{self, Amount, File, OneOrMany, ProfileTable, Spanned, Text};
 use crate::host::HostIndex;
 use crate::model::*;
-use crate::{Diagnostic, Host, Outlet, Size};
+use crate::{Diagnostic, Host, ReleaseDestination, Size};
 
 const FORMAT_VERSION: i64 = 1;
 const PLACEHOLDER: &str = "outgate-placeholder";
@@ -33,11 +33,11 @@ impl Policy {
             credentials,
             warnings: Vec::new(),
             top: None,
-            outlets: Vec::new(),
+            release_destinations: Vec::new(),
             tripwires: file.tripwires,
         };
         let artifacts = crate::uploads::artifacts(file.artifacts, &compiler)?;
-        compiler.outlets.clone_from(&artifacts.outlets);
+        compiler.release_destinations.clone_from(&artifacts.release_destinations);
 
         let top =
             ProfileTable { fetch: file.fetch, dns: file.dns, packages: file.packages, upload: file.upload };
@@ -125,7 +125,7 @@ fn check_version(text: &str) -> Result<(), Diagnostic> {
 
 pub(crate) struct Compiler {
     credentials: Vec<Credential>,
-    pub(crate) outlets: Vec<Outlet>,
+    pub(crate) release_destinations: Vec<ReleaseDestination>,
     /// Until the top level takes them among its denies.
     pub(crate) tripwires: TripwiresTable,
     pub(crate) warnings: Vec<Diagnostic>,

@@ -51,8 +51,8 @@ pub use target::{Destination, Scheme, Target};
 pub use text::decode_text;
 pub use units::{Rate, Size, parse_age, parse_duration};
 pub use uploads::{
-    Artifacts, Bucket, BucketLogin, Clamd, DEFAULT_KIND, FileType, Kind, Outlet, Place, Scan, Uploads,
-    WebIdentity,
+    Artifacts, Bucket, BucketLogin, Clamd, DEFAULT_KIND, DestinationKind, FileType, Kind, ReleaseDestination,
+    Scan, Uploads, WebIdentity,
 };
 pub use upstream::{Parent, Upstream, Zone};
 

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Decider, Exit, Item, ItemStatus, Released, State};
-use outgate_policy::Place;
+use outgate_control::{Actor, BadInput, Exit, Item, ItemStatus, Released, State};
+use outgate_policy::DestinationKind;
 use outgate_trace::{Role, SandboxId};
 use serde_json::json;
 
 use super::{Ambiguity, Row, choose, open_if_sound, print_rows, short};
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::{Note, Release};
 use crate::output::{self, count};
 use crate::settings::{Settings, operator};
@@ -18,13 +18,13 @@ use crate::settings::{Settings, operator};
 /// More than this in a row is the destination's fault, and no file's.
 const MAX_FAILURES: usize = 3;
 
-pub(super) fn decider(note: &Note) -> Decider {
-    Decider { operator: operator(), note: note.note.clone() }
+pub(super) fn actor(note: &Note) -> Actor {
+    Actor { operator: operator(), note: note.note.clone() }
 }
 
-pub(super) fn release(settings: &Settings, options: &Release) -> Result<Answer> {
+pub(super) fn release(settings: &Settings, options: &Release) -> Result<CommandResult> {
     let id = &options.id;
-    let Some((state, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(Answer::No) };
+    let Some((state, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(CommandResult::No) };
     let mut items = choose(settings, id, catalogue.items()?, &options.chosen, Ambiguity::Refused)?;
     // The last upload of a name is the one that gets it.
     items.reverse();
@@ -45,7 +45,8 @@ pub(super) fn release(settings: &Settings, options: &Release) -> Result<Answer> 
         output::note("there is nothing to release");
     }
 
-    let (mut exit, by, mut answer) = (exit(settings, &state, options)?, decider(&options.note), Answer::Yes);
+    let (mut exit, by, mut answer) =
+        (exit(settings, &state, options)?, actor(&options.note), CommandResult::Yes);
     let (mut printed, mut failures, total) = (HashSet::new(), 0, items.len());
     for (position, item) in items.iter_mut().enumerate() {
         if failures == MAX_FAILURES {
@@ -80,7 +81,7 @@ pub(super) fn release(settings: &Settings, options: &Release) -> Result<Answer> 
             }
         };
         output::note(format_args!("{} was not released: {why}", item.name()));
-        answer = Answer::No;
+        answer = CommandResult::No;
     }
     Ok(answer)
 }
@@ -90,18 +91,21 @@ fn exit(settings: &Settings, state: &State, options: &Release) -> Result<Exit> {
         return check_not_planted(state, &options.id, folder).and_then(|()| Exit::folder(folder));
     }
     let file = settings.read_policy()?;
-    let outlet =
-        file.policy.artifacts.outlet(options.destination.as_deref().unwrap_or_default()).map_err(BadInput)?;
-    if let Place::Folder(folder) = &outlet.place {
+    let release_destination = file
+        .policy
+        .artifacts
+        .release_destination(options.destination.as_deref().unwrap_or_default())
+        .map_err(BadInput)?;
+    if let DestinationKind::Folder(folder) = &release_destination.place {
         check_not_planted(state, &options.id, &file.folder().join(folder))?;
     }
     let secrets = outgate_control::read_secrets(
-        &outgate_control::credentials_of_outlet(&file.policy, outlet),
+        &outgate_control::credentials_of_release_destination(&file.policy, release_destination),
         file.folder(),
     )?;
     Exit::named(
         &file.terms(),
-        outlet,
+        release_destination,
         &outgate_control::survey(&file.policy, file.folder(), Vec::new())?,
         &secrets,
     )
@@ -109,8 +113,8 @@ fn exit(settings: &Settings, state: &State, options: &Release) -> Result<Exit> {
 
 /// A sandbox that could write the project folder could make `results` a link to `~/.ssh`.
 fn check_not_planted(state: &State, id: &SandboxId, folder: &Path) -> Result<()> {
-    let opening = state.evidence().events(id, &[Role::Control])?.next().transpose()?;
-    let writable = opening
+    let builder = state.evidence().events(id, &[Role::Control])?.next().transpose()?;
+    let writable = builder
         .and_then(|event| serde_json::from_value::<Vec<PathBuf>>(event.detail.get("writable")?.clone()).ok());
     let is_exposed = |link: &PathBuf| writable.iter().flatten().any(|root| link.starts_with(root));
     if let Some(link) =
@@ -125,24 +129,29 @@ fn check_not_planted(state: &State, id: &SandboxId, folder: &Path) -> Result<()>
     Ok(())
 }
 
-pub(super) fn reject(settings: &Settings, id: &SandboxId, chosen: &[String], note: &Note) -> Result<Answer> {
-    let Some((_, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(Answer::No) };
+pub(super) fn reject(
+    settings: &Settings,
+    id: &SandboxId,
+    chosen: &[String],
+    note: &Note,
+) -> Result<CommandResult> {
+    let Some((_, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(CommandResult::No) };
     let mut items = choose(settings, id, catalogue.items()?, chosen, Ambiguity::Refused)?;
     let mut digests = HashSet::new();
     for item in items.iter_mut().filter(|item| digests.insert(item.artifact.sha256.clone())) {
         item.decisions.iter().filter_map(|decision| decision.location.as_ref()).for_each(|place| {
             output::note(format_args!("{} has been released to {place}, and that copy stays", item.name()));
         });
-        catalogue.scan_if_pending(item).and_then(|()| catalogue.reject(item, &decider(note)))?;
+        catalogue.scan_if_pending(item).and_then(|()| catalogue.reject(item, &actor(note)))?;
     }
     let mut rejected = catalogue.items()?;
     rejected.retain(|item| digests.contains(&item.artifact.sha256));
-    print_rows(settings, id, &rejected).map(|()| Answer::Yes)
+    print_rows(settings, id, &rejected).map(|()| CommandResult::Yes)
 }
 
-pub(super) fn redact(settings: &Settings, id: &SandboxId, chosen: &[String]) -> Result<Answer> {
-    let Some((_, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(Answer::No) };
-    let (mut copies, mut answer) = (Vec::new(), Answer::Yes);
+pub(super) fn redact(settings: &Settings, id: &SandboxId, chosen: &[String]) -> Result<CommandResult> {
+    let Some((_, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(CommandResult::No) };
+    let (mut copies, mut answer) = (Vec::new(), CommandResult::Yes);
     for mut item in choose(settings, id, catalogue.items()?, chosen, Ambiguity::Refused)? {
         catalogue.scan_if_pending(&mut item)?;
         let name = item.name();
@@ -158,7 +167,7 @@ pub(super) fn redact(settings: &Settings, id: &SandboxId, chosen: &[String]) -> 
                 output::note(format_args!(
                     "a scan finds no secret in the contents of {name}, so no copy was made"
                 ));
-                answer = Answer::No;
+                answer = CommandResult::No;
             }
         }
     }

@@ -8,7 +8,7 @@ mod show;
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Catalogue, Item, ItemStatus, Registry, State};
+use outgate_control::{BadInput, Catalogue, Database, Item, ItemStatus, State};
 use outgate_policy::Size;
 use outgate_trace::SandboxId;
 use outgate_upload_broker::Artifact;
@@ -17,15 +17,15 @@ use serde::Serialize;
 
 use crate::cli::ArtifactsCommand;
 use crate::settings::Settings;
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
 const SHORT_DIGEST: usize = 12;
 
-pub(crate) fn run(settings: &Settings, command: &ArtifactsCommand) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, command: &ArtifactsCommand) -> Result<CommandResult> {
     match command {
         ArtifactsCommand::List { id: None } => list_waiting(settings),
         ArtifactsCommand::List { id: Some(id) } => crate::trace::if_sound(settings, id, |state| {
-            print_rows(settings, id, &scanned_items(settings, state, id)?).map(|()| Answer::Yes)
+            print_rows(settings, id, &scanned_items(settings, state, id)?).map(|()| CommandResult::Yes)
         }),
         ArtifactsCommand::Show { id, chosen } => {
             crate::trace::if_sound(settings, id, |state| show::run(settings, state, id, chosen))
@@ -82,13 +82,13 @@ fn scanned_items(settings: &Settings, state: &State, id: &SandboxId) -> Result<V
 /// Those that still have files in the quarantine, the oldest first.
 fn sandboxes_with_files(state: &State) -> Result<Vec<SandboxId>> {
     let records =
-        Registry::existing(state)?.map(|registry| registry.list(&Default::default())).transpose()?;
+        Database::existing(state)?.map(|database| database.list(&Default::default())).transpose()?;
     let ids = records.into_iter().flatten().filter_map(|record| record.id.parse().ok());
     Ok(ids.filter(|id| state.artifacts().files(id).exists()).collect())
 }
 
-fn list_waiting(settings: &Settings) -> Result<Answer> {
-    let mut answer = Answer::Yes;
+fn list_waiting(settings: &Settings) -> Result<CommandResult> {
+    let mut answer = CommandResult::Yes;
     for id in sandboxes_with_files(&settings.read_state()?)? {
         let listed = crate::trace::if_sound(settings, &id, |state| {
             let mut items = scanned_items(settings, state, &id)?;
@@ -96,9 +96,10 @@ fn list_waiting(settings: &Settings) -> Result<Answer> {
             if !items.is_empty() && !settings.json {
                 output::line(format_args!("sandbox {id}"))?;
             }
-            if items.is_empty() { Ok(()) } else { print_rows(settings, &id, &items) }.map(|()| Answer::Yes)
+            if items.is_empty() { Ok(()) } else { print_rows(settings, &id, &items) }
+                .map(|()| CommandResult::Yes)
         })?;
-        answer = if listed == Answer::Yes { answer } else { listed };
+        answer = if listed == CommandResult::Yes { answer } else { listed };
     }
     Ok(answer)
 }
@@ -136,10 +137,10 @@ fn open_if_sound(settings: &Settings, id: &SandboxId) -> Result<Option<(State, C
     open(settings, &state, id).map(|catalogue| Some((state, catalogue)))
 }
 
-fn frozen(settings: &Settings, id: &SandboxId) -> Answer {
+fn frozen(settings: &Settings, id: &SandboxId) -> CommandResult {
     let command = settings.command(&format!("resume {id}"));
     output::note(format_args!("{id} is stopped, so its artifacts are frozen until `{command}`"));
-    Answer::No
+    CommandResult::No
 }
 
 /// Whether a word that names several different files is an error.

@@ -8,15 +8,15 @@ use outgate_control::{Item, Purged};
 use outgate_policy::Size;
 use outgate_trace::{SandboxId, timestamp};
 
-use super::decide::decider;
+use super::decide::actor;
 use super::{Ambiguity, Row, choose};
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::PurgeArtifacts;
 use crate::output::{self, count};
 use crate::settings::Settings;
 
-pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<Answer> {
-    let (state, by) = (settings.read_state()?, decider(&options.note));
+pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<CommandResult> {
+    let (state, by) = (settings.read_state()?, actor(&options.note));
     let results: Vec<Result<Purged>> = match (&options.id, options.older_than) {
         (Some(id), _) if state.is_stopped(id) => return Ok(super::frozen(settings, id)),
         (Some(id), _) => {
@@ -53,5 +53,5 @@ pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<Answe
         }
     }
     output::note(format_args!("{} purged ({})", count(artifacts, "artifact"), Size(bytes)));
-    failure.map_or(Ok(Answer::Yes), Err)
+    failure.map_or(Ok(CommandResult::Yes), Err)
 }

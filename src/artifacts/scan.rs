@@ -7,18 +7,18 @@ use anyhow::Result;
 use outgate_control::{BadInput, ItemStatus};
 use outgate_policy::DEFAULT_KIND;
 use outgate_trace::SandboxId;
-use outgate_workers::{Report, Scanner, Subject, Terms, Verdict};
+use outgate_workers::{Report, Scanner, Subject, UploadPolicy, Verdict};
 use serde_json::json;
 
 use super::{Ambiguity, choose, open_if_sound, print_rows, show};
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::ScanFiles;
 use crate::output::{self, count};
 use crate::settings::Settings;
 
-pub(super) fn again(settings: &Settings, id: &SandboxId, chosen: &[String]) -> Result<Answer> {
+pub(super) fn again(settings: &Settings, id: &SandboxId, chosen: &[String]) -> Result<CommandResult> {
     let terms = settings.read_policy()?.terms();
-    let Some((_, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(Answer::No) };
+    let Some((_, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(CommandResult::No) };
     let mut items = choose(settings, id, catalogue.items()?, chosen, Ambiguity::Allowed)?;
     items.retain(|item| item.status() != ItemStatus::Purged);
     for item in &mut items {
@@ -33,13 +33,17 @@ pub(super) fn again(settings: &Settings, id: &SandboxId, chosen: &[String]) -> R
         }
     }
     print_rows(settings, id, &items)?;
-    Ok(if items.iter().all(|item| item.verdict() == Verdict::Clean) { Answer::Yes } else { Answer::No })
+    Ok(if items.iter().all(|item| item.verdict() == Verdict::Clean) {
+        CommandResult::Yes
+    } else {
+        CommandResult::No
+    })
 }
 
 /// Needs no policy, but heeds one that is there.
-pub(super) fn local(settings: &Settings, options: &ScanFiles) -> Result<Answer> {
+pub(super) fn local(settings: &Settings, options: &ScanFiles) -> Result<CommandResult> {
     let has_policy = settings.is_policy_named() || settings.policy.exists();
-    let terms = if has_policy { settings.read_policy()?.terms() } else { Terms::defaults()? };
+    let terms = if has_policy { settings.read_policy()?.terms() } else { UploadPolicy::defaults()? };
     let profile = terms.policy.profile(&options.choice.profile).map_err(BadInput)?;
     let kind = match (&options.kind, &profile.upload) {
         (Some(kind), _) if terms.policy.kind(&profile.name, kind).is_none() => {
@@ -83,7 +87,7 @@ pub(super) fn local(settings: &Settings, options: &ScanFiles) -> Result<Answer> 
         count(verdicts.len(), "file"),
         count(findings, "finding")
     ));
-    Ok(if clean == verdicts.len() { Answer::Yes } else { Answer::No })
+    Ok(if clean == verdicts.len() { CommandResult::Yes } else { CommandResult::No })
 }
 
 /// Within a folder, links and devices are passed over.

@@ -8,11 +8,16 @@ use outgate_workers::{Preview, Report};
 use serde_json::json;
 
 use super::{Ambiguity, Row, choose};
-use crate::Answer;
+use crate::CommandResult;
 use crate::output::{self, count};
 use crate::settings::Settings;
 
-pub(super) fn run(settings: &Settings, state: &State, id: &SandboxId, chosen: &[String]) -> Result<Answer> {
+pub(super) fn run(
+    settings: &Settings,
+    state: &State,
+    id: &SandboxId,
+    chosen: &[String],
+) -> Result<CommandResult> {
     let mut catalogue = super::open(settings, state, id)?;
     let items = choose(settings, id, catalogue.items()?, chosen, Ambiguity::Allowed)?;
     for (position, mut item) in items.into_iter().enumerate() {
@@ -34,7 +39,7 @@ pub(super) fn run(settings: &Settings, state: &State, id: &SandboxId, chosen: &[
         }
         describe(id, &item, preview)?;
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 fn field(label: &str, text: impl std::fmt::Display) -> Result<()> {

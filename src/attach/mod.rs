@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use outgate_brokers::link::Steering;
-use outgate_control::{Decider, Desk, Detail, Instance, Kind, KnownBy, Launcher, Registry, Standing, State};
+use outgate_control::{
+    Actor, ConfigReloader, Database, Detail, Instance, Kind, KnownBy, Launcher, Standing, State,
+};
 use outgate_trace::SandboxId;
 use serde_json::{Value, json};
 use signal_hook::consts::SIGHUP;
@@ -16,15 +18,15 @@ use signal_hook::iterator::Signals;
 
 use self::target::{Ending, Listeners, Target};
 use crate::cli::Attach;
-use crate::gate::Watched;
+use crate::config_reader::ListenerBinder;
+use crate::launch_builder::LaunchBuilder;
+use crate::lockfile_review::Watched;
 use crate::network::Network;
-use crate::opening::Opening;
 use crate::receipt::ReceiptPlace;
-use crate::rereading::Entrances;
 use crate::run::detail;
-use crate::settings::{PolicyFile, Settings, decider};
+use crate::settings::{PolicyFile, Settings, actor};
 use crate::trust::Roots;
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 /// An `up` that has been restarted has the sandbox's sockets again within this.
@@ -46,7 +48,7 @@ struct Attachment<'a> {
     news: Receiver<News>,
 }
 
-pub(crate) fn run(settings: &Settings, options: &Attach) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, options: &Attach) -> Result<CommandResult> {
     outgate_fence::keep_descriptors_private()?;
     let ((tell, news), mut signals) = (mpsc::channel(), Signals::new(crate::serve::SIGNALS)?);
     let (file, target) = (settings.read_policy()?, Target::find(options)?);
@@ -64,54 +66,55 @@ pub(crate) fn run(settings: &Settings, options: &Attach) -> Result<Answer> {
     let Attachment { state, id, .. } = &attachment;
     receipt.map_or(Ok(()), |place| place.write(state, id))?;
     crate::summary::print(settings, state, id, &ending.words(), ending.detail(), &[])?;
-    Ok(if matches!(ending, Ending::Exposed(_)) { Answer::No } else { Answer::Yes })
+    Ok(if matches!(ending, Ending::Exposed(_)) { CommandResult::No } else { CommandResult::Yes })
 }
 
 impl Attachment<'_> {
     fn alone(&mut self, tell: Sender<News>) -> Result<Ending> {
         let (file, state) = (self.file.clone(), self.state.clone());
-        let opening = Opening::new(
+        let builder = LaunchBuilder::new(
             self.settings,
             (&file, &state),
             (Kind::Attach, self.id.clone()),
             &self.options.sandbox,
         )?;
         let network = Network::default();
-        let mut doors = network.doors([opening.profile]);
-        let advertise = doors.advertised(&file.policy, Kind::Attach);
-        let Listeners { descriptors, gateway } = self.target.listen(&mut doors, &file.policy)?;
+        let mut listeners = network.listeners([builder.profile]);
+        let advertise = listeners.advertised(&file.policy, Kind::Attach);
+        let Listeners { descriptors, gateway } = self.target.listen(&mut listeners, &file.policy)?;
 
         let instance = Instance::passing(&state)?;
-        let mut launch = opening.launch(&state, &instance.name, doors, &[])?;
-        (launch.edition.advertise, launch.has_witnesses) = (advertise, self.options.processes);
+        let mut launch = builder.launch(&state, &instance.name, listeners, &[])?;
+        (launch.config.advertise, launch.has_process_lookups) = (advertise, self.options.processes);
         let expires = self
             .options
             .ttl
             .and_then(|ttl| std::time::SystemTime::now().checked_add(ttl))
             .map(outgate_trace::timestamp);
         launch.detail.extend(detail(json!({ "attached": self.target.name, "expires": expires })));
-        let witnesses = crate::run::witnesses(self.target.process.filter(|_| self.options.processes))?;
-        let desk = opening.desk(launch, descriptors, Entrances::Attached(gateway, network))?;
+        let process_lookups =
+            crate::run::process_lookups(self.target.process.filter(|_| self.options.processes))?;
+        let reloader = builder.reloader(launch, descriptors, ListenerBinder::Attached(gateway, network))?;
         let on_change = move |ready: Option<&_>| _ = ready.is_none().then(|| tell.send(News::Closed));
-        let (launcher, ready) = Launcher::start(desk.clone(), instance, witnesses, on_change)?;
+        let (launcher, ready) = Launcher::start(reloader.clone(), instance, process_lookups, on_change)?;
 
-        let watched = Watched::begin(&state, &opening)?;
+        let watched = Watched::begin(&state, &builder)?;
         self.announce(json!(ready.pids))?;
-        let ending = self.wait(self.options.ttl, Some(&desk), || Ok(true))?;
-        launcher.close(ending.detail().into_iter().chain(opening.closing_digests()()).collect())?;
+        let ending = self.wait(self.options.ttl, Some(&reloader), || Ok(true))?;
+        launcher.close(ending.detail().into_iter().chain(builder.closing_digests()()).collect())?;
         watched.end(self.settings).map(|()| ending)
     }
 
     /// It has the ports of every profile, since no more can be added after a switch.
     fn through(&mut self, instance: &SandboxId) -> Result<Ending> {
         let (policy, state, id) = (self.file.policy.clone(), self.state.clone(), self.id.clone());
-        let mut doors = Network::default().doors(policy.profiles.values().map(|profile| &**profile));
-        let advertise = doors.advertised(&policy, Kind::Attach);
-        let Listeners { descriptors, .. } = self.target.listen(&mut doors, &policy)?;
+        let mut listeners = Network::default().listeners(policy.profiles.values().map(|profile| &**profile));
+        let advertise = listeners.advertised(&policy, Kind::Attach);
+        let Listeners { descriptors, .. } = self.target.listen(&mut listeners, &policy)?;
         let known_by = KnownBy::Sockets(Box::new(Steering {
-            sockets: doors.sockets,
+            sockets: listeners.sockets,
             advertise,
-            fetch_doors: doors.fetch,
+            fetch_listeners: listeners.fetch,
         }));
         let asked = (Some(id.clone()), &self.options.sandbox, self.options.ttl);
         crate::sandbox::open_on(self.settings, instance, asked, (Vec::new(), known_by), |_| Ok(()))?;
@@ -124,10 +127,10 @@ impl Attachment<'_> {
             let is_due = last_held.elapsed() >= interval;
             last_held = if is_due { Instant::now() } else { last_held };
             // While the `up` is away the sandbox is paused, and its clients wait in the sockets' queues.
-            Ok(!is_due || hold().is_ok() || Registry::require(&state, &id)?.status != Standing::Closed)
+            Ok(!is_due || hold().is_ok() || Database::require(&state, &id)?.status != Standing::Closed)
         };
         let ending = self.wait(self.options.ttl, None, is_open)?;
-        outgate_control::close(&state, &id, &decider(Some(format!("it {}", ending.words())))).map(|_| ending)
+        outgate_control::close(&state, &id, &actor(Some(format!("it {}", ending.words())))).map(|_| ending)
     }
 
     fn announce(&mut self, pids: Value) -> Result<()> {
@@ -147,14 +150,14 @@ impl Attachment<'_> {
     fn wait(
         &mut self,
         ttl: Option<Duration>,
-        desk: Option<&Desk>,
+        reloader: Option<&ConfigReloader>,
         mut is_open: impl FnMut() -> Result<bool>,
     ) -> Result<Ending> {
         let started = Instant::now();
         loop {
-            let ending = match (self.news.recv_timeout(LOOK_INTERVAL), desk) {
-                (Ok(News::Signal(SIGHUP)), Some(desk)) => {
-                    let reloaded = desk.reload(&Decider { operator: "SIGHUP".to_owned(), note: None });
+            let ending = match (self.news.recv_timeout(LOOK_INTERVAL), reloader) {
+                (Ok(News::Signal(SIGHUP)), Some(reloader)) => {
+                    let reloaded = reloader.reload(&Actor { operator: "SIGHUP".to_owned(), note: None });
                     reloaded.map_or_else(
                         |error| output::error(&error),
                         |reloaded| crate::policy::report_reload(&reloaded),

@@ -16,7 +16,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::trust_store::TrustStoreEdit;
 use crate::cli::Attach;
-use crate::edition::Doors;
+use crate::config::ListenerPlan;
 use crate::network::{self, Network};
 use crate::output;
 use crate::trust::Roots;
@@ -35,7 +35,7 @@ pub(super) struct Target {
 
 /// The brokers' sockets for one sandbox, and the namespace in which more can be bound.
 pub(super) struct Listeners {
-    /// In the order of the [`Doors`] that they were bound for.
+    /// In the order of the [`ListenerPlan`] that they were bound for.
     pub(super) descriptors: Vec<OwnedFd>,
     pub(super) gateway: Arc<Namespace>,
 }
@@ -84,15 +84,15 @@ impl Target {
         Ok(target)
     }
 
-    /// Binds the sockets of `doors`: the resolver's on the sandbox's own loopback, and the others in a gateway.
+    /// Binds the sockets of `listeners`: the resolver's on the sandbox's own loopback, and the others in a gateway.
     ///
     /// The policy's `[listen]` addresses on loopback are added where they are free, so that the settings of a
     /// plain `env` work too.
-    pub(super) fn listen(&mut self, doors: &mut Doors, policy: &Policy) -> Result<Listeners> {
+    pub(super) fn listen(&mut self, listeners: &mut ListenerPlan, policy: &Policy) -> Result<Listeners> {
         let explained = |error: io::Error| explain(&self.name, &error);
         self.namespace.raise_loopback().map_err(explained)?;
         // First, since whoever has the resolver's port has the sandbox.
-        let resolver = self.namespace.bind(&doors.sockets.dns)?.into_iter().collect::<io::Result<_>>();
+        let resolver = self.namespace.bind(&listeners.sockets.dns)?.into_iter().collect::<io::Result<_>>();
         let resolver = resolver.map_err(|error| {
             BadInput(format!(
                 "{}: {error}; it is attached already, or has a name server of its own",
@@ -106,9 +106,9 @@ impl Target {
         let in_gateway = |sockets| gateway.bind(sockets)?.into_iter().collect::<io::Result<Vec<_>>>();
         let mut bound = Listen {
             dns: resolver,
-            fetch: in_gateway(&doors.sockets.fetch)?,
-            packages: in_gateway(&doors.sockets.packages)?,
-            upload: in_gateway(&doors.sockets.upload)?,
+            fetch: in_gateway(&listeners.sockets.fetch)?,
+            packages: in_gateway(&listeners.sockets.packages)?,
+            upload: in_gateway(&listeners.sockets.upload)?,
         };
         let is_on_own_loopback = |address: &&SocketAddr| {
             let is_routed =
@@ -118,7 +118,7 @@ impl Target {
         let usual = policy.listen.map(|all| Vec::from_iter(all.iter().filter(is_on_own_loopback).copied()));
         let mut wanted = usual.map(|addresses| Vec::from_iter(addresses.iter().copied().map(Socket::Tcp)));
         wanted.dns.extend(usual.dns.iter().copied().map(Socket::Udp));
-        let brokers = doors.sockets.each_mut().into_iter().zip(bound.each_mut()).zip(wanted.each());
+        let brokers = listeners.sockets.each_mut().into_iter().zip(bound.each_mut()).zip(wanted.each());
         for ((sockets, descriptors), wanted) in brokers {
             for (socket, descriptor) in wanted.iter().zip(self.namespace.bind(wanted)?) {
                 if let Ok(descriptor) = descriptor {

@@ -10,28 +10,28 @@ use rustix::process::{geteuid, getuid};
 
 use super::inside::Inside;
 use super::results;
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::{Check, CheckFormat};
 use crate::output::{self, count};
 
-const GATE_PATIENCE: Duration = Duration::from_secs(30);
+const GATE_TIMEOUT: Duration = Duration::from_secs(30);
 const GATE_PAUSE: Duration = Duration::from_secs(1);
 
 /// A network policy can take hold a moment after its pod starts, so a leak is tried again too.
-pub(super) fn run(options: &Check, cases: &[Case], format: CheckFormat) -> Result<Answer> {
+pub(super) fn run(options: &Check, cases: &[Case], format: CheckFormat) -> Result<CommandResult> {
     if let Some(why) = options.unprivileged.then(privilege).transpose()?.flatten() {
         output::note(format_args!(
             "{why}, so it could get round a fence of rules on users; the agent must not start"
         ));
-        return Ok(Answer::No);
+        return Ok(CommandResult::No);
     }
     let inside = Inside::read(options)?;
-    let (brokers, started, patience) =
-        (inside.brokers(options)?, Instant::now(), options.wait.unwrap_or(GATE_PATIENCE));
+    let (brokers, started, timeout) =
+        (inside.brokers(options)?, Instant::now(), options.wait.unwrap_or(GATE_TIMEOUT));
     let is_proven = |rows: &Vec<Row>| !rows.is_empty() && rows.iter().all(|row| row.result == Verdict::Pass);
     let found = loop {
         let found = outgate_fixtures::gate(cases, &brokers, &options.node)?;
-        if found.as_ref().is_ok_and(is_proven) || started.elapsed() + GATE_PAUSE > patience {
+        if found.as_ref().is_ok_and(is_proven) || started.elapsed() + GATE_PAUSE > timeout {
             break found;
         }
         std::thread::sleep(GATE_PAUSE);
@@ -42,11 +42,11 @@ pub(super) fn run(options: &Check, cases: &[Case], format: CheckFormat) -> Resul
             let error = std::process::Command::new(program).args(arguments).envs(inside.for_command()).exec();
             bail!(BadInput(format!("{} could not be started: {error}", program.display())))
         }
-        (Ok(rows), _) if is_proven(&rows) => results::print(&rows, format).map(|()| Answer::Yes),
+        (Ok(rows), _) if is_proven(&rows) => results::print(&rows, format).map(|()| CommandResult::Yes),
         (found, _) => {
             _ = found.map(|rows| results::print(&rows, format)).map_err(output::note);
             output::note("the fence is not proven, so the agent must not start");
-            Ok(Answer::No)
+            Ok(CommandResult::No)
         }
     }
 }

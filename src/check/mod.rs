@@ -17,12 +17,12 @@ use signal_hook::iterator::Signals;
 use url::Url;
 
 use self::inside::Inside;
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::{self, CanaryPlace, Check, CheckFormat};
 use crate::output::{self, quoted};
 use crate::settings::{Settings, read_input};
 
-pub(crate) fn run(settings: &Settings, options: &Check) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, options: &Check) -> Result<CommandResult> {
     let cases = outgate_fixtures::cases(&options.only)?;
     let format = if settings.json { CheckFormat::Json } else { options.format };
     let rows = match options {
@@ -44,7 +44,7 @@ pub(crate) fn run(settings: &Settings, options: &Check) -> Result<Answer> {
             let mut attempts = outgate_fixtures::inside(&cases, brokers, &roots.unwrap_or_default())?;
             attempts.sandbox = inside.variable("OUTGATE_SANDBOX");
             output::json(&attempts)?;
-            return Ok(Answer::Yes);
+            return Ok(CommandResult::Yes);
         }
     };
     let applies =
@@ -55,7 +55,7 @@ pub(crate) fn run(settings: &Settings, options: &Check) -> Result<Answer> {
     let is_good = !rows.iter().zip(&cases).any(is_bad) && rows.iter().any(|row| row.result == Verdict::Pass);
     let printed = results::print(&rows, format);
     // A reader that stops early must not turn a failure into a success.
-    if is_good { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+    if is_good { printed.map(|()| CommandResult::Yes) } else { Ok(CommandResult::No) }
 }
 
 fn folder(settings: &Settings, place: &CanaryPlace) -> Result<CanaryFolder> {
@@ -93,10 +93,10 @@ fn proxy(text: &str) -> Result<Brokers> {
     })?)
 }
 
-pub(crate) fn canary(settings: &Settings, options: &cli::Canary) -> Result<Answer> {
+pub(crate) fn canary(settings: &Settings, options: &cli::Canary) -> Result<CommandResult> {
     if options.rules {
         let rules = read_input("--rules", &folder(settings, &options.place)?.rules())?;
-        return output::document(&rules, None).map(|()| Answer::Yes);
+        return output::document(&rules, None).map(|()| CommandResult::Yes);
     }
     let (mut signals, state) = (Signals::new([SIGINT, SIGTERM, SIGHUP])?, settings.create_state()?);
     let wishes = Wishes {
@@ -132,5 +132,5 @@ pub(crate) fn canary(settings: &Settings, options: &cli::Canary) -> Result<Answe
         output::note("its addresses have changed, so replace the rules that it gave before");
     }
     signals.forever().next();
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }

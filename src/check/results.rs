@@ -8,9 +8,9 @@ use outgate_trace::escape;
 use serde_json::json;
 
 use crate::cli::CheckFormat;
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
-pub(super) fn list(cases: &[Case], format: CheckFormat) -> Result<Answer> {
+pub(super) fn list(cases: &[Case], format: CheckFormat) -> Result<CommandResult> {
     let row = |Case { id, shows, control, self_only, portable, .. }: &Case, kind| json!({ "id": id, "kind": kind, "shows": shows, "control": control, "self_only": self_only, "portable": portable });
     match format {
         CheckFormat::Json => cases.iter().try_for_each(|case| output::json(&row(case, case.kind())))?,
@@ -19,7 +19,7 @@ pub(super) fn list(cases: &[Case], format: CheckFormat) -> Result<Answer> {
             cases.iter().map(|case| [&case.id, case.kind(), &case.control, &case.shows].map(str::to_owned)),
         )?,
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 pub(super) fn print(rows: &[Row], format: CheckFormat) -> Result<()> {

@@ -9,9 +9,9 @@ use outgate_trace::SandboxId;
 use serde::Serialize;
 
 use crate::cli::{PinChoice, ProfileChoice, SandboxOptions};
-use crate::opening::Opening;
+use crate::launch_builder::LaunchBuilder;
 use crate::settings::Settings;
-use crate::{Answer, output, serve};
+use crate::{CommandResult, output, serve};
 
 /// One thing that the sandbox tries. Every part of the result is observed.
 #[derive(Serialize)]
@@ -24,7 +24,7 @@ struct Scene {
     ok: bool,
 }
 
-pub(crate) fn run(settings: &Settings) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
     let folder = tempfile::tempdir()?;
     let upstreams = stage::Upstreams::start()?;
     let policy = upstreams.write_project(folder.path())?;
@@ -42,8 +42,8 @@ pub(crate) fn run(settings: &Settings) -> Result<Answer> {
         labels: Vec::new(),
         offline: false,
     };
-    let opening = Opening::new(&own, (&file, &state), (Kind::Up, id.clone()), &options)?;
-    let serving = serve::start(&opening, &state, Instance::passing(&state)?, |_, _| {})?;
+    let builder = LaunchBuilder::new(&own, (&file, &state), (Kind::Up, id.clone()), &options)?;
+    let serving = serve::start(&builder, &state, Instance::passing(&state)?, |_, _| {})?;
 
     let mut narrator = Narrator { as_json: settings.json, topic: "", surprises: 0 };
     let pids: Vec<_> = serving.ready.pids.iter().map(|(role, pid)| format!("{role} {pid}")).collect();
@@ -70,7 +70,7 @@ pub(crate) fn run(settings: &Settings) -> Result<Answer> {
             .say(&["", &format!("Read the evidence: {}", settings.command(&format!("trace show {id}")))])?;
     }
     narrator.say(&["", "Next, in a project of your own: outgate init, then outgate run -- COMMAND"])?;
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 struct Narrator {

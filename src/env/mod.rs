@@ -22,7 +22,7 @@ use crate::handover::{self, publish};
 use crate::output;
 use crate::settings::{PolicyFile, Settings, read_input};
 use crate::trust::{self, Roots};
-use crate::{Answer, edition, network};
+use crate::{CommandResult, config, network};
 
 const CARGO_CONFIG_NAME: &str = "cargo-config.toml";
 /// cargo reads this from any working folder, since it looks in every parent.
@@ -37,7 +37,7 @@ struct Setup {
     has_no_network: bool,
 }
 
-pub(crate) fn run(settings: &Settings, options: &Env) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, options: &Env) -> Result<CommandResult> {
     let setup =
         if options.attach { prepare_for_attach(settings, options) } else { prepare(settings, options) }?;
     if let Some(folder) = &options.to {
@@ -49,21 +49,21 @@ pub(crate) fn run(settings: &Settings, options: &Env) -> Result<Answer> {
             folder,
             &setup.variables.iter().cloned().chain(setup.cargo_config()).collect(),
         )
-        .map(|()| Answer::Yes);
+        .map(|()| CommandResult::Yes);
     }
     if settings.json {
         let files: Vec<_> =
             setup.files.iter().map(|(path, mount)| json!({ "path": path, "mount": mount })).collect();
         let variables: BTreeMap<_, _> = setup.variables.into_iter().collect();
         output::json(&json!({ "variables": variables, "files": files, "nameserver": setup.nameserver }))?;
-        return Ok(Answer::Yes);
+        return Ok(CommandResult::Yes);
     }
     let lines = match options.format {
         EnvFormat::Shell => formats::shell(&setup),
         EnvFormat::Docker => formats::docker(&setup),
         EnvFormat::K8s => formats::kubernetes(&setup),
     };
-    lines.iter().try_for_each(output::line).map(|()| Answer::Yes)
+    lines.iter().try_for_each(output::line).map(|()| CommandResult::Yes)
 }
 
 impl Setup {
@@ -155,7 +155,7 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     if policy.listen.all().any(|address| address.port() == 0) {
         bail!(BadInput("clients need fixed ports; replace each port 0 in [listen]".to_owned()));
     }
-    let addresses = edition::advertised(&policy.advertise, &policy.listen);
+    let addresses = config::advertised(&policy.advertise, &policy.listen);
     let first = |ips: &[IpAddr], listening: &[SocketAddr]| {
         Some(SocketAddr::new(*ips.first()?, listening.first()?.port()))
     };

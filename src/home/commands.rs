@@ -15,7 +15,7 @@ use super::{HOME, PROJECT_FILE, RUNS, finish_dead_runs, is_alive, runs, take_tur
 use crate::cli::{ClearHomes, HomeCommand};
 use crate::folder::{Folder, remove_tree};
 use crate::settings::Settings;
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
 /// One project's folder in the state.
 struct KeptHome {
@@ -23,7 +23,7 @@ struct KeptHome {
     folder: PathBuf,
 }
 
-pub(crate) fn run(settings: &Settings, command: &HomeCommand) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, command: &HomeCommand) -> Result<CommandResult> {
     let state = settings.read_state()?;
     let read = |folder: PathBuf| {
         let project = OsString::from_vec(fs::read(folder.join(PROJECT_FILE)).ok()?).into();
@@ -38,7 +38,7 @@ pub(crate) fn run(settings: &Settings, command: &HomeCommand) -> Result<Answer> 
     }
 }
 
-fn list(settings: &Settings, homes: &[KeptHome]) -> Result<Answer> {
+fn list(settings: &Settings, homes: &[KeptHome]) -> Result<CommandResult> {
     let mut rows = Vec::new();
     for KeptHome { project, folder } in homes.iter().filter(|home| home.folder.join(HOME).exists()) {
         let files = Folder::open(folder)?.tree(Path::new(""), |path| path != Path::new(RUNS));
@@ -57,7 +57,7 @@ fn list(settings: &Settings, homes: &[KeptHome]) -> Result<Answer> {
     if !settings.json {
         output::table(["PROJECT", "SIZE", "USED", "HOME"], rows)?;
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 fn clear(
@@ -65,7 +65,7 @@ fn clear(
     state: &State,
     options: &ClearHomes,
     mut homes: Vec<KeptHome>,
-) -> Result<Answer> {
+) -> Result<CommandResult> {
     if options.gone {
         homes.retain(|home| !home.project.exists());
     } else if !options.all {
@@ -80,7 +80,7 @@ fn clear(
             "no such home is kept; `{}` shows those that are",
             settings.command("home list")
         ));
-        return Ok(Answer::No);
+        return Ok(CommandResult::No);
     }
     let mut in_use = Vec::new();
     let mut unfinished = Vec::new();
@@ -113,5 +113,5 @@ fn clear(
             in_use.join(", ")
         )));
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }

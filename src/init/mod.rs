@@ -12,7 +12,7 @@ use outgate_pkg_broker::{Listing, Status};
 use outgate_policy::Policy;
 use serde_json::json;
 
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::Init;
 use crate::output::{self, count};
 use crate::settings::{PINS_FILE, Settings, read_lockfiles};
@@ -57,7 +57,7 @@ max_bytes_out = "256MiB"    # all that a sandbox may send through the fetch brok
 # published_before = 2026-03-01
 "#;
 
-pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> {
     let (path, shown) = (&settings.policy, settings.policy.display());
     if fs::symlink_metadata(path).is_ok() && !options.force {
         bail!(BadInput(format!("{shown} already exists; edit it, or replace it with --force")));
@@ -91,7 +91,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
             "unpinned": listing.count(Status::Unpinned),
             "registries": found,
         }))?;
-        return Ok(Answer::Yes);
+        return Ok(CommandResult::Yes);
     }
     output::note(format_args!(
         "wrote {shown}: {} from {}, no hosts and no uploads",
@@ -119,7 +119,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<Answer> {
         ));
     }
     output::aside("  next: outgate run -- COMMAND");
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 /// They are only pointed out, since such a file may be an example or a test's.

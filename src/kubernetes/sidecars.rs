@@ -13,7 +13,7 @@ use super::agents;
 use super::manifest::{self, PodTemplate, append, items, set_default};
 use crate::cli::Sidecars;
 use crate::settings::{Settings, read_input};
-use crate::{Answer, client_settings, output};
+use crate::{CommandResult, client_settings, output};
 
 const SHIPPED_POD: &str = include_str!("../../deploy/sidecars/pod.yaml");
 const LABEL: &str = "outgate/sidecars";
@@ -33,7 +33,7 @@ struct Additions<'a> {
     knows_policy: bool,
 }
 
-pub(crate) fn add_sidecars(settings: &Settings, options: &Sidecars) -> Result<Answer> {
+pub(crate) fn add_sidecars(settings: &Settings, options: &Sidecars) -> Result<CommandResult> {
     if std::io::stdin().is_terminal() {
         bail!(BadInput("give it a manifest: outgate sidecars < job.yaml | kubectl apply -f -".to_owned()));
     }
@@ -60,7 +60,7 @@ pub(crate) fn add_sidecars(settings: &Settings, options: &Sidecars) -> Result<An
     if pods == 0 {
         bail!(BadInput("the manifest has no pod; give a Pod, a Job or a Deployment".to_owned()));
     }
-    manifest::print(&documents, settings.json).map(|()| Answer::Yes)
+    manifest::print(&documents, settings.json).map(|()| CommandResult::Yes)
 }
 
 /// The spec of the shipped pod, with the images, the profile and the credentials of `options`.

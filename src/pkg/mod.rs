@@ -11,7 +11,7 @@ use anyhow::{Result, bail};
 use outgate_brokers::{Dialler, Service, Vault};
 use outgate_control::{BadInput, State};
 use outgate_fence::Needs;
-use outgate_pkg_broker::{Brief, Depot, Package, PkgBroker, Purge, Status, Used};
+use outgate_pkg_broker::{Package, PackageConfig, PackageService, PkgBroker, Purge, Status, Used};
 use outgate_policy::{Profile, Size};
 use outgate_trace::{Role, SandboxId};
 use serde_json::json;
@@ -20,21 +20,21 @@ use tokio::runtime::Runtime;
 use crate::cli::{self, PkgCommand, ProfileChoice};
 use crate::output::{self, count};
 use crate::settings::{PolicyFile, Settings, read_lockfiles};
-use crate::{Answer, gate};
+use crate::{CommandResult, lockfile_review};
 
-pub(crate) fn run(settings: &Settings, command: &PkgCommand) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, command: &PkgCommand) -> Result<CommandResult> {
     match command {
         PkgCommand::List { files, choice } => list(settings, files, choice),
         PkgCommand::Pin(options) => pin::run(settings, options),
         PkgCommand::Stage(options) => stage::run(settings, options),
-        PkgCommand::Accept(options) => gate::accept_lockfiles(settings, options),
+        PkgCommand::Accept(options) => lockfile_review::accept_lockfiles(settings, options),
         PkgCommand::Verify(options) => verify::run(settings, options),
         PkgCommand::Sbom { id } => sbom(settings, id),
         PkgCommand::Purge(options) => purge(settings, options),
     }
 }
 
-fn list(settings: &Settings, files: &[PathBuf], choice: &ProfileChoice) -> Result<Answer> {
+fn list(settings: &Settings, files: &[PathBuf], choice: &ProfileChoice) -> Result<CommandResult> {
     let listing = if files.is_empty() {
         let file = settings.read_policy()?;
         let profile = file.profile(choice)?;
@@ -45,7 +45,7 @@ fn list(settings: &Settings, files: &[PathBuf], choice: &ProfileChoice) -> Resul
         read_lockfiles(files, None)?
     };
     if settings.json {
-        return listing.packages.iter().try_for_each(output::json).map(|()| Answer::Yes);
+        return listing.packages.iter().try_for_each(output::json).map(|()| CommandResult::Yes);
     }
     let row = |package: &Package| {
         let about = match (package.note, &package.hashes[..]) {
@@ -69,16 +69,16 @@ fn list(settings: &Settings, files: &[PathBuf], choice: &ProfileChoice) -> Resul
         listing.count(Status::Unpinned),
         listing.count(Status::Local)
     ));
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 /// From here on this process reads a registry's bytes, so it is confined as the broker is.
-fn confined_depot(
+fn confined_package_service(
     file: &PolicyFile,
     state: &State,
     profile: &Arc<Profile>,
-    brief: Brief,
-) -> Result<(Depot, Runtime)> {
+    package_config: PackageConfig,
+) -> Result<(PackageService, Runtime)> {
     let vault = Arc::new(Vault::new(file.secrets(outgate_trace::Role::PkgBroker, profile)?));
     let outside = outgate_control::survey(&file.policy, file.folder(), Vec::new())?;
     let dialler = Dialler::new(file.policy.clone(), outside, vault.clone());
@@ -89,7 +89,7 @@ fn confined_depot(
         max_memory: PkgBroker::MAX_MEMORY,
     })?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    Ok((Depot::new(profile.clone(), Some(dialler), vault, state.store(), brief), runtime))
+    Ok((PackageService::new(profile.clone(), Some(dialler), vault, state.store(), package_config), runtime))
 }
 
 /// `None`, after a message, if the trace was altered: pins or a bill made from it would look true.
@@ -114,19 +114,19 @@ fn used(settings: &Settings, id: &SandboxId) -> Result<Option<Used>> {
     Ok(Some(used))
 }
 
-fn sbom(settings: &Settings, id: &SandboxId) -> Result<Answer> {
+fn sbom(settings: &Settings, id: &SandboxId) -> Result<CommandResult> {
     let Some(bill) = used(settings, id)?.map(|used| used.bill_of_materials(id)) else {
-        return Ok(Answer::No);
+        return Ok(CommandResult::No);
     };
     if settings.json { output::json(&bill) } else { format!("{bill:#}").lines().try_for_each(output::line) }
-        .map(|()| Answer::Yes)
+        .map(|()| CommandResult::Yes)
 }
 
 fn bad_selector(advice: String) -> BadInput {
     BadInput(advice.replace('\n', "; "))
 }
 
-fn purge(settings: &Settings, options: &cli::Purge) -> Result<Answer> {
+fn purge(settings: &Settings, options: &cli::Purge) -> Result<CommandResult> {
     let (mut packages, mut hashes) = (Vec::new(), Vec::new());
     for word in &options.chosen {
         let is_bare_digest = outgate_trace::is_sha256_hex(word);
@@ -152,5 +152,9 @@ fn purge(settings: &Settings, options: &cli::Purge) -> Result<Answer> {
         count(purged.files.len(), "file"),
         count(purged.notes, "listing")
     ));
-    Ok(if purged.files.is_empty() && purged.notes == 0 && !options.all { Answer::No } else { Answer::Yes })
+    Ok(if purged.files.is_empty() && purged.notes == 0 && !options.all {
+        CommandResult::No
+    } else {
+        CommandResult::Yes
+    })
 }

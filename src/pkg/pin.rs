@@ -16,19 +16,19 @@ use crate::output::{self, count};
 use crate::settings::{
     PINS_FILE, PolicyFile, Settings, bad_lockfile, host_tool, is_same_file, read_lockfiles,
 };
-use crate::{Answer, brief, gate};
+use crate::{CommandResult, lockfile_review, package_config};
 
 const PYPROJECT: &str = "pyproject.toml";
 const MANIFESTS: [&str; 3] = [PYPROJECT, "setup.py", "setup.cfg"];
 
-pub(super) fn run(settings: &Settings, options: &Pin) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, options: &Pin) -> Result<CommandResult> {
     // Freezing needs only the trace.
     let has_policy = options.from.is_none() || settings.policy.exists();
     let file = has_policy.then(|| settings.read_policy()).transpose()?;
     let beside_policy = || settings.policy.with_file_name(PINS_FILE);
     let path =
         Some(options.output.clone().unwrap_or_else(beside_policy)).filter(|path| path != Path::new("-"));
-    let (mut pins, mut trusted) = (PinsFile::default(), gate::Files::new());
+    let (mut pins, mut trusted) = (PinsFile::default(), lockfile_review::Files::new());
     if let Some(path) = path.as_ref().filter(|path| path.exists()) {
         let bytes = read_lockfile(path).map_err(|error| BadInput(format!("{}: {error}", path.display())))?;
         pins = PinsFile::read(path, &bytes).map_err(bad_lockfile)?;
@@ -39,9 +39,10 @@ pub(super) fn run(settings: &Settings, options: &Pin) -> Result<Answer> {
 
     let (output, pinning) = match (&options.from, &file) {
         (Some(id), _) => {
-            let Some(used) = super::used(settings, id)? else { return Ok(Answer::No) };
-            file.iter()
-                .try_for_each(|file| gate::check(settings, &settings.read_state()?, file, &trusted))?;
+            let Some(used) = super::used(settings, id)? else { return Ok(CommandResult::No) };
+            file.iter().try_for_each(|file| {
+                lockfile_review::check(settings, &settings.read_state()?, file, &trusted)
+            })?;
             (open(path.as_deref(), &pins)?, Pinning { pins: used.frozen(id), ..Pinning::default() })
         }
         (None, Some(file)) => from_registries(settings, options, file, path.as_deref(), &pins, trusted)?,
@@ -68,7 +69,7 @@ pub(super) fn run(settings: &Settings, options: &Pin) -> Result<Answer> {
     if settings.json {
         pinning.pins.rows().try_for_each(|row| output::json(&row))?;
     }
-    Ok(if pinning.failures.is_empty() { Answer::Yes } else { Answer::No })
+    Ok(if pinning.failures.is_empty() { CommandResult::Yes } else { CommandResult::No })
 }
 
 /// Opened ahead, since the process can open nothing once it is confined. A new file is valid at once.
@@ -92,7 +93,7 @@ fn from_registries(
     file: &PolicyFile,
     output: Option<&Path>,
     existing: &PinsFile,
-    mut trusted: gate::Files,
+    mut trusted: lockfile_review::Files,
 ) -> Result<(Option<File>, Pinning)> {
     let (state, profile) = (settings.create_state()?, file.profile(&options.choice)?);
     if let Some(name) = options
@@ -110,7 +111,7 @@ fn from_registries(
     lockfiles.retain(|path| !is_unwritten(path) && output.is_none_or(|output| !is_same_file(path, output)));
     let listing = read_lockfiles(&lockfiles, Some(file.folder()))?;
     trusted.extend(listing.files.clone());
-    gate::check(settings, &state, file, &trusted)?;
+    lockfile_review::check(settings, &state, file, &trusted)?;
     for package in listing
         .packages
         .iter()
@@ -121,12 +122,13 @@ fn from_registries(
 
     let projects = projects(&listing, &manifests)?;
     let python = options.python.clone().or_else(|| host_python(file));
-    let brief = brief::gather(file, &state, profile, Pins::new(&listing, &profile.packages), true)?;
+    let package_config =
+        package_config::gather(file, &state, profile, Pins::new(&listing, &profile.packages), true)?;
     let output = open(output, existing)?;
-    let (depot, runtime) = super::confined_depot(file, &state, profile, brief)?;
+    let (package_service, runtime) = super::confined_package_service(file, &state, profile, package_config)?;
     let registry = options.registry.as_deref();
     let pinner = Pinner {
-        depot: &depot,
+        package_service: &package_service,
         runtime: &runtime,
         python,
         registry,

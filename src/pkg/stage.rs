@@ -9,19 +9,23 @@ use serde_json::json;
 use crate::cli::{PinChoice, ProfileChoice, Stage};
 use crate::output::{self, count};
 use crate::settings::Settings;
-use crate::{Answer, brief, gate};
+use crate::{CommandResult, lockfile_review, package_config};
 
-pub(super) fn run(settings: &Settings, options: &Stage) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, options: &Stage) -> Result<CommandResult> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
     let choice = ProfileChoice { profile: options.pins.choice.profile.clone() };
     let choice = PinChoice { choice, lockfiles: [&options.files[..], &options.pins.lockfiles].concat() };
     let platforms = if options.all_platforms { Platforms::All } else { Platforms::This };
     let (profile, (_, pins)) =
-        (file.profile(&choice.choice)?, gate::trusted_pins(settings, &state, &file, &choice)?);
+        (file.profile(&choice.choice)?, lockfile_review::trusted_pins(settings, &state, &file, &choice)?);
     let bar = ProgressBar::new(pins.count() as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")?);
-    let (depot, runtime) =
-        super::confined_depot(&file, &state, profile, brief::gather(&file, &state, profile, pins, false)?)?;
+    let (package_service, runtime) = super::confined_package_service(
+        &file,
+        &state,
+        profile,
+        package_config::gather(&file, &state, profile, pins, false)?,
+    )?;
 
     let (mut total, mut denied, mut failed) = (Staged::default(), 0, 0);
     let report = |staged: Staged| {
@@ -50,7 +54,7 @@ pub(super) fn run(settings: &Settings, options: &Stage) -> Result<Answer> {
             _ = bar.suspend(|| output::json(&row));
         }
     };
-    runtime.block_on(outgate_pkg_broker::stage(depot.into(), platforms, report));
+    runtime.block_on(outgate_pkg_broker::stage(package_service.into(), platforms, report));
     bar.finish_and_clear();
 
     let files = count(total.fetched + total.already_stored, "file");
@@ -59,5 +63,5 @@ pub(super) fn run(settings: &Settings, options: &Stage) -> Result<Answer> {
         Size(total.bytes),
         total.fetched
     ));
-    Ok(if denied + failed == 0 { Answer::Yes } else { Answer::No })
+    Ok(if denied + failed == 0 { CommandResult::Yes } else { CommandResult::No })
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::cli::Verify;
 use crate::settings::Settings;
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
 #[derive(Serialize)]
 struct Verdict<'a> {
@@ -22,7 +22,7 @@ struct Verdict<'a> {
 }
 
 /// A file that can't be read is bad input. Whatever is wrong inside one is a failed verification.
-pub(super) fn run(settings: &Settings, options: &Verify) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, options: &Verify) -> Result<CommandResult> {
     let unreadable =
         |path: &Path, error| BadInput(format!("{} can't be read: {error}; check the path", path.display()));
     let read = |path: &Path| {
@@ -58,7 +58,7 @@ pub(super) fn run(settings: &Settings, options: &Verify) -> Result<Answer> {
         Ok(attested) => describe(attested),
         Err(why) => output::line(format_args!("FAILED: {}: {why}", options.bundle.display())),
     };
-    if result.is_ok() { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+    if result.is_ok() { printed.map(|()| CommandResult::Yes) } else { Ok(CommandResult::No) }
 }
 
 fn describe(

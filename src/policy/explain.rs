@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::cli::Explain;
 use crate::settings::{PolicyFile, Settings};
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
 /// What the URL's scheme asks for.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +32,7 @@ struct Question<'a> {
     address: Option<IpAddr>,
 }
 
-pub(super) fn run(settings: &Settings, file: &PolicyFile, options: &Explain) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, file: &PolicyFile, options: &Explain) -> Result<CommandResult> {
     let profile = file.profile(&options.choice)?;
     let method =
         if options.pushed.is_empty() { options.method.to_ascii_uppercase() } else { "POST".to_owned() };
@@ -100,7 +100,11 @@ pub(super) fn run(settings: &Settings, file: &PolicyFile, options: &Explain) -> 
                     .try_for_each(output::line)
             })
     };
-    if decision.is_ok() && held.is_none() { printed.map(|()| Answer::Yes) } else { Ok(Answer::No) }
+    if decision.is_ok() && held.is_none() {
+        printed.map(|()| CommandResult::Yes)
+    } else {
+        Ok(CommandResult::No)
+    }
 }
 
 /// What else happens to an allowed request.

@@ -5,9 +5,9 @@ use outgate_policy::{Channel, Finding, Profile, Size};
 use serde_json::json;
 
 use crate::settings::{PolicyFile, Settings};
-use crate::{Answer, output};
+use crate::{CommandResult, output};
 
-pub(super) fn run(settings: &Settings, file: &PolicyFile, only: Option<&str>) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, file: &PolicyFile, only: Option<&str>) -> Result<CommandResult> {
     let profiles = match only {
         Some(name) => vec![file.policy.profile(name).map_err(outgate_control::BadInput)?],
         None => file.policy.profiles.values().collect(),
@@ -23,7 +23,7 @@ pub(super) fn run(settings: &Settings, file: &PolicyFile, only: Option<&str>) ->
     });
     let has_warnings = reports.iter().flat_map(|(_, findings)| findings).any(|finding| finding.is_warning);
     // A reader that stops early must not turn a warning into a success.
-    if has_warnings { Ok(Answer::No) } else { printed.map(|()| Answer::Yes) }
+    if has_warnings { Ok(CommandResult::No) } else { printed.map(|()| CommandResult::Yes) }
 }
 
 fn with_total(mut channels: Vec<Channel>) -> Vec<Channel> {

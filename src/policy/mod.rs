@@ -16,12 +16,12 @@ pub(crate) use self::reload::report_reload;
 use crate::cli::PolicyCommand;
 use crate::output::{self, count};
 use crate::settings::{PolicyFile, Settings, missing_registries};
-use crate::{Answer, brief};
+use crate::{CommandResult, package_config};
 
-pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<CommandResult> {
     match command {
         PolicyCommand::Reload { note } => reload::run(settings, note.note.clone()),
-        PolicyCommand::Accept { dry_run } => crate::gate::accept_policy(settings, *dry_run),
+        PolicyCommand::Accept { dry_run } => crate::lockfile_review::accept_policy(settings, *dry_run),
         PolicyCommand::Check => check(settings, &settings.read_policy()?),
         PolicyCommand::Explain(options) => explain::run(settings, &settings.read_policy()?, options),
         PolicyCommand::Lint { profile } => lint::run(settings, &settings.read_policy()?, profile.as_deref()),
@@ -31,15 +31,16 @@ pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<Answer
         }
         PolicyCommand::Import(options) => import::run(settings, options),
         PolicyCommand::Schema if settings.json => {
-            output::json(&outgate_policy::schema()).map(|()| Answer::Yes)
+            output::json(&outgate_policy::schema()).map(|()| CommandResult::Yes)
         }
-        PolicyCommand::Schema => {
-            format!("{:#}", outgate_policy::schema()).lines().try_for_each(output::line).map(|()| Answer::Yes)
-        }
+        PolicyCommand::Schema => format!("{:#}", outgate_policy::schema())
+            .lines()
+            .try_for_each(output::line)
+            .map(|()| CommandResult::Yes),
     }
 }
 
-fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
+fn check(settings: &Settings, file: &PolicyFile) -> Result<CommandResult> {
     // The policy can be sound on a machine that lacks the files that it names, so these only warn.
     let would_stop =
         |error: anyhow::Error| format!("a sandbox would not start: {}", redact(&error.to_string()));
@@ -55,7 +56,7 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
         let others = [
             file.secrets(Role::Control, profile).err(),
             file.token().err(),
-            brief::trusted_root(file, profile).err(),
+            package_config::trusted_root(file, profile).err(),
         ];
         warnings.extend(others.into_iter().flatten().map(would_stop));
         let missing = profile.packages.advisories.iter().filter(|path| !file.folder().join(path).exists());
@@ -102,5 +103,5 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<Answer> {
         output::line(format_args!("{} is valid{caveat}", settings.policy.display()))?;
         lines.iter().try_for_each(output::line)?;
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }

@@ -3,13 +3,13 @@
 use anyhow::Result;
 use outgate_control::Reloaded;
 
-use crate::settings::{Settings, decider};
-use crate::{Answer, output};
+use crate::settings::{Settings, actor};
+use crate::{CommandResult, output};
 
-pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<CommandResult> {
     let (state, path) = (settings.read_state()?, std::path::absolute(&settings.policy)?);
     let (mut failures, mut others, mut count) = (Vec::new(), Vec::new(), 0);
-    for reply in outgate_control::reload(&state, &path, &decider(note)) {
+    for reply in outgate_control::reload(&state, &path, &actor(note)) {
         match reply {
             Ok(Reloaded { policy: None, policy_file, .. }) => others.push(policy_file),
             Ok(reloaded) => {
@@ -40,7 +40,7 @@ pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<Answer> {
         others.dedup();
         others.iter().for_each(|other| output::aside(format_args!("  one has --policy {}", other.display())));
     }
-    Ok(if count == 0 { Answer::No } else { Answer::Yes })
+    Ok(if count == 0 { CommandResult::No } else { CommandResult::Yes })
 }
 
 pub(crate) fn report_reload(Reloaded { instance, policy, notes, .. }: &Reloaded) {

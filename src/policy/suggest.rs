@@ -15,7 +15,7 @@ use outgate_trace::{Event, Outcome, Role, SandboxId, escape};
 use serde_json::json;
 
 use super::draft::{Draft, Git};
-use crate::Answer;
+use crate::CommandResult;
 use crate::output::{self, count};
 use crate::settings::Settings;
 
@@ -49,7 +49,12 @@ struct Suggestions {
     left_out: u64,
 }
 
-pub(super) fn run(settings: &Settings, policy: &Policy, state: &State, id: &SandboxId) -> Result<Answer> {
+pub(super) fn run(
+    settings: &Settings,
+    policy: &Policy,
+    state: &State,
+    id: &SandboxId,
+) -> Result<CommandResult> {
     let mut found = Suggestions::default();
     for event in state.evidence().events(id, &[Role::DnsResolver, Role::FetchBroker])? {
         let event = event?;
@@ -87,7 +92,7 @@ pub(super) fn run(settings: &Settings, policy: &Policy, state: &State, id: &Sand
                 .try_for_each(output::line)?,
         }
     }
-    Ok(Answer::Yes)
+    Ok(CommandResult::Yes)
 }
 
 impl Suggestions {

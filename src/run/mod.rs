@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use outgate_brokers::{Process, start_witness};
+use outgate_brokers::{Process, start_process_lookup};
 use outgate_control::{BadInput, Detail, Instance, Kind, Launch, Launcher, State, Summary};
 use outgate_fence::{
     ControlGroup, Ended, Inside, Limits, OWN_FOLDER, Observations, Plan, Sandbox, Socket, Start,
@@ -39,17 +39,17 @@ use self::report::Report;
 pub(crate) use self::scrubbing::{without_credentials, without_url_secrets};
 use crate::cli::Run;
 use crate::client_settings::{APT_CONFIG_NAME, Apt, BUNDLE_NAME};
+use crate::config_reader::ListenerBinder;
 use crate::folder::next_file_time;
-use crate::gate::{self, Watched};
 use crate::home::Storage;
+use crate::launch_builder::LaunchBuilder;
+use crate::lockfile_review::{self, Watched};
 use crate::network::{self, Network};
-use crate::opening::Opening;
 use crate::output::{self, quoted};
 use crate::receipt::ReceiptPlace;
-use crate::rereading::Entrances;
 use crate::settings::Settings;
 use crate::workspace::{Prepared, Spec, Workspace};
-use crate::{Answer, NOT_STARTED, OWN_FAILURE, trust};
+use crate::{CommandResult, NOT_STARTED, OWN_FAILURE, trust};
 
 const INTERRUPTED: u8 = 128 + 2;
 const KILLED: u8 = 128 + 9;
@@ -61,7 +61,7 @@ struct Ready<'a> {
     settings: &'a Settings,
     options: &'a Run,
     state: &'a State,
-    opening: &'a Opening<'a>,
+    builder: &'a LaunchBuilder<'a>,
     choices: &'a Choices,
     view: View<'a>,
     workspace: &'a Workspace,
@@ -70,7 +70,7 @@ struct Ready<'a> {
     receipt: Option<ReceiptPlace>,
 }
 
-pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
+pub(crate) fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     outgate_fence::keep_descriptors_private()?;
     if let Some(image) = &options.image {
         return container::run(settings, options, image);
@@ -82,17 +82,17 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     project.check_narrow()?;
     let storage =
         Storage::open(&state, &project.root, options.home.or(file.policy.run.home).unwrap_or_default())?;
-    let opening = Opening::new(settings, (&file, &state), (Kind::Run, id.clone()), &options.sandbox)?;
+    let builder = LaunchBuilder::new(settings, (&file, &state), (Kind::Run, id.clone()), &options.sandbox)?;
     let choices = Choices::new(options, &file, &project)?;
-    gate::check_reach(settings, &state, &file)?;
+    lockfile_review::check_reach(settings, &state, &file)?;
     let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
-    let profile = opening.profile;
+    let profile = builder.profile;
     if profile.resolves {
         output::note("dns.mode = \"resolve\" is for `up`; inside the fence, names are steered");
     }
     let variables =
         variables::for_command(&file.policy, profile, &id, &project.working_folder, &choices.variables)?;
-    secrets::check_not_given(&opening.contents.secrets, &options.command, &variables)?;
+    secrets::check_not_given(&builder.contents.secrets, &options.command, &variables)?;
     let published = listen_on_host(&choices)?;
 
     let hidden = secrets::paths(&file, &state, &choices)?;
@@ -116,38 +116,39 @@ pub(crate) fn run(settings: &Settings, options: &Run) -> Result<Answer> {
     let prepared = workspace.prepared()?;
     prepared.notes.iter().for_each(output::note);
     let network = Network::fenced(choices.ports.clone(), options);
-    let doors = network.doors([profile]);
+    let listeners = network.listeners([profile]);
     let plan = Plan {
         folder: project.working_folder.clone(),
         files: view.finish(&file, hidden, &prepared)?,
         broker_ranges: network.broker_ranges(),
-        sockets: doors.sockets.all().collect(),
+        sockets: listeners.sockets.all().collect(),
         limits: Limits { processes: choices.max_processes, folder_bytes: choices.max_folder_bytes() },
     };
 
     let instance = Instance::passing(&state)?;
-    let mut launch = opening.launch(&state, &instance.name, doors, &[])?;
-    launch.has_witnesses = options.processes;
+    let mut launch = builder.launch(&state, &instance.name, listeners, &[])?;
+    launch.has_process_lookups = options.processes;
     describe(&mut launch, options, &choices);
     launch.detail.extend(detail(json!({
         "folder": plan.folder,
         "writable": choices.writable,
         "home": choices.home,
     })));
-    let roots = launch.edition.outside.roots.clone();
+    let roots = launch.config.outside.roots.clone();
 
     let (sandbox, handles) = Sandbox::create(&plan, published)?;
     // Only now, so that the command inherits whichever signals we were told to ignore.
     let signals =
         SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
-    let witnesses = witnesses(options.processes.then_some(sandbox.inside()))?;
-    let desk = opening.desk(launch, handles.sockets, Entrances::Fenced(handles.gateway, network))?;
-    let (launcher, brokers) = Launcher::start(desk, instance, witnesses, |_| {})?;
+    let process_lookups = process_lookups(options.processes.then_some(sandbox.inside()))?;
+    let reloader =
+        builder.reloader(launch, handles.sockets, ListenerBinder::Fenced(handles.gateway, network))?;
+    let (launcher, brokers) = Launcher::start(reloader, instance, process_lookups, |_| {})?;
     let ready = Ready {
         settings,
         options,
         state: &state,
-        opening: &opening,
+        builder: &builder,
         choices: &choices,
         view,
         workspace: &workspace,
@@ -217,13 +218,13 @@ fn listen_on_host(choices: &Choices) -> Result<Vec<OwnedFd>> {
 impl Ready<'_> {
     /// The files of `/run/outgate`. It also writes Chromium's trust store.
     fn own_files(&self, authority: &str, roots: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
-        let Opening { file, profile, .. } = self.opening;
+        let LaunchBuilder { file, profile, .. } = self.builder;
         let bundle = format!("{authority}{roots}");
         let mut files =
             vec![("ca.pem".into(), authority.into()), (BUNDLE_NAME.into(), bundle.as_str().into())];
         // There is only one user here, so apt has no other to become.
         let apt = Apt { bundle: &format!("{OWN_FOLDER}/{BUNDLE_NAME}"), proxy: None, stays_root: true };
-        files.push((APT_CONFIG_NAME.into(), apt.config(profile, &self.opening.pins()).into()));
+        files.push((APT_CONFIG_NAME.into(), apt.config(profile, &self.builder.pins()).into()));
         files.push((
             PathBuf::from(JAVA_STORE_FOLDER).join(trust::JAVA_STORE_NAME),
             trust::java_store(&bundle),
@@ -241,7 +242,7 @@ impl Ready<'_> {
         let started = next_file_time();
         Watched::begin_run(
             self.state,
-            self.opening,
+            self.builder,
             &self.choices.writable,
             &self.prepared.gated_files,
             self.view.is_policy_frozen,
@@ -256,8 +257,8 @@ impl Ready<'_> {
         sandbox: Sandbox,
         start: &Start,
         signals: SignalsInfo<WithOrigin>,
-    ) -> Result<(Answer, bool)> {
-        let Self { settings, options, state, opening, choices, .. } = self;
+    ) -> Result<(CommandResult, bool)> {
+        let Self { settings, options, state, builder, choices, .. } = self;
         let group = ControlGroup::create(choices.max_memory, choices.max_processes);
         if choices.is_memory_chosen && !group.limits_memory {
             output::note(
@@ -302,39 +303,39 @@ impl Ready<'_> {
         let facts = report.facts();
         // The command has run, so its exit code stands whatever else goes wrong.
         let closed =
-            self.launcher.close(facts.clone().into_iter().chain(opening.closing_digests()()).collect());
-        let written = self.receipt.map_or(Ok(()), |place| place.write(state, &opening.id));
+            self.launcher.close(facts.clone().into_iter().chain(builder.closing_digests()()).collect());
+        let written = self.receipt.map_or(Ok(()), |place| place.write(state, &builder.id));
         [closed, written].iter().filter_map(|step| step.as_ref().err()).for_each(output::error);
         let had_terminal = ended.as_ref().is_ok_and(|end| end.had_terminal);
         if ended.is_err() {
-            return ended.map(|_| (Answer::Exit(code), false));
+            return ended.map(|_| (CommandResult::Exit(code), false));
         }
         let summary =
-            crate::summary::print(settings, state, &opening.id, &report.headline(), facts, &report.lines());
+            crate::summary::print(settings, state, &builder.id, &report.headline(), facts, &report.lines());
         let summary = summary.inspect_err(output::error).ok();
         if let Some(outcome) = outcome.as_ref().filter(|_| !settings.json) {
-            gate::note_waiting(settings, &outcome.awaiting_acceptance);
+            lockfile_review::note_waiting(settings, &outcome.awaiting_acceptance);
         }
 
         let is_saved = outcome.is_some_and(|outcome| outcome.failures.is_empty());
         let answer = match code {
-            0 if !is_saved => Answer::Exit(OWN_FAILURE),
-            0 if fails_on_refusal(options, summary.as_ref()) => Answer::No,
-            code => Answer::Exit(code),
+            0 if !is_saved => CommandResult::Exit(OWN_FAILURE),
+            0 if fails_on_refusal(options, summary.as_ref()) => CommandResult::No,
+            code => CommandResult::Exit(code),
         };
         Ok((answer, had_terminal && code == INTERRUPTED))
     }
 }
 
 /// One for each broker, or none.
-pub(crate) fn witnesses(inside: Option<Inside>) -> std::io::Result<Vec<OwnedFd>> {
-    let witness = |inside: Inside| {
-        start_witness(move |client, server| {
+pub(crate) fn process_lookups(inside: Option<Inside>) -> std::io::Result<Vec<OwnedFd>> {
+    let process_lookup = |inside: Inside| {
+        start_process_lookup(move |client, server| {
             let (pid, executable) = inside.process_behind(client, server)?;
             Some(Process { pid, executable: executable.to_string_lossy().into_owned() })
         })
     };
-    Role::BROKERS.iter().filter_map(|_| inside.map(witness)).collect()
+    Role::BROKERS.iter().filter_map(|_| inside.map(process_lookup)).collect()
 }
 
 fn wait(sandbox: Sandbox, mut signals: SignalsInfo<WithOrigin>) -> Result<Ended> {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use outgate_brokers::Secrets;
 use outgate_control::{BadInput, State};
-use outgate_policy::{Place, SecretSource};
+use outgate_policy::{DestinationKind, SecretSource};
 
 use super::choices::{Choices, check_not_planted};
 use super::project::homes;
@@ -69,9 +69,10 @@ pub(super) fn paths(file: &PolicyFile, state: &State, choices: &Choices) -> Resu
 /// others. Only one that exists can be hidden.
 fn destinations(file: &PolicyFile, writable: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut folders = Vec::new();
-    for outlet in &file.policy.artifacts.outlets {
-        let Place::Folder(folder) = &outlet.place else { continue };
-        let (path, key) = (file.folder().join(folder), format!("artifacts.destinations.{}", outlet.name));
+    for release_destination in &file.policy.artifacts.release_destinations {
+        let DestinationKind::Folder(folder) = &release_destination.place else { continue };
+        let (path, key) =
+            (file.folder().join(folder), format!("artifacts.destinations.{}", release_destination.name));
         match fs::create_dir_all(&path) {
             Ok(()) => check_not_planted(&key, &path, writable).map(|()| folders.push(path))?,
             // It may be for a reviewer with other rights.

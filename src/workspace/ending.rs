@@ -11,8 +11,8 @@ use super::process::{Known, Session};
 use super::tree::{Walk, subfolders};
 use super::{Begin, Outcome};
 use crate::folder::{Folder, SET_ASIDE, changed_at, key_of};
-use crate::gate;
 use crate::home::OwnFolder;
+use crate::lockfile_review;
 
 /// How long the host's git may hold a lock before the rest is left for the next run.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ impl Session {
             let written = self.examine(started, &mut outcome);
             let spec = &self.known.spec;
             let written = written.iter().map(|path| (path.as_path(), spec.relative(path)));
-            match gate::end_run(&spec.state, &spec.sandbox, &spec.policy, ended, written) {
+            match lockfile_review::end_run(&spec.state, &spec.sandbox, &spec.policy, ended, written) {
                 Ok(paths) => outcome.awaiting_acceptance = paths,
                 Err(error) => outcome
                     .failures
@@ -71,9 +71,9 @@ impl Session {
         {
             if *has_worktree {
                 let worktree = worktree.as_ref().unwrap_or(host);
-                let files = git.new_files(host, first_tips, gate::is_gated_by_name)?;
+                let files = git.new_files(host, first_tips, lockfile_review::is_gated_by_name)?;
                 let files = files.into_iter().map(|(path, contents)| (worktree.join(path), contents));
-                gate::distrust(&spec.state, &spec.sandbox, &files.collect::<Vec<_>>())?;
+                lockfile_review::distrust(&spec.state, &spec.sandbox, &files.collect::<Vec<_>>())?;
             }
         }
         Ok(())

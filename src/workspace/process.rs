@@ -21,7 +21,7 @@ use super::git::{self, Mirror, MirrorState, Phase, Protection, Substitute};
 use super::tree::{Walk, is_generated, subfolders};
 use super::{Begin, Prepared, Spec};
 use crate::folder::{Folder, is_within, precise_clock, remove_tree};
-use crate::{Answer, gate};
+use crate::{CommandResult, lockfile_review};
 
 /// In the scratch folder: all that another process needs in order to finish the run.
 const SAVED_FILE: &str = "workspace.json";
@@ -52,7 +52,7 @@ pub(super) struct Session {
 }
 
 /// The whole life of the process.
-pub(crate) fn serve() -> Result<Answer> {
+pub(crate) fn serve() -> Result<CommandResult> {
     let channel = Channel::inherited("workspace")?;
     // A service manager signals every process at once, and the launcher's end is what ends this one.
     for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGHUP, signal_hook::consts::SIGINT] {
@@ -67,7 +67,7 @@ pub(crate) fn serve() -> Result<Answer> {
         Ok(prepared) => prepared,
         Err(error) => {
             answer::<()>(&channel, Err(error));
-            return Ok(remove_tree(&scratch).map(|()| Answer::Yes)?);
+            return Ok(remove_tree(&scratch).map(|()| CommandResult::Yes)?);
         }
     };
     answer(&channel, Ok(prepared));
@@ -80,7 +80,7 @@ pub(crate) fn serve() -> Result<Answer> {
         is_done = outcome.failures.is_empty();
         answer(&channel, Ok(outcome));
     }
-    if is_done { session.clean_up() } else { session.save() }.map(|()| Answer::Yes)
+    if is_done { session.clean_up() } else { session.save() }.map(|()| CommandResult::Yes)
 }
 
 /// A launcher that has gone hears nothing, and the work is done all the same.
@@ -128,10 +128,14 @@ impl Session {
             if folder.ends_with(".git") {
                 return Vec::new();
             }
-            let files =
-                entries.0.iter().filter(|entry| !entry.kind.is_dir() && gate::may_be_gated(&entry.name));
+            let files = entries
+                .0
+                .iter()
+                .filter(|entry| !entry.kind.is_dir() && lockfile_review::may_be_gated(&entry.name));
             let files = files.map(|entry| folder.join(&entry.name));
-            prepared.gated_files.extend(files.filter(|path| gate::is_gated_by_name(spec.relative(path))));
+            prepared
+                .gated_files
+                .extend(files.filter(|path| lockfile_review::is_gated_by_name(spec.relative(path))));
             let below = subfolders(folder, &entries);
             listing.insert(folder.to_owned(), entries);
             below

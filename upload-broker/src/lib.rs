@@ -21,7 +21,7 @@ use hyper::body::Incoming;
 use hyper::header::{ALLOW, CONNECTION, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use outgate_brokers::http::{self, Body};
-use outgate_brokers::{Certificates, Client, Context, Sandbox, Service};
+use outgate_brokers::{Certificates, Client, Context, SandboxView, Service};
 use outgate_policy::{Reason, Refusal, Scheme, Uploads};
 use outgate_trace::{Entry, Event, Role};
 use parking_lot::Mutex;
@@ -38,7 +38,7 @@ pub use payload::fuzzing::fuzz_chunks;
 const REQUEST_EVENT: &str = "upload.request";
 
 pub struct UploadBroker {
-    sandbox: Arc<Sandbox>,
+    sandbox: Arc<SandboxView>,
     certificates: Arc<Certificates>,
     /// The refusal, under a policy that allows no uploads.
     sink: Result<Arc<Sink>, Refusal>,
@@ -73,7 +73,7 @@ impl Service for UploadBroker {
         Ok(Self::new(context, self.quarantine.clone(), self.past.clone()))
     }
 
-    fn sandbox(&self) -> &Arc<Sandbox> {
+    fn sandbox(&self) -> &Arc<SandboxView> {
         &self.sandbox
     }
 

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::Stream;
 use hyper::Request;
 use hyper::body::Incoming;
-use outgate_brokers::{Permit, Sandbox, StagedFile, storage_failed, tightened};
+use outgate_brokers::{Permit, SandboxView, StagedFile, storage_failed, tightened};
 use outgate_policy::{DEFAULT_KIND, Reason, Refusal, UPLOAD_NAME, Uploads};
 use outgate_secrets::{Confidence, Detector, Finding};
 use outgate_trace::{Entry, Event, timestamp};
@@ -33,7 +33,7 @@ const MAX_COMPLETING: usize = 4;
 
 /// One sandbox's side of the quarantine.
 pub(crate) struct Sink {
-    pub(crate) sandbox: Arc<Sandbox>,
+    pub(crate) sandbox: Arc<SandboxView>,
     pub(crate) caps: Arc<Uploads>,
     pub(crate) quarantine: Quarantine,
     pub(crate) quota: Arc<Quota>,
@@ -124,7 +124,7 @@ impl Room {
 
 impl Sink {
     pub(crate) fn open(
-        sandbox: Arc<Sandbox>,
+        sandbox: Arc<SandboxView>,
         caps: Arc<Uploads>,
         quarantine: Quarantine,
         history: History,
@@ -150,7 +150,7 @@ impl Sink {
     }
 
     /// The same uploads, under other caps.
-    pub(crate) fn renew(&self, sandbox: Arc<Sandbox>, caps: Arc<Uploads>) -> Arc<Self> {
+    pub(crate) fn renew(&self, sandbox: Arc<SandboxView>, caps: Arc<Uploads>) -> Arc<Self> {
         Arc::new(Self {
             quota: self.quota.under(caps.clone(), sandbox.profile.clone()),
             disk: Disk::new(self.quarantine.clone(), sandbox.policy.artifacts.max_disk),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use outgate_brokers::Sandbox;
+use outgate_brokers::SandboxView;
 use outgate_policy::{Reason, Refusal};
 use outgate_trace::{Event, timestamp};
 use parking_lot::Mutex;
@@ -24,7 +24,7 @@ const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Unfinished {
     pub(crate) folder: PathBuf,
-    sandbox: Arc<Sandbox>,
+    sandbox: Arc<SandboxView>,
     by_id: Mutex<HashMap<String, Arc<Upload>>>,
 }
 
@@ -73,9 +73,9 @@ impl Part {
 impl Unfinished {
     /// Goes on with those whose parts are all still there. `control` removes the folder when it stops.
     pub(crate) fn restore(
-        sandbox: Arc<Sandbox>,
+        sandbox: Arc<SandboxView>,
         folder: PathBuf,
-        patience: Duration,
+        timeout: Duration,
         quota: &Arc<Quota>,
         begun: HashMap<String, Begun>,
     ) -> Arc<Self> {
@@ -95,7 +95,7 @@ impl Unfinished {
             let share = quota.restore(Usage::file(label.bytes()));
             unfinished.insert(id, label, time, share, parts.into_iter().map(with_share).collect());
         }
-        tokio::spawn(expire(Arc::downgrade(&unfinished), patience));
+        tokio::spawn(expire(Arc::downgrade(&unfinished), timeout));
         unfinished
     }
 
@@ -152,14 +152,14 @@ impl Unfinished {
         _ = fs::remove_file(self.folder.join(&part.file));
     }
 
-    fn drop_abandoned(&self, patience: Duration) {
+    fn drop_abandoned(&self, timeout: Duration) {
         let is_idle = |upload: &&Arc<Upload>| Arc::strong_count(upload) == 1;
         let idle: Vec<_> = self.by_id.lock().values().filter(is_idle).cloned().collect();
         for upload in idle {
             let Ok(mut contents) = upload.contents.try_lock() else { continue };
-            if contents.as_ref().is_some_and(|contents| contents.last_part.elapsed() >= patience) {
+            if contents.as_ref().is_some_and(|contents| contents.last_part.elapsed() >= timeout) {
                 let key = self.sandbox.profile.key("upload.part_timeout");
-                let message = format!("a multipart upload had no new part for {patience:?}, and was dropped");
+                let message = format!("a multipart upload had no new part for {timeout:?}, and was dropped");
                 let refusal = Refusal::new(
                     Reason::UploadAbandoned,
                     message,
@@ -175,11 +175,11 @@ impl Unfinished {
     }
 }
 
-async fn expire(unfinished: Weak<Unfinished>, patience: Duration) {
+async fn expire(unfinished: Weak<Unfinished>, timeout: Duration) {
     loop {
-        tokio::time::sleep((patience / 4).min(LONGEST_SWEEP_PAUSE)).await;
+        tokio::time::sleep((timeout / 4).min(LONGEST_SWEEP_PAUSE)).await;
         let Some(unfinished) = unfinished.upgrade() else { return };
-        unfinished.drop_abandoned(patience);
+        unfinished.drop_abandoned(timeout);
     }
 }
 

@@ -1,18 +1,18 @@
-//! A worker's life: take its brief, confine itself, and do jobs until its parent goes.
+//! The main loop of a worker: it takes its set-up, confines itself, and does jobs until its parent goes.
 
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
 use outgate_fence::{Channel, MemoryLimit, Needs};
-use outgate_policy::{Place, Policy};
+use outgate_policy::{DestinationKind, Policy};
 use rustix::process::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::release::{bucket, folder};
 use crate::scan::{Contents, Scanner};
-use crate::{Answer, Brief, Parcel, ScanJob};
+use crate::{Parcel, ScanJob, WorkerResult, WorkerSetup};
 
 const MAX_SCAN_MEMORY: MemoryLimit = MemoryLimit { bytes: 1 << 30, parts: 4 };
 /// So that a scan never slows a broker.
@@ -29,7 +29,7 @@ fn work(channel: &Channel) -> io::Result<()> {
     let parse =
         |text: &str| Policy::parse(text).map(Arc::new).map_err(|error| io::Error::other(error.message));
     match channel.receive()?.0 {
-        Brief::Scan { policy } => {
+        WorkerSetup::Scan { policy } => {
             _ = rustix::process::nice(SCAN_NICENESS);
             confine(Vec::new(), false, Some(MAX_SCAN_MEMORY))?;
             let scanner = Scanner::new(parse(&policy)?);
@@ -47,15 +47,19 @@ fn work(channel: &Channel) -> io::Result<()> {
                 }
             })
         }
-        Brief::ReleaseToFolder(root) => {
+        WorkerSetup::ReleaseToFolder(root) => {
             confine(vec![root.clone()], false, None)?;
             each_job(channel, |parcel: Parcel, file, _| reply(channel, folder::release(&root, &parcel, file)))
         }
-        Brief::ReleaseToBucket { policy, outlet, outside, secrets } => {
+        WorkerSetup::ReleaseToBucket { policy, release_destination, outside, secrets } => {
             confine(Vec::new(), true, None)?;
             let policy = parse(&policy)?;
-            let Place::Bucket(bucket) =
-                policy.artifacts.outlet(&outlet).map_err(io::Error::other)?.place.clone()
+            let DestinationKind::Bucket(bucket) = policy
+                .artifacts
+                .release_destination(&release_destination)
+                .map_err(io::Error::other)?
+                .place
+                .clone()
             else {
                 return Err(io::Error::other("that destination is no bucket"));
             };
@@ -78,6 +82,6 @@ fn each_job<J: DeserializeOwned>(
 }
 
 fn reply<T: Serialize>(channel: &Channel, result: io::Result<T>) -> io::Result<()> {
-    let answer: Answer<T> = result.map_err(|error| outgate_trace::shorten(error.to_string()));
+    let answer: WorkerResult<T> = result.map_err(|error| outgate_trace::shorten(error.to_string()));
     channel.send(&answer, &[])
 }

@@ -10,11 +10,11 @@ mod verified;
 use std::path::PathBuf;
 
 use outgate_brokers::Secrets;
-use outgate_brokers::link::Outside;
+use outgate_brokers::link::HostNetworkConfig;
 use serde::{Deserialize, Serialize};
 
 pub use crate::inside::serve;
-pub use crate::outside::{Releaser, Scanner, Terms};
+pub use crate::outside::{Releaser, Scanner, UploadPolicy};
 pub use crate::scan::{Category, Finding, Gap, Preview, Redacted, Report, Verdict};
 
 /// The hidden subcommand that calls [`serve`].
@@ -42,10 +42,17 @@ pub struct Parcel {
 
 /// A worker's first message, which fixes its confinement.
 #[derive(Serialize, Deserialize)]
-enum Brief {
-    Scan { policy: String },
+enum WorkerSetup {
+    Scan {
+        policy: String,
+    },
     ReleaseToFolder(PathBuf),
-    ReleaseToBucket { policy: String, outlet: String, outside: Box<Outside>, secrets: Secrets },
+    ReleaseToBucket {
+        policy: String,
+        release_destination: String,
+        outside: Box<HostNetworkConfig>,
+        secrets: Secrets,
+    },
 }
 
 /// Each comes with the file's descriptor.
@@ -58,5 +65,5 @@ enum ScanJob {
     Redact(Subject),
 }
 
-/// A worker's answer to its brief and to each job.
-type Answer<T> = Result<T, String>;
+/// A worker's answer to its set-up and to each job.
+type WorkerResult<T> = Result<T, String>;

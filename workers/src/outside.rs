@@ -11,27 +11,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use outgate_brokers::Secrets;
-use outgate_brokers::link::Outside;
+use outgate_brokers::link::HostNetworkConfig;
 use outgate_fence::Channel;
 use outgate_policy::{Clamd, Guard, OwnAddresses, Policy};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::scan::WHOLE;
-use crate::{Answer, Brief, COMMAND, Parcel, Preview, Redacted, Report, ScanJob, Subject};
+use crate::{COMMAND, Parcel, Preview, Redacted, Report, ScanJob, Subject, WorkerResult, WorkerSetup};
 
 const MAX_ANSWER_BYTES: u32 = 8 << 20;
 const CLAMD_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A policy, with the folder that its paths are relative to.
 #[derive(Clone)]
-pub struct Terms {
+pub struct UploadPolicy {
     pub policy: Arc<Policy>,
     pub text: String,
     pub folder: PathBuf,
 }
 
-impl Terms {
+impl UploadPolicy {
     pub fn parse(text: String, folder: PathBuf) -> io::Result<Self> {
         let policy = Policy::parse(&text).map_err(|error| io::Error::other(error.message))?;
         Ok(Self { policy: Arc::new(policy), text, folder })
@@ -45,13 +45,14 @@ impl Terms {
 
 /// Use one for one sandbox only: a file that takes it over could lie about the next.
 pub struct Scanner {
-    terms: Terms,
+    terms: UploadPolicy,
     worker: Worker,
 }
 
 impl Scanner {
-    pub fn new(terms: &Terms) -> Self {
-        let worker = Worker::new(Brief::Scan { policy: terms.text.clone() }, Some(terms.policy.scan.timeout));
+    pub fn new(terms: &UploadPolicy) -> Self {
+        let worker =
+            Worker::new(WorkerSetup::Scan { policy: terms.text.clone() }, Some(terms.policy.scan.timeout));
         Self { terms: terms.clone(), worker }
     }
 
@@ -71,9 +72,9 @@ impl Scanner {
             [file.as_fd()].into_iter().chain(clamd.iter().flatten().map(AsFd::as_fd)).collect();
         let timeout = self.terms.policy.scan.timeout;
         let limit = limit.filter(|limit| *limit < timeout);
-        self.worker.patience = Some(limit.unwrap_or(timeout));
+        self.worker.timeout = Some(limit.unwrap_or(timeout));
         let scanned = self.worker.ask(&ScanJob::Scan(subject), &descriptors);
-        self.worker.patience = Some(timeout);
+        self.worker.timeout = Some(timeout);
         let mut report = match scanned {
             Err(error) if limit.is_some() && error.kind() == ErrorKind::TimedOut => return None,
             scanned => scanned.unwrap_or_else(Report::unseen),
@@ -126,19 +127,24 @@ impl Releaser {
     pub fn to_folder(folder: &Path) -> io::Result<Self> {
         std::fs::create_dir_all(folder)?;
         Ok(Self {
-            worker: Worker::new(Brief::ReleaseToFolder(folder.canonicalize()?), None),
+            worker: Worker::new(WorkerSetup::ReleaseToFolder(folder.canonicalize()?), None),
             folder: Some(folder.to_owned()),
         })
     }
 
-    pub fn to_bucket(terms: &Terms, outlet: &str, outside: Outside, secrets: Secrets) -> Self {
-        let brief = Brief::ReleaseToBucket {
+    pub fn to_bucket(
+        terms: &UploadPolicy,
+        release_destination: &str,
+        outside: HostNetworkConfig,
+        secrets: Secrets,
+    ) -> Self {
+        let setup = WorkerSetup::ReleaseToBucket {
             policy: terms.text.clone(),
-            outlet: outlet.to_owned(),
+            release_destination: release_destination.to_owned(),
             outside: Box::new(outside),
             secrets,
         };
-        Self { folder: None, worker: Worker::new(brief, None) }
+        Self { folder: None, worker: Worker::new(setup, None) }
     }
 
     /// Returns the copy's path, or its `s3://` address.
@@ -153,14 +159,14 @@ impl Releaser {
 
 /// Its process is started for the first job, and ends with this.
 struct Worker {
-    brief: Brief,
-    patience: Option<Duration>,
+    setup: WorkerSetup,
+    timeout: Option<Duration>,
     process: Option<(Channel, Child)>,
 }
 
 impl Worker {
-    fn new(brief: Brief, patience: Option<Duration>) -> Self {
-        Self { brief, patience, process: None }
+    fn new(setup: WorkerSetup, timeout: Option<Duration>) -> Self {
+        Self { setup, timeout, process: None }
     }
 
     fn ask<T: DeserializeOwned>(&mut self, job: &impl Serialize, files: &[BorrowedFd<'_>]) -> io::Result<T> {
@@ -172,7 +178,7 @@ impl Worker {
         let kind = if error.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut } else { ErrorKind::Other };
         Err(io::Error::new(
             kind,
-            match (error.kind(), self.patience) {
+            match (error.kind(), self.timeout) {
                 (ErrorKind::WouldBlock, Some(limit)) => {
                     format!("the scan took over {limit:?}; raise scan.timeout")
                 }
@@ -188,17 +194,17 @@ impl Worker {
         &mut self,
         job: &impl Serialize,
         files: &[BorrowedFd<'_>],
-    ) -> io::Result<Answer<T>> {
+    ) -> io::Result<WorkerResult<T>> {
         let is_new = self.process.is_none();
         let (channel, _) = match &mut self.process {
             Some(process) => process,
             absent => absent.insert(Channel::spawn(&[COMMAND])?),
         };
         if is_new {
-            channel.send(&self.brief, &[])?;
-            channel.receive_within::<Answer<()>>(MAX_ANSWER_BYTES)?.map_err(io::Error::other)?;
+            channel.send(&self.setup, &[])?;
+            channel.receive_within::<WorkerResult<()>>(MAX_ANSWER_BYTES)?.map_err(io::Error::other)?;
         }
-        channel.stream().set_read_timeout(self.patience)?;
+        channel.stream().set_read_timeout(self.timeout)?;
         channel.send(job, files)?;
         channel.receive_within(MAX_ANSWER_BYTES)
     }

@@ -1,5 +1,6 @@
-//! A connection that takes its unsent bytes with it when it is cut or the broker dies.
-//! Closed in the usual way, it would let the kernel go on sending megabytes to a slow reader.
+//! A TCP connection that discards its unsent bytes when it is cut or the broker dies.
+//!
+//! If it were closed in the usual way, the kernel would go on sending megabytes to a slow reader.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -10,21 +11,21 @@ use outgate_policy::Reason;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::caller::Caller;
-use crate::life::Life;
+use crate::connection_context::ConnectionContext;
+use crate::sandbox_state::SandboxState;
 
 pub(crate) struct Abortable {
     pub(crate) stream: TcpStream,
-    pub(crate) life: Arc<Life>,
-    caller: Caller,
+    pub(crate) sandbox_state: Arc<SandboxState>,
+    caller: ConnectionContext,
 }
 
 impl Abortable {
-    pub(super) fn new(stream: TcpStream, life: Arc<Life>) -> io::Result<Self> {
+    pub(super) fn new(stream: TcpStream, sandbox_state: Arc<SandboxState>) -> io::Result<Self> {
         stream.set_zero_linger().map(|()| Self {
             stream,
-            life,
-            caller: Caller::current().unwrap_or_default(),
+            sandbox_state,
+            caller: ConnectionContext::current().unwrap_or_default(),
         })
     }
 }
@@ -35,7 +36,7 @@ impl Drop for Abortable {
         if self
             .caller
             .cause()
-            .or_else(|| self.life.withdrawal())
+            .or_else(|| self.sandbox_state.withdrawal())
             .is_none_or(|cause| cause.reason == Reason::SandboxClosed)
         {
             _ = rustix::net::sockopt::set_socket_linger(&self.stream, None);

@@ -1,5 +1,7 @@
-//! An origin may answer an upload early and close. Our next write then fails, usually before its
-//! answer has been read, so that failure is held back for a moment.
+//! A stream that lets an origin's early response be read after a write has failed.
+//!
+//! An origin may answer an upload early and close. Our next write then fails, usually before its answer has been
+//! read, so that failure is held back for a moment.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;

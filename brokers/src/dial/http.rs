@@ -26,7 +26,7 @@ const MAX_RESPONSE_HEAD: u32 = 256 << 10;
 const MAX_RESPONSE_HEADERS: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Speaks {
+pub enum HttpVersion {
     Http1,
     /// And then another protocol, which a parent proxy passes only inside a tunnel.
     Http1ToUpgrade,
@@ -56,12 +56,12 @@ impl Dialler {
         recorded: &Recorded,
         guard: Guard<'_>,
         (scheme, destination): (Scheme, &Destination),
-        speaks: Speaks,
+        speaks: HttpVersion,
     ) -> Result<HttpConnection, Refusal> {
         let route = self.resolve(recorded, guard, destination).await?;
         let is_by_name = self.parent_for(destination).is_some_and(|parent| !parent.is_given_addresses);
         // Most proxies refuse a tunnel to port 80.
-        if scheme == Scheme::Http && is_by_name && speaks != Speaks::Http1ToUpgrade {
+        if scheme == Scheme::Http && is_by_name && speaks != HttpVersion::Http1ToUpgrade {
             let (headers, (stream, address)) =
                 (self.headers_for_parent()?, self.reach_parent(&route.addresses).await?);
             return HttpConnection::start_http1(stream, address, |sender| Sender::Parent(sender, headers))
@@ -71,7 +71,7 @@ impl Dialler {
         if scheme == Scheme::Http {
             return HttpConnection::http1(stream, address).await;
         }
-        let stream = self.start_tls(stream, &destination.host, speaks == Speaks::Http2).await?;
+        let stream = self.start_tls(stream, &destination.host, speaks == HttpVersion::Http2).await?;
         match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => HttpConnection::http2(Box::new(stream), address).await,
             _ => HttpConnection::http1(Box::new(stream), address).await,

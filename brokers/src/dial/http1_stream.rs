@@ -1,5 +1,7 @@
-//! What an HTTP/1.1 connection to an origin needs beside hyper: a request's target goes out as the client sent it, and
-//! an origin may close without ending its TLS.
+//! The stream under an HTTP/1.1 connection to an origin.
+//!
+//! It adds two things to hyper: a request's target goes out as the client sent it, and an origin may close without
+//! ending its TLS.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;

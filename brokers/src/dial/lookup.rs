@@ -1,4 +1,5 @@
-//! Look-ups. Each query is built here from a parsed name, so nothing else of a sandbox's is in it.
+//! DNS look-ups of upstream hosts. Each query is built here from a parsed name, so nothing else of a sandbox's is
+//! in it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
@@ -120,13 +121,13 @@ impl Dialler {
     }
 }
 
-type Answer = Result<Found, NetError>;
+type LookupResult = Result<Found, NetError>;
 
-fn has_addresses(answer: &Answer) -> bool {
+fn has_addresses(answer: &LookupResult) -> bool {
     answer.as_ref().is_ok_and(|found| !found.addresses.is_empty())
 }
 
-async fn ask(resolver: &TokioResolver, host: &Host, record_type: RecordType) -> Answer {
+async fn ask(resolver: &TokioResolver, host: &Host, record_type: RecordType) -> LookupResult {
     // The final dot keeps search suffixes off the name that was judged.
     match resolver.lookup(format!("{host}."), record_type).await {
         Ok(answer) => Ok(Found::from(answer)),
@@ -137,7 +138,7 @@ async fn ask(resolver: &TokioResolver, host: &Host, record_type: RecordType) -> 
     }
 }
 
-async fn ask_for_both(resolver: &TokioResolver, host: &Host) -> Answer {
+async fn ask_for_both(resolver: &TokioResolver, host: &Host) -> LookupResult {
     let mut ipv4 = pin!(ask(resolver, host, RecordType::A));
     let mut ipv6 = pin!(ask(resolver, host, RecordType::AAAA));
     let (first, other, wait) = tokio::select! {
@@ -167,7 +168,7 @@ async fn ask_for_both(resolver: &TokioResolver, host: &Host) -> Answer {
 }
 
 /// A client waits for both of its questions. So a name that has IPv4 addresses, and no answer for IPv6, has none there.
-async fn ask_for_ipv6(resolver: &TokioResolver, host: &Host) -> Answer {
+async fn ask_for_ipv6(resolver: &TokioResolver, host: &Host) -> LookupResult {
     let has_ipv4 = async {
         tokio::time::sleep(IPV6_ALONE_TIMEOUT).await;
         has_addresses(&ask(resolver, host, RecordType::A).await)

@@ -30,10 +30,10 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 pub(crate) use self::abortable::Abortable;
-pub use self::http::{HttpConnection, Speaks};
+pub use self::http::{HttpConnection, HttpVersion};
 pub use self::lookup::{Family, Found};
-use crate::life::Life;
-use crate::link::Outside;
+use crate::link::HostNetworkConfig;
+use crate::sandbox_state::SandboxState;
 use crate::{Recorded, Stream, Vault};
 
 /// For each of: the look-up, the connection, the parent proxy's answer and the TLS handshake.
@@ -46,10 +46,10 @@ const MAX_ADDRESSES: usize = 16;
 #[derive(Clone)]
 pub struct Dialler {
     policy: Arc<Policy>,
-    outside: Arc<Outside>,
+    outside: Arc<HostNetworkConfig>,
     vault: Arc<Vault>,
     /// `None` for an operator's own command.
-    sandbox: Option<Arc<Life>>,
+    sandbox: Option<Arc<SandboxState>>,
     usual: Arc<Clients>,
     /// One for each of the policy's zones.
     zoned: Arc<[Clients]>,
@@ -73,7 +73,7 @@ pub struct Route {
 }
 
 impl Dialler {
-    pub fn new(policy: Arc<Policy>, outside: Outside, vault: Arc<Vault>) -> Self {
+    pub fn new(policy: Arc<Policy>, outside: HostNetworkConfig, vault: Arc<Vault>) -> Self {
         let zoned = policy.upstream.zones.iter().map(|_| Clients::default()).collect();
         Self { policy, outside: Arc::new(outside), vault, sandbox: None, usual: Arc::default(), zoned }
     }
@@ -83,7 +83,7 @@ impl Dialler {
         Some((self.zoned.get(position)?, zone))
     }
 
-    pub(crate) fn for_sandbox(&self, sandbox: Arc<Life>) -> Self {
+    pub(crate) fn for_sandbox(&self, sandbox: Arc<SandboxState>) -> Self {
         Self { sandbox: Some(sandbox), ..self.clone() }
     }
 

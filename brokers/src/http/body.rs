@@ -37,15 +37,15 @@ pub struct Inbound {
     body: Option<Incoming>,
     /// Bytes that were looked at, and are to be read again.
     unread: Bytes,
-    patience: Duration,
+    timeout: Duration,
     /// Runs only while we are waiting for the client, not while the next hop holds us back.
     stall: Option<Pin<Box<Sleep>>>,
     lingers: bool,
 }
 
 impl Inbound {
-    pub fn new(body: Incoming, patience: Duration) -> Self {
-        Self { body: Some(body), unread: Bytes::new(), patience, stall: None, lingers: false }
+    pub fn new(body: Incoming, timeout: Duration) -> Self {
+        Self { body: Some(body), unread: Bytes::new(), timeout, stall: None, lingers: false }
     }
 
     /// For HTTP/2, where dropping a body resets its stream, and some clients then lose the answer or
@@ -97,14 +97,12 @@ impl HttpBody for Inbound {
         if !self.unread.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.unread)))));
         }
-        let patience = self.patience;
+        let timeout = self.timeout;
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let Poll::Ready(next) = Pin::new(body).poll_frame(cx) else {
-            ready!(
-                self.stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience))).as_mut().poll(cx)
-            );
+            ready!(self.stall.get_or_insert_with(|| Box::pin(tokio::time::sleep(timeout))).as_mut().poll(cx));
             let fix = "send it again, or raise limits.body_timeout";
-            let refusal = Refusal::new(Reason::TooSlow, format!("the body stalled for {patience:?}"), fix);
+            let refusal = Refusal::new(Reason::TooSlow, format!("the body stalled for {timeout:?}"), fix);
             return Poll::Ready(Some(Err(refusal.by("limits.body_timeout"))));
         };
         self.stall = None;
@@ -128,8 +126,8 @@ impl HttpBody for Inbound {
 }
 
 /// The bytes of a body from the sandbox, for a broker that keeps them.
-pub fn chunks(body: Incoming, patience: Duration) -> impl Stream<Item = Result<Bytes, Refusal>> {
-    BodyStream::new(Inbound::new(body, patience)).map_ok(|frame| frame.into_data().unwrap_or_default())
+pub fn chunks(body: Incoming, timeout: Duration) -> impl Stream<Item = Result<Bytes, Refusal>> {
+    BodyStream::new(Inbound::new(body, timeout)).map_ok(|frame| frame.into_data().unwrap_or_default())
 }
 
 /// A body on its way out of the sandbox. Each frame is paid for before it is passed on.

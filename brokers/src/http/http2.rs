@@ -17,7 +17,7 @@ use super::odd_targets::{HEADER_TABLE_BYTES, Http2Targets, Rewritten, STREAM_HEA
 use super::outgoing_frames::{Announced, OutgoingFrames};
 use super::{Body, MAX_HEAD_BYTES};
 use crate::tasks::Tasks;
-use crate::{Client, Sandbox};
+use crate::{Client, SandboxView};
 
 pub(super) const MAX_STREAMS: u32 = 100;
 /// What one request's body may have waiting. The connection has room for all of them, so that one
@@ -25,8 +25,11 @@ pub(super) const MAX_STREAMS: u32 = 100;
 const STREAM_WINDOW: u32 = 256 << 10;
 
 /// Every request is a task of its own, which ends with this future.
-pub async fn serve_http2<F>(sandbox: &Arc<Sandbox>, client: Client, handle: impl Fn(Request<Incoming>) -> F)
-where
+pub async fn serve_http2<F>(
+    sandbox: &Arc<SandboxView>,
+    client: Client,
+    handle: impl Fn(Request<Incoming>) -> F,
+) where
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     // Each open request holds a share of it.

@@ -26,7 +26,7 @@ pub use response::{health, json, one_line, raw_refusal, refusal, why};
 pub(crate) use response::{raw_challenge, raw_health};
 
 use self::odd_targets::{Http1Targets, Rewritten};
-use crate::{Certificates, Client, Offer, Sandbox};
+use crate::{Certificates, Client, Offer, SandboxView};
 
 /// The request line and the headers together.
 pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -35,7 +35,7 @@ pub(crate) const MAX_HEADERS: usize = 256;
 const MAX_BUFFER_BYTES: usize = 4 * MAX_HEAD_BYTES;
 
 /// Serves HTTP/1.1 requests until the connection ends or is upgraded, and records what hyper itself refused.
-pub async fn serve<F>(sandbox: &Sandbox, client: Client, handle: impl Fn(Request<Incoming>) -> F)
+pub async fn serve<F>(sandbox: &SandboxView, client: Client, handle: impl Fn(Request<Incoming>) -> F)
 where
     F: Future<Output = Response<Body>>,
 {
@@ -83,7 +83,7 @@ where
 }
 
 /// A client that acts for several sandboxes may keep one connection for them all.
-fn names_another(sandbox: &Sandbox, request: &Request<Incoming>, own: &str) -> bool {
+fn names_another(sandbox: &SandboxView, request: &Request<Incoming>, own: &str) -> bool {
     let target = request.uri().path_and_query().map_or("", |target| target.as_str());
     let header = |name: &str| request.headers().get(name).map(|value| value.as_bytes());
     crate::token::token_of(sandbox.role(), target, header).is_some_and(|given| given != own)
@@ -92,7 +92,7 @@ fn names_another(sandbox: &Sandbox, request: &Request<Incoming>, own: &str) -> b
 /// The entrance of a broker that answers for itself: plain HTTP, or TLS under its own certificate.
 /// `handle` is told which.
 pub async fn serve_plain_or_tls<F>(
-    sandbox: &Sandbox,
+    sandbox: &SandboxView,
     certificates: &Certificates,
     mut client: Client,
     handle: impl Fn(Request<Incoming>, Scheme) -> F,

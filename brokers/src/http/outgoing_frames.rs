@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::http2::MAX_STREAMS;
 use super::odd_targets::{ENDS_HEADERS, FRAME_HEADER_BYTES, HEADERS};
 use super::request;
-use crate::{Client, Sandbox};
+use crate::{Client, SandboxView};
 
 const RESET: u8 = 3;
 const RESET_FRAME_BYTES: usize = FRAME_HEADER_BYTES + 4;
@@ -35,7 +35,7 @@ pub(super) struct Announced {
 /// A client's connection, whose outgoing frames are read as they pass.
 pub(super) struct OutgoingFrames {
     client: Client,
-    sandbox: Arc<Sandbox>,
+    sandbox: Arc<SandboxView>,
     /// What the connection was opened to, for the trace.
     target: String,
     announced: Arc<Announced>,
@@ -53,7 +53,7 @@ pub(super) struct OutgoingFrames {
 impl OutgoingFrames {
     pub(super) fn new(
         client: Client,
-        sandbox: Arc<Sandbox>,
+        sandbox: Arc<SandboxView>,
         target: String,
         announced: Arc<Announced>,
     ) -> Self {

@@ -1,5 +1,6 @@
-//! hyper answers a request that it can't parse by itself, with a bare status and no hook to change
-//! that. This puts a refusal that explains itself in that answer's place.
+//! Replaces hyper's bare response to a request that it can't parse with a refusal that explains itself.
+//!
+//! hyper has no hook for that response.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! Answers that a broker gives for itself.
+//! The HTTP responses that a broker makes itself: refusals, health and `GET /why`.
 
 use hyper::ext::ReasonPhrase;
 use hyper::header::{
@@ -11,7 +11,7 @@ use outgate_trace::{Entry, escape_bytes, to_json};
 use serde_json::{Value, json};
 
 use super::{Body, full};
-use crate::Sandbox;
+use crate::SandboxView;
 
 const CHALLENGE: &str = "Basic realm=\"Outgate\"";
 const CLOSE: &str = "connection: close\r\n";
@@ -48,7 +48,7 @@ pub(crate) fn raw_challenge(refusal: &Refusal, keeps_open: bool) -> Vec<u8> {
     raw(refusal, 407, &format!("proxy-authenticate: {CHALLENGE}\r\n{}", if keeps_open { "" } else { CLOSE }))
 }
 
-pub(crate) fn raw_health(sandbox: &Sandbox) -> Vec<u8> {
+pub(crate) fn raw_health(sandbox: &SandboxView) -> Vec<u8> {
     const BODY: &str = "{\"ok\":true}\n";
     let framing = format!("content-type: application/json\r\ncontent-length: {}\r\n{CLOSE}", BODY.len());
     let well = |()| format!("HTTP/1.1 200 OK\r\n{framing}\r\n{BODY}").into_bytes();
@@ -62,7 +62,7 @@ fn raw(refusal: &Refusal, status: u16, more: &str) -> Vec<u8> {
     format!("HTTP/1.1 {status} {}\r\n{headers}{framing}{more}\r\n{body}", one_line(refusal)).into_bytes()
 }
 
-pub(super) fn misdirected(sandbox: &Sandbox) -> Response<Body> {
+pub(super) fn misdirected(sandbox: &SandboxView) -> Response<Body> {
     let message = "this request has another token than the first on its connection had";
     let cause = Refusal::new(Reason::BadRequest, message, "keep a connection to one sandbox");
     let mut response = refusal(&sandbox.refuse_connection(String::new(), cause));
@@ -106,7 +106,7 @@ pub fn json(status: StatusCode, content_type: &'static str, value: &impl serde::
 }
 
 /// `GET /why`: this sandbox's recent refusals at this broker, one JSON object a line.
-pub fn why(sandbox: &Sandbox) -> Response<Body> {
+pub fn why(sandbox: &SandboxView) -> Response<Body> {
     let row = |event: &outgate_trace::Event| {
         let (message, fix) = (event.text("message"), event.text("fix"));
         let row = json!({
@@ -120,13 +120,13 @@ pub fn why(sandbox: &Sandbox) -> Response<Body> {
         to_json(&row).unwrap_or_default() + "\n"
     };
     // It must still answer when the trace is full or control is lost: that is when it is asked.
-    _ = sandbox.life.record(Entry::new("sandbox.why", "/why"));
-    let rows: String = sandbox.life.ledger().books.refusals.iter().map(row).collect();
+    _ = sandbox.sandbox_state.record(Entry::new("sandbox.why", "/why"));
+    let rows: String = sandbox.sandbox_state.ledger().accounts.refusals.iter().map(row).collect();
     local(StatusCode::OK, "application/x-ndjson", rows)
 }
 
 /// `GET /health`: 200 if the broker could serve a request now, and otherwise the refusal that it would give.
-pub fn health(sandbox: &Sandbox) -> Response<Body> {
+pub fn health(sandbox: &SandboxView) -> Response<Body> {
     match sandbox.health() {
         Ok(()) => json(StatusCode::OK, "application/json", &json!({ "ok": true })),
         Err(cause) => {

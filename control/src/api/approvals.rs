@@ -1,4 +1,4 @@
-//! Questions, grants and `break-glass`.
+//! The API's routes for approvals and `break-glass`.
 
 use axum::Extension;
 use axum::extract::State;
@@ -6,8 +6,8 @@ use outgate_trace::SandboxId;
 use serde::Deserialize;
 
 use super::Shared;
-use super::reply::{Answer, Body, Id, Lifetime, Note, Operator, Parameters, aside, at_once, json};
-use crate::{BadInput, Registry, Ruling, rule_on};
+use super::reply::{ApiResult, Body, Id, Lifetime, Note, Operator, Parameters, aside, at_once, json};
+use crate::{ApprovalDecision, BadInput, Database, rule_on};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -18,10 +18,10 @@ pub(super) struct Filter {
 }
 
 pub(super) async fn list(
-    State(desk): Shared,
+    State(reloader): Shared,
     Parameters(Filter { sandbox, all }): Parameters<Filter>,
-) -> Answer {
-    aside(move || json(&Registry::open(&desk.state)?.approvals(sandbox.as_ref(), all)?)).await
+) -> ApiResult {
+    aside(move || json(&Database::open(&reloader.state)?.approvals(sandbox.as_ref(), all)?)).await
 }
 
 #[derive(Deserialize)]
@@ -33,31 +33,32 @@ pub(super) struct Terms {
 }
 
 pub(super) async fn approve(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id<String>,
     Body(terms): Body<Terms>,
-) -> Answer {
-    let ruling = Ruling::Approve { ttl: terms.ttl.map(|ttl| ttl.0), uses: terms.uses };
-    aside(move || json(&rule_on(&desk.state, &id, ruling, &operator.says(terms.note))?)).await
+) -> ApiResult {
+    let approval_decision = ApprovalDecision::Approve { ttl: terms.ttl.map(|ttl| ttl.0), uses: terms.uses };
+    aside(move || json(&rule_on(&reloader.state, &id, approval_decision, &operator.says(terms.note))?)).await
 }
 
 pub(super) async fn deny(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id<String>,
     Body(Note { note }): Body<Note>,
-) -> Answer {
-    aside(move || json(&rule_on(&desk.state, &id, Ruling::Deny, &operator.says(note))?)).await
+) -> ApiResult {
+    aside(move || json(&rule_on(&reloader.state, &id, ApprovalDecision::Deny, &operator.says(note))?)).await
 }
 
 pub(super) async fn revoke(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id<String>,
     Body(Note { note }): Body<Note>,
-) -> Answer {
-    at_once(move || json(&rule_on(&desk.state, &id, Ruling::Revoke, &operator.says(note))?)).await
+) -> ApiResult {
+    at_once(move || json(&rule_on(&reloader.state, &id, ApprovalDecision::Revoke, &operator.says(note))?))
+        .await
 }
 
 #[derive(Deserialize)]
@@ -69,14 +70,20 @@ pub(super) struct Glass {
 }
 
 pub(super) async fn break_glass(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id,
     Body(glass): Body<Glass>,
-) -> Answer {
+) -> ApiResult {
     aside(move || {
         let scope = glass.host.map(|host| host.parse()).transpose().map_err(BadInput)?.unwrap_or_default();
-        json(&crate::break_glass(&desk.state, &id, &scope, glass.ttl.0, &operator.says(Some(glass.reason)))?)
+        json(&crate::break_glass(
+            &reloader.state,
+            &id,
+            &scope,
+            glass.ttl.0,
+            &operator.says(Some(glass.reason)),
+        )?)
     })
     .await
 }

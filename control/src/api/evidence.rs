@@ -1,4 +1,4 @@
-//! Reading and verifying what a sandbox left.
+//! The API's routes that read, verify and export a sandbox's evidence.
 
 use std::io::{BufWriter, Seek, Write};
 
@@ -8,21 +8,21 @@ use outgate_trace::{PublicKey, SandboxId};
 use serde_json::json;
 
 use super::Shared;
-use super::reply::{Answer, Id, JSON, aside, json, typed};
+use super::reply::{ApiResult, Id, JSON, aside, json, typed};
 use crate::error::Conflict;
-use crate::{DecisionLog, Depth, Desk, Record, Registry, Standing, Summary};
+use crate::{ConfigReloader, Database, DecisionLog, Depth, Record, Standing, Summary};
 
-fn with_trace(desk: &Desk, id: &SandboxId) -> Result<(Record, PublicKey)> {
-    let record = Registry::require(&desk.state, id)?;
-    record.check_not_purged(&desk.state)?;
+fn with_trace(reloader: &ConfigReloader, id: &SandboxId) -> Result<(Record, PublicKey)> {
+    let record = Database::require(&reloader.state, id)?;
+    record.check_not_purged(&reloader.state)?;
     let key = record.public_key.parse().map_err(Error::msg)?;
     Ok((record, key))
 }
 
-pub(super) async fn receipt(State(desk): Shared, Id(id): Id) -> Answer {
+pub(super) async fn receipt(State(reloader): Shared, Id(id): Id) -> ApiResult {
     aside(move || {
-        let record = Registry::require(&desk.state, &id)?;
-        match std::fs::read(desk.state.evidence().receipt_file(&id)) {
+        let record = Database::require(&reloader.state, &id)?;
+        match std::fs::read(reloader.state.evidence().receipt_file(&id)) {
             Ok(receipt) if record.status != Standing::Open => Ok(typed(JSON, receipt)),
             _ => bail!(Conflict(format!("{id} has no receipt; it gets one when it is closed"))),
         }
@@ -30,35 +30,35 @@ pub(super) async fn receipt(State(desk): Shared, Id(id): Id) -> Answer {
     .await
 }
 
-pub(super) async fn why(State(desk): Shared, Id(id): Id) -> Answer {
+pub(super) async fn why(State(reloader): Shared, Id(id): Id) -> ApiResult {
     aside(move || {
-        with_trace(&desk, &id)?;
-        let Summary { refusals, unlisted, break_glass, .. } = Summary::read(&desk.state, &id)?;
+        with_trace(&reloader, &id)?;
+        let Summary { refusals, unlisted, break_glass, .. } = Summary::read(&reloader.state, &id)?;
         json(&json!({ "refusals": refusals, "unlisted": unlisted, "break_glass": break_glass }))
     })
     .await
 }
 
-pub(super) async fn verify(State(desk): Shared, Id(id): Id) -> Answer {
+pub(super) async fn verify(State(reloader): Shared, Id(id): Id) -> ApiResult {
     aside(move || {
-        let (record, key) = with_trace(&desk, &id)?;
-        let found = crate::verify(&desk.state, &id, Some(&record), &key, Depth::Everything)?;
+        let (record, key) = with_trace(&reloader, &id)?;
+        let found = crate::verify(&reloader.state, &id, Some(&record), &key, Depth::Everything)?;
         json(&crate::verification_json(Some(&id), &found, &key))
     })
     .await
 }
 
-pub(super) async fn export(State(desk): Shared, Id(id): Id) -> Answer {
+pub(super) async fn export(State(reloader): Shared, Id(id): Id) -> ApiResult {
     aside(move || {
-        let (record, public) = with_trace(&desk, &id)?;
-        let mut decisions = DecisionLog::open(&Registry::open(&desk.state)?, &id)?;
-        decisions.offer_key_file(desk.held.lock().launch.signing_key.clone());
+        let (record, public) = with_trace(&reloader, &id)?;
+        let mut decisions = DecisionLog::open(&Database::open(&reloader.state)?, &id)?;
+        decisions.offer_key_file(reloader.held.lock().launch.signing_key.clone());
         let key = decisions.key().ok().with_context(|| format!("the key that signed {id} is not here"))?;
-        let found = crate::verify(&desk.state, &id, Some(&record), &public, Depth::Everything)?;
+        let found = crate::verify(&reloader.state, &id, Some(&record), &public, Depth::Everything)?;
         // Whole before any of it is sent, so that a failure is an error and not a short bundle.
-        let mut file = tempfile::tempfile_in(desk.state.scratch()?.path())?;
+        let mut file = tempfile::tempfile_in(reloader.state.scratch()?.path())?;
         let mut out = BufWriter::new(&file);
-        desk.state.evidence().export(&id, &found, &key, &mut out).and_then(|()| out.flush())?;
+        reloader.state.evidence().export(&id, &found, &key, &mut out).and_then(|()| out.flush())?;
         drop(out);
         file.rewind()?;
         let stream = tokio_util::io::ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);

@@ -2,8 +2,8 @@
 //! calls the same functions as the commands do.
 
 mod approvals;
-mod doors;
 mod evidence;
+mod listeners;
 mod operations;
 mod reply;
 mod sandboxes;
@@ -15,17 +15,17 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 
-pub use self::doors::{Api, ApiAddresses};
+pub use self::listeners::{Api, ApiAddresses};
 use self::reply::Problem;
-use crate::Desk;
+use crate::ConfigReloader;
 
 /// A request to open a sandbox carries its lockfiles.
 const MAX_BODY_BYTES: usize = 256 << 20;
 
-type Shared = axum::extract::State<Arc<Desk>>;
+type Shared = axum::extract::State<Arc<ConfigReloader>>;
 
 /// What needs no operator.
-fn for_monitors() -> Router<Arc<Desk>> {
+fn for_monitors() -> Router<Arc<ConfigReloader>> {
     Router::new()
         .route("/healthz", get(operations::health))
         .route("/healthz/{broker}", get(operations::broker_health))
@@ -34,7 +34,7 @@ fn for_monitors() -> Router<Arc<Desk>> {
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such route; see /openapi.json"))
 }
 
-fn for_operators() -> Router<Arc<Desk>> {
+fn for_operators() -> Router<Arc<ConfigReloader>> {
     for_monitors()
         .route("/openapi.json", get(operations::description))
         .route("/v1/authority", get(operations::authority))

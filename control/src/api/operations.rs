@@ -1,4 +1,4 @@
-//! Health, metrics, reloading, and what describes the instance.
+//! The API's routes for health, metrics, reloading, the CA and the API's own description.
 
 use axum::Extension;
 use axum::extract::State;
@@ -7,24 +7,29 @@ use axum::response::IntoResponse;
 use serde_json::json;
 
 use super::Shared;
-use super::reply::{Answer, Body, JSON, Note, Operator, aside, json, typed};
+use super::reply::{ApiResult, Body, JSON, Note, Operator, aside, json, typed};
 use crate::readiness::{full_status, status};
 use crate::supervisor::Status;
 use crate::telemetry::{self, METRICS_TYPE};
-use crate::{Readiness, Registry};
+use crate::{Database, Readiness};
 
 /// Red only for what a restart could mend.
-pub(super) async fn health(State(desk): Shared) -> Answer {
-    aside(move || status(&desk.state, &desk.instance).and_then(|_| json(&json!({ "ok": true })))).await
+pub(super) async fn health(State(reloader): Shared) -> ApiResult {
+    aside(move || status(&reloader.state, &reloader.instance).and_then(|_| json(&json!({ "ok": true }))))
+        .await
 }
 
 /// For the liveness probe of a broker that has a container of its own.
 pub(super) async fn broker_health(
-    State(desk): Shared,
+    State(reloader): Shared,
     axum::extract::Path(name): axum::extract::Path<String>,
-) -> Answer {
+) -> ApiResult {
     aside(move || {
-        match status(&desk.state, &desk.instance)?.brokers.iter().find(|(role, _)| role.name() == name) {
+        match status(&reloader.state, &reloader.instance)?
+            .brokers
+            .iter()
+            .find(|(role, _)| role.name() == name)
+        {
             Some((_, broker)) if broker.is_up => json(&json!({ "ok": true })),
             Some((role, _)) => anyhow::bail!("{role} is not running"),
             None => Err(crate::error::NotFound("there is no such broker".to_owned()).into()),
@@ -33,22 +38,23 @@ pub(super) async fn broker_health(
     .await
 }
 
-pub(super) async fn readiness(State(desk): Shared) -> Answer {
+pub(super) async fn readiness(State(reloader): Shared) -> ApiResult {
     aside(move || {
-        let readiness = Readiness::of(&desk.state, &desk.instance);
+        let readiness = Readiness::of(&reloader.state, &reloader.instance);
         let code = if readiness.ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         Ok((code, json(&readiness)?).into_response())
     })
     .await
 }
 
-pub(super) async fn metrics(State(desk): Shared) -> Answer {
+pub(super) async fn metrics(State(reloader): Shared) -> ApiResult {
     aside(move || {
-        let pending = Registry::existing(&desk.state)
-            .and_then(|registry| registry.map_or(Ok(0), |registry| registry.count_pending(&desk.instance)));
+        let pending = Database::existing(&reloader.state).and_then(|database| {
+            database.map_or(Ok(0), |database| database.count_pending(&reloader.instance))
+        });
         let status = Status {
             pending_approvals: pending.unwrap_or_default(),
-            ..full_status(&desk.state, &desk.instance)?
+            ..full_status(&reloader.state, &reloader.instance)?
         };
         Ok(typed(METRICS_TYPE, telemetry::metrics(&status)))
     })
@@ -56,15 +62,15 @@ pub(super) async fn metrics(State(desk): Shared) -> Answer {
 }
 
 pub(super) async fn reload(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Body(Note { note }): Body<Note>,
-) -> Answer {
-    aside(move || json(&desk.reload(&operator.says(note))?)).await
+) -> ApiResult {
+    aside(move || json(&reloader.reload(&operator.says(note))?)).await
 }
 
-pub(super) async fn authority(State(desk): Shared) -> Answer {
-    let pem = move || Ok(crate::lasting_authority(&desk.state)?.certificate_pem().to_owned());
+pub(super) async fn authority(State(reloader): Shared) -> ApiResult {
+    let pem = move || Ok(crate::lasting_authority(&reloader.state)?.certificate_pem().to_owned());
     aside(move || pem().map(|pem| typed("application/x-pem-file", pem))).await
 }
 

@@ -1,4 +1,4 @@
-//! How a request is read, and how its result or its error is sent.
+//! Extractors for the API's requests, and the encoding of its results and errors.
 
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 
-use crate::Decider;
+use crate::Actor;
 use crate::error::Failure;
 
 pub(super) const JSON: &str = "application/json";
 
-pub(super) type Answer = Result<Response, Problem>;
+pub(super) type ApiResult = Result<Response, Problem>;
 
 /// RFC 9457.
 pub(super) struct Problem {
@@ -70,24 +70,24 @@ pub(super) fn json(value: &impl Serialize) -> anyhow::Result<Response> {
 }
 
 /// All the work behind a route waits for a socket or the disk.
-pub(super) async fn aside(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> Answer {
+pub(super) async fn aside(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> ApiResult {
     Ok(tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)??)
 }
 
 /// The same on a thread of its own, for a withdrawal, which must not queue behind other requests.
-pub(super) async fn at_once(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> Answer {
+pub(super) async fn at_once(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> ApiResult {
     let (done, result) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().spawn(move || _ = done.send(work())).map_err(anyhow::Error::from)?;
     Ok(result.await.map_err(anyhow::Error::from)??)
 }
 
-/// Who is at the other end, as the door found out.
+/// Who is at the other end, as the listener found out.
 #[derive(Clone)]
 pub(super) struct Operator(pub(super) String);
 
 impl Operator {
-    pub(super) fn says(self, note: Option<String>) -> Decider {
-        Decider { operator: self.0, note }
+    pub(super) fn says(self, note: Option<String>) -> Actor {
+        Actor { operator: self.0, note }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A sandbox's life, and the kill switch.
+//! The API's routes that open, list, switch, mark, close, stop and resume sandboxes.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,10 +17,10 @@ use serde_json::json;
 
 use super::Shared;
 use super::reply::{
-    Answer, Body, Id, JSON, Lifetime, Note, Operator, Parameters, aside, at_once, json, typed,
+    ApiResult, Body, Id, JSON, Lifetime, Note, Operator, Parameters, aside, at_once, json, typed,
 };
 use crate::pod::PodDraft;
-use crate::{Agent, BadInput, Filter, KnownBy, NewSandbox, Registry, Selection, Switched};
+use crate::{Agent, BadInput, Database, Filter, KnownBy, NewSandbox, Selection, Switched};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,25 +44,25 @@ pub(super) struct Open {
 }
 
 pub(super) async fn open(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Body(new): Body<Open>,
-) -> Answer {
+) -> ApiResult {
     aside(move || {
         let Open { id, profile, labels, ttl, addresses, lockfiles, offline, claim, pod } = new;
         let (profile, ttl) = (profile.unwrap_or(DEFAULT_PROFILE.to_owned()), ttl.map(|ttl| ttl.0));
-        let draft = pod.map(|agent| PodDraft::new(&desk, &profile, agent)).transpose()?;
+        let draft = pod.map(|agent| PodDraft::new(&reloader, &profile, agent)).transpose()?;
         let new = NewSandbox {
             id,
             profile,
             labels,
             ttl,
             addresses,
-            listing: read(&desk.state, &lockfiles)?,
+            listing: read(&reloader.state, &lockfiles)?,
             is_offline: offline,
             known_by: if claim || draft.is_some() { KnownBy::Claim } else { KnownBy::Token },
         };
-        let opened = crate::open(&desk.state, &desk.instance, new, &operator.says(None))?;
+        let opened = crate::open(&reloader.state, &reloader.instance, new, &operator.says(None))?;
         let mut answer = json!(opened);
         if let Some(draft) = draft {
             answer["pod"] = draft.finish(&opened);
@@ -104,9 +104,9 @@ fn read(state: &crate::State, lockfiles: &BTreeMap<PathBuf, String>) -> Result<L
 }
 
 pub(super) async fn list(
-    State(desk): Shared,
+    State(reloader): Shared,
     Parameters(wanted): Parameters<Vec<(String, String)>>,
-) -> Answer {
+) -> ApiResult {
     aside(move || {
         let mut filter = Filter::default();
         for (key, value) in &wanted {
@@ -118,13 +118,13 @@ pub(super) async fn list(
                 )),
             }
         }
-        json(&Registry::open(&desk.state)?.list(&filter)?)
+        json(&Database::open(&reloader.state)?.list(&filter)?)
     })
     .await
 }
 
-pub(super) async fn show(State(desk): Shared, Id(id): Id) -> Answer {
-    aside(move || json(&Registry::require(&desk.state, &id)?)).await
+pub(super) async fn show(State(reloader): Shared, Id(id): Id) -> ApiResult {
+    aside(move || json(&Database::require(&reloader.state, &id)?)).await
 }
 
 #[derive(Deserialize)]
@@ -134,13 +134,13 @@ pub(super) struct Switch {
 }
 
 pub(super) async fn switch(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id,
     Body(to): Body<Switch>,
-) -> Answer {
+) -> ApiResult {
     aside(move || {
-        crate::switch_profile(&desk.state, &id, &to.profile, &operator.says(None))?;
+        crate::switch_profile(&reloader.state, &id, &to.profile, &operator.says(None))?;
         Ok(StatusCode::NO_CONTENT.into_response())
     })
     .await
@@ -153,25 +153,25 @@ pub(super) struct Mark {
 }
 
 pub(super) async fn mark(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id,
     Body(mark): Body<Mark>,
-) -> Answer {
+) -> ApiResult {
     aside(move || {
-        crate::mark(&desk.state, &id, &mark.step, &operator.says(None))?;
+        crate::mark(&reloader.state, &id, &mark.step, &operator.says(None))?;
         Ok(StatusCode::NO_CONTENT.into_response())
     })
     .await
 }
 
 pub(super) async fn close(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id,
     Body(Note { note }): Body<Note>,
-) -> Answer {
-    aside(move || Ok(typed(JSON, crate::close(&desk.state, &id, &operator.says(note))?))).await
+) -> ApiResult {
+    aside(move || Ok(typed(JSON, crate::close(&reloader.state, &id, &operator.says(note))?))).await
 }
 
 #[derive(Deserialize)]
@@ -186,22 +186,22 @@ pub(super) struct Which {
 }
 
 pub(super) async fn stop(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Body(which): Body<Which>,
-) -> Answer {
-    at_once(move || throw_switch(&desk.state, which, true, operator)).await
+) -> ApiResult {
+    at_once(move || stop_or_resume(&reloader.state, which, true, operator)).await
 }
 
 pub(super) async fn resume(
-    State(desk): Shared,
+    State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Body(which): Body<Which>,
-) -> Answer {
-    aside(move || throw_switch(&desk.state, which, false, operator)).await
+) -> ApiResult {
+    aside(move || stop_or_resume(&reloader.state, which, false, operator)).await
 }
 
-fn throw_switch(
+fn stop_or_resume(
     state: &crate::State,
     which: Which,
     stops: bool,
@@ -213,11 +213,11 @@ fn throw_switch(
         (None, true, true) => Selection::All,
         _ => bail!(BadInput("give exactly one of `id`, `labels` and `all`".to_owned())),
     };
-    let Switched { sandboxes, mut failures } =
-        crate::switch(state, &selection, stops, &operator.says(which.note));
+    let change = if stops { crate::stop } else { crate::resume };
+    let Switched { sandboxes, mut failures } = change(state, &selection, &operator.says(which.note));
     failures.pop().map_or(Ok(()), Err)?;
     if let (Selection::One(id), true) = (&selection, sandboxes.is_empty()) {
-        Registry::require(state, id)?;
+        Database::require(state, id)?;
     }
     let row = |(id, is_running)| json!({ "sandbox": id, "stopped": stops, "running": is_running });
     json(&Vec::from_iter(sandboxes.into_iter().map(row)))

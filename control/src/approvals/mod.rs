@@ -1,4 +1,4 @@
-//! What an operator can say about something that is held.
+//! An operator's decisions on held requests and releases: approve, deny, revoke and break-glass.
 
 mod record;
 
@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::record::GrantTerms;
 pub use self::record::{Approval, ApprovalStatus};
+use crate::database::now;
 use crate::error::Conflict;
-use crate::orders::{Order, Task};
-use crate::registry::now;
+use crate::rpc::{ControlCommand, ControlRequest};
 use crate::{
-    BadInput, Catalogue, Decider, DecisionLog, Depth, Exit, Record, Registry, Released, SignedDecision,
+    Actor, BadInput, Catalogue, Database, DecisionLog, Depth, Exit, Record, Released, SignedDecision,
     Standing, State,
 };
 
@@ -24,7 +24,7 @@ const MAX_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_GLASS_LIFETIME: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub enum Ruling {
+pub enum ApprovalDecision {
     Approve { ttl: Option<Duration>, uses: Option<u32> },
     Deny,
     Revoke,
@@ -32,7 +32,7 @@ pub enum Ruling {
 
 impl Approval {
     /// What it becomes. To approve what was refused makes a new grant, whose uses are counted afresh.
-    pub(crate) fn ruled(&self, ruling: Ruling, by: &Decider) -> Result<Self> {
+    pub(crate) fn ruled(&self, approval_decision: ApprovalDecision, by: &Actor) -> Result<Self> {
         let until = |ttl: Duration| timestamp(SystemTime::now() + ttl);
         let mut ruled = Self {
             operator: Some(by.operator.clone()),
@@ -43,17 +43,19 @@ impl Approval {
         let was_refused = matches!(self.status, ApprovalStatus::Denied | ApprovalStatus::Revoked)
             && self.is_current()
             && self.kind != HoldKind::BreakGlass;
-        match (ruling, self.status) {
-            (Ruling::Approve { ttl, uses }, status) if status == ApprovalStatus::Pending || was_refused => {
+        match (approval_decision, self.status) {
+            (ApprovalDecision::Approve { ttl, uses }, status)
+                if status == ApprovalStatus::Pending || was_refused =>
+            {
                 ruled.id = if was_refused { Self::new_id()? } else { ruled.id };
                 (ruled.status, ruled.expires) =
                     (ApprovalStatus::Approved, until(ttl.unwrap_or(USUAL_LIFETIME)));
                 ruled.uses = uses.or(Some(self.kind.usual_uses()));
             }
-            (Ruling::Deny, ApprovalStatus::Pending) => {
+            (ApprovalDecision::Deny, ApprovalStatus::Pending) => {
                 (ruled.status, ruled.expires) = (ApprovalStatus::Denied, until(USUAL_LIFETIME));
             }
-            (Ruling::Revoke, ApprovalStatus::Approved) if self.kind != HoldKind::Release => {
+            (ApprovalDecision::Revoke, ApprovalStatus::Approved) if self.kind != HoldKind::Release => {
                 ruled.status = ApprovalStatus::Revoked
             }
             (_, status) => {
@@ -74,35 +76,39 @@ impl Approval {
 pub fn find_approval(state: &State, id: &str) -> Result<Approval> {
     let none =
         || BadInput(format!("there is no approval {id}, and no sandbox in {}", state.root().display()));
-    Registry::existing(state)?.ok_or_else(none)?.approval(id)
+    Database::existing(state)?.ok_or_else(none)?.approval(id)
 }
 
 /// Returns once it is in force, and any stream that it cuts has ended.
-pub fn rule_on(state: &State, id: &str, ruling: Ruling, by: &Decider) -> Result<Approval> {
-    if let Ruling::Approve { ttl, uses } = ruling
+pub fn rule_on(state: &State, id: &str, approval_decision: ApprovalDecision, by: &Actor) -> Result<Approval> {
+    if let ApprovalDecision::Approve { ttl, uses } = approval_decision
         && (ttl.is_some_and(|ttl| ttl > MAX_LIFETIME) || uses == Some(0))
     {
         bail!(BadInput("a grant is for at least one use, and for up to 30 days".to_owned()));
     }
-    let (approval, registry) = (find_approval(state, id)?, Registry::open(state)?);
-    let (ruled, record) = (approval.ruled(ruling, by)?, Registry::require(state, &approval.sandbox)?);
+    let (approval, database) = (find_approval(state, id)?, Database::open(state)?);
+    let (ruled, record) =
+        (approval.ruled(approval_decision, by)?, Database::require(state, &approval.sandbox)?);
     let is_release = approval.kind == HoldKind::Release;
     if !is_release && (record.status == Standing::Open || ruled.status == ApprovalStatus::Approved) {
-        let task = match ruling {
-            Ruling::Revoke => Task::Revoke(Box::new(ruled)),
-            Ruling::Approve { .. } | Ruling::Deny => Task::Rule(id.to_owned(), ruling),
+        let task = match approval_decision {
+            ApprovalDecision::Revoke => ControlCommand::Revoke(Box::new(ruled)),
+            ApprovalDecision::Approve { .. } | ApprovalDecision::Deny => {
+                ControlCommand::Rule(id.to_owned(), approval_decision)
+            }
         };
-        return Order::new(task, by).give(state, record.owner()?);
+        return ControlRequest::new(task, by).give(state, record.owner()?);
     }
     if is_release && ruled.status == ApprovalStatus::Approved {
         release(state, &approval, &record, by)?;
     }
     let recorded = Approval { facts: ruled.recorded_facts(), ..ruled.clone() };
     let answer = SignedDecision::Answer { approval: Box::new(recorded) };
-    DecisionLog::open(&registry, &approval.sandbox)?.record(&registry, &answer)?;
-    registry.durably(|| registry.store_approval(&ruled))?;
+    DecisionLog::open(&database, &approval.sandbox)?.record(&database, &answer)?;
+    database.durably(|| database.store_approval(&ruled))?;
     if record.status == Standing::Open {
-        let noted = Order::new(Task::NoteAnswers(approval.sandbox), by).give::<()>(state, record.owner()?);
+        let noted = ControlRequest::new(ControlCommand::NoteAnswers(approval.sandbox), by)
+            .give::<()>(state, record.owner()?);
         noted
             .err()
             .inspect(|error| crate::log(format_args!("that holds, but is not in the trace: {error:#}")));
@@ -111,7 +117,7 @@ pub fn rule_on(state: &State, id: &str, ruling: Ruling, by: &Decider) -> Result<
 }
 
 /// Under the policy that the upload came under, with the destination's credentials as this process finds them.
-fn release(state: &State, approval: &Approval, record: &Record, by: &Decider) -> Result<()> {
+fn release(state: &State, approval: &Approval, record: &Record, by: &Actor) -> Result<()> {
     let id = &approval.sandbox;
     let key = record.public_key.parse().map_err(anyhow::Error::msg)?;
     if crate::verify(state, id, Some(record), &key, Depth::Signed)?.status == Status::Altered {
@@ -125,10 +131,18 @@ fn release(state: &State, approval: &Approval, record: &Record, by: &Decider) ->
         |item: &crate::Item| item.artifact.id == fact("artifact") && item.artifact.sha256 == fact("sha256");
     let mut item = catalogue.items()?.into_iter().find(is_it).context("the artifact is not in the trace")?;
     let terms = catalogue.terms(&item.artifact.policy)?;
-    let outlet = terms.policy.artifacts.outlet(fact("destination")).map_err(BadInput)?;
-    let secrets = crate::read_secrets(&crate::credentials_of_outlet(&terms.policy, outlet), &terms.folder)?;
-    let mut exit =
-        Exit::named(&terms, outlet, &crate::survey(&terms.policy, &terms.folder, Vec::new())?, &secrets)?;
+    let release_destination =
+        terms.policy.artifacts.release_destination(fact("destination")).map_err(BadInput)?;
+    let secrets = crate::read_secrets(
+        &crate::credentials_of_release_destination(&terms.policy, release_destination),
+        &terms.folder,
+    )?;
+    let mut exit = Exit::named(
+        &terms,
+        release_destination,
+        &crate::survey(&terms.policy, &terms.folder, Vec::new())?,
+        &secrets,
+    )?;
     match catalogue.release(&mut item, &mut exit, by, false)? {
         Released::At(_) => Ok(()),
         Released::Withheld => {
@@ -145,7 +159,7 @@ pub fn break_glass(
     id: &SandboxId,
     scope: &GlassScope,
     ttl: Duration,
-    by: &Decider,
+    by: &Actor,
 ) -> Result<Approval> {
     if by.note.as_deref().is_none_or(|reason| reason.trim().is_empty()) {
         bail!(BadInput(
@@ -171,5 +185,6 @@ pub fn break_glass(
         decided: Some(now()),
         ..Approval::new(id, question, None, SystemTime::now() + ttl)?
     };
-    Order::new(Task::BreakGlass(Box::new(glass)), by).give(state, Registry::require(state, id)?.owner()?)
+    ControlRequest::new(ControlCommand::BreakGlass(Box::new(glass)), by)
+        .give(state, Database::require(state, id)?.owner()?)
 }

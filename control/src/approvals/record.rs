@@ -10,9 +10,9 @@ use rusqlite::{OptionalExtension, params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::database::{now, time_of};
 use crate::error::NotFound;
-use crate::registry::{now, time_of};
-use crate::{Decider, Detail, Registry};
+use crate::{Actor, Database, Detail};
 
 /// The fetch broker, the package broker and the reviewer.
 const ASKERS: usize = 3;
@@ -135,8 +135,8 @@ impl Approval {
         Ok(format!("a-{}", random_hex(6)?))
     }
 
-    pub(crate) fn decider(&self) -> Decider {
-        Decider { operator: self.operator.clone().unwrap_or_default(), note: self.note.clone() }
+    pub(crate) fn actor(&self) -> Actor {
+        Actor { operator: self.operator.clone().unwrap_or_default(), note: self.note.clone() }
     }
 
     pub(crate) fn is_current(&self) -> bool {
@@ -187,7 +187,7 @@ impl Approval {
     }
 }
 
-impl Registry {
+impl Database {
     pub(crate) fn approval(&self, id: &str) -> Result<Approval> {
         let missing =
             || NotFound(format!("there is no approval {id}; `outgate approvals list` shows those there are"));
@@ -205,7 +205,7 @@ impl Registry {
 
     fn select_approvals(&self, condition: &str, values: impl rusqlite::Params) -> Result<Vec<Approval>> {
         let mut query =
-            self.database.prepare_cached(&format!("SELECT * FROM approvals WHERE {condition}"))?;
+            self.connection.prepare_cached(&format!("SELECT * FROM approvals WHERE {condition}"))?;
         let mut found = query.query_and_then(values, Approval::from_row)?.collect::<Result<Vec<_>>>()?;
         found.sort_by(|a, b| a.asked.cmp(&b.asked));
         Ok(found)
@@ -233,7 +233,7 @@ impl Registry {
         });
         if let Some(same) = same {
             let update = "UPDATE approvals SET requests = ? WHERE id = ?";
-            self.database
+            self.connection
                 .execute(update, params![same.requests.saturating_add(question.requests), same.id])?;
             return Ok(None);
         }
@@ -252,18 +252,18 @@ impl Registry {
     pub(crate) fn count_pending(&self, instance: &str) -> Result<u64> {
         let query = "SELECT count(*) FROM approvals CROSS JOIN sandboxes ON sandboxes.id = sandbox
                      WHERE expires > ? AND status = 'pending' AND instance = ?";
-        Ok(self.database.query_row(query, [&now(), instance], |row| row.get::<_, i64>(0))?.unsigned_abs())
+        Ok(self.connection.query_row(query, [&now(), instance], |row| row.get::<_, i64>(0))?.unsigned_abs())
     }
 
     pub(crate) fn forget_approval(&self, id: &str) -> Result<()> {
-        Ok(self.database.execute("DELETE FROM approvals WHERE id = ?", [id]).map(drop)?)
+        Ok(self.connection.execute("DELETE FROM approvals WHERE id = ?", [id]).map(drop)?)
     }
 
     /// Whether it has ever been asked about.
     fn has_approval(&self, sandbox: &SandboxId, hold: &Hold) -> Result<bool> {
         let query = "SELECT 1 FROM approvals WHERE sandbox = ? AND kind = ? AND target = ?";
         let found =
-            self.database.query_row(query, [sandbox.as_str(), hold.kind.name(), &hold.target], |_| Ok(()));
+            self.connection.query_row(query, [sandbox.as_str(), hold.kind.name(), &hold.target], |_| Ok(()));
         Ok(found.optional()?.is_some())
     }
 
@@ -273,7 +273,7 @@ impl Registry {
         let insert =
             "INSERT OR REPLACE INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
         let (status, facts) = (status.name(), serde_json::to_string(facts)?);
-        self.database.prepare_cached(insert)?.execute(params![
+        self.connection.prepare_cached(insert)?.execute(params![
             id,
             sandbox.as_str(),
             status,

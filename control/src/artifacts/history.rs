@@ -9,7 +9,7 @@ use outgate_upload_broker::Artifact;
 use super::item::Scan;
 use super::{Action, Decision};
 use crate::decisions::About;
-use crate::{Registry, SignedDecision};
+use crate::{Database, SignedDecision};
 
 #[derive(Default)]
 pub(super) struct History {
@@ -41,10 +41,10 @@ pub(super) struct RedactedCopy {
 impl History {
     /// What the database holds from before decisions were signed. Of a later sandbox, only purges are read,
     /// which retention makes even if the signing key has gone.
-    pub(super) fn unsigned(registry: &Registry, id: &SandboxId, predates_signing: bool) -> Result<Self> {
+    pub(super) fn unsigned(database: &Database, id: &SandboxId, predates_signing: bool) -> Result<Self> {
         let mut history = Self::default();
-        let database = &registry.database;
-        let mut query = database.prepare(
+        let connection = &database.connection;
+        let mut query = connection.prepare(
             "SELECT * FROM unsigned_decisions WHERE sandbox = ? AND (? OR action = 'purge') ORDER BY rowid",
         )?;
         let mut rows = query.query((id.as_str(), predates_signing))?;
@@ -55,14 +55,14 @@ impl History {
         if !predates_signing {
             return Ok(history);
         }
-        let mut query = database.prepare("SELECT * FROM scans WHERE sandbox = ?")?;
+        let mut query = connection.prepare("SELECT * FROM scans WHERE sandbox = ?")?;
         let mut rows = query.query([id.as_str()])?;
         while let Some(row) = rows.next()? {
             let report = serde_json::from_str(&row.get::<_, String>("report")?)?;
             let scan = Scan { policy: row.get("policy")?, time: row.get("time")?, report, is_signed: false };
             history.scans.insert(row.get("artifact")?, (row.get("sha256")?, scan));
         }
-        let mut query = database.prepare("SELECT * FROM redactions WHERE sandbox = ? ORDER BY rowid")?;
+        let mut query = connection.prepare("SELECT * FROM redactions WHERE sandbox = ? ORDER BY rowid")?;
         let mut rows = query.query([id.as_str()])?;
         while let Some(row) = rows.next()? {
             history.copies.push(RedactedCopy {

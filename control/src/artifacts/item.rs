@@ -6,7 +6,7 @@ use outgate_upload_broker::Artifact;
 use outgate_workers::{Report, Verdict};
 use serde::Serialize;
 
-use crate::{About, Decider};
+use crate::{About, Actor};
 
 #[derive(Debug, Clone)]
 pub struct Item {
@@ -72,7 +72,7 @@ impl Item {
         self.report().and_then(|report| report.masked_name.as_ref()).unwrap_or(&self.artifact.name)
     }
 
-    pub(super) fn about(&self, by: &Decider) -> About {
+    pub(super) fn about(&self, by: &Actor) -> About {
         About {
             artifact: self.artifact.id.clone(),
             sha256: self.artifact.sha256.clone(),
@@ -106,7 +106,7 @@ impl Item {
 
 impl Decision {
     pub(super) fn new(action: Action, About { verdict, by, .. }: About, time: String) -> Self {
-        let Decider { operator, note } = by;
+        let Actor { operator, note } = by;
         Self {
             action,
             operator,

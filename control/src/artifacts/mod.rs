@@ -15,7 +15,7 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use outgate_trace::{Problem, Role, SandboxId, check_digest, timestamp};
 use outgate_upload_broker::Artifact;
-use outgate_workers::{Scanner, Terms};
+use outgate_workers::{Scanner, UploadPolicy};
 use rusqlite::{Connection, OptionalExtension, params};
 
 use self::history::{History, RedactedCopy};
@@ -23,43 +23,43 @@ pub use self::item::{Action, Decision, Item, ItemStatus};
 pub use self::purge::{Purged, purge_expired};
 pub use self::release::{Exit, Released};
 pub(crate) use self::reviewer::{Lane, RELEASE_EVENT, Reviewer, SCAN_EVENT, Surroundings};
+use crate::database::now;
 use crate::decisions::WriteLock;
-use crate::registry::now;
 use crate::verification::has_signed_decisions;
-use crate::{DecisionLog, Registry, SignedDecision, State};
+use crate::{Database, DecisionLog, SignedDecision, State};
 
 pub struct Catalogue {
     state: State,
     id: SandboxId,
-    registry: Registry,
+    database: Database,
     log: DecisionLog,
     history: History,
     /// Whether the sandbox was opened by a release that kept its decisions in the database alone.
     predates_signing: bool,
     /// Both by the policy's digest. A policy that the database lacks is `None`.
-    terms: HashMap<String, Option<Terms>>,
+    terms: HashMap<String, Option<UploadPolicy>>,
     scanners: HashMap<String, Scanner>,
 }
 
 /// Who decides, and what they have to say.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
-pub struct Decider {
+pub struct Actor {
     pub operator: String,
     pub note: Option<String>,
 }
 
 impl Catalogue {
     pub fn open(state: &State, id: &SandboxId) -> Result<Self> {
-        let registry = Registry::open(state)?;
+        let database = Database::open(state)?;
         let mut first_events = state.evidence().events(id, &[Role::Control])?.map_while(Result::ok).take(3);
         let predates_signing = !first_events.any(|event| has_signed_decisions(&event));
         let mut catalogue = Self {
             state: state.clone(),
             id: id.clone(),
-            log: DecisionLog::open(&registry, id)?,
-            history: History::unsigned(&registry, id, predates_signing)?,
+            log: DecisionLog::open(&database, id)?,
+            history: History::unsigned(&database, id, predates_signing)?,
             predates_signing,
-            registry,
+            database,
             terms: HashMap::new(),
             scanners: HashMap::new(),
         };
@@ -87,7 +87,7 @@ impl Catalogue {
 
     /// Returns the line's number.
     fn append(&mut self, lock: &WriteLock, what: &SignedDecision) -> Result<u64> {
-        let seq = self.log.append(&self.registry, lock, what)?;
+        let seq = self.log.append(&self.database, lock, what)?;
         self.read_on().map(|()| seq)
     }
 
@@ -129,26 +129,26 @@ impl Catalogue {
         Ok(Item { artifact, redacted_from, expires, scan, decisions })
     }
 
-    pub fn reject(&mut self, item: &Item, by: &Decider) -> Result<()> {
+    pub fn reject(&mut self, item: &Item, by: &Actor) -> Result<()> {
         self.record(&SignedDecision::Reject(item.about(by)))
     }
 
     /// The policy with this digest as the sandbox had it, whatever has become of its file.
-    pub(crate) fn terms(&mut self, digest: &str) -> Result<Terms> {
-        Ok(self.stored_terms(digest)?.map_or_else(Terms::defaults, Ok)?)
+    pub(crate) fn terms(&mut self, digest: &str) -> Result<UploadPolicy> {
+        Ok(self.stored_terms(digest)?.map_or_else(UploadPolicy::defaults, Ok)?)
     }
 
-    fn stored_terms(&mut self, digest: &str) -> Result<Option<Terms>> {
+    fn stored_terms(&mut self, digest: &str) -> Result<Option<UploadPolicy>> {
         if let Some(known) = self.terms.get(digest) {
             return Ok(known.clone());
         }
         let query = "SELECT text, folder FROM upload_terms JOIN policies ON digest = policy WHERE sandbox = ? AND policy = ?";
         let stored: Option<(String, String)> = self
-            .registry
             .database
+            .connection
             .query_row(query, [self.id.as_str(), digest], |row| row.try_into())
             .optional()?;
-        let terms = stored.map(|(text, folder)| Terms::parse(text, folder.into())).transpose()?;
+        let terms = stored.map(|(text, folder)| UploadPolicy::parse(text, folder.into())).transpose()?;
         ensure!(
             terms.as_ref().is_none_or(|terms| terms.policy.digest == digest),
             "control.db's copy of the policy {digest} was changed"
@@ -157,8 +157,8 @@ impl Catalogue {
     }
 
     /// Makes sure that the database has this policy for the sandbox.
-    fn keep(&mut self, terms: &Terms) -> Result<()> {
-        keep_terms(&self.registry.database, &self.id, terms)?;
+    fn keep(&mut self, terms: &UploadPolicy) -> Result<()> {
+        keep_terms(&self.database.connection, &self.id, terms)?;
         self.terms.insert(terms.policy.digest.clone(), Some(terms.clone()));
         Ok(())
     }
@@ -207,11 +207,11 @@ impl Catalogue {
 }
 
 /// Keeps the policy that a sandbox's uploads come under, for scans and purges after it has gone.
-pub(crate) fn keep_terms(database: &Connection, id: &SandboxId, terms: &Terms) -> Result<()> {
-    let Terms { policy, text, folder } = terms;
+pub(crate) fn keep_terms(connection: &Connection, id: &SandboxId, terms: &UploadPolicy) -> Result<()> {
+    let UploadPolicy { policy, text, folder } = terms;
     let next_purge = policy.artifacts.retention.map(|kept| timestamp(SystemTime::now() + kept));
-    database.execute("INSERT OR IGNORE INTO policies VALUES (?, ?)", [&policy.digest, text])?;
-    database.execute(
+    connection.execute("INSERT OR IGNORE INTO policies VALUES (?, ?)", [&policy.digest, text])?;
+    connection.execute(
         "INSERT INTO upload_terms VALUES (?1, ?2, ?3, ?4)
          ON CONFLICT DO UPDATE SET folder = ?3, next_purge = coalesce(next_purge, ?4)",
         params![id.as_str(), policy.digest, folder.to_string_lossy(), next_purge],

@@ -8,8 +8,8 @@ use anyhow::Result;
 use outgate_trace::SandboxId;
 use rusqlite::params;
 
-use super::{Catalogue, Decider, Item, ItemStatus, now};
-use crate::{Registry, SignedDecision, Standing, State};
+use super::{Actor, Catalogue, Item, ItemStatus, now};
+use crate::{Database, SignedDecision, Standing, State};
 
 /// A sandbox, and those of its artifacts that have just been purged.
 pub type Purged = (SandboxId, Vec<Item>);
@@ -21,7 +21,7 @@ impl Catalogue {
         &mut self,
         is_chosen: impl Fn(&Item) -> bool,
         needs_all: bool,
-        by: &Decider,
+        by: &Actor,
     ) -> Result<Vec<Item>> {
         let quarantine = self.state.artifacts();
         if !quarantine.files(&self.id).exists() || self.state.is_stopped(&self.id) {
@@ -60,13 +60,13 @@ impl Catalogue {
     }
 
     /// Retention holds even if the signing key has gone. Verification then says that the file is missing.
-    fn record_purge(&mut self, item: &Item, by: &Decider) -> Result<()> {
+    fn record_purge(&mut self, item: &Item, by: &Actor) -> Result<()> {
         let about = item.about(by);
         if self.log.key().is_ok() {
             return self.record(&SignedDecision::Purge(about));
         }
         let time = now();
-        self.registry.database.execute(
+        self.database.connection.execute(
             "INSERT INTO unsigned_decisions (sandbox, artifact, sha256, action, verdict, operator, note, time)
              VALUES (?, ?, ?, 'purge', ?, ?, ?, ?)",
             params![self.id.as_str(), about.artifact, about.sha256, about.verdict, by.operator, by.note, time],
@@ -79,43 +79,43 @@ impl Catalogue {
     pub(super) fn schedule_purge(&self, time: &str) -> Result<()> {
         let update =
             "UPDATE upload_terms SET next_purge = min(coalesce(next_purge, ?2), ?2) WHERE sandbox = ?1";
-        Ok(self.registry.database.execute(update, [self.id.as_str(), time]).map(drop)?)
+        Ok(self.database.connection.execute(update, [self.id.as_str(), time]).map(drop)?)
     }
 
     fn purge_expired(&mut self) -> Result<Vec<Item>> {
         let (time, is_open) = (now(), self.is_open()? || self.state.is_stopped(&self.id));
-        let by = Decider { operator: "policy (artifacts.retention)".to_owned(), note: None };
+        let by = Actor { operator: "policy (artifacts.retention)".to_owned(), note: None };
         let purged =
             self.purge(|item| item.expires.as_ref().is_some_and(|expires| *expires <= time), true, &by)?;
         let expiries =
             self.items()?.into_iter().filter_map(|item| item.expires).filter(|expires| *expires > time);
         // A sandbox that may upload more, or be resumed, is looked at again by every sweep.
         let next = if is_open { Some(time.clone()) } else { expiries.min() };
-        self.registry
-            .database
+        self.database
+            .connection
             .execute("UPDATE upload_terms SET next_purge = ? WHERE sandbox = ?", (next, self.id.as_str()))?;
         Ok(purged)
     }
 
     fn is_open(&self) -> Result<bool> {
-        is_open(&self.registry, &self.id)
+        is_open(&self.database, &self.id)
     }
 }
 
-fn is_open(registry: &Registry, id: &SandboxId) -> Result<bool> {
-    Ok(registry.find(id)?.is_some_and(|record| record.status == Standing::Open))
+fn is_open(database: &Database, id: &SandboxId) -> Result<bool> {
+    Ok(database.find(id)?.is_some_and(|record| record.status == Standing::Open))
 }
 
 /// Also removes the unfinished parts of sandboxes that have gone. One sandbox's failure spares no other.
 pub fn purge_expired(state: &State) -> Result<Vec<Result<Purged>>> {
-    let Some(registry) = Registry::existing(state)? else { return Ok(Vec::new()) };
+    let Some(database) = Database::existing(state)? else { return Ok(Vec::new()) };
     for id in state.artifacts().sandboxes_with_parts() {
-        if !is_open(&registry, &id)? {
+        if !is_open(&database, &id)? {
             _ = fs::remove_dir_all(state.artifacts().parts(&id));
         }
     }
     let mut due =
-        registry.database.prepare("SELECT DISTINCT sandbox FROM upload_terms WHERE next_purge <= ?")?;
+        database.connection.prepare("SELECT DISTINCT sandbox FROM upload_terms WHERE next_purge <= ?")?;
     let due: Vec<String> = due.query_map([now()], |row| row.get(0))?.collect::<Result<_, _>>()?;
     let purge = |id: SandboxId| {
         let purged = Catalogue::open(state, &id).and_then(|mut catalogue| catalogue.purge_expired());

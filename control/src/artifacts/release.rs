@@ -4,11 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use outgate_brokers::Secrets;
-use outgate_brokers::link::Outside;
-use outgate_policy::{DEFAULT_KIND, Outlet, Place};
-use outgate_workers::{Parcel, Releaser, Terms, Verdict};
+use outgate_brokers::link::HostNetworkConfig;
+use outgate_policy::{DEFAULT_KIND, DestinationKind, ReleaseDestination};
+use outgate_workers::{Parcel, Releaser, UploadPolicy, Verdict};
 
-use super::{Catalogue, Decider, Item, ItemStatus};
+use super::{Actor, Catalogue, Item, ItemStatus};
 use crate::{BadInput, SignedDecision};
 
 /// A place to release to.
@@ -39,14 +39,20 @@ impl Exit {
         Ok(Self { destination, is_named: false, is_folder: true, releaser })
     }
 
-    /// Only the secrets that the outlet needs go to its worker.
-    pub fn named(terms: &Terms, outlet: &Outlet, outside: &Outside, secrets: &Secrets) -> Result<Self> {
-        let destination = outlet.name.clone();
-        if let Place::Folder(folder) = &outlet.place {
+    /// Only the secrets that the destination needs go to its worker.
+    pub fn named(
+        terms: &UploadPolicy,
+        release_destination: &ReleaseDestination,
+        outside: &HostNetworkConfig,
+        secrets: &Secrets,
+    ) -> Result<Self> {
+        let destination = release_destination.name.clone();
+        if let DestinationKind::Folder(folder) = &release_destination.place {
             return Ok(Self { destination, is_named: true, ..Self::folder(&terms.folder.join(folder))? });
         }
-        let secrets = secrets.only(crate::credentials_of_outlet(&terms.policy, outlet).into_iter());
-        let releaser = Releaser::to_bucket(terms, &outlet.name, outside.clone(), secrets);
+        let secrets = secrets
+            .only(crate::credentials_of_release_destination(&terms.policy, release_destination).into_iter());
+        let releaser = Releaser::to_bucket(terms, &release_destination.name, outside.clone(), secrets);
         Ok(Self { destination, is_named: true, is_folder: false, releaser })
     }
 }
@@ -57,7 +63,7 @@ impl Catalogue {
         &mut self,
         item: &mut Item,
         exit: &mut Exit,
-        by: &Decider,
+        by: &Actor,
         overrules: bool,
     ) -> Result<Released> {
         if self.state.is_stopped(&self.id) {

@@ -13,8 +13,8 @@ use outgate_upload_broker::Artifact;
 use outgate_workers::Verdict;
 use serde_json::json;
 
-use super::{Catalogue, Decider, Exit, Item, ItemStatus, Released};
-use crate::supervisor::{Current, Notice};
+use super::{Actor, Catalogue, Exit, Item, ItemStatus, Released};
+use crate::supervisor::{Current, LoopEvent};
 use crate::{State, log};
 
 pub(crate) const SCAN_EVENT: &str = "artifact.scan";
@@ -41,7 +41,7 @@ pub(crate) struct Surroundings {
     pub(crate) state: State,
     pub(crate) current: Current,
     pub(crate) key: Arc<SigningKey>,
-    pub(crate) notices: Sender<Notice>,
+    pub(crate) loop_events: Sender<LoopEvent>,
 }
 
 /// Between its turns it holds no descriptor and no worker.
@@ -68,7 +68,7 @@ struct Queue {
 struct Turn<'a> {
     catalogue: Catalogue,
     current: &'a Current,
-    notices: &'a Sender<Notice>,
+    loop_events: &'a Sender<LoopEvent>,
 }
 
 impl Reviewer {
@@ -105,7 +105,7 @@ impl Reviewer {
     }
 
     fn work(&mut self, surroundings: &Surroundings, lane: Lane, is_last: bool) -> Result<()> {
-        let Surroundings { state, current, key, notices } = surroundings;
+        let Surroundings { state, current, key, loop_events } = surroundings;
         let mut tail = state.evidence().tail(&self.id, Role::UploadBroker, self.offset)?;
         while let Some((event, _)) = tail.read()? {
             self.to_scan.extend(Artifact::from_event(&event));
@@ -114,7 +114,7 @@ impl Reviewer {
         if lane == Lane::Quick && (self.to_scan.is_empty() || self.is_next_slow) {
             return Ok(());
         }
-        let mut turn = Turn { catalogue: Catalogue::open(state, &self.id)?, current, notices };
+        let mut turn = Turn { catalogue: Catalogue::open(state, &self.id)?, current, loop_events };
         turn.catalogue.log.use_key(key.clone());
         if lane == Lane::Release {
             return self.release_due(&mut turn, is_last && self.to_scan.is_empty());
@@ -145,18 +145,18 @@ impl Reviewer {
             if !turn.catalogue.scan_within(&mut item, limit)? {
                 return Ok(false);
             }
-            _ = turn.notices.send(Notice::Reviewed(self.id.clone(), scan_entry(&item)));
+            _ = turn.loop_events.send(LoopEvent::Reviewed(self.id.clone(), scan_entry(&item)));
         }
         // The policy that it came under must name the destination. The one in force is asked at the release.
         let policy = turn.catalogue.terms(&item.artifact.policy)?.policy;
         let is_cleared = item.verdict() == Verdict::Clean && item.status() == ItemStatus::Quarantined;
         match kind_of(&policy, &item).filter(|_| is_cleared) {
-            Some(Kind { auto_release: Some(outlet), needs_approval: true, .. }) => {
-                self.hold(turn, &item, &outlet.name)
+            Some(Kind { auto_release: Some(release_destination), needs_approval: true, .. }) => {
+                self.hold(turn, &item, &release_destination.name)
             }
-            Some(Kind { auto_release: Some(outlet), .. }) => {
+            Some(Kind { auto_release: Some(release_destination), .. }) => {
                 let new = Queue { items: VecDeque::new(), next_try: Instant::now(), pause: FIRST_PAUSE };
-                self.to_release.entry(outlet.name.clone()).or_insert(new).items.push_back(item);
+                self.to_release.entry(release_destination.name.clone()).or_insert(new).items.push_back(item);
             }
             _ => {}
         }
@@ -164,7 +164,7 @@ impl Reviewer {
     }
 
     fn hold(&self, turn: &Turn<'_>, item: &Item, destination: &str) {
-        _ = turn.notices.send(Notice::ReleaseHeld(self.id.clone(), question(item, destination)));
+        _ = turn.loop_events.send(LoopEvent::ReleaseHeld(self.id.clone(), question(item, destination)));
     }
 
     /// A destination that fails gets one try in each round, and the artifact goes to the back.
@@ -177,11 +177,14 @@ impl Reviewer {
                 queue.items.front_mut().filter(|_| is_last || Instant::now() >= queue.next_try)
             {
                 let kind = kind_of(policy, item);
-                let outlet =
-                    kind.and_then(|kind| kind.auto_release.as_ref()).filter(|outlet| outlet.name == *name);
-                let Some(outlet) = outlet.filter(|_| kind.is_some_and(|kind| !kind.needs_approval)) else {
-                    if outlet.is_some() {
-                        _ = turn.notices.send(Notice::ReleaseHeld(id.clone(), question(item, name)));
+                let release_destination = kind
+                    .and_then(|kind| kind.auto_release.as_ref())
+                    .filter(|release_destination| release_destination.name == *name);
+                let Some(release_destination) =
+                    release_destination.filter(|_| kind.is_some_and(|kind| !kind.needs_approval))
+                else {
+                    if release_destination.is_some() {
+                        _ = turn.loop_events.send(LoopEvent::ReleaseHeld(id.clone(), question(item, name)));
                     }
                     queue.items.pop_front();
                     continue;
@@ -191,14 +194,16 @@ impl Reviewer {
                     .profile(profile)
                     .map_err(anyhow::Error::msg)?
                     .key(&format!("upload.auto_release.{kind}"));
-                let by = Decider { operator: format!("policy ({rule})"), note: None };
+                let by = Actor { operator: format!("policy ({rule})"), note: None };
                 let entry = about(RELEASE_EVENT, item).rule(rule).with("destination", name.as_str());
-                let open = || Exit::named(&in_force.terms, outlet, &in_force.outside, &in_force.secrets);
+                let open = || {
+                    Exit::named(&in_force.terms, release_destination, &in_force.outside, &in_force.secrets)
+                };
                 let released = match exit.get_or_insert_with(open) {
                     Ok(exit) => turn.catalogue.release(item, exit, &by, false)?,
                     Err(error) => Released::Failed(error.to_string()),
                 };
-                let tell = |entry| _ = turn.notices.send(Notice::Reviewed(id.clone(), entry));
+                let tell = |entry| _ = turn.loop_events.send(LoopEvent::Reviewed(id.clone(), entry));
                 match released {
                     Released::Withheld => {}
                     Released::Frozen => break,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use outgate_brokers::StagedFile;
 use outgate_upload_broker::Artifact;
-use outgate_workers::{Category, Preview, Report, Scanner, Subject, Terms};
+use outgate_workers::{Category, Preview, Report, Scanner, Subject, UploadPolicy};
 
 use super::item::Scan;
 use super::{Catalogue, Item, ItemStatus, now};
@@ -47,7 +47,7 @@ impl Catalogue {
     }
 
     /// Replaces the report with one under `terms`.
-    pub fn rescan(&mut self, item: &mut Item, terms: &Terms) -> Result<()> {
+    pub fn rescan(&mut self, item: &mut Item, terms: &UploadPolicy) -> Result<()> {
         let Artifact { profile, kind, .. } = &item.artifact;
         if terms.policy.kind(profile, kind).is_none() {
             bail!(BadInput(format!(

@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use anyhow::Result;
-use outgate_brokers::Crew;
+use outgate_brokers::ThreadPool;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::database::Database;
-use super::{Control, Notice};
-use crate::Registry;
+use super::database_worker::DatabaseWorker;
+use super::{Control, LoopEvent};
+use crate::Database;
 
 /// The control database, and the one thread that uses it while sandboxes are served.
 pub(super) struct DatabaseThread {
-    database: Arc<Mutex<Database>>,
-    thread: Crew,
+    worker: Arc<Mutex<DatabaseWorker>>,
+    thread: ThreadPool,
     /// The jobs whose results the loop has yet to get.
     unfinished: usize,
     /// Whether the last job left changes unstored.
@@ -22,18 +22,18 @@ pub(super) struct DatabaseThread {
 }
 
 impl DatabaseThread {
-    pub(super) fn new(registry: Registry) -> Self {
-        let database = Arc::new(Mutex::new(Database::new(registry)));
-        Self { database, thread: Crew::new(1), unfinished: 0, is_behind: false }
+    pub(super) fn new(database: Database) -> Self {
+        let worker = Arc::new(Mutex::new(DatabaseWorker::new(database)));
+        Self { worker, thread: ThreadPool::new(1), unfinished: 0, is_behind: false }
     }
 
     /// For use before any sandbox is served, or after the last has been.
-    pub(super) fn blocking(&self) -> MappedMutexGuard<'_, Registry> {
-        let mut database = self.database.lock();
+    pub(super) fn blocking(&self) -> MappedMutexGuard<'_, Database> {
+        let mut worker = self.worker.lock();
         // What is left is done again by the next `control`, from the trace.
-        _ = database.run(Database::catch_up);
-        _ = database.registry.database.busy_timeout(Registry::LOCK_TIMEOUT);
-        MutexGuard::map(database, |database| &mut database.registry)
+        _ = worker.run(DatabaseWorker::catch_up);
+        _ = worker.database.connection.busy_timeout(Database::LOCK_TIMEOUT);
+        MutexGuard::map(worker, |worker| &mut worker.database)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -42,8 +42,8 @@ impl DatabaseThread {
 }
 
 /// Has the loop call `then`.
-pub(super) fn on_loop(notices: &Sender<Notice>, then: impl FnOnce(&mut Control) + Send + 'static) {
-    _ = notices.send(Notice::Continue(Continuation(Box::new(then))));
+pub(super) fn on_loop(loop_events: &Sender<LoopEvent>, then: impl FnOnce(&mut Control) + Send + 'static) {
+    _ = loop_events.send(LoopEvent::Continue(Continuation(Box::new(then))));
 }
 
 pub(crate) struct Continuation(pub(super) Box<dyn FnOnce(&mut Control) + Send>);
@@ -52,51 +52,51 @@ impl Control {
     /// Runs `job` on `threads`, and then `then` on the loop.
     pub(super) fn in_background<T: Send + 'static>(
         &self,
-        threads: &Crew,
+        threads: &ThreadPool,
         job: impl FnOnce() -> T + Send + 'static,
         then: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
-        let notices = self.notices.clone();
+        let loop_events = self.loop_events.clone();
         threads.run(move || {
             let result = job();
-            on_loop(&notices, move |control| then(control, result));
+            on_loop(&loop_events, move |control| then(control, result));
         });
     }
 
     /// Runs `job` after every earlier one, and then `then` on the loop.
     pub(super) fn with_database<T: Send + 'static>(
         &mut self,
-        job: impl FnOnce(&Registry) -> T + Send + 'static,
+        job: impl FnOnce(&Database) -> T + Send + 'static,
         then: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
-        self.on_database_thread(|database| job(&database.registry), then);
+        self.on_database_thread(|worker| job(&worker.database), then);
     }
 
     /// The same for a change that has taken effect already. If it can't be stored now, it is stored once it can be.
     pub(super) fn store(
         &mut self,
-        change: impl Fn(&Registry) -> Result<()> + Send + 'static,
+        change: impl Fn(&Database) -> Result<()> + Send + 'static,
         then: impl FnOnce(&mut Self, Result<()>) + Send + 'static,
     ) {
-        self.on_database_thread(|database| database.store(change), then);
+        self.on_database_thread(|worker| worker.store(change), then);
     }
 
     pub(super) fn retry_stores(&mut self) {
         if self.database.is_behind && self.database.is_idle() {
-            self.on_database_thread(Database::catch_up, |_, _| {});
+            self.on_database_thread(DatabaseWorker::catch_up, |_, _| {});
         }
     }
 
     fn on_database_thread<T: Send + 'static>(
         &mut self,
-        job: impl FnOnce(&mut Database) -> T + Send + 'static,
+        job: impl FnOnce(&mut DatabaseWorker) -> T + Send + 'static,
         then: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
         self.database.unfinished += 1;
-        let database = self.database.database.clone();
+        let worker = self.database.worker.clone();
         self.in_background(
             &self.database.thread,
-            move || database.lock().run(|database| (job(database), database.is_behind())),
+            move || worker.lock().run(|worker| (job(worker), worker.is_behind())),
             move |control, (result, is_behind)| {
                 control.database.unfinished -= 1;
                 control.database.is_behind = is_behind;

@@ -5,51 +5,55 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::{Admission, FromBroker, Snapshot, ToBroker};
+use outgate_brokers::link::{FromBroker, SandboxSpec, Snapshot, ToBroker};
 use outgate_fence::Confinement;
 use outgate_policy::HoldKind;
 use outgate_trace::{Entry, Outcome, Role};
 
 use super::Control;
-use super::tenant::Tenant;
-use crate::slot::{Phase, Slot};
+use super::managed_sandbox::ManagedSandbox;
+use crate::broker_process::{BrokerProcess, Phase};
 use crate::{Kind, Ready, log};
 
 impl Control {
     /// One that is away is briefed afresh when it comes.
     pub(super) fn tell(&self, role: Role, message: ToBroker) {
-        if let Some(slot) = self.slots.iter().find(|slot| slot.role == role) {
-            slot.send(message);
+        if let Some(broker_process) =
+            self.broker_processes.iter().find(|broker_process| broker_process.role == role)
+        {
+            broker_process.send(message);
         }
     }
 
     pub(super) fn tell_all(&self, message: ToBroker) {
         let message = Arc::new(message);
-        self.slots.iter().for_each(|slot| slot.send(message.clone()));
+        self.broker_processes.iter().for_each(|broker_process| broker_process.send(message.clone()));
     }
 
     /// All are started before any is briefed, so that they load side by side.
-    pub(super) fn fill_slots(&mut self) -> Result<()> {
+    pub(super) fn fill_broker_processes(&mut self) -> Result<()> {
         let (mut connected, now) = (Vec::new(), Instant::now());
-        for slot in
-            self.slots.iter_mut().filter(|slot| matches!(slot.phase, Phase::Absent { until } if until <= now))
+        for broker_process in self
+            .broker_processes
+            .iter_mut()
+            .filter(|broker_process| matches!(broker_process.phase, Phase::Absent { until } if until <= now))
         {
-            match slot.connect(&self.launch, self.notices.clone()) {
-                Ok(()) => connected.push(slot.role),
-                Err(error) if slot.is_supervised() && !self.has_been_ready => {
-                    bail!("could not start {}: {error}", slot.role)
+            match broker_process.connect(&self.launch, self.loop_events.clone()) {
+                Ok(()) => connected.push(broker_process.role),
+                Err(error) if broker_process.is_supervised() && !self.has_been_ready => {
+                    bail!("could not start {}: {error}", broker_process.role)
                 }
-                Err(_) => slot.vacate(),
+                Err(_) => broker_process.vacate(),
             }
         }
         for role in connected {
             let snapshot = self.snapshot(role)?;
-            let switch = self.switch().clone();
-            self.slot(role)?.brief(snapshot, &switch);
-            for tenant in self.tenants.values() {
-                self.hand_over_sockets(&tenant.id, role);
-                if tenant.closing.as_ref().is_some_and(|closing| closing.waiting.contains(&role)) {
-                    self.tell(role, ToBroker::Close(tenant.id.clone()));
+            let switch = self.kill_switch().clone();
+            self.broker_process(role)?.brief(snapshot, &switch);
+            for managed in self.sandboxes.values() {
+                self.hand_over_sockets(&managed.id, role);
+                if managed.closing.as_ref().is_some_and(|closing| closing.waiting.contains(&role)) {
+                    self.tell(role, ToBroker::Close(managed.id.clone()));
                 }
             }
         }
@@ -58,14 +62,14 @@ impl Control {
 
     fn snapshot(&self, role: Role) -> Result<Snapshot> {
         let (launch, own) =
-            (&self.launch, self.tenants.get(&self.launch.sandbox).context("its own trace is sealed")?);
-        let others = self.tenants.values().filter(|tenant| {
-            tenant.lease.is_some()
-                && tenant.closing.as_ref().is_none_or(|closing| closing.waiting.contains(&role))
+            (&self.launch, self.sandboxes.get(&self.launch.sandbox).context("its own trace is sealed")?);
+        let others = self.sandboxes.values().filter(|managed| {
+            managed.lease.is_some()
+                && managed.closing.as_ref().is_none_or(|closing| closing.waiting.contains(&role))
         });
-        let admission = |tenant: &Tenant| {
-            let admission = tenant.admission(role);
-            Admission { loss: admission.loss.clone().or(self.state_watch.loss.clone()), ..admission }
+        let sandbox_spec = |managed: &ManagedSandbox| {
+            let sandbox_spec = managed.sandbox_spec(role);
+            SandboxSpec { loss: sandbox_spec.loss.clone().or(self.state_watch.loss.clone()), ..sandbox_spec }
         };
         let pins = self.pins.iter().filter(|_| role == Role::PkgBroker);
         Ok(Snapshot {
@@ -75,18 +79,18 @@ impl Control {
                 Role::UploadBroker => Some(launch.state.quarantine()),
                 _ => None,
             },
-            is_offline: self.is_offline(role, &launch.edition, &self.current.policy()),
-            has_witness: false,
+            is_offline: self.is_offline(role, &launch.config, &self.current.policy()),
+            has_process_lookup: false,
             is_for_one_user: launch.kind == Kind::Up,
             rules: self.rules_for(role)?,
-            own: admission(own),
-            others: (launch.kind == Kind::Appliance).then(|| others.map(admission).collect()),
+            own: sandbox_spec(own),
+            others: (launch.kind == Kind::Appliance).then(|| others.map(sandbox_spec).collect()),
             pins: pins.map(|(digest, (text, _))| (digest.clone(), text.clone())).collect(),
         })
     }
 
     pub(super) fn hear(&mut self, role: Role, news: FromBroker, on_ready: &impl Fn(Ready)) -> Result<()> {
-        self.slot(role)?.link.iter().for_each(|link| link.handled());
+        self.broker_process(role)?.link.iter().for_each(|link| link.handled());
         match news {
             FromBroker::Alive { .. } | FromBroker::CutConfirmed(_) => {}
             FromBroker::Lost(id, why) => self.lose_evidence(&id, why),
@@ -113,14 +117,14 @@ impl Control {
             FromBroker::Closed(id, end) => self.closed_at(role, &id, end),
             FromBroker::Report(mut report) => {
                 self.counts.add(role, &mut report);
-                self.slot(role)?.last_report = report;
+                self.broker_process(role)?.last_report = report;
             }
-            FromBroker::Ended if self.slot(role)?.is_ending => {
-                self.slot(role)?.phase = Phase::Closed;
+            FromBroker::Ended if self.broker_process(role)?.is_ending => {
+                self.broker_process(role)?.phase = Phase::Closed;
                 self.confirmed(role, None);
             }
             FromBroker::Ended => bail!("{role} ended without being asked to"),
-            FromBroker::Failed(why) if self.slot(role)?.phase == Phase::Serving => {
+            FromBroker::Failed(why) if self.broker_process(role)?.phase == Phase::Serving => {
                 log(format_args!("{role} can't go on: {why}"));
             }
             FromBroker::Failed(why) if self.ending.is_some() || !self.has_been_ready => {
@@ -132,9 +136,9 @@ impl Control {
     }
 
     fn welcome(&mut self, role: Role, confinement: Confinement, on_ready: &impl Fn(Ready)) -> Result<()> {
-        let slot = self.slot(role)?;
-        slot.serving();
-        let pid = slot.pid();
+        let broker_process = self.broker_process(role)?;
+        broker_process.serving();
+        let pid = broker_process.pid();
         if confinement.landlock == 0 && role == Role::PkgBroker {
             log(format_args!(
                 "this kernel has no Landlock, so the brokers are not kept to their own folders"
@@ -142,9 +146,14 @@ impl Control {
         }
         let start = Entry::new("broker.start", role.name()).with("pid", pid);
         self.note_own(start.with("confinement", serde_json::to_value(confinement)?));
-        if self.ending.is_none() && self.slots.iter().all(|slot| slot.phase == Phase::Serving) {
+        if self.ending.is_none()
+            && self.broker_processes.iter().all(|broker_process| broker_process.phase == Phase::Serving)
+        {
             self.has_been_ready = true;
-            let brokers = self.slots.iter().filter_map(|slot| Some((slot.role, slot.pid()?)));
+            let brokers = self
+                .broker_processes
+                .iter()
+                .filter_map(|broker_process| Some((broker_process.role, broker_process.pid()?)));
             on_ready(Ready {
                 authority: self.authority.certificate_pem().to_owned(),
                 pids: brokers.chain([(Role::Control, std::process::id())]).collect(),
@@ -155,19 +164,19 @@ impl Control {
 
     pub(super) fn lose(&mut self, role: Role, status: &str) -> Result<()> {
         let has_been_ready = self.has_been_ready;
-        let slot = self.slot(role)?;
-        let phase = slot.phase;
-        let is_dismissed = slot.is_dismissed;
-        slot.vacate();
-        if phase == Phase::Starting && slot.is_supervised() && !has_been_ready && !is_dismissed {
+        let broker_process = self.broker_process(role)?;
+        let phase = broker_process.phase;
+        let is_dismissed = broker_process.is_dismissed;
+        broker_process.vacate();
+        if phase == Phase::Starting && broker_process.is_supervised() && !has_been_ready && !is_dismissed {
             bail!("{role} died while it was starting ({status})");
         }
         if phase == Phase::Serving && !is_dismissed {
-            let next = if slot.is_supervised() { "restarting it" } else { "waiting for it" };
+            let next = if broker_process.is_supervised() { "restarting it" } else { "waiting for it" };
             log(format_args!("{role} stopped ({status}); {next}"));
             *self.counts.broker_exits.entry(role).or_default() += 1;
             // Each one's receipt must show that it met an outage.
-            for id in Vec::from_iter(self.tenants.keys().cloned()) {
+            for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
                 self.note(&id, outage(role, status.to_owned()));
             }
         }
@@ -175,8 +184,11 @@ impl Control {
         Ok(())
     }
 
-    pub(super) fn slot(&mut self, role: Role) -> Result<&mut Slot> {
-        self.slots.iter_mut().find(|slot| slot.role == role).context("a message came from no broker")
+    pub(super) fn broker_process(&mut self, role: Role) -> Result<&mut BrokerProcess> {
+        self.broker_processes
+            .iter_mut()
+            .find(|broker_process| broker_process.role == role)
+            .context("a message came from no broker")
     }
 }
 

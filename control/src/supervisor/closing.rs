@@ -10,12 +10,12 @@ use outgate_trace::{Entry, Head, Role, SandboxId, sha256_hex};
 use parking_lot::Mutex;
 
 use super::Control;
+use super::managed_sandbox::ManagedSandbox;
 use super::operator::by_operator;
-use super::tenant::Tenant;
+use crate::broker_process::Phase;
 use crate::error::{Conflict, Failure, Incomplete};
-use crate::orders::{Caller, Reply};
-use crate::slot::Phase;
-use crate::{Decider, Detail, Kind, Registry, Watch, log};
+use crate::rpc::{Caller, Reply};
+use crate::{Actor, Database, Detail, Kind, Watch, log};
 
 const BROKER_TIMEOUT: Duration = Duration::from_secs(15);
 const SEAL_RETRY: Duration = Duration::from_secs(5);
@@ -25,14 +25,14 @@ pub(super) struct Closing {
     /// The brokers that have yet to say where their chains end.
     pub(super) waiting: Vec<Role>,
     /// Once they all have: when to stop waiting for scans.
-    pub(super) patience_ends: Option<SystemTime>,
+    pub(super) timeout_ends: Option<SystemTime>,
     callers: Vec<Caller>,
     began: Instant,
 }
 
 impl Closing {
-    fn new(detail: Detail, waiting: Vec<Role>, patience_ends: Option<SystemTime>) -> Self {
-        Self { detail, waiting, patience_ends, callers: Vec::new(), began: Instant::now() }
+    fn new(detail: Detail, waiting: Vec<Role>, timeout_ends: Option<SystemTime>) -> Self {
+        Self { detail, waiting, timeout_ends, callers: Vec::new(), began: Instant::now() }
     }
 }
 
@@ -53,7 +53,7 @@ pub(super) struct Sealing {
 
 impl Control {
     /// The caller is answered once there is a receipt.
-    pub(super) fn close(&mut self, id: &SandboxId, by: &Decider, caller: Caller) -> Result<()> {
+    pub(super) fn close(&mut self, id: &SandboxId, by: &Actor, caller: Caller) -> Result<()> {
         let detail = by_operator(Entry::new("", ""), by).detail.into_map();
         if let Some(sealing) = self.sealing.get_mut(id) {
             sealing.callers.push(caller);
@@ -65,15 +65,15 @@ impl Control {
             return Ok(());
         }
         self.begin_closing(id, detail);
-        if let Some(closing) = self.tenants.get_mut(id).and_then(|tenant| tenant.closing.as_mut()) {
+        if let Some(closing) = self.sandboxes.get_mut(id).and_then(|managed| managed.closing.as_mut()) {
             closing.callers.push(caller);
         }
         Ok(())
     }
 
     fn check_closable(&self, id: &SandboxId) -> Result<()> {
-        match (self.tenants.get(id), self.launch.kind) {
-            (Some(tenant), _) if tenant.closing.is_some() => return Ok(()),
+        match (self.sandboxes.get(id), self.launch.kind) {
+            (Some(managed), _) if managed.closing.is_some() => return Ok(()),
             (None, _) => bail!(Conflict(format!("{id} is not running"))),
             (_, Kind::Run) => {
                 bail!(Conflict(format!(
@@ -89,7 +89,9 @@ impl Control {
     }
 
     pub(super) fn expire_lease(&mut self, id: &SandboxId, now: SystemTime) {
-        let Some(lease) = self.tenants.get_mut(id).and_then(|tenant| tenant.lease.as_mut()) else { return };
+        let Some(lease) = self.sandboxes.get_mut(id).and_then(|managed| managed.lease.as_mut()) else {
+            return;
+        };
         // If this is the end of `control`, the next one finds it expired.
         if lease.expires.take_if(|expires| *expires <= now).is_some() && self.ending.is_none() {
             self.begin_closing(id, Detail::from_iter([("timed_out".to_owned(), true.into())]));
@@ -98,15 +100,17 @@ impl Control {
 
     /// It cuts first, whatever can be written.
     pub(super) fn begin_closing(&mut self, id: &SandboxId, detail: Detail) {
-        let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| tenant.closing.is_none()) else { return };
-        tenant.closing = Some(Closing::new(detail.clone(), Role::BROKERS.into(), None));
+        let Some(managed) = self.sandboxes.get_mut(id).filter(|managed| managed.closing.is_none()) else {
+            return;
+        };
+        managed.closing = Some(Closing::new(detail.clone(), Role::BROKERS.into(), None));
         self.tell_all(ToBroker::Close(id.clone()));
         self.schedule(id);
         let unstored = self.closings.unstored.clone();
         unstored.lock().push((id.clone(), detail));
-        let store = move |registry: &Registry| {
+        let store = move |database: &Database| {
             let closing = unstored.lock().clone();
-            registry.begin_closing(&closing).map(|()| drop(unstored.lock().drain(..closing.len())))
+            database.begin_closing(&closing).map(|()| drop(unstored.lock().drain(..closing.len())))
         };
         let id = id.clone();
         self.store(store, move |_, stored| {
@@ -120,15 +124,21 @@ impl Control {
 
     /// A close waits for each broker to say where its chain ends. Its caller doesn't wait for one that stays away.
     pub(super) fn answer_stalled_closes(&mut self) {
-        for slot in self.slots.iter().filter(|slot| slot.phase != Phase::Serving) {
-            for tenant in self.tenants.values_mut() {
-                let Some(closing) = &mut tenant.closing else { continue };
-                if !closing.waiting.contains(&slot.role) || closing.began.elapsed() <= BROKER_TIMEOUT {
+        for broker_process in
+            self.broker_processes.iter().filter(|broker_process| broker_process.phase != Phase::Serving)
+        {
+            for managed in self.sandboxes.values_mut() {
+                let Some(closing) = &mut managed.closing else { continue };
+                if !closing.waiting.contains(&broker_process.role)
+                    || closing.began.elapsed() <= BROKER_TIMEOUT
+                {
                     continue;
                 }
                 for caller in closing.callers.drain(..) {
-                    let why =
-                        format!("{} is cut off, and will be closed once {} is back", tenant.id, slot.role);
+                    let why = format!(
+                        "{} is cut off, and will be closed once {} is back",
+                        managed.id, broker_process.role
+                    );
                     caller.answer(Err(Failure::Incomplete(why)));
                 }
             }
@@ -137,15 +147,15 @@ impl Control {
 
     pub(super) fn closed_at(&mut self, role: Role, id: &SandboxId, end: Result<Head, String>) {
         let end = end.map(|head| self.advance(role, id, &head));
-        let (patience, Some(tenant)) = (self.review_patience(), self.tenants.get_mut(id)) else { return };
-        tenant.damage =
-            tenant.damage.take().or(end.err().map(|why| format!("{role}: {}", outgate_trace::shorten(why))));
-        let Some(closing) = tenant.closing.as_mut().filter(|closing| closing.waiting.contains(&role)) else {
+        let (timeout, Some(managed)) = (self.review_timeout(), self.sandboxes.get_mut(id)) else { return };
+        managed.damage =
+            managed.damage.take().or(end.err().map(|why| format!("{role}: {}", outgate_trace::shorten(why))));
+        let Some(closing) = managed.closing.as_mut().filter(|closing| closing.waiting.contains(&role)) else {
             return;
         };
         closing.waiting.retain(|waiting| *waiting != role);
         if closing.waiting.is_empty() {
-            closing.patience_ends = Some(SystemTime::now() + patience);
+            closing.timeout_ends = Some(SystemTime::now() + timeout);
             self.last_review(id);
             self.schedule(id);
             self.seal_if_done(id);
@@ -153,9 +163,9 @@ impl Control {
     }
 
     pub(super) fn seal_if_done(&mut self, id: &SandboxId) {
-        let is_done = self.tenants.get(id).is_some_and(|tenant| {
-            let end = tenant.closing.as_ref().and_then(|closing| closing.patience_ends);
-            end.is_some_and(|end| tenant.review.is_idle() || end <= SystemTime::now())
+        let is_done = self.sandboxes.get(id).is_some_and(|managed| {
+            let end = managed.closing.as_ref().and_then(|closing| closing.timeout_ends);
+            end.is_some_and(|end| managed.review.is_idle() || end <= SystemTime::now())
         });
         if is_done {
             self.seal_aside(id);
@@ -174,42 +184,42 @@ impl Control {
                 self.closings.awaiting_flush.push(id.clone());
             }
             // Its timer would otherwise be due again at once.
-            if let Some(closing) = self.tenants.get_mut(id).and_then(|tenant| tenant.closing.as_mut()) {
-                closing.patience_ends = None;
+            if let Some(closing) = self.sandboxes.get_mut(id).and_then(|managed| managed.closing.as_mut()) {
+                closing.timeout_ends = None;
             }
             return self.schedule(id);
         }
         self.record_stop(id);
-        self.switch().remove(id);
-        let Some(mut tenant) = self.tenants.remove(id) else { return };
-        let Some(Closing { detail, callers, .. }) = tenant.closing.take() else { return };
-        let token_sha256 = self.release_resources(&mut tenant);
-        self.sealing.insert(id.clone(), Sealing { callers, checkpoints: tenant.heads.count() });
+        self.kill_switch().remove(id);
+        let Some(mut managed) = self.sandboxes.remove(id) else { return };
+        let Some(Closing { detail, callers, .. }) = managed.closing.take() else { return };
+        let token_sha256 = self.release_resources(&mut managed);
+        self.sealing.insert(id.clone(), Sealing { callers, checkpoints: managed.heads.count() });
         let state = self.launch.state.clone();
         let retention = self.current.policy().trace_retention;
         let seal = move || {
             if let Some(digest) = token_sha256 {
                 _ = std::fs::remove_dir_all(state.client_files_for(&digest));
             }
-            _ = std::fs::remove_dir_all(state.artifacts().parts(&tenant.id));
+            _ = std::fs::remove_dir_all(state.artifacts().parts(&managed.id));
             let last =
-                Entry { detail: detail.clone().into(), ..Entry::new("sandbox.close", tenant.id.as_str()) };
-            let sealed = tenant.seal(&state.evidence(), last, retention);
-            (tenant, detail, sealed)
+                Entry { detail: detail.clone().into(), ..Entry::new("sandbox.close", managed.id.as_str()) };
+            let sealed = managed.seal(&state.evidence(), last, retention);
+            (managed, detail, sealed)
         };
-        self.in_background(&self.sealers, seal, |control, (tenant, detail, sealed)| {
-            control.sealed(tenant, detail, sealed);
+        self.in_background(&self.sealers, seal, |control, (managed, detail, sealed)| {
+            control.sealed(managed, detail, sealed);
         });
     }
 
     /// Returns the digest of its token.
-    fn release_resources(&mut self, tenant: &mut Tenant) -> Option<String> {
-        if let Some(time) = tenant.timer.take() {
-            self.timers.remove(&(time, tenant.id.clone()));
+    fn release_resources(&mut self, managed: &mut ManagedSandbox) -> Option<String> {
+        if let Some(time) = managed.timer.take() {
+            self.timers.remove(&(time, managed.id.clone()));
         }
-        let known_by = tenant.lease.take()?.particulars;
+        let known_by = managed.lease.take()?.open_options;
         for address in &known_by.addresses {
-            if self.by_address.get(address) == Some(&tenant.id) {
+            if self.by_address.get(address) == Some(&managed.id) {
                 self.by_address.remove(address);
             }
         }
@@ -222,11 +232,11 @@ impl Control {
         known_by.token_sha256
     }
 
-    fn sealed(&mut self, tenant: Tenant, detail: Detail, sealed: Result<()>) {
-        let id = tenant.id.clone();
-        if sealed.is_ok() || tenant.is_unsealable() {
+    fn sealed(&mut self, managed: ManagedSandbox, detail: Detail, sealed: Result<()>) {
+        let id = managed.id.clone();
+        if sealed.is_ok() || managed.is_unsealable() {
             self.counts.closed += 1;
-            self.shipper.finish(&id, tenant.heads.head(Role::Control).seq);
+            self.shipper.finish(&id, managed.heads.head(Role::Control).seq);
             return self.read_lockfiles_at_end(id, sealed);
         }
         // It stays on record as closing, so the next `control` tries again.
@@ -234,7 +244,7 @@ impl Control {
             return self.answer_closers(&id, sealed);
         }
         let closing = Some(Closing::new(detail, Vec::new(), Some(SystemTime::now() + SEAL_RETRY)));
-        self.tenants.insert(id.clone(), Tenant { closing, ..tenant });
+        self.sandboxes.insert(id.clone(), ManagedSandbox { closing, ..managed });
         self.schedule(&id);
         self.answer_closers(
             &id,
@@ -246,11 +256,11 @@ impl Control {
     fn read_lockfiles_at_end(&mut self, id: SandboxId, sealed: Result<()>) {
         let watched = id.clone();
         self.with_database(
-            move |registry| registry.watches_of(&watched).unwrap_or_default(),
+            move |database| database.watches_of(&watched).unwrap_or_default(),
             move |control, watches| {
                 let digest = |Watch { path, .. }| {
                     let contents = outgate_pkg_broker::read_lockfile(&path);
-                    (path, contents.map_or(Registry::UNREADABLE.to_owned(), |bytes| sha256_hex(&bytes)))
+                    (path, contents.map_or(Database::UNREADABLE.to_owned(), |bytes| sha256_hex(&bytes)))
                 };
                 let read = move || Vec::from_iter(watches.into_iter().map(digest));
                 control.in_background(&control.sealers, read, move |control, lockfiles| {
@@ -265,11 +275,11 @@ impl Control {
         let retention = self.current.policy().trace_retention;
         let ended = id.clone();
         let is_sealed = sealed.is_ok();
-        let store = move |registry: &Registry| {
+        let store = move |database: &Database| {
             for (path, now) in &lockfiles {
-                registry.settle(ended.as_str(), path, Some(now))?;
+                database.settle(ended.as_str(), path, Some(now))?;
             }
-            registry.end(&ended, is_sealed, retention)
+            database.end(&ended, is_sealed, retention)
         };
         self.store(store, move |control, stored| {
             control.answer_closers(&id, sealed.and(stored.context(Incomplete::unstored("it is closed"))));

@@ -1,4 +1,4 @@
-//! The end of `control`: open streams get their grace, the last uploads are scanned, and every trace is sealed.
+//! Shuts `control` down: open streams get their grace, the last uploads are scanned, and every trace is sealed.
 
 use std::time::{Duration, Instant};
 
@@ -7,17 +7,17 @@ use outgate_brokers::link::ToBroker;
 use outgate_trace::{Entry, Role, is_loss};
 
 use super::Control;
-use super::tenant::Tenant;
+use super::managed_sandbox::ManagedSandbox;
+use crate::broker_process::Phase;
 use crate::error::{Conflict, Failure};
-use crate::orders::{Caller, Reply};
-use crate::slot::Phase;
+use crate::rpc::{Caller, Reply};
 use crate::{Detail, Kind, log};
 
 /// How long the brokers get to report their last heads, once any grace is over.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
 const APPLIANCE_GRACE: Duration = Duration::from_secs(10);
 /// How long `up` goes on scanning once it is told to stop. Kubernetes kills it after 30 seconds.
-pub(super) const PATIENCE_OF_UP: Duration = Duration::from_secs(15);
+pub(super) const TIMEOUT_OF_UP: Duration = Duration::from_secs(15);
 const QUIET_WAIT: Duration = Duration::from_secs(3);
 /// For the collector and the webhook.
 const LAST_CALL: Duration = Duration::from_secs(3);
@@ -60,12 +60,12 @@ impl Control {
     }
 
     pub(super) fn have_brokers_ended(&self) -> bool {
-        self.slots.iter().all(|slot| slot.phase == Phase::Closed)
+        self.broker_processes.iter().all(|broker_process| broker_process.phase == Phase::Closed)
     }
 
     /// Returns whether it is time to finish.
     pub(super) fn go_on_ending(&mut self) -> Result<bool> {
-        let (now, patience) = (Instant::now(), self.review_patience());
+        let (now, timeout) = (Instant::now(), self.review_timeout());
         let have_brokers_ended = self.have_brokers_ended();
         let Some(ending) = &mut self.ending else { return Ok(false) };
         if !have_brokers_ended {
@@ -78,11 +78,15 @@ impl Control {
             if now > ending.grace_ends + CLOSE_TIMEOUT {
                 bail!("a broker did not answer in {CLOSE_TIMEOUT:?}, so the trace is not sealed");
             }
-            for slot in self.slots.iter_mut().filter(|slot| slot.phase == Phase::Serving && !slot.is_ending) {
-                let mut closing = self.tenants.values().filter_map(|tenant| tenant.closing.as_ref());
-                if !closing.any(|closing| closing.waiting.contains(&slot.role)) {
-                    slot.is_ending = true;
-                    slot.send(ToBroker::End {
+            for broker_process in self
+                .broker_processes
+                .iter_mut()
+                .filter(|broker_process| broker_process.phase == Phase::Serving && !broker_process.is_ending)
+            {
+                let mut closing = self.sandboxes.values().filter_map(|managed| managed.closing.as_ref());
+                if !closing.any(|closing| closing.waiting.contains(&broker_process.role)) {
+                    broker_process.is_ending = true;
+                    broker_process.send(ToBroker::End {
                         grace: ending.grace_ends.saturating_duration_since(now),
                         is_pause,
                     });
@@ -92,26 +96,26 @@ impl Control {
         }
         let Some(since) = ending.scanning_since else {
             ending.scanning_since = Some(now);
-            Vec::from_iter(self.tenants.keys().cloned()).iter().for_each(|id| self.last_review(id));
+            Vec::from_iter(self.sandboxes.keys().cloned()).iter().for_each(|id| self.last_review(id));
             return self.go_on_ending();
         };
-        let patience =
-            if self.launch.kind.is_inside() || ending.closer.is_some() { patience } else { PATIENCE_OF_UP };
-        if self.tenants.values().any(|tenant| !tenant.review.is_idle()) {
+        let timeout =
+            if self.launch.kind.is_inside() || ending.closer.is_some() { timeout } else { TIMEOUT_OF_UP };
+        if self.sandboxes.values().any(|managed| !managed.review.is_idle()) {
             if now - since > QUIET_WAIT && !std::mem::replace(&mut ending.has_said_so, true) {
                 log(format_args!("the brokers have ended; still scanning or releasing uploads"));
             }
-            if now - since < patience {
+            if now - since < timeout {
                 return Ok(false);
             }
         }
-        let closing = self.tenants.values().filter(|tenant| tenant.closing.is_some());
-        Vec::from_iter(closing.map(|tenant| tenant.id.clone())).iter().for_each(|id| self.seal_aside(id));
+        let closing = self.sandboxes.values().filter(|managed| managed.closing.is_some());
+        Vec::from_iter(closing.map(|managed| managed.id.clone())).iter().for_each(|id| self.seal_aside(id));
         Ok(self.sealing.is_empty() && self.database.is_idle() && !self.signing.is_flushing())
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
-        if self.tenants.values().any(|tenant| !tenant.review.is_idle()) {
+        if self.sandboxes.values().any(|managed| !managed.review.is_idle()) {
             log(format_args!(
                 "some uploads stay unscanned or unreleased; `outgate artifacts list` scans them"
             ));
@@ -120,12 +124,12 @@ impl Control {
         while !self.stopper.files.is_idle() {
             std::thread::sleep(Duration::from_millis(1));
         }
-        for id in Vec::from_iter(self.tenants.keys().cloned()) {
+        for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
             self.record_stop(&id);
             _ = std::fs::remove_dir_all(self.launch.state.artifacts().parts(&id));
         }
         let (id, evidence) = (self.launch.sandbox.clone(), self.launch.state.evidence());
-        let (ending, own) = (self.ending.take(), self.tenants.remove(&id));
+        let (ending, own) = (self.ending.take(), self.sandboxes.remove(&id));
         let (Ending { detail, closer, .. }, mut own) =
             ending.zip(own).context("control had not begun to end")?;
         let paused = self.pause_leases();
@@ -155,36 +159,38 @@ impl Control {
         let evidence = self.launch.state.evidence();
         let flusher = &self.signing.flusher;
         let mut failure = None;
-        let mut succeeded = |tenant: &Tenant, result: std::io::Result<()>| {
+        let mut succeeded = |managed: &ManagedSandbox, result: std::io::Result<()>| {
             let Err(error) = result else { return true };
-            log(format_args!("{} is not sealed: {error}", tenant.id));
+            log(format_args!("{} is not sealed: {error}", managed.id));
             if !is_loss(&error) {
                 failure = Some(error);
             }
             false
         };
-        let mut paused: Vec<_> = self.tenants.values_mut().filter(|tenant| !tenant.is_unflushable).collect();
-        paused.retain_mut(|tenant| {
-            let entry = Entry::new("sandbox.pause", tenant.id.as_str());
-            let recorded = tenant.check_files(&evidence).and_then(|()| tenant.record(entry));
-            succeeded(tenant, recorded)
+        let mut paused: Vec<_> =
+            self.sandboxes.values_mut().filter(|managed| !managed.is_unflushable).collect();
+        paused.retain_mut(|managed| {
+            let entry = Entry::new("sandbox.pause", managed.id.as_str());
+            let recorded = managed.check_files(&evidence).and_then(|()| managed.record(entry));
+            succeeded(managed, recorded)
         });
-        let mut flushed =
-            flusher.flush(&Vec::from_iter(paused.iter().map(|tenant| tenant.chain.unflushed()))).into_iter();
-        paused.retain_mut(|tenant| {
+        let mut flushed = flusher
+            .flush(&Vec::from_iter(paused.iter().map(|managed| managed.chain.unflushed())))
+            .into_iter();
+        paused.retain_mut(|managed| {
             let signed = flushed.next().transpose().and_then(|_| {
-                tenant.heads.advance(Role::Control, tenant.chain.head());
-                self.shipper.finish(&tenant.id, tenant.chain.head().seq);
-                if tenant.is_unsealable() { tenant.heads.sign() } else { tenant.heads.seal(None) }
+                managed.heads.advance(Role::Control, managed.chain.head());
+                self.shipper.finish(&managed.id, managed.chain.head().seq);
+                if managed.is_unsealable() { managed.heads.sign() } else { managed.heads.seal(None) }
             });
-            succeeded(tenant, signed)
+            succeeded(managed, signed)
         });
-        let flushed = flusher.flush(&Vec::from_iter(paused.iter().map(|tenant| tenant.heads.unflushed())));
-        let registry = self.database.blocking();
-        registry.together(|| {
-            for (tenant, flushed) in paused.iter().zip(flushed) {
-                if succeeded(tenant, flushed) && tenant.heads.is_sealed() {
-                    registry.mark_sealed(&tenant.id)?;
+        let flushed = flusher.flush(&Vec::from_iter(paused.iter().map(|managed| managed.heads.unflushed())));
+        let database = self.database.blocking();
+        database.together(|| {
+            for (managed, flushed) in paused.iter().zip(flushed) {
+                if succeeded(managed, flushed) && managed.heads.is_sealed() {
+                    database.mark_sealed(&managed.id)?;
                 }
             }
             Ok(())
@@ -193,10 +199,10 @@ impl Control {
     }
 
     pub(super) fn abandon(mut self, error: anyhow::Error) -> Result<()> {
-        self.slots.clear();
+        self.broker_processes.clear();
         let detail = self.ending.take().map(|ending| ending.detail).unwrap_or_default();
         let last = Entry { detail: detail.into(), ..Entry::new("", &self.launch.subject) };
-        if let Some(own) = self.tenants.get_mut(&self.launch.sandbox) {
+        if let Some(own) = self.sandboxes.get_mut(&self.launch.sandbox) {
             own.abort(last, &error);
         }
         Err(error)

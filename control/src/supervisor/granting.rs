@@ -1,4 +1,4 @@
-//! Questions from the brokers, and the operators' answers on their way back.
+//! Passes the brokers' approval requests to operators, and the operators' decisions back.
 
 use std::time::SystemTime;
 
@@ -12,10 +12,10 @@ use super::Control;
 use super::late_answers::signed_answers;
 use super::operator::{answer, by_operator, value};
 use crate::artifacts::RELEASE_EVENT;
+use crate::database::now;
 use crate::error::Incomplete;
-use crate::orders::Caller;
-use crate::registry::now;
-use crate::{Approval, ApprovalStatus, Decider, Registry, Ruling, log};
+use crate::rpc::Caller;
+use crate::{Actor, Approval, ApprovalDecision, ApprovalStatus, Database, log};
 
 pub(super) const APPROVE_EVENT: &str = "grant.approve";
 pub(super) const DENY_EVENT: &str = "grant.deny";
@@ -49,25 +49,25 @@ struct Ruled {
     stored: Result<()>,
 }
 
-/// Reads the question and stores its answer. The order is accepted once the database is ready to take that.
-fn store_ruling(
-    registry: &Registry,
+/// Reads the question and stores its answer. The request is accepted once the database is ready to take that.
+fn store_approval_decision(
+    database: &Database,
     id: &str,
-    ruling: Ruling,
-    by: &Decider,
+    approval_decision: ApprovalDecision,
+    by: &Actor,
     caller: &Caller,
 ) -> Result<Ruled> {
     let mut accepted = None;
-    let stored = registry.durably(|| {
-        registry.together(|| {
-            let before = registry.approval(id)?;
-            let after = before.ruled(ruling, by)?;
+    let stored = database.durably(|| {
+        database.together(|| {
+            let before = database.approval(id)?;
+            let after = before.ruled(approval_decision, by)?;
             caller.accept()?;
             let (before, after) = accepted.insert((before, after));
-            registry.store_approval(after)?;
+            database.store_approval(after)?;
             // To approve what was refused makes a new grant, which takes the refusal's place.
             if before.id != after.id {
-                registry.store_approval(&Approval { expires: now(), ..before.clone() })?;
+                database.store_approval(&Approval { expires: now(), ..before.clone() })?;
             }
             Ok(())
         })
@@ -80,8 +80,8 @@ fn store_ruling(
 
 impl Control {
     pub(super) fn asked(&mut self, id: &SandboxId, question: Question) {
-        let Some(tenant) = self.tenants.get(id) else { return };
-        let step = tenant.chain.step().map(str::to_owned);
+        let Some(managed) = self.sandboxes.get(id) else { return };
+        let step = managed.chain.step().map(str::to_owned);
         let policy = self.current.policy();
         let asker = id.clone();
         let id = id.clone();
@@ -89,7 +89,7 @@ impl Control {
         question.hold.target = shorten(question.hold.target);
         question.rule = shorten(question.rule);
         self.with_database(
-            move |registry| registry.file_question(&asker, question, step, &policy),
+            move |database| database.file_question(&asker, question, step, &policy),
             move |control, filed| match filed {
                 Ok(Some(approval)) => {
                     let asked = entry(REQUEST_EVENT, &approval).with("facts", approval.recorded_facts());
@@ -104,10 +104,16 @@ impl Control {
         );
     }
 
-    pub(super) fn rule_on(&mut self, id: String, ruling: Ruling, by: Decider, caller: Caller) {
+    pub(super) fn rule_on(
+        &mut self,
+        id: String,
+        approval_decision: ApprovalDecision,
+        by: Actor,
+        caller: Caller,
+    ) {
         let accepting = caller.clone();
         self.with_database(
-            move |registry| store_ruling(registry, &id, ruling, &by, &accepting),
+            move |database| store_approval_decision(database, &id, approval_decision, &by, &accepting),
             move |control, ruled| match ruled {
                 Ok(Ruled { before, after, stored }) if after.status == ApprovalStatus::Approved => {
                     match stored.context(NOT_MADE) {
@@ -139,7 +145,7 @@ impl Control {
         self.settle(event, &answered);
         let row = answered.clone();
         self.store(
-            move |registry| registry.durably(|| registry.store_approval(&row)),
+            move |database| database.durably(|| database.store_approval(&row)),
             move |control, stored| {
                 let stored = stored.context(Incomplete::unstored("that holds"));
                 control.confirm_withdrawal(value(stored.map(|()| answered)), caller);
@@ -150,7 +156,7 @@ impl Control {
     pub(super) fn note_answers_later(&mut self, id: SandboxId, caller: Caller) -> Result<()> {
         self.running(&id)?;
         self.with_database(
-            move |registry| signed_answers(registry, &id),
+            move |database| signed_answers(database, &id),
             move |control, all| {
                 answer(Some(&caller), all.map(|all| control.note_answers(&all)).map(|()| Value::Null))
             },
@@ -176,10 +182,10 @@ impl Control {
     /// Records an answer after which there can be no other, unless the trace has it.
     fn settle(&mut self, event: &'static str, answered: &Approval) {
         let sandbox = &answered.sandbox;
-        if self.tenants.get(sandbox).is_none_or(|tenant| tenant.history.settled.contains(&answered.id)) {
+        if self.sandboxes.get(sandbox).is_none_or(|managed| managed.history.settled.contains(&answered.id)) {
             return;
         }
-        let by = answered.decider();
+        let by = answered.actor();
         self.note(
             sandbox,
             by_operator(entry(event, answered), &by).with("decided", answered.decided.clone()),
@@ -196,15 +202,15 @@ impl Control {
     }
 
     pub(super) fn break_glass(&mut self, mut glass: Approval, caller: Caller) -> Result<()> {
-        let tenant = self.running(&glass.sandbox)?;
-        glass.step = tenant.chain.step().map(str::to_owned);
-        if tenant.history.granted.contains_key(&glass.id) {
+        let managed = self.running(&glass.sandbox)?;
+        glass.step = managed.chain.step().map(str::to_owned);
+        if managed.history.granted.contains_key(&glass.id) {
             return caller.accept().map(|()| self.confirm(value(Ok(glass)), caller));
         }
         let accepting = caller.clone();
-        let store = move |registry: &Registry| {
-            let change = || accepting.accept().and_then(|()| registry.store_approval(&glass));
-            registry.durably(|| registry.together(change)).context(NOT_MADE).map(|()| glass)
+        let store = move |database: &Database| {
+            let change = || accepting.accept().and_then(|()| database.store_approval(&glass));
+            database.durably(|| database.together(change)).context(NOT_MADE).map(|()| glass)
         };
         self.with_database(store, |control, stored| match stored {
             Ok(glass) => control.grant(GLASS_EVENT, glass, None, caller),
@@ -215,7 +221,7 @@ impl Control {
 
     /// Records a grant that has been stored, and puts it in force. If that fails, its row is as `before` again.
     fn grant(&mut self, event: &'static str, grant: Approval, before: Option<Approval>, caller: Caller) {
-        let by = grant.decider();
+        let by = grant.actor();
         let recorded = self.running(&grant.sandbox).map(drop).and_then(|()| {
             self.record(&grant.sandbox, by_operator(entry(event, &grant), &by)).context(NOT_MADE)
         });
@@ -235,15 +241,15 @@ impl Control {
 
     /// A restart drops an answer that the trace lacks, so it never holds even if this fails.
     fn undo_answer(&mut self, id: String, before: Option<Approval>, error: anyhow::Error, caller: Caller) {
-        let undo = move |registry: &Registry| {
-            registry.forget_approval(&id)?;
-            before.iter().try_for_each(|before| registry.store_approval(before))
+        let undo = move |database: &Database| {
+            database.forget_approval(&id)?;
+            before.iter().try_for_each(|before| database.store_approval(before))
         };
         self.store(undo, move |_, _| answer(Some(&caller), Err(error)));
     }
 
     fn put_in_force(&mut self, approval: &Approval, replaced: Option<&Approval>) {
-        self.switch().change_grants(&approval.sandbox, |grants| {
+        self.kill_switch().change_grants(&approval.sandbox, |grants| {
             grants.retain(|grant| {
                 grant.id != approval.id && replaced.is_none_or(|replaced| replaced.id != grant.id)
             });
@@ -254,11 +260,11 @@ impl Control {
 
     /// The brokers end an expired grant's streams by their own clocks. This records it.
     pub(super) fn expire_grants(&mut self, id: &SandboxId, now: SystemTime) {
-        if self.switch().grants(id).iter().all(|grant| grant.expires > now) {
+        if self.kill_switch().grants(id).iter().all(|grant| grant.expires > now) {
             return;
         }
         let expired = self
-            .switch()
+            .kill_switch()
             .change_grants(id, |grants| Vec::from_iter(grants.extract_if(.., |grant| grant.expires <= now)));
         for grant in expired.into_iter().filter(|grant| matches!(grant.answer, Answer::Approved(_))) {
             let entry = Entry::new(EXPIRE_EVENT, grant.hold.target).reason(grant.hold.kind.name());
@@ -267,7 +273,7 @@ impl Control {
     }
 
     fn announce(&self, event: &'static str, approval: &Approval) {
-        let labels = self.tenants.get(&approval.sandbox).map(|tenant| &tenant.labels);
+        let labels = self.sandboxes.get(&approval.sandbox).map(|managed| &managed.labels);
         self.webhook
             .announce(&json!({ "type": event, "timestamp": now(), "data": approval, "labels": labels }));
     }

@@ -1,4 +1,4 @@
-//! What `control`'s own chain says of a sandbox. A restart goes by this, and not by the database's rows.
+//! Rebuilds a sandbox's state from `control`'s own chain. A restart goes by this, and not by the database's rows.
 
 use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
@@ -10,9 +10,9 @@ use super::granting::{APPROVE_EVENT, DENY_EVENT, REVOKE_EVENT};
 use super::stopping::{STOP_EVENT, UNSTOP_EVENT};
 use crate::approvals::GrantTerms;
 use crate::artifacts::SCAN_EVENT;
-use crate::registry::time_of;
+use crate::database::time_of;
 use crate::verification::has_signed_decisions;
-use crate::{ApprovalStatus, Decider};
+use crate::{Actor, ApprovalStatus};
 
 #[derive(Default)]
 pub(super) struct History {
@@ -31,7 +31,7 @@ pub(super) struct History {
     /// The grants that have been made and not revoked, by ID.
     pub(super) granted: HashMap<String, GrantTerms>,
     /// The denials and revocations, and whose they were.
-    pub(super) withdrawn: HashMap<String, (ApprovalStatus, Decider)>,
+    pub(super) withdrawn: HashMap<String, (ApprovalStatus, Actor)>,
     /// The grants whose last answer is in the trace.
     pub(super) settled: HashSet<String>,
 }
@@ -61,7 +61,7 @@ impl History {
                 let status =
                     if event.event == DENY_EVENT { ApprovalStatus::Denied } else { ApprovalStatus::Revoked };
                 let operator = event.text("operator").unwrap_or_default().to_owned();
-                let by = Decider { operator, note: event.text("note").map(str::to_owned) };
+                let by = Actor { operator, note: event.text("note").map(str::to_owned) };
                 self.granted.remove(&grant);
                 self.withdrawn.insert(grant.clone(), (status, by));
                 self.settled.insert(grant);

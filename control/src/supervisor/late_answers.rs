@@ -5,11 +5,11 @@ use outgate_policy::HoldKind;
 use outgate_trace::SandboxId;
 
 use super::history::History;
-use crate::{Approval, ApprovalStatus, Decider, DecisionLog, Registry, SignedDecision};
+use crate::{Actor, Approval, ApprovalStatus, Database, DecisionLog, SignedDecision};
 
 /// Those in the sandbox's signed decisions, the oldest first.
-pub(super) fn signed_answers(registry: &Registry, id: &SandboxId) -> Result<Vec<Approval>> {
-    let decisions = DecisionLog::open(registry, id)?.read_whole(registry)?;
+pub(super) fn signed_answers(database: &Database, id: &SandboxId) -> Result<Vec<Approval>> {
+    let decisions = DecisionLog::open(database, id)?.read_whole(database)?;
     let answer = |what| match what {
         SignedDecision::Answer { approval } => Some(*approval),
         _ => None,
@@ -20,7 +20,7 @@ pub(super) fn signed_answers(registry: &Registry, id: &SandboxId) -> Result<Vec<
 /// Makes a row say what the signatures do. Returns whether it then has an answer that the trace should get.
 pub(super) fn reconcile(row: &mut Approval, history: &History, signed: &[Approval]) -> bool {
     let late =
-        signed.iter().rfind(|answer| answer.id == row.id).map(|answer| (answer.status, answer.decider()));
+        signed.iter().rfind(|answer| answer.id == row.id).map(|answer| (answer.status, answer.actor()));
     let is_upheld = history.granted.get(&row.id).is_some_and(|terms| terms.are_those_of(row));
     let (status, by) = match history.withdrawn.get(&row.id).cloned().or(late) {
         Some(answer) => answer,
@@ -34,7 +34,7 @@ pub(super) fn reconcile(row: &mut Approval, history: &History, signed: &[Approva
         None => {
             let status = if row.is_grant() { ApprovalStatus::Revoked } else { row.status };
             let note = Some("no signature upholds the answer that control.db had".to_owned());
-            (status, Decider { operator: "outgate".to_owned(), note })
+            (status, Actor { operator: "outgate".to_owned(), note })
         }
     };
     row.status = status;

@@ -1,4 +1,4 @@
-//! No record, no traffic: a sandbox is refused once its evidence, or the state around that, is lost.
+//! Detects that a sandbox's evidence, or the state around that, is lost, and then refuses its traffic.
 
 use std::io;
 use std::path::PathBuf;
@@ -47,7 +47,7 @@ pub(super) fn lost_entry(why: String) -> Entry {
 impl Control {
     pub(super) fn lose_evidence(&mut self, id: &SandboxId, why: String) {
         let why = shorten(why);
-        if self.tenants.get(id).is_some_and(|tenant| tenant.history.loss.is_none()) {
+        if self.sandboxes.get(id).is_some_and(|managed| managed.history.loss.is_none()) {
             self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));
             log(format_args!("{id} is refused from now on, since its evidence is lost: {why}"));
             self.note(id, lost_entry(why));
@@ -73,10 +73,10 @@ impl Control {
     }
 
     pub(super) fn check_files(&mut self, id: &SandboxId) {
-        let Some(tenant) = self.tenants.get(id).filter(|tenant| tenant.history.loss.is_none()) else {
+        let Some(managed) = self.sandboxes.get(id).filter(|managed| managed.history.loss.is_none()) else {
             return;
         };
-        if let Err(error) = tenant.check_files(&self.launch.state.evidence()) {
+        if let Err(error) = managed.check_files(&self.launch.state.evidence()) {
             self.heed_error(id, &error);
         }
     }
@@ -92,7 +92,7 @@ impl Control {
     pub(super) fn watch_state(&mut self) {
         let unchecked = &mut self.state_watch.unchecked;
         if unchecked.is_empty() {
-            unchecked.extend(self.tenants.keys().cloned());
+            unchecked.extend(self.sandboxes.keys().cloned());
         }
         for id in unchecked.split_off(unchecked.len().saturating_sub(CHECKS_PER_TICK)) {
             self.check_files(&id);
@@ -119,7 +119,7 @@ impl Control {
     fn lose_state(&mut self, why: String) {
         log(format_args!("every sandbox here is refused until Outgate is started again: {why}"));
         self.state_watch.loss = Some(why.clone());
-        for id in Vec::from_iter(self.tenants.keys().cloned()) {
+        for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
             self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));
             self.note(&id, broker_failure(Entry::new("state.lost", "").reason("trace-failed"), why.clone()));
         }

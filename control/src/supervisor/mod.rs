@@ -4,14 +4,17 @@
 mod background;
 mod brokers;
 mod closing;
-mod database;
+mod database_worker;
 mod ending;
 mod granting;
 mod history;
 mod late_answers;
+mod liveness_checks;
 mod loss;
+mod managed_sandbox;
 mod opening;
 mod operator;
+mod recovery;
 mod reviewing;
 mod rules;
 mod sealing;
@@ -19,9 +22,6 @@ mod signing;
 mod start;
 mod status;
 mod stopping;
-mod taking_up;
-mod tenant;
-mod tethers;
 mod watchdog;
 
 use std::collections::{BTreeSet, HashMap};
@@ -33,7 +33,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use outgate_brokers::link::{FromBroker, Question};
-use outgate_brokers::{Crew, Identity};
+use outgate_brokers::{Identity, ThreadPool};
 use outgate_trace::{Entry, Role, SandboxId, SigningKey};
 
 use self::background::{Continuation, DatabaseThread};
@@ -41,6 +41,7 @@ use self::closing::{Closings, Sealing};
 use self::ending::Ending;
 pub(crate) use self::granting::GRANT_EVENTS;
 use self::loss::StateWatch;
+use self::managed_sandbox::ManagedSandbox;
 use self::opening::Reservation;
 use self::operator::Pending;
 use self::reviewing::Reviewers;
@@ -50,14 +51,13 @@ pub use self::start::{run_alone, run_for_launcher};
 pub(crate) use self::status::Status;
 pub(crate) use self::stopping::STOP_EVENT;
 use self::stopping::Stopper;
-use self::tenant::Tenant;
 use self::watchdog::Watchdog;
+use crate::broker_process::{BrokerProcess, Phase};
 use crate::credentials::{CHECK_INTERVAL, Rotation};
 use crate::launch::ToControl;
-use crate::orders::{self, Caller, Order};
-use crate::slot::{Phase, Slot};
+use crate::rpc::{self, Caller, ControlRequest};
 use crate::telemetry::{Shipper, Webhook};
-use crate::{Instance, Launch, Ready, Registry, keys, log};
+use crate::{Database, Instance, Launch, Ready, keys, log};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A quarter of a broker's certificate's life.
@@ -68,12 +68,12 @@ const SEALERS: usize = 16;
 /// How many stops wait for their brokers at once. The cuts themselves have all been sent.
 const WAITERS: usize = 16;
 
-pub(crate) enum Notice {
+pub(crate) enum LoopEvent {
     Broker(Role, FromBroker),
     /// With how the broker ended.
     Lost(Role, String),
     Launcher(ToControl),
-    Operator(Order, Vec<OwnedFd>, Caller),
+    Operator(ControlRequest, Vec<OwnedFd>, Caller),
     Reviewed(SandboxId, Entry),
     ReleaseHeld(SandboxId, Question),
     /// Work on another thread has ended.
@@ -81,7 +81,7 @@ pub(crate) enum Notice {
 }
 
 struct Control {
-    /// With the edition that is in force.
+    /// With the configuration that is in force.
     launch: Launch,
     current: Current,
     rotation: Rotation,
@@ -91,7 +91,7 @@ struct Control {
     stopper: Stopper,
     state_watch: StateWatch,
     /// The launch's own among them.
-    tenants: HashMap<SandboxId, Tenant>,
+    sandboxes: HashMap<SandboxId, ManagedSandbox>,
     by_address: HashMap<IpAddr, SandboxId>,
     /// Pins files by digest, with how many sandboxes have each.
     pins: HashMap<String, (String, usize)>,
@@ -101,15 +101,15 @@ struct Control {
     reserved: HashMap<SandboxId, Reservation>,
     closings: Closings,
     sealing: HashMap<SandboxId, Sealing>,
-    slots: Vec<Slot>,
-    notices: Sender<Notice>,
+    broker_processes: Vec<BrokerProcess>,
+    loop_events: Sender<LoopEvent>,
     signing: Signing,
-    sealers: Crew,
+    sealers: ThreadPool,
     reviewers: Reviewers,
-    waiters: Crew,
+    waiters: ThreadPool,
     /// For short work on files.
-    chores: Crew,
-    sweeper: Crew,
+    chores: ThreadPool,
+    sweeper: ThreadPool,
     shipper: Shipper,
     webhook: Webhook,
     counts: Status,
@@ -126,25 +126,27 @@ impl Control {
     fn open(
         launch: Launch,
         sockets: Option<Vec<OwnedFd>>,
-        witnesses: Vec<OwnedFd>,
-        notices: Sender<Notice>,
+        process_lookups: Vec<OwnedFd>,
+        loop_events: Sender<LoopEvent>,
     ) -> Result<Self> {
         outgate_fence::raise_open_file_limit();
-        let (in_force, rotation) = InForce::of(&launch.edition)?;
+        let (in_force, rotation) = InForce::of(&launch.config)?;
         let key = Arc::new(keys::signing_key(&launch.state, launch.signing_key.as_deref())?);
         // Before the sandbox is on record or its stop is read, so that no `stop` falls in between.
-        let listener = Instance::bind(&launch.state, &launch.instance, orders::CONTROL)?;
-        let database = DatabaseThread::new(Registry::open(&launch.state)?);
+        let listener = Instance::bind(&launch.state, &launch.instance, rpc::CONTROL)?;
+        let database = DatabaseThread::new(Database::open(&launch.state)?);
         rotation.await_first_readings();
 
-        let (mut shares, mut witnesses) =
-            (sockets.map(|all| launch.edition.share_out(all)), witnesses.into_iter());
+        let (mut shares, mut process_lookups) =
+            (sockets.map(|all| launch.config.share_out(all)), process_lookups.into_iter());
         let mut shares = shares.iter_mut().flat_map(|shares| shares.each_mut()).map(std::mem::take);
         let current = Current::new(in_force);
         let mut control = Self {
-            slots: Role::BROKERS.map(|role| Slot::new(role, shares.next(), witnesses.next())).into(),
+            broker_processes: Role::BROKERS
+                .map(|role| BrokerProcess::new(role, shares.next(), process_lookups.next()))
+                .into(),
             database,
-            stopper: Stopper::new(&launch.state, notices.clone()),
+            stopper: Stopper::new(&launch.state, loop_events.clone()),
             state_watch: StateWatch::new(&launch)?,
             signing: Signing::new(&launch.state.evidence())?,
             authority: keys::authority(&launch)?,
@@ -154,19 +156,19 @@ impl Control {
             current,
             rotation,
             key,
-            tenants: HashMap::new(),
+            sandboxes: HashMap::new(),
             by_address: HashMap::new(),
             pins: HashMap::new(),
             timers: BTreeSet::new(),
             sealing: HashMap::new(),
-            notices,
+            loop_events,
             reserved: HashMap::new(),
             closings: Closings::default(),
-            sealers: Crew::new(SEALERS),
+            sealers: ThreadPool::new(SEALERS),
             reviewers: Reviewers::default(),
-            waiters: Crew::new(WAITERS),
-            chores: Crew::new(1),
-            sweeper: Crew::new(1),
+            waiters: ThreadPool::new(WAITERS),
+            chores: ThreadPool::new(1),
+            sweeper: ThreadPool::new(1),
             counts: Status::default(),
             stops_seen: None,
             has_been_ready: false,
@@ -179,7 +181,7 @@ impl Control {
         Ok(control)
     }
 
-    fn run(mut self, inbox: &Receiver<Notice>, on_ready: impl Fn(Ready)) -> Result<()> {
+    fn run(mut self, inbox: &Receiver<LoopEvent>, on_ready: impl Fn(Ready)) -> Result<()> {
         let (mut next_tick, mut next_reading, mut next_sweep) =
             (Instant::now(), Instant::now(), Instant::now());
         let mut last_renewal = SystemTime::now();
@@ -209,7 +211,7 @@ impl Control {
                 self.renew_certificates()?;
             }
             self.heed_timers();
-            self.fill_slots()?;
+            self.fill_broker_processes()?;
             match self.go_on_ending() {
                 Ok(false) => {}
                 Ok(true) => {
@@ -220,10 +222,11 @@ impl Control {
                 Err(error) => return self.abandon(error),
             }
 
-            let retries = self.slots.iter().filter_map(|slot| match slot.phase {
-                Phase::Absent { until } => Some(until),
-                _ => None,
-            });
+            let retries =
+                self.broker_processes.iter().filter_map(|broker_process| match broker_process.phase {
+                    Phase::Absent { until } => Some(until),
+                    _ => None,
+                });
             let due = self
                 .timers
                 .first()
@@ -232,35 +235,35 @@ impl Control {
                 .chain(self.rotation.has_files().then_some(next_reading))
                 .chain(due.map(|left| now + left.min(TICK)))
                 .fold(next_tick, Instant::min);
-            if let Ok(notice) = inbox.recv_timeout(wake.saturating_duration_since(now))
-                && let Err(error) = self.handle(notice, &on_ready)
+            if let Ok(loop_event) = inbox.recv_timeout(wake.saturating_duration_since(now))
+                && let Err(error) = self.handle(loop_event, &on_ready)
             {
                 return self.abandon(error);
             }
         }
     }
 
-    fn handle(&mut self, notice: Notice, on_ready: &impl Fn(Ready)) -> Result<()> {
-        match notice {
-            Notice::Launcher(ToControl::Started(detail)) => self.note_own(Entry {
+    fn handle(&mut self, loop_event: LoopEvent, on_ready: &impl Fn(Ready)) -> Result<()> {
+        match loop_event {
+            LoopEvent::Launcher(ToControl::Started(detail)) => self.note_own(Entry {
                 detail: detail.into(),
                 ..Entry::new("sandbox.start", &self.launch.subject)
             }),
-            Notice::Launcher(ToControl::Close(detail)) => self.begin_ending(detail, None),
-            Notice::Broker(role, news) => self.hear(role, news, on_ready)?,
-            Notice::Lost(role, status) => self.lose(role, &status)?,
-            Notice::Operator(order, descriptors, caller) => self.obey(order, descriptors, caller),
-            Notice::Reviewed(id, entry) => self.note(&id, entry),
-            Notice::ReleaseHeld(id, question) => self.asked(&id, question),
-            Notice::Continue(Continuation(then)) => then(self),
+            LoopEvent::Launcher(ToControl::Close(detail)) => self.begin_ending(detail, None),
+            LoopEvent::Broker(role, news) => self.hear(role, news, on_ready)?,
+            LoopEvent::Lost(role, status) => self.lose(role, &status)?,
+            LoopEvent::Operator(order, descriptors, caller) => self.obey(order, descriptors, caller),
+            LoopEvent::Reviewed(id, entry) => self.note(&id, entry),
+            LoopEvent::ReleaseHeld(id, question) => self.asked(&id, question),
+            LoopEvent::Continue(Continuation(then)) => then(self),
         }
         Ok(())
     }
 
     /// For what has happened whether or not it can be written. On a full disk the event waits for room.
     fn note(&mut self, id: &SandboxId, entry: Entry) {
-        let Some(tenant) = self.tenants.get_mut(id) else { return };
-        let written = tenant.note(entry);
+        let Some(managed) = self.sandboxes.get_mut(id) else { return };
+        let written = managed.note(entry);
         self.signing.grew(id);
         if let Err(error) = written {
             self.heed_error(id, &error);
@@ -273,8 +276,8 @@ impl Control {
 
     /// For what may happen only once it is written. Does nothing for a sandbox that has been sealed.
     fn record(&mut self, id: &SandboxId, entry: Entry) -> std::io::Result<()> {
-        let Some(tenant) = self.tenants.get_mut(id) else { return Ok(()) };
-        tenant.record(entry).map(|()| self.signing.grew(id)).inspect_err(|error| self.heed_error(id, error))
+        let Some(managed) = self.sandboxes.get_mut(id) else { return Ok(()) };
+        managed.record(entry).map(|()| self.signing.grew(id)).inspect_err(|error| self.heed_error(id, error))
     }
 
     fn heed_timers(&mut self) {
@@ -283,7 +286,7 @@ impl Control {
             self.timers.pop_first();
             self.expire_grants(&id, now);
             self.expire_lease(&id, now);
-            self.lapse_tether(&id, now);
+            self.lapse_liveness(&id, now);
             self.retry_review(&id, now);
             self.schedule(&id);
             self.seal_if_done(&id);
@@ -291,10 +294,10 @@ impl Control {
     }
 
     fn schedule(&mut self, id: &SandboxId) {
-        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        let Some(managed) = self.sandboxes.get_mut(id) else { return };
         let grants_end = self.stopper.switch.grants(id).into_iter().map(|grant| grant.expires);
-        let next = grants_end.chain(tenant.next_due()).min();
-        if let Some(earlier) = std::mem::replace(&mut tenant.timer, next) {
+        let next = grants_end.chain(managed.next_due()).min();
+        if let Some(earlier) = std::mem::replace(&mut managed.timer, next) {
             self.timers.remove(&(earlier, id.clone()));
         }
         self.timers.extend(next.map(|time| (time, id.clone())));

@@ -8,17 +8,17 @@ use outgate_trace::{Entry, Role, timestamp};
 use serde_json::{Value, json};
 
 use super::Control;
+use super::managed_sandbox::ManagedSandbox;
 use super::operator::{answer, by_operator};
-use super::tenant::Tenant;
 use crate::artifacts::keep_terms;
+use crate::broker_process::Phase;
+use crate::database::taken;
 use crate::error::Conflict;
 use crate::leases::{Kept, Lease};
 use crate::lifecycle::NewLease;
-use crate::orders::Caller;
-use crate::registry::taken;
-use crate::slot::Phase;
+use crate::rpc::Caller;
 use crate::verification::EVIDENCE_VERSION;
-use crate::{BadInput, Decider, Kind, Registry};
+use crate::{Actor, BadInput, Database, Kind};
 
 /// What no other sandbox may take, and no reload remove, while the database stores an open or a claim.
 pub(super) struct Reservation {
@@ -32,9 +32,9 @@ pub(super) fn opening_entry(target: &str) -> Entry {
 
 impl Control {
     /// Takes the sandbox on, and tells the brokers of it. `pins` is the text of its own pins.
-    pub(super) fn settle_in(&mut self, tenant: Tenant, pins: Option<String>, grants: Vec<Grant>) {
-        let id = tenant.id.clone();
-        let known_by = tenant.lease.as_ref().map(|lease| lease.particulars.clone()).unwrap_or_default();
+    pub(super) fn settle_in(&mut self, managed: ManagedSandbox, pins: Option<String>, grants: Vec<Grant>) {
+        let id = managed.id.clone();
+        let known_by = managed.lease.as_ref().map(|lease| lease.open_options.clone()).unwrap_or_default();
         if let Some((digest, text)) = known_by.pins.zip(pins) {
             if !self.pins.contains_key(&digest) {
                 self.tell(Role::PkgBroker, ToBroker::Pins(digest.clone(), Some(text.clone())));
@@ -43,21 +43,21 @@ impl Control {
         }
         self.by_address.extend(known_by.addresses.into_iter().map(|address| (address, id.clone())));
         // An appliance's own trace is no sandbox, and can't be stopped.
-        if tenant.lease.is_some() || self.launch.kind != Kind::Appliance {
-            let admissions = Role::BROKERS.map(|role| (role, tenant.admission(role))).into();
-            self.switch().add(&id, &tenant.labels, tenant.history.is_stopped, grants, admissions);
+        if managed.lease.is_some() || self.launch.kind != Kind::Appliance {
+            let sandbox_specs = Role::BROKERS.map(|role| (role, managed.sandbox_spec(role))).into();
+            self.kill_switch().add(&id, &managed.labels, managed.history.is_stopped, grants, sandbox_specs);
         }
-        let has_uploads = tenant.heads.head(Role::UploadBroker).seq > 0;
-        self.tenants.insert(id.clone(), tenant);
+        let has_uploads = managed.heads.head(Role::UploadBroker).seq > 0;
+        self.sandboxes.insert(id.clone(), managed);
         self.signing.grew(&id);
-        self.renew_tether(&id);
+        self.renew_liveness(&id);
         if has_uploads {
             self.review(&id);
         }
     }
 
-    pub(super) fn open_lease(&mut self, new: NewLease, by: &Decider, caller: Caller) -> Result<()> {
-        let NewLease { id, nonce, profile, labels, expires, particulars, pins, lockfiles } = new;
+    pub(super) fn open_lease(&mut self, new: NewLease, by: &Actor, caller: Caller) -> Result<()> {
+        let NewLease { id, nonce, profile, labels, expires, open_options, pins, lockfiles } = new;
         if self.launch.kind != Kind::Appliance {
             bail!(Conflict(format!(
                 "this instance serves only {}; start `outgate up` without --sandbox",
@@ -66,26 +66,26 @@ impl Control {
         }
         self.check_not_ending()?;
         self.check_state_is_whole()?;
-        match self.tenants.get(&id) {
+        match self.sandboxes.get(&id) {
             Some(known) if known.lease.as_ref().is_some_and(|lease| lease.nonce == nonce) => {
                 return caller.accept().map(|()| self.confirm(Ok(Value::Null), caller));
             }
             None if !self.reserved.contains_key(&id) => {}
             _ => bail!(taken(&id, "is in use")),
         }
-        particulars.addresses.iter().try_for_each(|address| self.check_free(address))?;
+        open_options.addresses.iter().try_for_each(|address| self.check_free(address))?;
         let in_force = self.current.get();
         let rules = in_force.terms.policy.profile(&profile).map_err(BadInput)?.clone();
         let opening = by_operator(opening_entry(id.as_str()), by)
             .with("labels", json!(labels))
-            .with("addresses", json!(particulars.addresses))
+            .with("addresses", json!(open_options.addresses))
             .with("expires", expires.map(timestamp))
             .with("lockfiles", json!(lockfiles))
-            .with("offline", particulars.is_offline)
+            .with("offline", open_options.is_offline)
             .with("appliance", self.launch.sandbox.as_str());
-        let reservation = Reservation { profile: profile.clone(), addresses: particulars.addresses.clone() };
+        let reservation = Reservation { profile: profile.clone(), addresses: open_options.addresses.clone() };
         self.reserved.insert(id.clone(), reservation);
-        let lease = Lease { nonce, particulars, expires };
+        let lease = Lease { nonce, open_options, expires };
         let public_key = self.key.public().to_string();
         let new = Kept { id: id.clone(), profile, labels, public_key, lease, closing: None };
 
@@ -96,35 +96,39 @@ impl Control {
         let key = self.key.clone();
         let shipper = self.shipper.clone();
         let accepting = caller.clone();
-        let store = move |registry: &Registry| {
+        let store = move |database: &Database| {
             let mut has_files = false;
-            let opened = registry.together(|| {
+            let opened = database.together(|| {
                 accepting.accept()?;
-                registry.add_lease(&appliance, key_file.as_deref(), &new, pins.as_deref())?;
+                database.add_lease(&appliance, key_file.as_deref(), &new, pins.as_deref())?;
                 has_files = true;
-                let tenant =
-                    Tenant::open(&evidence, &key, (&new.id, &new.labels), (&in_force.terms.policy, &rules))
-                        .and_then(|mut tenant| tenant.record(opening).map(|()| tenant))
-                        .context("could not write the trace")?;
+                let managed = ManagedSandbox::open(
+                    &evidence,
+                    &key,
+                    (&new.id, &new.labels),
+                    (&in_force.terms.policy, &rules),
+                )
+                .and_then(|mut managed| managed.record(opening).map(|()| managed))
+                .context("could not write the trace")?;
                 if rules.upload.is_some() {
-                    keep_terms(&registry.database, &new.id, &in_force.terms)?;
+                    keep_terms(&database.connection, &new.id, &in_force.terms)?;
                 }
-                Ok(tenant)
+                Ok(managed)
             });
             if opened.is_err() && has_files {
                 // Nothing has happened under this ID, so it can be tried again.
                 _ = std::fs::remove_file(evidence.file(Role::Control, &new.id));
                 _ = std::fs::remove_file(evidence.heads_file(&new.id));
             }
-            let tenant = opened?;
-            shipper.follow(registry, &new.id, tenant.heads.heads());
-            anyhow::Ok((Tenant { lease: Some(new.lease), ..tenant }, pins))
+            let managed = opened?;
+            shipper.follow(database, &new.id, managed.heads.heads());
+            anyhow::Ok((ManagedSandbox { lease: Some(new.lease), ..managed }, pins))
         };
         self.with_database(store, move |control, stored| {
             control.reserved.remove(&id);
             match stored {
-                Ok((tenant, pins)) => {
-                    control.settle_in(tenant, pins, Vec::new());
+                Ok((managed, pins)) => {
+                    control.settle_in(managed, pins, Vec::new());
                     control.follow_reload(&id, &digest);
                     // A stop may have found its row, and not yet the sandbox.
                     control.stops_seen = None;
@@ -141,11 +145,18 @@ impl Control {
         if let Some((id, _)) = self.reserved.iter().find(|(_, kept)| kept.addresses.contains(address)) {
             bail!(Conflict(format!("{address} belongs to {id}; close that first")));
         }
-        let Some(holder) = self.by_address.get(address).and_then(|id| self.tenants.get(id)) else {
+        let Some(holder) = self.by_address.get(address).and_then(|id| self.sandboxes.get(id)) else {
             return Ok(());
         };
         match &holder.closing {
-            Some(_) if self.slots.iter().all(|slot| slot.phase == Phase::Serving) => Ok(()),
+            Some(_)
+                if self
+                    .broker_processes
+                    .iter()
+                    .all(|broker_process| broker_process.phase == Phase::Serving) =>
+            {
+                Ok(())
+            }
             Some(_) => bail!(Conflict(format!("{} is still closing at {address}; try again", holder.id))),
             None => bail!(Conflict(format!("{address} belongs to {}; close that first", holder.id))),
         }

@@ -1,4 +1,4 @@
-//! Carries out an operator's order, and answers once every broker has.
+//! Carries out an operator's request, and answers once every broker has confirmed it.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -9,14 +9,14 @@ use outgate_trace::{Document, Entry, Role, SandboxId, redact, shorten};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::tenant::Tenant;
-use super::{Control, Notice};
+use super::managed_sandbox::ManagedSandbox;
+use super::{Control, LoopEvent};
 use crate::error::{Conflict, Failure, Incomplete};
-use crate::orders::{self, Caller, Order, Task};
+use crate::rpc::{self, Caller, ControlCommand, ControlRequest};
 use crate::verification::Attestation;
-use crate::{Decider, log};
+use crate::{Actor, log};
 
-/// An order that has been carried out here, and that some broker has yet to confirm.
+/// A request that has been carried out here, and that some broker has yet to confirm.
 pub(super) struct Pending {
     ticket: u64,
     waiting: Vec<Role>,
@@ -33,7 +33,7 @@ impl Pending {
     }
 }
 
-pub(super) fn by_operator(entry: Entry, by: &Decider) -> Entry {
+pub(super) fn by_operator(entry: Entry, by: &Actor) -> Entry {
     entry.with("operator", by.operator.as_str()).with("note", by.note.clone().map(shorten))
 }
 
@@ -54,51 +54,58 @@ impl Control {
     /// A stop or a revocation is sent to the brokers by the thread that reads it.
     pub(super) fn listen(&self, listener: UnixListener) -> std::io::Result<()> {
         let stopper = self.stopper.clone();
-        let notices = self.notices.clone();
-        orders::listen(listener, move |order: Order, descriptors, caller| {
+        let loop_events = self.loop_events.clone();
+        rpc::listen(listener, move |order: ControlRequest, descriptors, caller| {
             match &order.task {
-                Task::Stop(which) => {
+                ControlCommand::Stop(which) => {
                     stopper.stop_selected(which, &order.by, caller);
                     return true;
                 }
-                Task::Revoke(grant) => {
+                ControlCommand::Revoke(grant) => {
                     _ = caller.accept();
                     stopper.switch.revoke(&grant.sandbox, &grant.id);
                 }
                 _ => {}
             }
-            notices.send(Notice::Operator(order, descriptors, caller)).is_ok()
+            loop_events.send(LoopEvent::Operator(order, descriptors, caller)).is_ok()
         })
     }
 
-    pub(super) fn obey(&mut self, Order { task, by }: Order, descriptors: Vec<OwnedFd>, caller: Caller) {
+    pub(super) fn obey(
+        &mut self,
+        ControlRequest { task, by }: ControlRequest,
+        descriptors: Vec<OwnedFd>,
+        caller: Caller,
+    ) {
         let started = match task {
             // Each of these is accepted once the disk or the database lets it begin, and answers for itself.
-            Task::Open(new) => self.open_lease(*new, &by, caller.clone()),
-            Task::Resume(which) => return self.resume_selected(&which, by, caller),
-            Task::Rule(id, ruling) => return self.rule_on(id, ruling, by, caller),
-            Task::BreakGlass(glass) => self.break_glass(*glass, caller.clone()),
-            Task::Stop(which) => return self.stopper.stop_selected(&which, &by, caller),
-            Task::Revoke(grant) => self.revoked(*grant, caller.clone()),
+            ControlCommand::Open(new) => self.open_lease(*new, &by, caller.clone()),
+            ControlCommand::Resume(which) => return self.resume_selected(&which, by, caller),
+            ControlCommand::Rule(id, approval_decision) => {
+                return self.rule_on(id, approval_decision, by, caller);
+            }
+            ControlCommand::BreakGlass(glass) => self.break_glass(*glass, caller.clone()),
+            ControlCommand::Stop(which) => return self.stopper.stop_selected(&which, &by, caller),
+            ControlCommand::Revoke(grant) => self.revoked(*grant, caller.clone()),
             // These change nothing.
-            Task::Status => return answer(Some(&caller), value(Ok(self.status()))),
-            Task::Attest(id, nonce) => return answer(Some(&caller), value(self.attest(id, nonce))),
+            ControlCommand::Status => return answer(Some(&caller), value(Ok(self.status()))),
+            ControlCommand::Attest(id, nonce) => return answer(Some(&caller), value(self.attest(id, nonce))),
 
             _ if caller.accept().is_err() => return,
-            Task::Switch(id, profile) => self.switch_profile(&id, &profile, &by, caller.clone()),
-            Task::Mark(id, step) => self
+            ControlCommand::Switch(id, profile) => self.switch_profile(&id, &profile, &by, caller.clone()),
+            ControlCommand::Mark(id, step) => self
                 .mark(&id, redact(&step).into_owned())
                 .map(|()| self.confirm(Ok(Value::Null), caller.clone())),
-            Task::Close(id) => self.close(&id, &by, caller.clone()),
-            Task::Reload(edition, profile) => {
-                self.reload((*edition, descriptors), profile, &by, caller.clone())
+            ControlCommand::Close(id) => self.close(&id, &by, caller.clone()),
+            ControlCommand::Reload(config, profile) => {
+                self.reload((*config, descriptors), profile, &by, caller.clone())
             }
-            Task::KeepPolicy(why) => {
+            ControlCommand::KeepPolicy(why) => {
                 self.keep_policy(why, &by);
                 return caller.answer(Ok(Value::Null));
             }
-            Task::NoteAnswers(id) => self.note_answers_later(id, caller.clone()),
-            Task::HoldAttached(id) => {
+            ControlCommand::NoteAnswers(id) => self.note_answers_later(id, caller.clone()),
+            ControlCommand::HoldAttached(id) => {
                 return answer(Some(&caller), value(self.hold_attached(&id, descriptors)));
             }
         };
@@ -107,12 +114,12 @@ impl Control {
         }
     }
 
-    /// One that an order can still change.
-    pub(super) fn running(&mut self, id: &SandboxId) -> Result<&mut Tenant> {
+    /// One that a request can still change.
+    pub(super) fn running(&mut self, id: &SandboxId) -> Result<&mut ManagedSandbox> {
         let is_appliance = self.launch.kind == crate::Kind::Appliance;
-        let tenant = self.tenants.get_mut(id).filter(|tenant| tenant.lease.is_some() || !is_appliance);
-        Ok(tenant
-            .filter(|tenant| tenant.closing.is_none())
+        let managed = self.sandboxes.get_mut(id).filter(|managed| managed.lease.is_some() || !is_appliance);
+        Ok(managed
+            .filter(|managed| managed.closing.is_none())
             .ok_or_else(|| Conflict(format!("{id} is not running")))?)
     }
 
@@ -128,8 +135,8 @@ impl Control {
     }
 
     fn attest(&self, sandbox: SandboxId, nonce: String) -> Result<String> {
-        let (checkpoints, loss) = match (self.tenants.get(&sandbox), self.sealing.get(&sandbox)) {
-            (Some(tenant), _) => (tenant.heads.count(), tenant.history.loss.clone()),
+        let (checkpoints, loss) = match (self.sandboxes.get(&sandbox), self.sealing.get(&sandbox)) {
+            (Some(managed), _) => (managed.heads.count(), managed.history.loss.clone()),
             (None, Some(sealing)) => (sealing.checkpoints, None),
             (None, None) => return Err(Conflict(format!("{sandbox} is not running")).into()),
         };
@@ -142,7 +149,7 @@ impl Control {
         self.await_brokers(Pending { ticket: 0, waiting: Vec::new(), done, caller, is_withdrawal: false });
     }
 
-    /// The same for an order that cuts streams, which a broker that has hung may still hold open.
+    /// The same for a request that cuts streams, which a broker that has hung may still hold open.
     pub(super) fn confirm_withdrawal(&mut self, done: Result<Value>, caller: Caller) {
         self.await_brokers(Pending { ticket: 0, waiting: Vec::new(), done, caller, is_withdrawal: true });
     }
@@ -151,21 +158,26 @@ impl Control {
         self.tickets += 1;
         pending.ticket = self.tickets;
         // One that is away has no streams, and is briefed afresh when it comes.
-        for slot in self.slots.iter().filter(|slot| slot.is_present()) {
-            if slot.is_hung() {
-                pending.note_hung(slot.role);
+        for broker_process in
+            self.broker_processes.iter().filter(|broker_process| broker_process.is_present())
+        {
+            if broker_process.is_hung() {
+                pending.note_hung(broker_process.role);
             } else {
-                slot.send(ToBroker::Confirm(self.tickets));
-                pending.waiting.push(slot.role);
+                broker_process.send(ToBroker::Confirm(self.tickets));
+                pending.waiting.push(broker_process.role);
             }
         }
         self.pending.push(pending);
         self.answer_operators();
     }
 
-    /// With no ticket, the broker has gone, and every order is as good as done.
+    /// With no ticket, the broker has gone, and every request is as good as done.
     pub(super) fn confirmed(&mut self, role: Role, ticket: Option<u64>) {
-        let is_hung = self.slots.iter().any(|slot| slot.role == role && slot.is_hung());
+        let is_hung = self
+            .broker_processes
+            .iter()
+            .any(|broker_process| broker_process.role == role && broker_process.is_hung());
         for pending in &mut self.pending {
             if pending.waiting.contains(&role) && ticket.is_none_or(|ticket| ticket == pending.ticket) {
                 pending.waiting.retain(|waiting| *waiting != role);

@@ -1,13 +1,13 @@
-//! Gives each sandbox's uploads their turns with the scanners, so that one sandbox's can't starve another's.
+//! Schedules the scans and releases of uploads, so that one sandbox's can't starve another's.
 
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
-use outgate_brokers::Crew;
+use outgate_brokers::ThreadPool;
 use outgate_trace::SandboxId;
 
 use super::Control;
-use super::ending::PATIENCE_OF_UP;
+use super::ending::TIMEOUT_OF_UP;
 use crate::artifacts::{Lane, Reviewer, Surroundings};
 
 /// How many sandboxes have a turn in one lane at once.
@@ -15,14 +15,18 @@ const LANE_WIDTH: usize = 4;
 
 /// The threads of each [`Lane`].
 pub(super) struct Reviewers {
-    quick: Crew,
-    slow: Crew,
-    release: Crew,
+    quick: ThreadPool,
+    slow: ThreadPool,
+    release: ThreadPool,
 }
 
 impl Default for Reviewers {
     fn default() -> Self {
-        Self { quick: Crew::new(LANE_WIDTH), slow: Crew::new(LANE_WIDTH), release: Crew::new(LANE_WIDTH) }
+        Self {
+            quick: ThreadPool::new(LANE_WIDTH),
+            slow: ThreadPool::new(LANE_WIDTH),
+            release: ThreadPool::new(LANE_WIDTH),
+        }
     }
 }
 
@@ -53,12 +57,12 @@ impl Review {
 }
 
 impl Control {
-    pub(super) fn review_patience(&self) -> Duration {
-        self.current.policy().scan.timeout + PATIENCE_OF_UP
+    pub(super) fn review_timeout(&self) -> Duration {
+        self.current.policy().scan.timeout + TIMEOUT_OF_UP
     }
 
     pub(super) fn review(&mut self, id: &SandboxId) {
-        let Some(review) = self.tenants.get_mut(id).map(|tenant| &mut tenant.review) else { return };
+        let Some(review) = self.sandboxes.get_mut(id).map(|managed| &mut managed.review) else { return };
         let reviewer = review.reviewer.take();
         review.wants_turn = reviewer.is_none();
         review.retry_at = None;
@@ -73,7 +77,7 @@ impl Control {
             state: self.launch.state.clone(),
             current: self.current.clone(),
             key: self.key.clone(),
-            notices: self.notices.clone(),
+            loop_events: self.loop_events.clone(),
         };
         let threads = match lane {
             Lane::Quick => &self.reviewers.quick,
@@ -89,21 +93,27 @@ impl Control {
     }
 
     pub(super) fn last_review(&mut self, id: &SandboxId) {
-        let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| !tenant.review.is_last) else { return };
-        tenant.review.is_last = true;
-        if !tenant.review.is_idle() || tenant.review.retry_at.is_some() {
+        let Some(managed) = self.sandboxes.get_mut(id).filter(|managed| !managed.review.is_last) else {
+            return;
+        };
+        managed.review.is_last = true;
+        if !managed.review.is_idle() || managed.review.retry_at.is_some() {
             self.review(id);
         }
     }
 
     pub(super) fn retry_review(&mut self, id: &SandboxId, now: SystemTime) {
-        if self.tenants.get(id).is_some_and(|tenant| tenant.review.retry_at.is_some_and(|time| time <= now)) {
+        if self
+            .sandboxes
+            .get(id)
+            .is_some_and(|managed| managed.review.retry_at.is_some_and(|time| time <= now))
+        {
             self.review(id);
         }
     }
 
     fn turn_ended(&mut self, id: &SandboxId, reviewer: Box<Reviewer>, lane: Lane) {
-        let Some(review) = self.tenants.get_mut(id).map(|tenant| &mut tenant.review) else { return };
+        let Some(review) = self.sandboxes.get_mut(id).map(|managed| &mut managed.review) else { return };
         let is_last = review.is_last && !review.wants_turn;
         if let Some(next) = reviewer.next_lane(lane, is_last) {
             return self.give_turn(id, reviewer, next, is_last);

@@ -1,25 +1,25 @@
-//! The policy in force: what each broker is given of it, and how it or a sandbox's profile is replaced.
+//! Gives each broker its part of the policy in force, and applies reloads and profile switches.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::{Outside, Rules, ToBroker};
+use outgate_brokers::link::{HostNetworkConfig, Rules, ToBroker};
 use outgate_brokers::{Identity, Secrets};
 use outgate_policy::{Host, PACKAGES_NAME, Policy, Profile, UPLOAD_NAME};
 use outgate_trace::{Entry, Role, SandboxId, shorten};
-use outgate_workers::Terms;
+use outgate_workers::UploadPolicy;
 use parking_lot::RwLock;
 
 use super::Control;
 use super::operator::{by_operator, value};
 use crate::artifacts::keep_terms;
+use crate::broker_process::{BrokerProcess, for_role};
 use crate::credentials::{Rotation, credentials_of_all};
 use crate::error::Incomplete;
-use crate::orders::Caller;
-use crate::slot::{Slot, for_role};
-use crate::{BadInput, Decider, Edition, Registry, log};
+use crate::rpc::Caller;
+use crate::{Actor, BadInput, ConfigSnapshot, Database, log};
 
 const SWITCH_EVENT: &str = "sandbox.switch";
 const RELOAD_EVENT: &str = "policy.reload";
@@ -27,8 +27,8 @@ const RELOAD_EVENT: &str = "policy.reload";
 /// What `control`'s other threads work under.
 #[derive(Clone)]
 pub(crate) struct InForce {
-    pub(crate) terms: Terms,
-    pub(crate) outside: Outside,
+    pub(crate) terms: UploadPolicy,
+    pub(crate) outside: HostNetworkConfig,
     pub(crate) secrets: Secrets,
 }
 
@@ -36,11 +36,11 @@ pub(crate) struct InForce {
 pub(crate) struct Current(Arc<RwLock<Arc<InForce>>>);
 
 impl InForce {
-    pub(super) fn of(edition: &Edition) -> Result<(Self, Rotation)> {
-        let terms = Terms::parse(edition.policy.clone(), edition.folder().to_owned())?;
-        let credentials = credentials_of_all(Role::Control, &terms.policy, &edition.profiles);
-        let rotation = Rotation::new(edition.secrets.clone(), &credentials, edition.folder())?;
-        Ok((Self { terms, outside: edition.outside.clone(), secrets: edition.secrets.clone() }, rotation))
+    pub(super) fn of(config: &ConfigSnapshot) -> Result<(Self, Rotation)> {
+        let terms = UploadPolicy::parse(config.policy.clone(), config.folder().to_owned())?;
+        let credentials = credentials_of_all(Role::Control, &terms.policy, &config.profiles);
+        let rotation = Rotation::new(config.secrets.clone(), &credentials, config.folder())?;
+        Ok((Self { terms, outside: config.outside.clone(), secrets: config.secrets.clone() }, rotation))
     }
 }
 
@@ -62,13 +62,13 @@ impl Current {
     }
 }
 
-fn profiles<'a>(edition: &'a Edition, policy: &'a Policy) -> impl Iterator<Item = &'a Arc<Profile>> {
-    edition.profiles.iter().filter_map(|name| policy.profiles.get(name))
+fn profiles<'a>(config: &'a ConfigSnapshot, policy: &'a Policy) -> impl Iterator<Item = &'a Arc<Profile>> {
+    config.profiles.iter().filter_map(|name| policy.profiles.get(name))
 }
 
 impl Control {
-    pub(super) fn is_offline(&self, role: Role, edition: &Edition, policy: &Policy) -> bool {
-        let mut profiles = profiles(edition, policy);
+    pub(super) fn is_offline(&self, role: Role, config: &ConfigSnapshot, policy: &Policy) -> bool {
+        let mut profiles = profiles(config, policy);
         match role {
             Role::FetchBroker => false,
             Role::PkgBroker => self.launch.is_offline || profiles.all(|profile| profile.packages.offline),
@@ -79,17 +79,17 @@ impl Control {
     }
 
     pub(super) fn rules_for(&self, role: Role) -> Result<Rules> {
-        let edition = &self.launch.edition;
-        let is_offline = self.is_offline(role, edition, &self.current.policy());
+        let config = &self.launch.config;
+        let is_offline = self.is_offline(role, config, &self.current.policy());
         Ok(Rules {
-            policy: edition.policy.clone(),
-            sockets: for_role(&edition.sockets, role).clone(),
-            advertise: edition.advertise.clone(),
-            fetch_doors: edition.fetch_doors.clone(),
-            outside: if is_offline { Outside::default() } else { edition.outside.clone() },
+            policy: config.policy.clone(),
+            sockets: for_role(&config.sockets, role).clone(),
+            advertise: config.advertise.clone(),
+            fetch_listeners: config.fetch_listeners.clone(),
+            outside: if is_offline { HostNetworkConfig::default() } else { config.outside.clone() },
             secrets: self.secrets_of(role),
             identity: self.identity(role)?,
-            briefs: (role == Role::PkgBroker).then(|| edition.briefs.clone()),
+            package_configs: (role == Role::PkgBroker).then(|| config.package_configs.clone()),
         })
     }
 
@@ -97,18 +97,18 @@ impl Control {
         let policy = self.current.policy();
         self.rotation
             .secrets
-            .only(credentials_of_all(role, &policy, &self.launch.edition.profiles).into_iter())
+            .only(credentials_of_all(role, &policy, &self.launch.config.profiles).into_iter())
     }
 
     /// Only the fetch broker may sign. The other two get a leaf for their own names.
     fn identity(&self, role: Role) -> std::io::Result<Option<Identity>> {
-        let (edition, policy) = (&self.launch.edition, self.current.policy());
-        let profiles = profiles(edition, &policy);
+        let (config, policy) = (&self.launch.config, self.current.policy());
+        let profiles = profiles(config, &policy);
         let (own, mut others): (_, Vec<_>) = match role {
             Role::FetchBroker => return self.authority.intermediate("Outgate fetch broker").map(Some),
             Role::PkgBroker => {
                 let registries = profiles.flat_map(|profile| &profile.packages.registries);
-                (PACKAGES_NAME, registries.flat_map(|registry| registry.hosts()).cloned().collect())
+                (PACKAGES_NAME, registries.flat_map(|database| database.hosts()).cloned().collect())
             }
             Role::UploadBroker => {
                 let kinds = profiles.flat_map(|profile| &profile.upload).flat_map(|uploads| &uploads.kinds);
@@ -121,15 +121,17 @@ impl Control {
         };
         others.sort();
         others.dedup();
-        let addresses = for_role(&edition.advertise, role).iter().map(|ip| Host::from(*ip));
+        let addresses = for_role(&config.advertise, role).iter().map(|ip| Host::from(*ip));
         self.authority
             .leaf(&Vec::from_iter(Host::parse(own).into_iter().chain(addresses).chain(others)))
             .map(Some)
     }
 
     pub(super) fn renew_certificates(&self) -> Result<()> {
-        for slot in &self.slots {
-            self.identity(slot.role)?.into_iter().for_each(|identity| slot.send(ToBroker::Renew(identity)));
+        for broker_process in &self.broker_processes {
+            self.identity(broker_process.role)?
+                .into_iter()
+                .for_each(|identity| broker_process.send(ToBroker::Renew(identity)));
         }
         Ok(())
     }
@@ -137,7 +139,9 @@ impl Control {
     pub(super) fn rotate(&mut self) {
         let changes = self.rotation.check();
         if !changes.is_empty() {
-            self.slots.iter().for_each(|slot| slot.send(ToBroker::Rotate(self.secrets_of(slot.role))));
+            self.broker_processes.iter().for_each(|broker_process| {
+                broker_process.send(ToBroker::Rotate(self.secrets_of(broker_process.role)))
+            });
             self.current.set(InForce {
                 secrets: self.rotation.secrets.clone(),
                 ..InForce::clone(&self.current.get())
@@ -151,7 +155,7 @@ impl Control {
         &mut self,
         id: &SandboxId,
         name: &str,
-        by: &Decider,
+        by: &Actor,
         caller: Caller,
     ) -> Result<()> {
         self.check_not_ending()?;
@@ -188,16 +192,16 @@ impl Control {
     }
 
     fn set_rules(&mut self, id: &SandboxId, policy: &Policy, profile: &Arc<Profile>) {
-        if let Some(tenant) = self.tenants.get_mut(id) {
-            tenant.profile = profile.clone();
-            tenant.chain.set_rules(&profile.name, &policy.digest);
+        if let Some(managed) = self.sandboxes.get_mut(id) {
+            managed.profile = profile.clone();
+            managed.chain.set_rules(&profile.name, &policy.digest);
         }
     }
 
     /// For a sandbox that was being opened under the policy with this digest, which a reload may have replaced.
     pub(super) fn follow_reload(&mut self, id: &SandboxId, digest: &str) {
         let policy = self.current.policy();
-        let profile = self.tenants.get(id).and_then(|tenant| policy.profiles.get(&tenant.profile.name));
+        let profile = self.sandboxes.get(id).and_then(|managed| policy.profiles.get(&managed.profile.name));
         if let Some(profile) = profile.filter(|_| policy.digest != digest) {
             self.set_rules(id, &policy, profile);
             self.note(id, Entry::new(RELOAD_EVENT, &policy.digest).with("from", digest));
@@ -208,7 +212,7 @@ impl Control {
     /// Stores a switch that is in force already, and then answers.
     fn store_switch(&mut self, id: &SandboxId, profile: String, caller: Caller) {
         // A restart takes the profile from the trace, so a power cut must not take the switch from there.
-        let chain = self.tenants.get(id).map(|tenant| tenant.chain.unflushed());
+        let chain = self.sandboxes.get(id).map(|managed| managed.chain.unflushed());
         let flushed = id.clone();
         self.with_database(
             move |_| chain.map_or(Ok(()), |chain| chain.flush()),
@@ -218,7 +222,7 @@ impl Control {
         );
         let id = id.clone();
         self.store(
-            move |registry| registry.set_profile(&id, &profile),
+            move |database| database.set_profile(&id, &profile),
             |control, stored| {
                 control.confirm_withdrawal(
                     value(stored.context(Incomplete::unstored("the switch holds"))),
@@ -232,23 +236,23 @@ impl Control {
     fn store_rules(&mut self, ids: Vec<SandboxId>) {
         let in_force = self.current.get();
         let has_uploads =
-            |id: &&SandboxId| self.tenants.get(*id).is_some_and(|tenant| tenant.profile.upload.is_some());
+            |id: &&SandboxId| self.sandboxes.get(*id).is_some_and(|managed| managed.profile.upload.is_some());
         let uploaders: Vec<_> = ids.iter().filter(has_uploads).cloned().collect();
         let shipper = self.shipper.clone();
         let followed = ids.clone();
-        let store = move |registry: &Registry| {
-            registry.together(|| {
-                followed.iter().for_each(|id| shipper.follow(registry, id, &BTreeMap::new()));
-                uploaders.iter().try_for_each(|id| keep_terms(&registry.database, id, &in_force.terms))
+        let store = move |database: &Database| {
+            database.together(|| {
+                followed.iter().for_each(|id| shipper.follow(database, id, &BTreeMap::new()));
+                uploaders.iter().try_for_each(|id| keep_terms(&database.connection, id, &in_force.terms))
             })
         };
         self.store(store, move |control, stored| {
             if let Err(error) = stored {
                 log(format_args!("{}: {error}", Incomplete::unstored("the policy is in force")));
             }
-            for tenant in ids.iter().filter_map(|id| control.tenants.get(id)) {
-                for (role, head) in tenant.heads.heads() {
-                    control.shipper.due(&tenant.id, *role, head.seq);
+            for managed in ids.iter().filter_map(|id| control.sandboxes.get(id)) {
+                for (role, head) in managed.heads.heads() {
+                    control.shipper.due(&managed.id, *role, head.seq);
                 }
             }
         });
@@ -257,13 +261,13 @@ impl Control {
     /// All is checked before anything changes.
     pub(super) fn reload(
         &mut self,
-        (edition, sockets): (Edition, Vec<OwnedFd>),
+        (config, sockets): (ConfigSnapshot, Vec<OwnedFd>),
         switch_to: Option<String>,
-        by: &Decider,
+        by: &Actor,
         caller: Caller,
     ) -> Result<()> {
         self.check_not_ending()?;
-        let (in_force, rotation) = InForce::of(&edition)?;
+        let (in_force, rotation) = InForce::of(&config)?;
         let (policy, own) = (in_force.terms.policy.clone(), self.launch.sandbox.clone());
         let profile_of = |id: &SandboxId, name: &String| {
             let name = switch_to.as_ref().unwrap_or(name);
@@ -274,21 +278,26 @@ impl Control {
             })
         };
         let mut moves = Vec::new();
-        for tenant in self.tenants.values() {
-            moves.push((tenant.id.clone(), profile_of(&tenant.id, &tenant.profile.name)?));
+        for managed in self.sandboxes.values() {
+            moves.push((managed.id.clone(), profile_of(&managed.id, &managed.profile.name)?));
         }
         for (id, reservation) in &self.reserved {
             profile_of(id, &reservation.profile)?;
         }
         // A broker's confinement is made for whether it may connect, and can't be changed.
-        let is_unfit = |slot: &Slot| {
-            slot.is_present() && slot.is_offline != self.is_offline(slot.role, &edition, &policy)
+        let is_unfit = |broker_process: &BrokerProcess| {
+            broker_process.is_present()
+                && broker_process.is_offline != self.is_offline(broker_process.role, &config, &policy)
         };
-        let unfit: Vec<_> = self.slots.iter().map(is_unfit).collect();
-        if let Some(slot) = self.slots.iter().find(|slot| is_unfit(slot) && !slot.is_supervised()) {
+        let unfit: Vec<_> = self.broker_processes.iter().map(is_unfit).collect();
+        if let Some(broker_process) = self
+            .broker_processes
+            .iter()
+            .find(|broker_process| is_unfit(broker_process) && !broker_process.is_supervised())
+        {
             bail!(BadInput(format!(
                 "this changes whether {} may connect at all; restart control and that broker",
-                slot.role
+                broker_process.role
             )));
         }
         let entry = match &switch_to {
@@ -298,7 +307,7 @@ impl Control {
             }
         };
         let mut entry = by_operator(entry, by);
-        entry.detail.extend(edition.detail.clone());
+        entry.detail.extend(config.detail.clone());
         for (id, profile) in &moves {
             if switch_to.is_some() {
                 self.record_switch(id, &policy, profile, entry.clone())?;
@@ -310,19 +319,19 @@ impl Control {
             }
         }
         self.counts.reloads += u64::from(switch_to.is_none());
-        let mut shares = edition.share_out(sockets);
-        self.launch.edition = edition;
+        let mut shares = config.share_out(sockets);
+        self.launch.config = config;
         self.rotation = rotation;
         self.current.set(in_force);
 
         for ((role, share), is_unfit) in Role::BROKERS.into_iter().zip(shares.each_mut()).zip(unfit) {
-            let (rules, slot) = (self.rules_for(role), self.slot(role)?);
-            slot.keep_sockets(std::mem::take(share));
+            let (rules, broker_process) = (self.rules_for(role), self.broker_process(role)?);
+            broker_process.keep_sockets(std::mem::take(share));
             match rules {
                 Ok(rules) if !is_unfit => {
-                    slot.reload(rules, switch_to.clone().map(|name| (own.clone(), name)))
+                    broker_process.reload(rules, switch_to.clone().map(|name| (own.clone(), name)))
                 }
-                _ => slot.dismiss(),
+                _ => broker_process.dismiss(),
             }
         }
         self.store_rules(moves.into_iter().map(|(id, _)| id).collect());
@@ -334,7 +343,7 @@ impl Control {
         Ok(())
     }
 
-    pub(super) fn keep_policy(&mut self, why: String, by: &Decider) {
+    pub(super) fn keep_policy(&mut self, why: String, by: &Actor) {
         self.counts.failed_reloads += 1;
         let entry = Entry::new(RELOAD_EVENT, &self.current.policy().digest).reason("policy-kept");
         self.note_own(by_operator(entry, by).with("message", shorten(why)));

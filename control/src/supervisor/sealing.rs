@@ -1,4 +1,4 @@
-//! The end of one sandbox's trace: its last event, its receipt and its seal.
+//! Ends one sandbox's trace with its last event, its receipt and its seal.
 
 use std::io;
 use std::time::{Duration, SystemTime};
@@ -9,11 +9,11 @@ use outgate_trace::{DecisionChain, Document, Entry, Evidence, Outcome, Problem, 
 use serde::de::IgnoredAny;
 
 use super::loss::lost_entry;
-use super::tenant::Tenant;
+use super::managed_sandbox::ManagedSandbox;
 use crate::log;
 use crate::receipt::Receipt;
 
-impl Tenant {
+impl ManagedSandbox {
     /// Whether it can never be sealed. After any other failure, a later try may work.
     pub(super) fn is_unsealable(&self) -> bool {
         self.history.loss.is_some() || self.damage.is_some()

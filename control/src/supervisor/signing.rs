@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
-use outgate_brokers::Crew;
+use outgate_brokers::ThreadPool;
 use outgate_trace::{Evidence, Flusher, Head, Role, SandboxId, is_loss};
 
 use super::Control;
@@ -16,7 +16,7 @@ pub(super) struct Signing {
     /// Those whose last checkpoint has yet to be flushed.
     signed: HashSet<SandboxId>,
     pub(super) flusher: Arc<Flusher>,
-    thread: Crew,
+    thread: ThreadPool,
     /// Those whose files are being flushed.
     flushing: HashSet<SandboxId>,
 }
@@ -28,7 +28,7 @@ impl Signing {
             unsigned: HashSet::new(),
             signed: HashSet::new(),
             flusher: Arc::new(Flusher::new(&evidence.heads_folder())?),
-            thread: Crew::new(1),
+            thread: ThreadPool::new(1),
             flushing: HashSet::new(),
         })
     }
@@ -48,11 +48,12 @@ impl Signing {
 
 impl Control {
     pub(super) fn advance(&mut self, role: Role, id: &SandboxId, head: &Head) {
-        let Some(tenant) = self.tenants.get_mut(id).filter(|tenant| head.seq > tenant.heads.head(role).seq)
+        let Some(managed) =
+            self.sandboxes.get_mut(id).filter(|managed| head.seq > managed.heads.head(role).seq)
         else {
             return;
         };
-        tenant.heads.advance(role, head);
+        managed.heads.advance(role, head);
         self.signing.unsigned.insert(id.clone());
         self.shipper.due(id, role, head.seq);
         if role == Role::UploadBroker {
@@ -73,18 +74,18 @@ impl Control {
         let mut owners = Vec::new();
         let mut files = Vec::new();
         for id in std::mem::take(&mut signing.unflushed) {
-            let Some(tenant) = self.tenants.get_mut(&id).filter(|tenant| !tenant.is_unflushable) else {
+            let Some(managed) = self.sandboxes.get_mut(&id).filter(|managed| !managed.is_unflushable) else {
                 continue;
             };
-            if tenant.catch_up().is_err_and(|error| !is_loss(&error)) {
+            if managed.catch_up().is_err_and(|error| !is_loss(&error)) {
                 signing.unflushed.insert(id.clone());
             }
-            files.push(tenant.chain.unflushed());
-            owners.push((id, Some(tenant.chain.head().clone())));
+            files.push(managed.chain.unflushed());
+            owners.push((id, Some(managed.chain.head().clone())));
         }
-        for tenant in signing.signed.drain().filter_map(|id| self.tenants.get(&id)) {
-            files.push(tenant.heads.unflushed());
-            owners.push((tenant.id.clone(), None));
+        for managed in signing.signed.drain().filter_map(|id| self.sandboxes.get(&id)) {
+            files.push(managed.heads.unflushed());
+            owners.push((managed.id.clone(), None));
         }
         signing.flushing = owners.iter().map(|(id, _)| id.clone()).collect();
         let flusher = signing.flusher.clone();
@@ -104,9 +105,9 @@ impl Control {
 
     /// `head` is `None` for the file of heads.
     fn flushed(&mut self, id: &SandboxId, head: Option<Head>, result: io::Result<()>) {
-        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        let Some(managed) = self.sandboxes.get_mut(id) else { return };
         match (result, head) {
-            (Ok(()), Some(head)) if !tenant.is_unflushable => self.advance(Role::Control, id, &head),
+            (Ok(()), Some(head)) if !managed.is_unflushable => self.advance(Role::Control, id, &head),
             (Ok(()), _) => {}
             (Err(error), Some(_)) => self.flush_failed(id, &error),
             (Err(error), None) if is_loss(&error) => self.heed_error(id, &error),
@@ -116,8 +117,8 @@ impl Control {
 
     /// For `control`'s own chain. If the file could not even be opened, that is tried again.
     pub(super) fn flush_failed(&mut self, id: &SandboxId, error: &io::Error) {
-        if let Some(tenant) = self.tenants.get_mut(id) {
-            tenant.is_unflushable |= is_loss(error);
+        if let Some(managed) = self.sandboxes.get_mut(id) {
+            managed.is_unflushable |= is_loss(error);
         }
         self.signing.grew(id);
         self.heed_error(id, error);
@@ -127,7 +128,7 @@ impl Control {
     fn sign_news(&mut self) {
         for id in std::mem::take(&mut self.signing.unsigned) {
             self.check_files(&id);
-            match self.tenants.get_mut(&id).map(|tenant| tenant.heads.sign()) {
+            match self.sandboxes.get_mut(&id).map(|managed| managed.heads.sign()) {
                 Some(Ok(())) => _ = self.signing.signed.insert(id),
                 Some(Err(error)) if is_loss(&error) => self.heed_error(&id, &error),
                 Some(Err(_)) => _ = self.signing.unsigned.insert(id),

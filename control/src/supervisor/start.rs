@@ -1,4 +1,4 @@
-//! The two ways in which `control` is started.
+//! The two entry points of `control`: under a launcher, and by itself.
 
 use std::sync::{Arc, mpsc};
 
@@ -9,22 +9,22 @@ use outgate_trace::Role;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Control, Notice};
+use super::{Control, LoopEvent};
 use crate::launch::{FromControl, ToControl};
-use crate::{Desk, Detail, Instance, Launch, Ready};
+use crate::{ConfigReloader, Detail, Instance, Launch, Ready};
 
 /// `control` as `run` and `up` start it. It starts the brokers itself.
 pub fn run_for_launcher(channel: Channel) -> Result<()> {
     let (launch, mut sockets): (Launch, _) = channel.receive()?;
     let _instance_lock = sockets.pop();
-    let count = if launch.has_witnesses { Role::BROKERS.len() } else { 0 };
-    let witnesses = sockets.split_off(sockets.len().saturating_sub(count));
-    let (notices, inbox) = mpsc::channel();
-    let (reader, orders) = (channel.try_clone()?, notices.clone());
+    let count = if launch.has_process_lookups { Role::BROKERS.len() } else { 0 };
+    let process_lookups = sockets.split_off(sockets.len().saturating_sub(count));
+    let (loop_events, inbox) = mpsc::channel();
+    let (reader, orders) = (channel.try_clone()?, loop_events.clone());
     std::thread::Builder::new().spawn(move || {
-        while reader.receive().is_ok_and(|(order, _)| orders.send(Notice::Launcher(order)).is_ok()) {}
+        while reader.receive().is_ok_and(|(order, _)| orders.send(LoopEvent::Launcher(order)).is_ok()) {}
         let detail = Detail::from_iter([("launcher".to_owned(), "died".into())]);
-        _ = orders.send(Notice::Launcher(ToControl::Close(detail)));
+        _ = orders.send(LoopEvent::Launcher(ToControl::Close(detail)));
     })?;
     let channel = Arc::new(Mutex::new(channel));
     let beating = channel.clone();
@@ -33,7 +33,7 @@ pub fn run_for_launcher(channel: Channel) -> Result<()> {
     // A launcher that has died hears nothing, and the trace is sealed all the same.
     let on_ready = |ready| _ = channel.lock().send(&FromControl::Ready(ready), &[]);
     let (state, instance) = (launch.state.clone(), launch.instance.clone());
-    let result = Control::open(launch, Some(sockets), witnesses, notices)
+    let result = Control::open(launch, Some(sockets), process_lookups, loop_events)
         .and_then(|control| control.run(&inbox, on_ready));
     if result.is_ok() {
         Instance::clear_away(&state, &instance);
@@ -57,12 +57,13 @@ fn send_heartbeats(channel: &Mutex<Channel>) {
 /// `control` for brokers that are started one by one. `until` returns when it is time to stop, with
 /// the detail of the closing event.
 pub fn run_alone(
-    desk: &Desk,
+    reloader: &ConfigReloader,
     on_ready: impl Fn(Ready),
     until: impl FnOnce() -> Detail + Send + 'static,
 ) -> Result<()> {
-    let (notices, inbox) = mpsc::channel();
-    let (stop, launch) = (notices.clone(), desk.held.lock().launch.clone());
-    std::thread::Builder::new().spawn(move || _ = stop.send(Notice::Launcher(ToControl::Close(until()))))?;
-    Control::open(launch, None, Vec::new(), notices)?.run(&inbox, on_ready)
+    let (loop_events, inbox) = mpsc::channel();
+    let (stop, launch) = (loop_events.clone(), reloader.held.lock().launch.clone());
+    std::thread::Builder::new()
+        .spawn(move || _ = stop.send(LoopEvent::Launcher(ToControl::Close(until()))))?;
+    Control::open(launch, None, Vec::new(), loop_events)?.run(&inbox, on_ready)
 }

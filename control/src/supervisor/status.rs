@@ -1,4 +1,4 @@
-//! What `control` knows of its own health and work. No sandbox chooses any name in it.
+//! The health and the counters that `control` reports. No sandbox chooses any name in them.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Control;
 use crate::Kind;
-use crate::slot::Phase;
+use crate::broker_process::Phase;
 use crate::telemetry::Deliveries;
 
 /// Well above the reason codes that there are, and a bound on what a broker that was taken over could add.
@@ -43,7 +43,7 @@ pub(crate) struct BrokerStatus {
     pub(crate) events: BTreeMap<String, BTreeMap<String, u64>>,
     pub(crate) bytes_out: u64,
     pub(crate) bytes_in: u64,
-    pub(crate) unrecorded_strangers: u64,
+    pub(crate) unrecorded_unknown_clients: u64,
 }
 
 impl Status {
@@ -60,42 +60,43 @@ impl Status {
         }
         add(&mut broker.bytes_out, report.bytes_out);
         add(&mut broker.bytes_in, report.bytes_in);
-        add(&mut broker.unrecorded_strangers, report.unrecorded_strangers);
+        add(&mut broker.unrecorded_unknown_clients, report.unrecorded_unknown_clients);
     }
 }
 
 impl Control {
     pub(super) fn status(&self) -> Status {
         let mut status = Status { policy: self.current.policy().digest.clone(), ..self.counts.clone() };
-        for slot in &self.slots {
-            let broker = status.brokers.entry(slot.role).or_default();
-            (broker.is_up, broker.connections) = (slot.phase == Phase::Serving, slot.last_report.connections);
+        for broker_process in &self.broker_processes {
+            let broker = status.brokers.entry(broker_process.role).or_default();
+            (broker.is_up, broker.connections) =
+                (broker_process.phase == Phase::Serving, broker_process.last_report.connections);
             let trouble = if broker.is_up || self.ending.is_some() {
-                slot.last_report.trouble.as_deref()
+                broker_process.last_report.trouble.as_deref()
             } else {
                 Some("it is not running")
             };
-            let is_overdue = slot.link.as_ref().is_some_and(|link| link.is_flush_overdue());
+            let is_overdue = broker_process.link.as_ref().is_some_and(|link| link.is_flush_overdue());
             let trouble = trouble.or(is_overdue.then_some("its trace has not been flushed for too long"));
-            status.troubles.extend(trouble.map(|trouble| format!("{}: {trouble}", slot.role)));
+            status.troubles.extend(trouble.map(|trouble| format!("{}: {trouble}", broker_process.role)));
         }
         status.troubles.extend(self.state_watch.loss.clone());
-        let lost = self.tenants.values().filter(|tenant| tenant.history.loss.is_some()).take(MAX_NAMED);
-        status.troubles.extend(lost.map(|tenant| format!("evidence of {} is lost; close it", tenant.id)));
+        let lost = self.sandboxes.values().filter(|managed| managed.history.loss.is_some()).take(MAX_NAMED);
+        status.troubles.extend(lost.map(|managed| format!("evidence of {} is lost; close it", managed.id)));
         status.troubles.extend(self.check_not_ending().err().map(|error| error.to_string()));
 
-        for tenant in self
-            .tenants
+        for managed in self
+            .sandboxes
             .values()
-            .filter(|tenant| tenant.lease.is_some() || self.launch.kind != Kind::Appliance)
+            .filter(|managed| managed.lease.is_some() || self.launch.kind != Kind::Appliance)
         {
             let mut grants = self
-                .switch()
-                .grants(&tenant.id)
+                .kill_switch()
+                .grants(&managed.id)
                 .into_iter()
                 .filter(|grant| matches!(grant.answer, Answer::Approved(_)));
             status.open += 1;
-            status.stopped += u64::from(tenant.history.is_stopped);
+            status.stopped += u64::from(managed.history.is_stopped);
             status.broken_glass += u64::from(grants.any(|grant| grant.hold.kind == HoldKind::BreakGlass));
         }
         Status { collector: self.shipper.deliveries(), webhook: self.webhook.deliveries(), ..status }

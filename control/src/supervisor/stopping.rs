@@ -4,16 +4,16 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Error, anyhow};
-use outgate_brokers::Crew;
+use outgate_brokers::ThreadPool;
 use outgate_trace::{Entry, SandboxId};
 
 use super::background::on_loop;
 use super::operator::{by_operator, value};
-use super::{Control, Notice};
+use super::{Control, LoopEvent};
 use crate::error::Incomplete;
 use crate::kill_switch::KillSwitch;
-use crate::orders::Caller;
-use crate::{Decider, Selection, State, log};
+use crate::rpc::Caller;
+use crate::{Actor, Selection, State, log};
 
 pub(crate) const STOP_EVENT: &str = "sandbox.stop";
 pub(super) const UNSTOP_EVENT: &str = "sandbox.unstop";
@@ -25,17 +25,17 @@ const CLOCK_GRAIN: Duration = Duration::from_secs(2);
 pub(super) struct Stopper {
     pub(super) switch: KillSwitch,
     state: State,
-    notices: Sender<Notice>,
+    loop_events: Sender<LoopEvent>,
     /// One thread, so that the files in `stops/` change in the order of the stops and resumes.
-    pub(super) files: Crew,
+    pub(super) files: ThreadPool,
 }
 
 impl Stopper {
-    pub(super) fn new(state: &State, notices: Sender<Notice>) -> Self {
-        Self { switch: KillSwitch::default(), state: state.clone(), notices, files: Crew::new(1) }
+    pub(super) fn new(state: &State, loop_events: Sender<LoopEvent>) -> Self {
+        Self { switch: KillSwitch::default(), state: state.clone(), loop_events, files: ThreadPool::new(1) }
     }
 
-    pub(super) fn stop_selected(&self, which: &Selection, by: &Decider, caller: Caller) {
+    pub(super) fn stop_selected(&self, which: &Selection, by: &Actor, caller: Caller) {
         // It holds even if the caller has gone.
         _ = caller.accept();
         match self.switch.select(which) {
@@ -47,16 +47,16 @@ impl Stopper {
 
     fn stop(&self, ids: Vec<SandboxId>, entry: Entry, caller: Option<Caller>) {
         let cut = self.switch.stop(&ids, &entry);
-        let Self { state, notices, .. } = self.clone();
+        let Self { state, loop_events, .. } = self.clone();
         self.files.run(move || {
             // The file comes before the event, since a restart takes an event with no file for a resume.
             let marked = state.mark_stopped(&ids, true);
             let to_record = ids.clone();
-            on_loop(&notices, move |control| to_record.iter().for_each(|id| control.record_stop(id)));
+            on_loop(&loop_events, move |control| to_record.iter().for_each(|id| control.record_stop(id)));
             let stored = marked.and(state.flush_stops()).map_err(|error| {
                 Incomplete(format!("{} cut off, but only until a restart: {error}", named(&ids)))
             });
-            on_loop(&notices, move |control| {
+            on_loop(&loop_events, move |control| {
                 control.waiters.run(move || {
                     let done = cut.wait().and(stored.map_err(Error::from)).map(|()| ids);
                     super::operator::answer(caller.as_ref(), value(done));
@@ -67,29 +67,29 @@ impl Stopper {
 }
 
 impl Control {
-    pub(super) fn switch(&self) -> &KillSwitch {
+    pub(super) fn kill_switch(&self) -> &KillSwitch {
         &self.stopper.switch
     }
 
     /// Puts the sandbox's latest stop in its trace, unless that says already that it is stopped.
     pub(super) fn record_stop(&mut self, id: &SandboxId) {
-        let Some(entry) = self.switch().take_unrecorded_stop(id) else { return };
-        if self.tenants.get(id).is_some_and(|tenant| !tenant.history.is_stopped) {
+        let Some(entry) = self.kill_switch().take_unrecorded_stop(id) else { return };
+        if self.sandboxes.get(id).is_some_and(|managed| !managed.history.is_stopped) {
             self.note(id, Entry { target: id.to_string(), ..entry });
         }
     }
 
     pub(super) fn trip(&mut self, id: &SandboxId, rule: String) {
-        let ids = self.switch().select(&Selection::One(id.clone()));
+        let ids = self.kill_switch().select(&Selection::One(id.clone()));
         if !ids.is_empty() {
-            let by = Decider { operator: "policy".to_owned(), note: None };
+            let by = Actor { operator: "policy".to_owned(), note: None };
             let entry = by_operator(Entry::new(STOP_EVENT, ""), &by).reason("tripwire").rule(&rule);
             self.stopper.stop(ids, entry, None);
             log(format_args!("{id} was stopped by {rule}"));
         }
     }
 
-    /// For a `stop` whose order never arrived.
+    /// For a `stop` whose request never arrived.
     pub(super) fn heed_stop_files(&mut self) {
         if !self.stopper.files.is_idle() {
             return;
@@ -103,21 +103,21 @@ impl Control {
         self.in_background(&self.stopper.files, read, |control, found| {
             let Some((changed, mut missed)) = found else { return };
             control.stops_seen = changed.filter(|time| *time + CLOCK_GRAIN < SystemTime::now());
-            missed.retain(|id| control.switch().is_served(id));
+            missed.retain(|id| control.kill_switch().is_served(id));
             if !missed.is_empty() {
-                let by = Decider { operator: "unknown".to_owned(), note: None };
+                let by = Actor { operator: "unknown".to_owned(), note: None };
                 control.stopper.stop(missed, by_operator(Entry::new(STOP_EVENT, ""), &by), None);
             }
         });
     }
 
     /// It lets nothing out that isn't on record, and one that fails leaves the stop as it was.
-    pub(super) fn resume_selected(&mut self, which: &Selection, by: Decider, caller: Caller) {
-        let mut ids = self.switch().select(which);
+    pub(super) fn resume_selected(&mut self, which: &Selection, by: Actor, caller: Caller) {
+        let mut ids = self.kill_switch().select(which);
         if ids.is_empty() {
             return caller.answer(Ok(serde_json::json!([])));
         }
-        let moment = self.switch().now();
+        let moment = self.kill_switch().now();
         let Stopper { switch, state, .. } = self.stopper.clone();
         let accepting = caller.clone();
         let remove_files = move || {
@@ -136,16 +136,16 @@ impl Control {
         });
     }
 
-    fn lift_stops(&mut self, ids: Vec<SandboxId>, moment: u64, by: &Decider, caller: Caller) {
+    fn lift_stops(&mut self, ids: Vec<SandboxId>, moment: u64, by: &Actor, caller: Caller) {
         let mut lifted = Vec::new();
         let mut kept = Vec::new();
         let mut failure = None;
         for id in ids {
             self.record_stop(&id);
-            if self.switch().was_stopped_after(&id, moment) {
+            if self.kill_switch().was_stopped_after(&id, moment) {
                 continue;
             }
-            let was_stopped = self.tenants.get(&id).is_some_and(|tenant| tenant.history.is_stopped);
+            let was_stopped = self.sandboxes.get(&id).is_some_and(|managed| managed.history.is_stopped);
             let entry = by_operator(Entry::new(UNSTOP_EVENT, id.as_str()), by);
             match if was_stopped { self.record(&id, entry) } else { Ok(()) } {
                 Ok(()) => lifted.push(id),
@@ -155,7 +155,7 @@ impl Control {
                 }
             }
         }
-        self.switch().resume(&lifted, moment);
+        self.kill_switch().resume(&lifted, moment);
         let Some(error) = failure else { return self.confirm(value(Ok(lifted)), caller) };
         let state = self.launch.state.clone();
         let restore_files = move || {

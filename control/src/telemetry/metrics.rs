@@ -1,4 +1,4 @@
-//! The status as Prometheus reads it. Every label's values are Outgate's own words.
+//! Renders the status in Prometheus's text format. Every label's values are Outgate's own words.
 
 use crate::supervisor::Status;
 
@@ -97,7 +97,7 @@ pub(crate) fn metrics(status: &Status) -> String {
         "Bytes to sandboxes, in streams that have ended",
         brokers().map(|(at, broker)| (at, broker.bytes_in)),
     );
-    let unrecorded = brokers().map(|(at, broker)| (at, broker.unrecorded_strangers));
+    let unrecorded = brokers().map(|(at, broker)| (at, broker.unrecorded_unknown_clients));
     page.counter(
         "unknown_clients_unrecorded",
         "Refusals of unknown clients past the bound on recording them",

@@ -1,8 +1,8 @@
-//! What `control` tells the outside. Each has a thread of its own, so nothing waits for a recipient.
+//! Metrics, trace shipping and the webhook. Each sender has a thread of its own, so nothing waits for a recipient.
 
-mod courier;
 mod metrics;
 mod otlp;
+mod poster;
 mod shipper;
 mod webhook;
 

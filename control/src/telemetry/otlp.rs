@@ -107,7 +107,7 @@ pub(super) fn record(event: Event, line: &[u8]) -> LogRecord {
     let numbers = [("seq", event.seq), ("bytes_out", event.bytes_out), ("bytes_in", event.bytes_in)];
     let numbers = numbers.map(|(key, number)| (key, Value::Number(number.cast_signed())));
     LogRecord {
-        time_unix_nano: nanos(crate::registry::time_of(&event.time)),
+        time_unix_nano: nanos(crate::database::time_of(&event.time)),
         observed_time_unix_nano: nanos(SystemTime::now()),
         severity_number,
         severity_text: severity_text.to_owned(),

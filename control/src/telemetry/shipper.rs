@@ -14,10 +14,10 @@ use parking_lot::{Condvar, Mutex};
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
-use super::courier::Courier;
+use super::poster::HttpPoster;
 use super::{Deliveries, otlp};
 use crate::supervisor::Current;
-use crate::{Registry, Standing, State, log};
+use crate::{Database, Standing, State, log};
 
 const BATCH_BYTES: u64 = 1 << 20;
 /// Of one chain in one batch, so that a busy sandbox doesn't hold the others' events back.
@@ -95,7 +95,7 @@ impl Shipper {
     }
 
     /// Does nothing if the policy names no collector, or if it is followed already.
-    pub(crate) fn follow(&self, registry: &Registry, id: &SandboxId, heads: &BTreeMap<Role, Head>) {
+    pub(crate) fn follow(&self, database: &Database, id: &SandboxId, heads: &BTreeMap<Role, Head>) {
         let Some(collector) = self.shared.current.policy().collector.as_ref().map(|to| to.url.to_string())
         else {
             return;
@@ -107,7 +107,7 @@ impl Shipper {
                       ON CONFLICT DO UPDATE SET collector = ?2, settled = 0 RETURNING cursors";
         // If this fails it is sent from its start, which at worst repeats some.
         let cursors =
-            registry.database.query_row(upsert, [id.as_str(), &collector], |row| row.get::<_, String>(0));
+            database.connection.query_row(upsert, [id.as_str(), &collector], |row| row.get::<_, String>(0));
         let sent = cursors.ok().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
         self.shared.backlog.lock().shipments.insert(id.clone(), Shipment { sent, ..Shipment::default() });
         heads.iter().for_each(|(role, head)| self.due(id, *role, head.seq));
@@ -120,23 +120,23 @@ impl Shipper {
     }
 
     /// Takes on what others had left unsent for the same collector when they ended.
-    pub(crate) fn adopt_leftovers(&self, registry: &Registry) {
+    pub(crate) fn adopt_leftovers(&self, database: &Database) {
         let Some(collector) = self.shared.current.policy().collector.as_ref().map(|to| to.url.to_string())
         else {
             return;
         };
         let unsettled = || -> Result<Vec<String>> {
-            let mut query = registry
-                .database
+            let mut query = database
+                .connection
                 .prepare("SELECT sandbox FROM shipments WHERE settled = 0 AND collector = ?")?;
             Ok(query.query_map([&collector], |row| row.get(0))?.collect::<Result<_, _>>()?)
         };
         for id in unsettled().into_iter().flatten().filter_map(|id| id.parse().ok()) {
             let is_left = !self.shared.backlog.lock().shipments.contains_key(&id)
-                && registry.find(&id).ok().flatten().is_some_and(|record| record.status != Standing::Open);
+                && database.find(&id).ok().flatten().is_some_and(|record| record.status != Standing::Open);
             if is_left {
                 self.follow(
-                    registry,
+                    database,
                     &id,
                     &Role::ALL.map(|role| (role, self.shared.last_line(&id, role))).into(),
                 );
@@ -183,7 +183,7 @@ impl Shared {
     }
 
     fn ship(&self) {
-        let (mut courier, mut registry) = (Courier::default(), None);
+        let (mut poster, mut database) = (HttpPoster::default(), None);
         let (mut pause, mut limit) = (Duration::ZERO, BATCH_BYTES);
         loop {
             let mut backlog = self.backlog.lock();
@@ -196,7 +196,7 @@ impl Shared {
             let (records, mut advanced) = self.gather(limit);
             let (count, is_empty) = (records.len() as u64, records.is_empty());
             let sent =
-                if is_empty { Ok(StatusCode::OK) } else { self.post(&mut courier, otlp::request(records)) };
+                if is_empty { Ok(StatusCode::OK) } else { self.post(&mut poster, otlp::request(records)) };
             // OTLP forbids sending again what was called malformed. The trace itself still has it.
             let is_spurned = sent.as_ref().is_ok_and(|status| {
                 *status == StatusCode::BAD_REQUEST || (*status == StatusCode::PAYLOAD_TOO_LARGE && count == 1)
@@ -214,8 +214,8 @@ impl Shared {
                 false => bail!("it answered {status}"),
             });
             if done.is_ok() {
-                registry = registry.or_else(|| Registry::open(&self.state).ok());
-                _ = registry.as_ref().map(|registry| note(registry, &advanced));
+                database = database.or_else(|| Database::open(&self.state).ok());
+                _ = database.as_ref().map(|database| note(database, &advanced));
             }
 
             let mut backlog = self.backlog.lock();
@@ -292,7 +292,7 @@ impl Shared {
         Ok(())
     }
 
-    fn post(&self, courier: &mut Courier, body: Vec<u8>) -> Result<StatusCode> {
+    fn post(&self, poster: &mut HttpPoster, body: Vec<u8>) -> Result<StatusCode> {
         let in_force = self.current.get();
         let collector = in_force.terms.policy.collector.as_ref().context("the policy no longer has it")?;
         let mut head = Request::builder().header(CONTENT_TYPE, "application/x-protobuf");
@@ -300,7 +300,7 @@ impl Shared {
             head = head.header(&credential.header, in_force.secrets.header_value(credential)?);
         }
         let root = collector.url.path.trim_end_matches('/').trim_end_matches(LOGS_PATH);
-        courier.post(
+        poster.post(
             &in_force,
             &Target { path: format!("{root}{LOGS_PATH}"), ..collector.url.clone() },
             head,
@@ -309,8 +309,8 @@ impl Shared {
     }
 }
 
-fn note(registry: &Registry, advanced: &[(SandboxId, Shipment)]) -> Result<()> {
-    let change = registry.database.unchecked_transaction()?;
+fn note(database: &Database, advanced: &[(SandboxId, Shipment)]) -> Result<()> {
+    let change = database.connection.unchecked_transaction()?;
     for (id, shipment) in advanced {
         let is_settled = shipment.is_whole && shipment.waiting() == 0;
         let values = params![serde_json::to_string(&shipment.sent)?, is_settled, id.as_str()];

@@ -9,12 +9,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper::Request;
 use hyper::header::CONTENT_TYPE;
-use outgate_brokers::Crew;
+use outgate_brokers::ThreadPool;
 use outgate_trace::{random_hex, to_json};
 use parking_lot::Mutex;
 
 use super::Deliveries;
-use super::courier::Courier;
+use super::poster::HttpPoster;
 use crate::log;
 use crate::supervisor::Current;
 
@@ -26,14 +26,14 @@ const PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_secs(1), Duration:
 pub(crate) struct Webhook {
     current: Current,
     /// Of one, so that an answer never overtakes its question.
-    crew: Crew,
-    courier: Arc<Mutex<Courier>>,
+    thread_pool: ThreadPool,
+    poster: Arc<Mutex<HttpPoster>>,
     deliveries: Arc<Mutex<Deliveries>>,
 }
 
 impl Webhook {
     pub(crate) fn new(current: Current) -> Self {
-        Self { current, crew: Crew::new(1), courier: Arc::default(), deliveries: Arc::default() }
+        Self { current, thread_pool: ThreadPool::new(1), poster: Arc::default(), deliveries: Arc::default() }
     }
 
     pub(crate) fn announce(&self, message: &serde_json::Value) {
@@ -44,12 +44,12 @@ impl Webhook {
         let room = (deliveries.waiting < MAX_WAITING).then(|| to_json(message).ok().zip(random_hex(12).ok()));
         let Some((body, id)) = room.flatten() else { return deliveries.dropped += 1 };
         deliveries.waiting += 1;
-        let (current, courier, deliveries) =
-            (self.current.clone(), self.courier.clone(), self.deliveries.clone());
-        self.crew.run(move || {
+        let (current, poster, deliveries) =
+            (self.current.clone(), self.poster.clone(), self.deliveries.clone());
+        self.thread_pool.run(move || {
             let attempt = |pause| {
                 std::thread::sleep(pause);
-                post(&mut courier.lock(), &current, &format!("msg_{id}"), &body)
+                post(&mut poster.lock(), &current, &format!("msg_{id}"), &body)
                     .inspect_err(|_| deliveries.lock().failed_attempts += 1)
             };
             let [first, later @ ..] = PAUSES;
@@ -75,7 +75,7 @@ impl Webhook {
     }
 }
 
-fn post(courier: &mut Courier, current: &Current, id: &str, body: &str) -> Result<()> {
+fn post(poster: &mut HttpPoster, current: &Current, id: &str, body: &str) -> Result<()> {
     let in_force = current.get();
     let webhook = in_force.terms.policy.approvals.webhook.as_ref().context("the policy no longer has it")?;
     let secret = webhook.credential.as_ref().and_then(|credential| in_force.secrets.value(credential));
@@ -88,7 +88,7 @@ fn post(courier: &mut Courier, current: &Current, id: &str, body: &str) -> Resul
             "webhook-signature",
             sign(secret.context("its credential is gone")?, &format!("{id}.{time}.{body}")),
         );
-    let status = courier.post(&in_force, &webhook.url, head, body.into())?;
+    let status = poster.post(&in_force, &webhook.url, head, body.into())?;
     ensure!(status.is_success(), "it answered {status}");
     Ok(())
 }

@@ -26,23 +26,23 @@ struct Locked {
     name: String,
     version: Option<String>,
     index: Option<String>,
-    vcs: Option<Place>,
-    directory: Option<Place>,
-    archive: Option<Place>,
-    sdist: Option<Place>,
+    vcs: Option<FileLocation>,
+    directory: Option<FileLocation>,
+    archive: Option<FileLocation>,
+    sdist: Option<FileLocation>,
     #[serde(default)]
-    wheels: Vec<Place>,
+    wheels: Vec<FileLocation>,
 }
 
 #[derive(Deserialize)]
-struct Place {
+struct FileLocation {
     url: Option<String>,
     path: Option<String>,
     #[serde(default)]
     hashes: BTreeMap<String, String>,
 }
 
-impl Place {
+impl FileLocation {
     fn remote(&self) -> Option<&str> {
         self.url.as_deref().filter(|url| !url.starts_with("file:"))
     }
@@ -65,7 +65,7 @@ fn package(locked: &Locked) -> Result<Package, String> {
         .filter(|(algorithm, _)| Algorithm::parse(algorithm).is_some())
         .map(|(algorithm, digits)| format!("{algorithm}:{digits}").parse())
         .collect::<Result<Vec<Hash>, _>>()?;
-    let url = files().find_map(Place::remote);
+    let url = files().find_map(FileLocation::remote);
     let version = locked.version.as_deref().or_else(|| Some(name_and_version(url?.rsplit('/').next()?)?.1));
     let from =
         |source| Package::in_registry(Ecosystem::Pypi, &normalise(&locked.name), version, source, hashes);

@@ -13,20 +13,20 @@ use tokio::runtime::Runtime;
 
 pub use python::{Project, PythonTarget};
 
+use crate::fetcher::{self, Freshness, Wanted};
 use crate::hash::{Algorithm, Expected};
 use crate::lockfile::WrittenPin;
 use crate::naming::{FileId, is_name, package_url};
 use crate::offer::Reach;
 use crate::pins::registries_for;
 use crate::protocol::{self, ListedFile, go, pypi};
-use crate::supply::{self, Freshness, Wanted};
 use crate::upstream::{Source, shown};
-use crate::{Depot, Hash, Listing, PinsFile};
+use crate::{Hash, Listing, PackageService, PinsFile};
 
 const PACKAGES_AT_ONCE: usize = 16;
 
 pub struct Pinner<'a> {
-    pub depot: &'a Depot,
+    pub package_service: &'a PackageService,
     pub runtime: &'a Runtime,
     /// Needed only for Python packages.
     pub python: Option<PythonTarget>,
@@ -101,7 +101,7 @@ impl Pinner<'_> {
     async fn choose(&self, selector: &Selector) -> Result<Task, Refusal> {
         let bad = |message: &str, fix: &str| Refusal::new(Reason::NameInvalid, message, fix);
         let kinds: HashSet<_> =
-            self.depot.rules().registries.iter().map(|registry| registry.ecosystem).collect();
+            self.package_service.rules().registries.iter().map(|registry| registry.ecosystem).collect();
         let ecosystem = selector.ecosystem.or(kinds.iter().next().copied().filter(|_| kinds.len() == 1));
         let ecosystem = ecosystem
             .ok_or_else(|| bad("its ecosystem is not clear", "start it with cargo:, pypi:, npm: or go:"))?;
@@ -124,12 +124,12 @@ impl Pinner<'_> {
             (_, exact) => {
                 let catalogue = match exact {
                     Some(_) => self
-                        .depot
-                        .supply
+                        .package_service
+                        .fetcher
                         .catalogue(source, &name, Freshness::Current)
                         .await?
                         .unwrap_or_default(),
-                    None => Arc::new(self.depot.unpinned(source, &name, Reach::Everything).await?),
+                    None => Arc::new(self.package_service.unpinned(source, &name, Reach::Everything).await?),
                 };
                 let fits = |file: &&ListedFile| {
                     selector.covers(Subject { ecosystem, name: &name, version: &file.version })
@@ -143,7 +143,7 @@ impl Pinner<'_> {
             }
         };
         let version =
-            version.ok_or_else(|| supply::not_found(&format!("{selector} that the policy allows")))?;
+            version.ok_or_else(|| fetcher::not_found(&format!("{selector} that the policy allows")))?;
         Ok(Task::new(FileId::new(ecosystem, &name, &version, ""), None, "named in `pkg pin`".to_owned()))
     }
 
@@ -155,21 +155,21 @@ impl Pinner<'_> {
         place: Option<&str>,
         name: &str,
     ) -> Result<&Registry, Refusal> {
-        self.depot.rules().decide_name(ecosystem, name)?;
+        self.package_service.rules().decide_name(ecosystem, name)?;
         let candidates = self.candidates(ecosystem, place);
         let mut holders = Vec::new();
         for registry in &candidates {
             let source = Source::for_operator(registry);
             if candidates.len() == 1
-                || self.depot.supply.catalogue(source, name, Freshness::Current).await?.is_some()
+                || self.package_service.fetcher.catalogue(source, name, Freshness::Current).await?.is_some()
             {
                 holders.push(*registry);
             }
         }
         match holders[..] {
             [only] => Ok(only),
-            [] if candidates.is_empty() => Err(supply::no_registry(ecosystem)),
-            [] => Err(supply::not_found(&package_url(ecosystem, name, ""))),
+            [] if candidates.is_empty() => Err(fetcher::no_registry(ecosystem)),
+            [] => Err(fetcher::not_found(&package_url(ecosystem, name, ""))),
             _ => {
                 let names: Vec<_> = holders.iter().map(|registry| registry.name.as_str()).collect();
                 let message = format!("several registries have {name}: {}", names.join(", "));
@@ -186,7 +186,7 @@ impl Pinner<'_> {
     }
 
     fn candidates(&self, ecosystem: Ecosystem, place: Option<&str>) -> Vec<&Registry> {
-        registries_for(ecosystem, place, &self.depot.rules().registries)
+        registries_for(ecosystem, place, &self.package_service.rules().registries)
             .into_iter()
             .map(|registry| &**registry)
             .collect()
@@ -196,12 +196,15 @@ impl Pinner<'_> {
         let Task { release, place, .. } = task;
         let registry = self.locate(release.ecosystem, place.as_deref(), &release.name).await?;
         let source = Source::for_operator(registry);
-        self.depot.screen(release)?;
+        self.package_service.screen(release)?;
         let mut hashes = Vec::new();
         if release.ecosystem == Ecosystem::Go {
             for id in [go::MOD_FILE, ""].map(|file| FileId { file: file.to_owned(), ..release.clone() }) {
                 hashes.extend(
-                    self.depot.admit(source, &self.depot.wanted_unpinned(source, &id).await?).await?.pin(&id),
+                    self.package_service
+                        .admit(source, &self.package_service.wanted_unpinned(source, &id).await?)
+                        .await?
+                        .pin(&id),
                 );
             }
         } else {
@@ -222,24 +225,24 @@ impl Pinner<'_> {
     /// Every file that the rules allow. The error is why the first one is left out, if all are.
     async fn hashes_of_release(&self, source: Source<'_>, task: &Task) -> Result<Vec<Hash>, Refusal> {
         let release = &task.release;
-        let files = self.depot.supply.current_release(source, release).await?;
+        let files = self.package_service.fetcher.current_release(source, release).await?;
         let for_here = pypi::for_this_platform(&files, self.python.as_ref().map(PythonTarget::minor));
         let (mut hashes, mut first_refusal) = (Vec::new(), None);
         for file in &files {
             let id = FileId { file: file.name.clone(), ..release.clone() };
-            let is_judged = file.published.is_some() || !self.depot.needs_date(&id);
+            let is_judged = file.published.is_some() || !self.package_service.needs_date(&id);
             let found = match file
                 .hash
                 .clone()
                 .filter(|hash| !hash.is_weak() && task.known.is_empty() && is_judged)
             {
-                Some(stated) => self.depot.judge_age(&id, file.published).map(|()| vec![stated]),
+                Some(stated) => self.package_service.judge_age(&id, file.published).map(|()| vec![stated]),
                 // Fetching every platform's file to hash it would take too long.
                 None if task.known.is_empty() && !for_here.iter().any(|own| own.name == file.name) => {
                     continue;
                 }
                 None => self
-                    .depot
+                    .package_service
                     .admit(source, &to_hash(&id, file, &task.known))
                     .await
                     .map(|admitted| admitted.pin(&id)),
@@ -251,9 +254,9 @@ impl Pinner<'_> {
             }
         }
         if hashes.is_empty() {
-            return Err(first_refusal.unwrap_or_else(|| supply::not_found(&release.url())));
+            return Err(first_refusal.unwrap_or_else(|| fetcher::not_found(&release.url())));
         }
-        self.depot.supply.keep_release(source.registry, release, &files, &hashes)?;
+        self.package_service.fetcher.keep_release(source.registry, release, &files, &hashes)?;
         Ok(hashes)
     }
 }

@@ -272,7 +272,7 @@ impl Pinner<'_> {
     ) -> Result<(&Registry, Catalogue), Refusal> {
         let registry = self.locate(Ecosystem::Pypi, place, name).await?;
         let source = Source::for_operator(registry);
-        Ok((registry, self.depot.unpinned(source, name, Reach::Everything).await?))
+        Ok((registry, self.package_service.unpinned(source, name, Reach::Everything).await?))
     }
 
     /// `None` if a wheel will be installed, or nothing on this platform.
@@ -283,11 +283,11 @@ impl Pinner<'_> {
     ) -> Result<Option<Vec<String>>, Refusal> {
         let registry = self.locate(Ecosystem::Pypi, place.as_deref(), &release.name).await?;
         let source = Source::for_operator(registry);
-        let mut files = self.depot.supply.current_release(source, release).await?;
-        let pins = self.depot.pins.versions(registry, &release.name);
+        let mut files = self.package_service.fetcher.current_release(source, release).await?;
+        let pins = self.package_service.pins.versions(registry, &release.name);
         let pin = pins.iter().find(|pin| pin.is_of(&release.version));
         let is_too_new = |file: &ListedFile| {
-            file.published.is_some() && self.depot.judge_age(release, file.published).is_err()
+            file.published.is_some() && self.package_service.judge_age(release, file.published).is_err()
         };
         files.retain(|file| pin.is_none_or(|pin| pin.may_match(file)) && !is_too_new(file));
         let has_wheel = files.iter().any(|file| pypi::runs_here(&file.name, Some(target.minor())));
@@ -297,8 +297,10 @@ impl Pinner<'_> {
             return Ok(None);
         };
         let id = FileId { file: sdist.name.clone(), ..release.clone() };
-        let admitted =
-            self.depot.admit(source, &to_hash(&id, sdist, pin.map_or(&[], |pin| &pin.hashes))).await?;
+        let admitted = self
+            .package_service
+            .admit(source, &to_hash(&id, sdist, pin.map_or(&[], |pin| &pin.hashes)))
+            .await?;
         let unreadable = |error| {
             crate::upstream::failed(
                 &registry.url,

@@ -15,9 +15,9 @@ use pubgrub::{
 };
 
 use super::{Pinner, PythonTarget, metadata, to_hash};
+use crate::fetcher::Freshness;
 use crate::naming::FileId;
 use crate::protocol::{ListedFile, pypi};
-use crate::supply::Freshness;
 use crate::upstream::Source;
 
 /// A package with an extra is a package of its own, which depends on the plain one.
@@ -181,10 +181,14 @@ impl<'a> Resolver<'a> {
 
     /// Why the registry's latest version of `name` was not among the candidates, if it wasn't.
     fn why_fewer(&self, name: &str) -> Option<String> {
-        let (candidates, depot) = (self.candidates.borrow().get(name)?.clone(), self.pinner.depot);
+        let (candidates, package_service) =
+            (self.candidates.borrow().get(name)?.clone(), self.pinner.package_service);
         let source = Source::for_operator(candidates.registry?);
-        let whole =
-            self.pinner.runtime.block_on(depot.supply.catalogue(source, name, Freshness::Current)).ok()??;
+        let whole = self
+            .pinner
+            .runtime
+            .block_on(package_service.fetcher.catalogue(source, name, Freshness::Current))
+            .ok()??;
         let latest =
             crate::protocol::latest(Ecosystem::Pypi, whole.files.iter().map(|file| file.version.as_str()))?;
         if candidates.files.contains_key(&latest.parse().ok()?) {
@@ -194,7 +198,7 @@ impl<'a> Resolver<'a> {
             FileId::new(Ecosystem::Pypi, name, latest, ""),
             whole.release(Ecosystem::Pypi, latest).first()?.published,
         );
-        Some(match depot.screen(&id).and_then(|()| depot.judge_age(&id, published)) {
+        Some(match package_service.screen(&id).and_then(|()| package_service.judge_age(&id, published)) {
             Err(refusal) => format!("{} ({})", refusal.message, refusal.rule.unwrap_or_default()),
             Ok(()) => format!("{name} {latest} has no file for this Python and platform"),
         })
@@ -221,7 +225,8 @@ impl<'a> Resolver<'a> {
         };
         let source = Source::for_operator(registry);
         let wanted = to_hash(&FileId::new(Ecosystem::Pypi, name, &file.version, &file.name), file, &[]);
-        let admitted = match self.pinner.runtime.block_on(self.pinner.depot.admit(source, &wanted)) {
+        let admitted = match self.pinner.runtime.block_on(self.pinner.package_service.admit(source, &wanted))
+        {
             Err(refusal) if is_about_the_package(&refusal) => {
                 self.absent.borrow_mut().push(refusal.to_string());
                 return Ok(Err("under the policy".to_owned()));

@@ -8,8 +8,8 @@ use serde_json::{Map, Value, json};
 
 use super::{Ask, PkgBroker};
 use crate::admit::{Admitted, is_installed};
+use crate::fetcher::Wanted;
 use crate::naming::package_url;
-use crate::supply::Wanted;
 
 const SECONDS_A_DAY: i64 = 24 * 3600;
 const MAX_SCRIPTS_SHOWN: usize = 8;
@@ -22,8 +22,9 @@ impl PkgBroker {
         registry: &Registry,
         (name, version): (&str, &str),
     ) -> Result<Option<Granted>, Refusal> {
-        let says_nothing_new = version.is_empty() && !self.depot.pins.versions(registry, name).is_empty();
-        if !self.depot.rules().holds_unpinned || says_nothing_new {
+        let says_nothing_new =
+            version.is_empty() && !self.package_service.pins.versions(registry, name).is_empty();
+        if !self.package_service.rules().holds_unpinned || says_nothing_new {
             return Ok(None);
         }
         let package = package_url(registry.ecosystem, &registry.ecosystem.canonical_name(name), version);
@@ -39,7 +40,7 @@ impl PkgBroker {
         admitted: &Admitted,
         permit: &Permit,
     ) -> Result<(), Refusal> {
-        if !self.depot.rules().holds_unpinned || !is_installed(id) {
+        if !self.package_service.rules().holds_unpinned || !is_installed(id) {
             return Ok(());
         }
         let record = &admitted.file.seen.record;

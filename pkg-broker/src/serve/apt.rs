@@ -11,11 +11,11 @@ use outgate_trace::Entry;
 use tokio::task::block_in_place;
 
 use super::download::Basis;
-use super::{Answer, Ask, PkgBroker};
+use super::{Ask, PkgBroker, ServeResult};
+use crate::fetcher::{self, Slots, Wanted};
 use crate::hash::Expected;
 use crate::naming::{FileId, is_path, package_url};
 use crate::protocol::apt::{self, Deb, Suite};
-use crate::supply::{self, Slots, Wanted};
 use crate::upstream::{self, Source};
 use crate::{Hash, archive};
 
@@ -36,7 +36,7 @@ impl Archives {
 }
 
 impl PkgBroker {
-    pub(super) async fn in_archive(&self, ask: &Ask<'_>, path: &str) -> Answer {
+    pub(super) async fn in_archive(&self, ask: &Ask<'_>, path: &str) -> ServeResult {
         let registry = ask.registry;
         let entry = |target: String| Entry::new("pkg.download", target).rule(&registry.id);
         let by_path = entry(package_url(Ecosystem::Apt, path, ""));
@@ -91,7 +91,7 @@ impl PkgBroker {
     /// The latest comes last.
     fn pinned_paths(&self, registry: &Registry, is_wanted: impl Fn(&str) -> bool) -> Vec<Wanted> {
         let mut found = Vec::new();
-        for pin in self.depot.pins.starting_with(registry, "") {
+        for pin in self.package_service.pins.starting_with(registry, "") {
             let paths = pin.paths.iter().filter(|path| is_wanted(path));
             found.extend(paths.filter_map(|path| Some(Wanted::new(pin.id(path), pin.expected(path)?))));
         }
@@ -101,13 +101,13 @@ impl PkgBroker {
 
     /// The archive is asked once in a sandbox's life, so that all it installs is from one moment.
     async fn root(&self, source: Source<'_>, path: &str) -> Result<Option<Wanted>, Refusal> {
-        let (registry, supply) = (source.registry, &self.depot.supply);
+        let (registry, fetcher) = (source.registry, &self.package_service.fetcher);
         let get = async {
             if let Some((id, hashes)) = self.first_uses.all(registry, |id| id.file == path).pop() {
                 return Ok(Some(Wanted::new(id, Expected::AllOf(hashes))));
             }
-            let url = supply::in_archive(registry, path)?;
-            let Some(fetched) = supply.upstream.fetch(source, &url, None, || Ok(Vec::new())).await? else {
+            let url = fetcher::in_archive(registry, path)?;
+            let Some(fetched) = fetcher.upstream.fetch(source, &url, None, || Ok(Vec::new())).await? else {
                 return Ok(None);
             };
             let (hash, date) = (
@@ -118,7 +118,7 @@ impl PkgBroker {
                 apt::index_id(path, path, &hash, date.or(fetched.modified)),
                 Expected::AllOf(vec![hash]),
             );
-            supply.keep(registry, &wanted, &fetched.body).map(|()| Some(wanted))
+            fetcher.keep(registry, &wanted, &fetched.body).map(|()| Some(wanted))
         };
         self.archives.roots.once(&format!("{} {path}", registry.name), get).await
     }
@@ -140,7 +140,8 @@ impl PkgBroker {
         let mut suites = Vec::new();
         for root in latest.into_values() {
             let read = async {
-                let (stored, mut bytes) = (self.depot.supply.file(source, &root).await?, Vec::new());
+                let (stored, mut bytes) =
+                    (self.package_service.fetcher.file(source, &root).await?, Vec::new());
                 stored
                     .file
                     .reader()
@@ -210,7 +211,7 @@ impl PkgBroker {
             wanted.id.file = apt::by_hash_path(&wanted.id.name, hash);
         }
         let read = async {
-            let stored = self.depot.supply.file(source, &wanted).await?;
+            let stored = self.package_service.fetcher.file(source, &wanted).await?;
             let parse = || apt::read_packages(archive::decompressed(&wanted.id.name, stored.file.reader()?)?);
             let unreadable = |error| {
                 upstream::failed(

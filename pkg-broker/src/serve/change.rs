@@ -16,27 +16,31 @@ impl PkgBroker {
         &self,
         decision: &Entry,
     ) -> impl Fn(&Self, Option<IpAddr>) -> Result<(), Refusal> + use<> {
-        let (before, pins) = (self.sandbox.profile.clone(), self.depot.pins.clone());
-        let (rule, target, was_offline) =
-            (decision.rule.clone(), decision.target.clone(), self.depot.supply.upstream.is_offline());
+        let (before, pins) = (self.sandbox.profile.clone(), self.package_service.pins.clone());
+        let (rule, target, was_offline) = (
+            decision.rule.clone(),
+            decision.target.clone(),
+            self.package_service.fetcher.upstream.is_offline(),
+        );
         move |now: &Self, _| {
-            let (old, new) = (&before.packages, now.depot.rules());
+            let (old, new) = (&before.packages, now.package_service.rules());
             let was = old.sources().find(|source| Some(&source.id) == rule.as_ref()).ok_or_else(tightened)?;
             let is_same = |source: &&Registry| source.url == was.url && source.credential == was.credential;
-            let registry = now.depot.registry(&was.name).filter(is_same).ok_or_else(tightened)?;
+            let registry = now.package_service.registry(&was.name).filter(is_same).ok_or_else(tightened)?;
             now.sandbox.profile.check_not_denied(&registry.destination.host)?;
             let id = FileId::from_url(&target).ok_or_else(tightened)?;
             new.decide_name(id.ecosystem, &id.name)?;
             if !id.version.is_empty() {
-                now.depot.screen(&id)?;
+                now.package_service.screen(&id)?;
             }
-            let (pinned, still_pinned) = (hashes(&pins, was, &id), hashes(&now.depot.pins, registry, &id));
+            let (pinned, still_pinned) =
+                (hashes(&pins, was, &id), hashes(&now.package_service.pins, registry, &id));
             let may_be_unpinned =
                 old.records_unpinned <= new.records_unpinned && old.holds_unpinned >= new.holds_unpinned;
             let is_upheld = pinned.iter().all(|hash| still_pinned.contains(hash))
                 && (may_be_unpinned || !pinned.is_empty())
                 && new.asks_no_more(old, id.subject())
-                && was_offline >= now.depot.supply.upstream.is_offline();
+                && was_offline >= now.package_service.fetcher.upstream.is_offline();
             is_upheld.then_some(()).ok_or_else(tightened)
         }
     }

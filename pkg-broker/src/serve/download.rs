@@ -7,12 +7,12 @@ use outgate_brokers::Permit;
 use outgate_policy::{Ecosystem, Refusal};
 use outgate_trace::Entry;
 
-use super::{Answer, Ask, PkgBroker, file_body};
+use super::{Ask, PkgBroker, ServeResult, file_body};
 use crate::admit::Admitted;
+use crate::fetcher::Wanted;
 use crate::hash::Expected;
 use crate::naming::FileId;
 use crate::protocol::pypi;
-use crate::supply::Wanted;
 use crate::used;
 
 /// Where the hashes that a file must match come from.
@@ -23,11 +23,11 @@ pub(super) enum Basis {
 }
 
 impl PkgBroker {
-    pub(super) async fn download(&self, ask: &Ask<'_>, id: FileId) -> Answer {
+    pub(super) async fn download(&self, ask: &Ask<'_>, id: FileId) -> ServeResult {
         if id.ecosystem == Ecosystem::Pypi && pypi::is_stand_in(&id.version) {
             Box::pin(self.offer(ask, &id.name)).await?;
         }
-        let pins = self.depot.pins.versions(ask.registry, &id.name);
+        let pins = self.package_service.pins.versions(ask.registry, &id.name);
         let pin = pins.iter().find(|pin| pin.is_of(&id.version));
         let entry = Entry::new("pkg.download", id.url()).rule(&ask.registry.id);
         let Some(pin) = pin.filter(|pin| pin.expected(&id.file).is_some() || !self.records()) else {
@@ -35,11 +35,11 @@ impl PkgBroker {
         };
         self.screen(&entry, &pin.id(&id.file))?;
         let permit = self.permit(entry.reason("pinned")).await?;
-        let wanted = self.depot.wanted(ask.source(&permit), pin, &id.file).await;
+        let wanted = self.package_service.wanted(ask.source(&permit), pin, &id.file).await;
         self.deliver(ask, wanted, Basis::Pin, permit).await
     }
 
-    async fn download_unpinned(&self, ask: &Ask<'_>, id: FileId, entry: Entry) -> Answer {
+    async fn download_unpinned(&self, ask: &Ask<'_>, id: FileId, entry: Entry) -> ServeResult {
         if !self.records() {
             return Err(self.not_pinned(entry, ask.registry, &id.name, &id.version));
         }
@@ -47,12 +47,12 @@ impl PkgBroker {
         // Elsewhere a version is only looked for in the listing, but for go it goes upstream too.
         let version = if id.ecosystem == Ecosystem::Go { id.version.as_str() } else { "" };
         let permit = self.permit_unpinned(entry, ask.registry, &id.name, version).await?;
-        let wanted = self.depot.wanted_unpinned(ask.unpinned_source(&permit), &id).await;
+        let wanted = self.package_service.wanted_unpinned(ask.unpinned_source(&permit), &id).await;
         self.deliver(ask, wanted, Basis::FirstUse, permit).await
     }
 
     pub(super) fn screen(&self, entry: &Entry, id: &FileId) -> Result<(), Refusal> {
-        self.depot.screen(id).map_err(|refusal| self.sandbox.refuse(entry.clone(), refusal))
+        self.package_service.screen(id).map_err(|refusal| self.sandbox.refuse(entry.clone(), refusal))
     }
 
     pub(super) async fn deliver(
@@ -61,7 +61,7 @@ impl PkgBroker {
         wanted: Result<Wanted, Refusal>,
         basis: Basis,
         permit: Arc<Permit>,
-    ) -> Answer {
+    ) -> ServeResult {
         let admit = async {
             let mut wanted = wanted?;
             if let Some(hashes) =
@@ -69,7 +69,7 @@ impl PkgBroker {
             {
                 wanted.expected = Expected::AllOf(hashes);
             }
-            let admitted = self.depot.admit(ask.source(&permit), &wanted).await?;
+            let admitted = self.package_service.admit(ask.source(&permit), &wanted).await?;
             if basis == Basis::FirstUse {
                 Box::pin(self.clear_file(ask, &wanted, &admitted, &permit)).await?;
                 self.first_uses.pin(&self.sandbox, ask.registry, &wanted.id, &admitted.pin(&wanted.id))?;

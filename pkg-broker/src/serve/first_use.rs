@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, HashSet, btree_map};
 
-use outgate_brokers::Sandbox;
+use outgate_brokers::SandboxView;
 use outgate_policy::{Reason, Refusal, Registry};
 use outgate_trace::{Entry, Event, Outcome};
 use parking_lot::Mutex;
@@ -37,7 +37,7 @@ impl FirstUses {
     /// Marks `entry` as the decision that sends `name` upstream, if the budget has room for it.
     pub(super) fn count(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &SandboxView,
         registry: &Registry,
         name: &str,
         entry: Entry,
@@ -73,7 +73,7 @@ impl FirstUses {
     /// Does nothing for a file that is pinned already.
     pub(super) fn pin(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &SandboxView,
         registry: &Registry,
         id: &FileId,
         hashes: &[Hash],

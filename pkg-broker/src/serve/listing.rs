@@ -9,11 +9,11 @@ use outgate_brokers::http::{self, Body};
 use outgate_policy::{Ecosystem, Reason, Refusal};
 use outgate_trace::Entry;
 
-use super::{Answer, Ask, PkgBroker, typed};
+use super::{Ask, PkgBroker, ServeResult, typed};
 use crate::naming::{FileId, package_url};
 use crate::offer::Reach;
 use crate::protocol::{self, Catalogue, ListedFile, cargo, go, npm, pypi};
-use crate::{supply, used};
+use crate::{fetcher, used};
 
 impl Ask<'_> {
     fn has_header(&self, name: hyper::header::HeaderName, is_it: impl Fn(&str) -> bool) -> bool {
@@ -40,7 +40,7 @@ impl Ask<'_> {
 type Permitted<T> = Result<(T, Arc<Permit>), Refusal>;
 
 impl PkgBroker {
-    pub(super) async fn listing(&self, ask: &Ask<'_>, name: &str) -> Answer {
+    pub(super) async fn listing(&self, ask: &Ask<'_>, name: &str) -> ServeResult {
         let is_pip = ask.registry.ecosystem == Ecosystem::Pypi
             && ask.has_header(USER_AGENT, |agent| agent.starts_with("pip/"));
         match self.offer(ask, name).await {
@@ -60,7 +60,7 @@ impl PkgBroker {
     }
 
     pub(super) async fn offer(&self, ask: &Ask<'_>, name: &str) -> Permitted<Catalogue> {
-        let (registry, pins) = (ask.registry, &self.depot.pins);
+        let (registry, pins) = (ask.registry, &self.package_service.pins);
         let entry = Entry::new("pkg.metadata", package_url(registry.ecosystem, name, "")).rule(&registry.id);
         let is_pinned = !pins.versions(registry, name).is_empty();
         let reach = match pins.frozen(registry, name) {
@@ -75,7 +75,7 @@ impl PkgBroker {
         };
         let source = if is_pinned { ask.source(&permit) } else { ask.unpinned_source(&permit) };
         let offer = self
-            .depot
+            .package_service
             .offer(source, name, reach)
             .await
             .map_err(|refusal| end_with(&permit, ask, name, refusal))?;
@@ -85,7 +85,7 @@ impl PkgBroker {
         Ok((offer, permit))
     }
 
-    pub(super) async fn details(&self, ask: &Ask<'_>, name: &str, version: Option<&str>) -> Answer {
+    pub(super) async fn details(&self, ask: &Ask<'_>, name: &str, version: Option<&str>) -> ServeResult {
         let ecosystem = ask.registry.ecosystem;
         if ecosystem == Ecosystem::Go {
             let (listed, permit) = self.go_details(ask, name, version).await?;
@@ -116,18 +116,24 @@ impl PkgBroker {
         }
         // It was left out of the listing, and the rules say why.
         let id = FileId::new(ecosystem, name, version, "");
-        let hidden =
-            self.depot.supply.current_release(ask.source(&permit), &id).await.unwrap_or_default().pop();
-        let why = hidden
-            .and_then(|file| self.depot.screen(&id).and(self.depot.judge_age(&id, file.published)).err());
-        Err(permit.fail(why.unwrap_or_else(|| supply::not_found(&package))))
+        let hidden = self
+            .package_service
+            .fetcher
+            .current_release(ask.source(&permit), &id)
+            .await
+            .unwrap_or_default()
+            .pop();
+        let why = hidden.and_then(|file| {
+            self.package_service.screen(&id).and(self.package_service.judge_age(&id, file.published)).err()
+        });
+        Err(permit.fail(why.unwrap_or_else(|| fetcher::not_found(&package))))
     }
 
     /// `query` may also be a branch or a commit.
     async fn go_details(&self, ask: &Ask<'_>, name: &str, query: Option<&str>) -> Permitted<ListedFile> {
         let (registry, version) = (ask.registry, query.unwrap_or_default());
         let entry = Entry::new("pkg.metadata", package_url(Ecosystem::Go, name, version)).rule(&registry.id);
-        let pins = self.depot.pins.versions(registry, name);
+        let pins = self.package_service.pins.versions(registry, name);
         let pinned = match query {
             Some(query) => pins.iter().any(|pin| pin.version == query).then_some(query),
             None if self.records() => None,
@@ -142,10 +148,11 @@ impl PkgBroker {
         }
         let permit = self.permit_unpinned(entry, registry, name, version).await?;
         let resolve = async {
-            let listed = self.depot.supply.go_version(ask.unpinned_source(&permit), name, query).await?;
             let listed =
-                listed.ok_or_else(|| supply::not_found(&package_url(Ecosystem::Go, name, version)))?;
-            self.depot.judge_age_as(
+                self.package_service.fetcher.go_version(ask.unpinned_source(&permit), name, query).await?;
+            let listed =
+                listed.ok_or_else(|| fetcher::not_found(&package_url(Ecosystem::Go, name, version)))?;
+            self.package_service.judge_age_as(
                 &FileId::new(Ecosystem::Go, name, &listed.version, ""),
                 version,
                 listed.published,
@@ -157,7 +164,7 @@ impl PkgBroker {
     }
 
     fn send(&self, (content_type, body): (&'static str, String), permit: &Permit) -> Response<Body> {
-        let body = self.depot.supply.upstream.vault.current().scrub(body);
+        let body = self.package_service.fetcher.upstream.vault.current().scrub(body);
         permit.count_in(body.len() as u64);
         permit.succeed("served");
         typed(content_type, http::full(body))

@@ -19,7 +19,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body};
-use outgate_brokers::{Budget, Certificates, Client, Context, Permit, Sandbox, Service, token_in_path};
+use outgate_brokers::{Budget, Certificates, Client, Context, Permit, SandboxView, Service, token_in_path};
 use outgate_fence::MemoryLimit;
 use outgate_policy::{Ecosystem, FILES_MIRROR, Reason, Refusal, Registry, Scheme, Subject, Target};
 use outgate_trace::{Entry, Event, Role};
@@ -31,15 +31,15 @@ use crate::naming::{FileId, is_name, is_version};
 use crate::pins::name_key;
 use crate::protocol::{self, Route, cargo};
 use crate::upstream::Source;
-use crate::{Briefs, Depot};
+use crate::{PackageConfigs, PackageService};
 
 /// The reason of a request that is answered with 404 and is nothing to raise an alert on.
 const SIDE_REQUEST: &str = "side-request";
 
 pub struct PkgBroker {
-    sandbox: Arc<Sandbox>,
+    sandbox: Arc<SandboxView>,
     certificates: Arc<Certificates>,
-    depot: Depot,
+    package_service: PackageService,
     first_uses: Arc<FirstUses>,
     archives: apt::Archives,
 }
@@ -50,26 +50,26 @@ impl Service for PkgBroker {
     /// It parses whole listings, and a hostile registry can make a small one cost gigabytes.
     const MAX_MEMORY: Option<MemoryLimit> = Some(MemoryLimit { bytes: 4 << 30, parts: 2 });
     type History = FirstUses;
-    type Stock = Briefs;
+    type Stock = PackageConfigs;
 
     fn replay(history: &mut FirstUses, event: &Event) {
         history.replay(event);
     }
 
-    fn open(context: Context, briefs: &Briefs, first_uses: FirstUses) -> io::Result<Self> {
-        Self::new(context, briefs, Arc::new(first_uses))
+    fn open(context: Context, package_configs: &PackageConfigs, first_uses: FirstUses) -> io::Result<Self> {
+        Self::new(context, package_configs, Arc::new(first_uses))
     }
 
-    fn renew(&self, context: Context, briefs: &Briefs) -> io::Result<Self> {
-        Self::new(context, briefs, self.first_uses.clone())
+    fn renew(&self, context: Context, package_configs: &PackageConfigs) -> io::Result<Self> {
+        Self::new(context, package_configs, self.first_uses.clone())
     }
 
-    fn sandbox(&self) -> &Arc<Sandbox> {
+    fn sandbox(&self) -> &Arc<SandboxView> {
         &self.sandbox
     }
 
     fn rest(&self) {
-        self.depot.supply.forget();
+        self.package_service.fetcher.forget();
         self.archives.forget();
     }
 
@@ -92,7 +92,7 @@ impl Service for PkgBroker {
     }
 }
 
-type Answer = Result<Response<Body>, Refusal>;
+type ServeResult = Result<Response<Body>, Refusal>;
 
 /// A request whose registry is known.
 struct Ask<'a> {
@@ -117,15 +117,25 @@ impl Ask<'_> {
 }
 
 impl PkgBroker {
-    fn new(context: Context, briefs: &Briefs, first_uses: Arc<FirstUses>) -> io::Result<Self> {
+    fn new(
+        context: Context,
+        package_configs: &PackageConfigs,
+        first_uses: Arc<FirstUses>,
+    ) -> io::Result<Self> {
         let Context {
             sandbox, dialler, certificates, vault, folder, own_pins, may_dial, wants_offline, ..
         } = context;
         let (profile, folder) =
             (&sandbox.profile, folder.ok_or_else(|| io::Error::other("control named no store"))?);
         let dialler = (may_dial && !wants_offline && !profile.packages.offline).then_some(dialler);
-        let depot = Depot::new(profile.clone(), dialler, vault, folder, briefs.of(profile, own_pins)?);
-        Ok(Self { sandbox, certificates, depot, first_uses, archives: apt::Archives::default() })
+        let package_service = PackageService::new(
+            profile.clone(),
+            dialler,
+            vault,
+            folder,
+            package_configs.of(profile, own_pins)?,
+        );
+        Ok(Self { sandbox, certificates, package_service, first_uses, archives: apt::Archives::default() })
     }
 
     async fn handle(
@@ -160,7 +170,7 @@ impl PkgBroker {
         answer.unwrap_or_else(|refusal| http::refusal(&refusal))
     }
 
-    fn connect(&self, target: &Target) -> Answer {
+    fn connect(&self, target: &Target) -> ServeResult {
         let (entry, host) =
             (Entry::new("pkg.tunnel", target.destination.to_string()), &target.destination.host);
         match self.sandbox.profile.registry_at(host) {
@@ -176,7 +186,7 @@ impl PkgBroker {
         }
     }
 
-    async fn answer(&self, head: &Parts, target: &Target, token: Option<String>) -> Answer {
+    async fn answer(&self, head: &Parts, target: &Target, token: Option<String>) -> ServeResult {
         let (entry, profile) = (Entry::new("pkg.request", target.to_string()), &self.sandbox.profile);
         let mut readings = door::readings(profile, target);
         let is_best =
@@ -201,7 +211,7 @@ impl PkgBroker {
         }
     }
 
-    async fn follow(&self, ask: &Ask<'_>, route: &Route) -> Answer {
+    async fn follow(&self, ask: &Ask<'_>, route: &Route) -> ServeResult {
         match route {
             _ if self.is_aside(ask.registry, route) => {
                 self.sandbox.record(ask.entry.clone().reason(SIDE_REQUEST)).map(|()| nothing_here())
@@ -224,11 +234,11 @@ impl PkgBroker {
     }
 
     fn records(&self) -> bool {
-        self.sandbox.profile.packages.records_unpinned && !self.depot.supply.upstream.is_offline()
+        self.sandbox.profile.packages.records_unpinned && !self.package_service.fetcher.upstream.is_offline()
     }
 
     fn knows(&self, registry: &Registry, route: &Route) -> bool {
-        let pins = &self.depot.pins;
+        let pins = &self.package_service.pins;
         route.name().is_some_and(|name| {
             !pins.versions(registry, name).is_empty() || pins.frozen(registry, name).is_some()
         })
@@ -242,7 +252,7 @@ impl PkgBroker {
         if self.knows(registry, route) {
             return false;
         }
-        let pins = &self.depot.pins;
+        let pins = &self.package_service.pins;
         let is_in_another_registry = pins.has_supplier(&name_key(registry.ecosystem, name));
         // go finds a package's module by trying every prefix of its path.
         let is_near_a_module = || {
@@ -298,7 +308,7 @@ impl PkgBroker {
         let ecosystem = registry.ecosystem;
         let checked = match is_name(ecosystem, name) && (version.is_empty() || is_version(version)) {
             true if ecosystem == Ecosystem::Apt => Ok(()),
-            true => self.depot.rules().decide_name(ecosystem, name),
+            true => self.package_service.rules().decide_name(ecosystem, name),
             false => Err(Refusal::new(
                 Reason::NameInvalid,
                 "no registry allows this name or version",

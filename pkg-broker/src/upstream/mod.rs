@@ -12,7 +12,7 @@ use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, HOST, LAST_MODIFI
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
 use outgate_brokers::{
-    ConnectionPool, Dialler, PooledConnection, Recorded, Speaks, Vault, http, upstream_failed,
+    ConnectionPool, Dialler, HttpVersion, PooledConnection, Recorded, Vault, http, upstream_failed,
 };
 use outgate_policy::{Destination, Guard, Profile, Reason, Refusal, Registry, Scheme, Size, Target};
 use tokio::sync::Semaphore;
@@ -25,7 +25,7 @@ use crate::protocol::mail_date;
 const MAX_AT_ONCE: usize = 24;
 const MAX_REDIRECTS: usize = 5;
 /// For the answer to begin, and between its pieces. A caching mirror may first fetch the file itself.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_DOCUMENT: Size = Size::mib(256);
 
 pub(crate) struct Upstream {
@@ -99,12 +99,12 @@ pub(crate) struct Document {
 }
 
 /// A failed attempt.
-struct Setback {
+struct AttemptError {
     refusal: Refusal,
     may_pass: bool,
 }
 
-impl From<Refusal> for Setback {
+impl From<Refusal> for AttemptError {
     fn from(refusal: Refusal) -> Self {
         Self {
             may_pass: matches!(refusal.reason, Reason::UpstreamFailed | Reason::UpstreamUnreachable),
@@ -113,8 +113,8 @@ impl From<Refusal> for Setback {
     }
 }
 
-fn lasting(refusal: Refusal) -> Setback {
-    Setback { refusal, may_pass: false }
+fn lasting(refusal: Refusal) -> AttemptError {
+    AttemptError { refusal, may_pass: false }
 }
 
 impl Upstream {
@@ -171,8 +171,8 @@ impl Upstream {
         let mut pauses = BACK_OFF.into_iter();
         loop {
             match (Box::pin(self.attempt(source, url.clone(), accept, &new_sink)).await, pauses.next()) {
-                (Err(Setback { may_pass: true, .. }), Some(pause)) => tokio::time::sleep(pause).await,
-                (result, _) => return result.map_err(|setback| self.scrubbed(setback.refusal)),
+                (Err(AttemptError { may_pass: true, .. }), Some(pause)) => tokio::time::sleep(pause).await,
+                (result, _) => return result.map_err(|attempt_error| self.scrubbed(attempt_error.refusal)),
             }
         }
     }
@@ -189,7 +189,7 @@ impl Upstream {
         mut url: Url,
         accept: Option<&str>,
         new_sink: impl Fn() -> Result<S, Refusal>,
-    ) -> Result<Option<Fetched<S>>, Setback> {
+    ) -> Result<Option<Fetched<S>>, AttemptError> {
         for _ in 0..=MAX_REDIRECTS {
             let server = self.server_of(source.registry, &url).map_err(lasting)?;
             let resting = |left: Duration| {
@@ -247,12 +247,12 @@ impl Upstream {
                     ..refusal
                 };
                 let opened = dialler
-                    .open_http(recorded, guard, (server.scheme, &server.destination), Speaks::Http1)
+                    .open_http(recorded, guard, (server.scheme, &server.destination), HttpVersion::Http1)
                     .await;
                 self.pool.adopt(server, opened.map_err(named)?)
             }
         };
-        let response = timeout(PATIENCE, pooled.connection.send(request)).await.map_err(|_| silent(url))?;
+        let response = timeout(TIMEOUT, pooled.connection.send(request)).await.map_err(|_| silent(url))?;
         Ok((response?, pooled))
     }
 
@@ -279,7 +279,7 @@ impl Upstream {
 async fn drain<S: Sink>(mut body: Incoming, mut sink: S, url: &Url) -> Result<S, Refusal> {
     sink.check_size(body.size_hint().lower())?;
     let mut size = 0;
-    while let Some(frame) = timeout(PATIENCE, body.frame()).await.map_err(|_| silent(url))? {
+    while let Some(frame) = timeout(TIMEOUT, body.frame()).await.map_err(|_| silent(url))? {
         let chunk = frame.map_err(|error| upstream_failed(&error))?.into_data().unwrap_or_default();
         size += chunk.len() as u64;
         sink.check_size(size)?;
@@ -288,7 +288,7 @@ async fn drain<S: Sink>(mut body: Incoming, mut sink: S, url: &Url) -> Result<S,
     Ok(sink)
 }
 
-fn turned_away(source: Source<'_>, url: &Url, status: StatusCode) -> Setback {
+fn turned_away(source: Source<'_>, url: &Url, status: StatusCode) -> AttemptError {
     let registry = source.registry;
     let mut refusal = failed(url, &format!("answered {status}"));
     if matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) {
@@ -306,7 +306,7 @@ fn turned_away(source: Source<'_>, url: &Url, status: StatusCode) -> Setback {
         }
     }
     let is_busy = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT);
-    Setback { refusal, may_pass: is_busy || status.is_server_error() }
+    AttemptError { refusal, may_pass: is_busy || status.is_server_error() }
 }
 
 /// Without its user name or query, where a registry may put a signature.
@@ -329,9 +329,5 @@ pub(crate) fn offline(what: &str) -> Refusal {
 }
 
 fn silent(url: &Url) -> Refusal {
-    Refusal::new(
-        Reason::UpstreamTimeout,
-        format!("{} sent nothing for {PATIENCE:?}", shown(url)),
-        "try again",
-    )
+    Refusal::new(Reason::UpstreamTimeout, format!("{} sent nothing for {TIMEOUT:?}", shown(url)), "try again")
 }

@@ -6,7 +6,8 @@ use outgate_secrets::CustomRule;
 
 use super::table::{ArtifactsTable, DestinationTable, ScanTable, UploadTable};
 use super::{
-    Artifacts, Bucket, BucketLogin, DEFAULT_KIND, FileType, Kind, Outlet, Place, Scan, Uploads, WebIdentity,
+    Artifacts, Bucket, BucketLogin, DEFAULT_KIND, DestinationKind, FileType, Kind, ReleaseDestination, Scan,
+    Uploads, WebIdentity,
 };
 use crate::compile::{Compiler, check_name, size};
 use crate::error::suggest;
@@ -61,7 +62,11 @@ pub(crate) fn uploads(table: UploadTable, compiler: &mut Compiler) -> Result<Upl
                 .or(table.types.as_ref().map(Spanned::get_ref))
                 .map(listed),
             needs_approval: table.approval.iter().any(|kind| kind.get_ref() == name),
-            auto_release: release.map(|(_, outlet)| named_outlet(outlet, &compiler.outlets)).transpose()?,
+            auto_release: release
+                .map(|(_, release_destination)| {
+                    named_release_destination(release_destination, &compiler.release_destinations)
+                })
+                .transpose()?,
         })
     };
     Ok(Uploads {
@@ -74,15 +79,29 @@ pub(crate) fn uploads(table: UploadTable, compiler: &mut Compiler) -> Result<Upl
     })
 }
 
-fn named_outlet(name: &Spanned<String>, outlets: &[Outlet]) -> Result<Outlet, Diagnostic> {
-    outlets.iter().find(|outlet| outlet.name == *name.get_ref()).cloned().ok_or_else(|| {
-        let message = format!("there is no [artifacts.destinations.{}] table", name.get_ref());
-        Diagnostic::error(name.span(), message, no_such_outlet(name.get_ref(), outlets))
-    })
+fn named_release_destination(
+    name: &Spanned<String>,
+    release_destinations: &[ReleaseDestination],
+) -> Result<ReleaseDestination, Diagnostic> {
+    release_destinations
+        .iter()
+        .find(|release_destination| release_destination.name == *name.get_ref())
+        .cloned()
+        .ok_or_else(|| {
+            let message = format!("there is no [artifacts.destinations.{}] table", name.get_ref());
+            Diagnostic::error(
+                name.span(),
+                message,
+                no_such_release_destination(name.get_ref(), release_destinations),
+            )
+        })
 }
 
-pub(super) fn no_such_outlet(name: &str, outlets: &[Outlet]) -> String {
-    match Vec::from_iter(outlets.iter().map(|outlet| outlet.name.as_str()))[..] {
+pub(super) fn no_such_release_destination(name: &str, release_destinations: &[ReleaseDestination]) -> String {
+    match Vec::from_iter(
+        release_destinations.iter().map(|release_destination| release_destination.name.as_str()),
+    )[..]
+    {
         [] => "add a table under [artifacts.destinations], with a `folder` or a `bucket`".to_owned(),
         ref known => suggest(name, known),
     }
@@ -103,18 +122,26 @@ pub(crate) fn scan(table: ScanTable) -> Result<(Scan, Vec<CustomRule>), Diagnost
 }
 
 pub(crate) fn artifacts(table: ArtifactsTable, compiler: &Compiler) -> Result<Artifacts, Diagnostic> {
-    let outlet = |(name, table): (Spanned<String>, DestinationTable)| {
+    let release_destination = |(name, table): (Spanned<String>, DestinationTable)| {
         check_name(&name, "destination")?;
-        Ok(Outlet { place: place(&name, table, compiler)?, name: name.into_inner() })
+        Ok(ReleaseDestination { place: place(&name, table, compiler)?, name: name.into_inner() })
     };
     Ok(Artifacts {
         max_disk: table.max_disk.map(|size| size.0),
         retention: table.retention.map(|retention| retention.0.0),
-        outlets: table.destinations.into_iter().map(outlet).collect::<Result<_, _>>()?,
+        release_destinations: table
+            .destinations
+            .into_iter()
+            .map(release_destination)
+            .collect::<Result<_, _>>()?,
     })
 }
 
-fn place(name: &Spanned<String>, table: DestinationTable, compiler: &Compiler) -> Result<Place, Diagnostic> {
+fn place(
+    name: &Spanned<String>,
+    table: DestinationTable,
+    compiler: &Compiler,
+) -> Result<DestinationKind, Diagnostic> {
     let DestinationTable {
         folder,
         endpoint,
@@ -137,7 +164,7 @@ fn place(name: &Spanned<String>, table: DestinationTable, compiler: &Compiler) -
     let has_identity = web_identity_token.is_some() || role_arn.is_some() || sts_endpoint.is_some();
     let has_options = prefix.is_some() || region.is_some() || has_keys || has_identity;
     let (endpoint, bucket) = match (folder, endpoint, bucket) {
-        (Some(folder), None, None) if !has_options => return Ok(Place::Folder(folder)),
+        (Some(folder), None, None) if !has_options => return Ok(DestinationKind::Folder(folder)),
         (None, Some(endpoint), Some(bucket)) => (endpoint.0.0, bucket.0.0),
         _ => return Err(wrong()),
     };
@@ -157,7 +184,7 @@ fn place(name: &Spanned<String>, table: DestinationTable, compiler: &Compiler) -
     };
     let prefix = prefix.map(|prefix| prefix.0.0).unwrap_or_default();
     let Target { scheme, destination: endpoint, .. } = endpoint;
-    Ok(Place::Bucket(Box::new(Bucket { scheme, endpoint, name: bucket, prefix, region, login })))
+    Ok(DestinationKind::Bucket(Box::new(Bucket { scheme, endpoint, name: bucket, prefix, region, login })))
 }
 
 /// AWS has STS on hosts of its own. MinIO and Ceph serve it beside S3.

@@ -34,7 +34,7 @@ pub struct Kind {
     /// `None` allows every type.
     pub types: Option<Vec<FileType>>,
     /// Where clean artifacts go without review.
-    pub auto_release: Option<Outlet>,
+    pub auto_release: Option<ReleaseDestination>,
     /// Whether a person must first agree to that.
     pub needs_approval: bool,
 }
@@ -60,18 +60,18 @@ pub struct Artifacts {
     pub max_disk: Option<Size>,
     /// `None` keeps them until they are purged.
     pub retention: Option<Duration>,
-    pub outlets: Vec<Outlet>,
+    pub release_destinations: Vec<ReleaseDestination>,
 }
 
 /// One of the policy's `destinations`.
 #[derive(Debug, Clone)]
-pub struct Outlet {
+pub struct ReleaseDestination {
     pub name: String,
-    pub place: Place,
+    pub place: DestinationKind,
 }
 
 #[derive(Debug, Clone)]
-pub enum Place {
+pub enum DestinationKind {
     Folder(PathBuf),
     Bucket(Box<Bucket>),
 }
@@ -136,7 +136,7 @@ impl Uploads {
         self.kinds.first().map_or(DEFAULT_KIND, |kind| &kind.name)
     }
 
-    pub fn auto_releases(&self) -> impl Iterator<Item = &Outlet> {
+    pub fn auto_releases(&self) -> impl Iterator<Item = &ReleaseDestination> {
         self.kinds.iter().filter_map(|kind| kind.auto_release.as_ref())
     }
 }
@@ -150,12 +150,15 @@ impl Scan {
 
 impl Artifacts {
     /// The error names the destinations that exist.
-    pub fn outlet(&self, name: &str) -> Result<&Outlet, String> {
-        self.outlets.iter().find(|outlet| outlet.name == name).ok_or_else(|| {
-            format!(
-                "the policy has no destination {name:?}; {}",
-                compile::no_such_outlet(name, &self.outlets)
-            )
-        })
+    pub fn release_destination(&self, name: &str) -> Result<&ReleaseDestination, String> {
+        self.release_destinations
+            .iter()
+            .find(|release_destination| release_destination.name == name)
+            .ok_or_else(|| {
+                format!(
+                    "the policy has no destination {name:?}; {}",
+                    compile::no_such_release_destination(name, &self.release_destinations)
+                )
+            })
     }
 }

@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::draft::Draft;
-use crate::Answer;
+use crate::CommandResult;
 use crate::cli::{Import, Source};
 use crate::output::{self, count};
 use crate::settings::Settings;
@@ -44,7 +44,7 @@ enum Effect {
     Wider,
 }
 
-pub(super) fn run(settings: &Settings, options: &Import) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, options: &Import) -> Result<CommandResult> {
     let shown = options.file.display();
     let bad = |why: &dyn std::fmt::Display| {
         BadInput(format!("{shown}: {}", outgate_trace::escape(why.to_string().trim())))
@@ -73,7 +73,11 @@ pub(super) fn run(settings: &Settings, options: &Import) -> Result<Answer> {
             "{rules} from {shown}; a package registry among them belongs under [packages.registries]"
         ));
     }
-    Ok(if imported.notes.iter().any(|note| note.effect == Effect::Wider) { Answer::No } else { Answer::Yes })
+    Ok(if imported.notes.iter().any(|note| note.effect == Effect::Wider) {
+        CommandResult::No
+    } else {
+        CommandResult::Yes
+    })
 }
 
 fn guess(file: &std::path::Path) -> Option<Source> {

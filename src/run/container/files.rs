@@ -11,7 +11,7 @@ use outgate_fence::OWN_FOLDER;
 use super::docker::{self, Container};
 use crate::client_settings;
 use crate::folder::is_within;
-use crate::opening::Opening;
+use crate::launch_builder::LaunchBuilder;
 use crate::run::choices::Choices;
 use crate::trust::{Roots, SystemStore};
 
@@ -85,8 +85,8 @@ fn field(key: &str, path: &Path) -> Result<String> {
 }
 
 /// Copies the clients' settings into a container that has yet to start, and adds `roots` to its trust store.
-pub(super) fn copy_settings(container: &Container, opening: &Opening<'_>, roots: &Roots) -> Result<()> {
-    let own = client_settings::steered_files(OWN_FOLDER, &roots.all, opening.profile, &opening.pins());
+pub(super) fn copy_settings(container: &Container, builder: &LaunchBuilder<'_>, roots: &Roots) -> Result<()> {
+    let own = client_settings::steered_files(OWN_FOLDER, &roots.all, builder.profile, &builder.pins());
     let mut files = Vec::from(own.map(|(name, contents)| (format!("{OWN_FOLDER}/{name}"), contents)));
     let (store, bundle) = SystemStore::find(|path| read(container, path));
     files.push((store.bundle.to_owned(), roots.added_to(&bundle.unwrap_or_default())));

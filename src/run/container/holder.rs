@@ -20,7 +20,7 @@ use tempfile::TempDir;
 
 use super::docker::{self, Container};
 use super::files::bind_mount;
-use crate::edition::Doors;
+use crate::config::ListenerPlan;
 use crate::handover::publish;
 use crate::network::{self, Network};
 
@@ -100,16 +100,16 @@ impl Holder {
         self.folder.path().join("resolv.conf")
     }
 
-    /// Opens the sockets of `doors`, in their order. Also returns the gateway, where a reload can bind more.
+    /// Opens the sockets of `listeners`, in their order. Also returns the gateway, where a reload can bind more.
     pub(super) fn listen(
         &self,
         network: &Network,
-        doors: &Doors,
+        listeners: &ListenerPlan,
         published: &[OwnedFd],
     ) -> Result<(Vec<OwnedFd>, Arc<Namespace>)> {
         let gateway = self.namespace.make_gateway(network.broker_ranges(), true)?;
         let mut descriptors = Vec::new();
-        for socket in doors.sockets.all() {
+        for socket in listeners.sockets.all() {
             let opened = match socket {
                 Socket::Visits => vec![self.namespace.publish(published)],
                 Socket::Forwarded(_) | Socket::Rejections(_) => self.namespace.bind(&[socket])?,

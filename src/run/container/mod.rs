@@ -23,14 +23,14 @@ use self::holder::Holder;
 use super::choices::Choices;
 use super::{Project, describe, detail, fails_on_refusal, listen_on_host, secrets, variables};
 use crate::cli::Run;
-use crate::gate::{self, Watched};
+use crate::config_reader::ListenerBinder;
+use crate::launch_builder::LaunchBuilder;
+use crate::lockfile_review::{self, Watched};
 use crate::network::Network;
-use crate::opening::Opening;
 use crate::receipt::ReceiptPlace;
-use crate::rereading::Entrances;
 use crate::settings::Settings;
 use crate::trust::{JAVA_VARIABLE, Roots};
-use crate::{Answer, NOT_STARTED, OWN_FAILURE, output};
+use crate::{CommandResult, NOT_STARTED, OWN_FAILURE, output};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// Docker's client adds these from its own settings, with any password that they hold.
@@ -45,23 +45,24 @@ struct Ended {
     has_lost_output: bool,
 }
 
-pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Answer> {
+pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<CommandResult> {
     let file = settings.read_policy()?;
     let state = settings.create_state()?;
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
     let project = Project::around(settings)?;
     // As under `attach`, Outgate gives this sandbox its network and vouches for nothing else.
-    let opening = Opening::new(settings, (&file, &state), (Kind::Attach, id.clone()), &options.sandbox)?;
+    let builder =
+        LaunchBuilder::new(settings, (&file, &state), (Kind::Attach, id.clone()), &options.sandbox)?;
     let choices = Choices::new(options, &file, &project)?;
-    gate::check_reach(settings, &state, &file)?;
+    lockfile_review::check_reach(settings, &state, &file)?;
     let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
     let image_id = docker::find_image(image)?;
     // Outgate's options for Java are added to the image's own, as they are to those of `--env`.
     let java_options =
         docker::image_variable(&image_id, JAVA_VARIABLE)?.map(|own| format!("{JAVA_VARIABLE}={own}").into());
     let asked = Vec::from_iter(java_options.into_iter().chain(choices.variables.iter().cloned()));
-    let variables = variables::for_container(&file.policy, opening.profile, &id, &asked)?;
-    secrets::check_not_given(&opening.contents.secrets, &options.command, &variables)?;
+    let variables = variables::for_container(&file.policy, builder.profile, &id, &asked)?;
+    secrets::check_not_given(&builder.contents.secrets, &options.command, &variables)?;
     let hidden = secrets::paths(&file, &state, &choices)?;
     let published = listen_on_host(&choices)?;
 
@@ -75,13 +76,13 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Ans
         &project.working_folder,
     )?);
     let container = Container::create(&id, flags, &image_id, &options.command)?;
-    files::copy_settings(&container, &opening, &Roots::read(&file, &state)?)?;
+    files::copy_settings(&container, &builder, &Roots::read(&file, &state)?)?;
 
     let network = Network::fenced(choices.ports.clone(), options);
-    let doors = network.doors([opening.profile]);
-    let (descriptors, gateway) = holder.listen(&network, &doors, &published)?;
+    let listeners = network.listeners([builder.profile]);
+    let (descriptors, gateway) = holder.listen(&network, &listeners, &published)?;
     let instance = Instance::passing(&state)?;
-    let mut launch = opening.launch(&state, &instance.name, doors, &[])?;
+    let mut launch = builder.launch(&state, &instance.name, listeners, &[])?;
     describe(&mut launch, options, &choices);
     launch.detail.extend(detail(json!({
         "attached": format!("container {}", container.name),
@@ -90,15 +91,15 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Ans
         "writable": choices.writable,
     })));
     let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    let desk = opening.desk(launch, descriptors, Entrances::Fenced(gateway, network))?;
-    let (launcher, _) = Launcher::start(desk, instance, Vec::new(), |_| {})?;
+    let reloader = builder.reloader(launch, descriptors, ListenerBinder::Fenced(gateway, network))?;
+    let (launcher, _) = Launcher::start(reloader, instance, Vec::new(), |_| {})?;
 
-    let watched = Watched::begin(&state, &opening)?;
+    let watched = Watched::begin(&state, &builder)?;
     let ended = container.start().and_then(|client| wait(&container, client, options.ttl, signals));
     drop(container);
     let facts = detail(ended.as_ref().map_or(json!({ "exit_code": NOT_STARTED }), Ended::facts));
     // The command has run, so its exit code stands whatever else goes wrong.
-    let closed = launcher.close(facts.clone().into_iter().chain(opening.closing_digests()()).collect());
+    let closed = launcher.close(facts.clone().into_iter().chain(builder.closing_digests()()).collect());
     let written = receipt.map_or(Ok(()), |place| place.write(&state, &id));
     [closed, written, watched.end(settings)]
         .iter()
@@ -119,9 +120,9 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Ans
     let summary = crate::summary::print(settings, &state, &id, &ended.headline(), facts, &lines);
     let summary = summary.inspect_err(output::error).ok();
     Ok(match ended.exit.code {
-        0 if ended.has_lost_output => Answer::Exit(OWN_FAILURE),
-        0 if fails_on_refusal(options, summary.as_ref()) => Answer::No,
-        code => Answer::Exit(code),
+        0 if ended.has_lost_output => CommandResult::Exit(OWN_FAILURE),
+        0 if fails_on_refusal(options, summary.as_ref()) => CommandResult::No,
+        code => CommandResult::Exit(code),
     })
 }
 

@@ -27,7 +27,11 @@ fn unknown_clients_are_refused_everywhere_and_recorded_within_a_bound() {
     {
         assert_eq!(response.reason(), "unknown-client");
     }
-    assert_eq!(up.look_up("ok.test"), up.look_up("no.test"), "a stranger learns nothing of the policy");
+    assert_eq!(
+        up.look_up("ok.test"),
+        up.look_up("no.test"),
+        "an unknown client learns nothing of the policy"
+    );
     let mut steered = up.open("fetch");
     steered.send(Peer::hello()).unwrap();
     assert!(is_cut(&mut steered));

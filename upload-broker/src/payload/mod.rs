@@ -42,11 +42,11 @@ pub(crate) struct Payload<S> {
 /// Reads nothing yet, so a refusal still comes before `100 Continue`.
 pub(crate) fn of_request(
     request: Request<Incoming>,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Payload<impl Stream<Item = Result<Bytes, Refusal>>>, Refusal> {
     let (head, body) = request.into_parts();
     let (length, header) = (body.size_hint().exact(), |name| text(&head.headers, name));
-    let mut payload = Payload::bare(http::chunks(body, patience));
+    let mut payload = Payload::bare(http::chunks(body, timeout));
 
     let signed = header("x-amz-content-sha256");
     let is_framed = match signed {

@@ -21,7 +21,7 @@ use quick_xml::events::Event;
 use tokio::time::timeout;
 
 use super::xml::{self, MALFORMED, OUT_OF_ORDER, Xml};
-use super::{Answer, read_document};
+use super::{S3Result, read_document};
 use crate::REQUEST_EVENT;
 use crate::condition::Condition;
 use crate::index::Stored;
@@ -35,7 +35,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 const ROOT: &str = "CompleteMultipartUploadResult";
 
 /// What the client says of the whole.
-struct Order {
+struct CompleteRequest {
     list: Vec<u8>,
     checksums: Vec<(Algorithm, String)>,
     size: Option<String>,
@@ -44,7 +44,12 @@ struct Order {
 
 type Joining = BoxFuture<'static, Result<Arc<Stored>, Refusal>>;
 
-pub(super) async fn complete(sink: &Arc<Sink>, label: Label, id: &str, request: Request<Incoming>) -> Answer {
+pub(super) async fn complete(
+    sink: &Arc<Sink>,
+    label: Label,
+    id: &str,
+    request: Request<Incoming>,
+) -> S3Result {
     let mut joining: Joining = Box::pin(read_and_finish(sink.clone(), label, id.to_owned(), request));
     match timeout(LONGEST_SILENCE, &mut joining).await {
         Ok(stored) => Ok(result(&*stored?).answer(ROOT)),
@@ -108,12 +113,12 @@ fn repeat(sink: &Sink, label: &Label, id: &str) -> Result<Arc<Stored>, Refusal> 
     }
 }
 
-async fn read_order(sink: &Sink, request: Request<Incoming>) -> Result<Order, Refusal> {
+async fn read_order(sink: &Sink, request: Request<Incoming>) -> Result<CompleteRequest, Refusal> {
     let (head, body) = request.into_parts();
     let list = read_document(sink, body).await?;
     let list = list.ok_or_else(|| invalid("the list of parts is over 3 MiB".to_owned()))?;
     let size = payload::text(&head.headers, "x-amz-mp-object-size").map(str::to_owned);
-    Ok(Order {
+    Ok(CompleteRequest {
         list,
         checksums: payload::checksums_in(&head.headers)?,
         size,
@@ -126,7 +131,7 @@ fn finish(
     sink: &Sink,
     upload: &Upload,
     contents: &mut Option<Contents>,
-    order: &Order,
+    order: &CompleteRequest,
 ) -> Result<Arc<Stored>, Refusal> {
     let Upload { id, label, .. } = upload;
     let admit = || {
@@ -167,7 +172,7 @@ fn finish(
 
 /// The checksum of an upload that named none at its beginning: the one that is claimed for the whole, or
 /// else the one that its parts came with.
-fn implied_checksum(order: &Order, parts: &[&Sums]) -> Option<ChecksumChoice> {
+fn implied_checksum(order: &CompleteRequest, parts: &[&Sums]) -> Option<ChecksumChoice> {
     if let Some((algorithm, claimed)) = order.checksums.first() {
         return Some(ChecksumChoice { algorithm: *algorithm, is_composite: claimed.contains('-') });
     }
@@ -231,7 +236,7 @@ fn not_a_list() -> Refusal {
 fn join(
     sink: &Sink,
     parts: &BTreeMap<u16, Part>,
-    order: &Order,
+    order: &CompleteRequest,
     choice: Option<ChecksumChoice>,
     permit: &Permit,
 ) -> Result<Whole, Refusal> {

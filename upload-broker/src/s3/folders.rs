@@ -14,7 +14,7 @@ use outgate_trace::timestamp;
 use serde::Deserialize;
 
 use super::xml::{MALFORMED, Xml};
-use super::{Answer, bad_argument, empty, read_document, with_status};
+use super::{S3Result, bad_argument, empty, read_document, with_status};
 use crate::history::{FOLDER_EVENT, REMOVED};
 use crate::index::Stored;
 use crate::payload::{Payload, Sums};
@@ -69,7 +69,7 @@ pub(super) async fn put(
 }
 
 /// DeleteObject.
-pub(super) fn delete(sink: &Sink, label: &Label) -> Answer {
+pub(super) fn delete(sink: &Sink, label: &Label) -> S3Result {
     if !remove(sink, label)? {
         sink.record_look(label, "DeleteObject")?;
     }
@@ -77,7 +77,7 @@ pub(super) fn delete(sink: &Sink, label: &Label) -> Answer {
 }
 
 /// DeleteObjects, which answers for each name by itself.
-pub(super) async fn delete_many(sink: &Sink, bucket: Label, request: Request<Incoming>) -> Answer {
+pub(super) async fn delete_many(sink: &Sink, bucket: Label, request: Request<Incoming>) -> S3Result {
     let refuse = |refusal| sink.refuse(&bucket, refusal);
     let document = read_document(sink, request.into_body()).await.map_err(refuse)?.unwrap_or_default();
     let asked = quick_xml::de::from_reader::<_, DeleteRequest>(&document[..]).ok();

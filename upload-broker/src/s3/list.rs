@@ -4,7 +4,7 @@ use outgate_policy::Refusal;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::xml::{self, Xml};
-use super::{Answer, bad_argument};
+use super::{S3Result, bad_argument};
 use crate::index::Stored;
 use crate::receive::{Label, Sink};
 use crate::route::Query;
@@ -15,7 +15,7 @@ const IN_A_KEY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b
 /// For what has no time of its own.
 const EPOCH: &str = "1970-01-01T00:00:00.000Z";
 
-pub(crate) fn list_buckets(sink: &Sink) -> Answer {
+pub(crate) fn list_buckets(sink: &Sink) -> S3Result {
     sink.record_look(&Label::plain(String::new(), String::new()), "ListBuckets")?;
     let buckets = sink
         .caps
@@ -29,7 +29,7 @@ pub(crate) fn list_buckets(sink: &Sink) -> Answer {
 }
 
 /// ListObjects in both versions, and ListObjectVersions. They differ in how the next page is asked for.
-pub(super) fn list_objects(sink: &Sink, kind: &str, query: &Query) -> Answer {
+pub(super) fn list_objects(sink: &Sink, kind: &str, query: &Query) -> S3Result {
     let prefix = query.get("prefix").unwrap_or_default();
     let delimiter = query.get("delimiter").filter(|text| !text.is_empty());
     let label = Label::plain(kind.to_owned(), prefix.to_owned());
@@ -107,7 +107,7 @@ fn decode_token(token: &str) -> Result<String, Refusal> {
     name.ok_or_else(|| bad_argument("the continuation token is not one that a listing gave"))
 }
 
-pub(super) fn list_unfinished(sink: &Sink, kind: &str, query: &Query) -> Answer {
+pub(super) fn list_unfinished(sink: &Sink, kind: &str, query: &Query) -> S3Result {
     let prefix = query.get("prefix").unwrap_or_default();
     let label = Label::plain(kind.to_owned(), prefix.to_owned());
     let limit = page_size(query, "max-uploads").map_err(|refusal| sink.refuse(&label, refusal))?.max(1);
@@ -139,7 +139,7 @@ pub(super) fn list_unfinished(sink: &Sink, kind: &str, query: &Query) -> Answer 
         .answer("ListMultipartUploadsResult"))
 }
 
-pub(super) async fn list_parts(sink: &Sink, label: &Label, id: &str, query: &Query) -> Answer {
+pub(super) async fn list_parts(sink: &Sink, label: &Label, id: &str, query: &Query) -> S3Result {
     let upload = sink.unfinished.find(id, label).map_err(|refusal| sink.refuse(label, refusal))?;
     let contents = upload.contents.lock().await;
     let held = contents.as_ref().ok_or_else(|| sink.refuse(label, no_such_upload()))?;

@@ -27,7 +27,7 @@ use crate::payload::{Algorithm, HEADER_PREFIX, Sums};
 use crate::receive::{Label, Sink};
 use crate::route::{self, Query};
 
-type Answer = Result<Response<Body>, Refusal>;
+type S3Result = Result<Response<Body>, Refusal>;
 
 /// A list of 10,000 parts, each with its ETag and a SHA-512.
 const MAX_DOCUMENT_BYTES: usize = 3 << 20;
@@ -38,7 +38,12 @@ const PARAMETERS: &str = "x-id uploads uploadId partNumber max-parts part-number
     versionId version-id-marker versions";
 
 /// A refusal has been recorded by the time it is returned.
-pub(crate) async fn serve(sink: &Arc<Sink>, request: Request<Incoming>, kind: String, key: String) -> Answer {
+pub(crate) async fn serve(
+    sink: &Arc<Sink>,
+    request: Request<Incoming>,
+    kind: String,
+    key: String,
+) -> S3Result {
     let (query, label) = (Query::of(&request), Label::plain(kind, key));
     let is_known = |name: &str| {
         name.to_ascii_lowercase().starts_with("x-amz-")

@@ -10,7 +10,7 @@ use outgate_policy::{Reason, Refusal};
 use tokio::task::block_in_place;
 
 use super::xml::Xml;
-use super::{Answer, checksums_asked, echo_checksums, empty, object, set_header, with_status};
+use super::{S3Result, checksums_asked, echo_checksums, empty, object, set_header, with_status};
 use crate::artifact::make_folder;
 use crate::payload::{self, Algorithm, ChecksumChoice, Payload};
 use crate::quota::Usage;
@@ -21,7 +21,7 @@ use crate::{REQUEST_EVENT, random_name};
 
 const MAX_PART_NUMBER: u16 = 10_000;
 
-pub(super) fn begin(sink: &Sink, label: Label, headers: &HeaderMap) -> Answer {
+pub(super) fn begin(sink: &Sink, label: Label, headers: &HeaderMap) -> S3Result {
     let label =
         Label { checksum: ChecksumChoice::from_headers(headers), ..object::described(sink, label, headers)? };
     let admit = || {
@@ -75,7 +75,7 @@ pub(super) async fn put_part(
     id: &str,
     query: &Query,
     request: Request<Incoming>,
-) -> Answer {
+) -> S3Result {
     let refuse = |refusal| sink.refuse(label, refusal);
     let upload = sink.unfinished.find(id, label).map_err(refuse)?;
     let number = part_number(query).map_err(refuse)?;
@@ -129,7 +129,7 @@ fn part_number(query: &Query) -> Result<u16, Refusal> {
     })
 }
 
-pub(super) async fn abort(sink: &Sink, label: &Label, id: &str) -> Answer {
+pub(super) async fn abort(sink: &Sink, label: &Label, id: &str) -> S3Result {
     let upload = sink.unfinished.find(id, label).map_err(|refusal| sink.refuse(label, refusal))?;
     let mut contents = upload.contents.lock().await;
     if contents.is_none() {

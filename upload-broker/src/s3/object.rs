@@ -8,7 +8,9 @@ use outgate_brokers::http::{self, Body};
 use outgate_policy::Refusal;
 
 use super::xml::{self, Xml};
-use super::{Answer, checksums_asked, echo_checksums, empty, folders, set_checksum, set_header, with_status};
+use super::{
+    S3Result, checksums_asked, echo_checksums, empty, folders, set_checksum, set_header, with_status,
+};
 use crate::condition::{self, Condition, no_such_key};
 use crate::history::RELABEL_EVENT;
 use crate::index::Stored;
@@ -18,7 +20,7 @@ use crate::quota::Usage;
 use crate::receive::{Label, Sink};
 use crate::route::{self, Query};
 
-pub(super) async fn put(sink: &Sink, label: Label, request: Request<Incoming>) -> Answer {
+pub(super) async fn put(sink: &Sink, label: Label, request: Request<Incoming>) -> S3Result {
     let mut label = described(sink, label, request.headers())?;
     let asked = checksums_asked(request.headers());
     label.checksum = asked.first().copied().map(ChecksumChoice::of_contents);
@@ -43,7 +45,7 @@ pub(super) fn described(sink: &Sink, label: Label, headers: &HeaderMap) -> Resul
     Ok(Label { metadata, condition: Condition::from_headers(headers), ..label })
 }
 
-pub(super) fn head(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query) -> Answer {
+pub(super) fn head(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query) -> S3Result {
     sink.record_look(label, "HeadObject")?;
     let found = sink.index.lock().find(&label.kind, &label.name);
     Ok(found.map_or_else(
@@ -108,7 +110,7 @@ fn unmet_condition(stored: &Stored, headers: &HeaderMap) -> Option<StatusCode> {
 }
 
 /// Clients look for a name with GET too. Only a request for contents that exist is refused.
-pub(super) fn get(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query) -> Answer {
+pub(super) fn get(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query) -> S3Result {
     let found = sink.index.lock().find(&label.kind, &label.name);
     if found.as_ref().is_some_and(|stored| !stored.is_folder_marker) {
         return Err(sink.refuse(label, crate::write_only()));
@@ -118,7 +120,7 @@ pub(super) fn get(sink: &Sink, label: &Label, headers: &HeaderMap, query: &Query
 }
 
 /// A copy of an object onto itself, which is how rclone changes a file's time.
-pub(super) fn relabel(sink: &Sink, label: Label, headers: &HeaderMap) -> Answer {
+pub(super) fn relabel(sink: &Sink, label: Label, headers: &HeaderMap) -> S3Result {
     let label = described(sink, label, headers)?;
     let source = payload::text(headers, "x-amz-copy-source").unwrap_or_default().trim_start_matches('/');
     let is_itself = percent_encoding::percent_decode_str(source).decode_utf8_lossy()

@@ -3,7 +3,7 @@
 use hyper::StatusCode;
 
 use super::xml::{self, Xml};
-use super::{Answer, not_served, with_status};
+use super::{S3Result, not_served, with_status};
 use crate::condition::no_such_key;
 use crate::receive::{Label, Sink};
 
@@ -31,7 +31,7 @@ const MISSING: [(&str, &str); 12] = [
 ];
 
 /// `setting` is the query's parameter. Asking changes nothing, so no answer is a refusal.
-pub(super) fn get(sink: &Sink, label: &Label, setting: &str) -> Answer {
+pub(super) fn get(sink: &Sink, label: &Label, setting: &str) -> S3Result {
     sink.record_look(label, "GetSetting")?;
     let stored = sink.index.lock().find(&label.kind, &label.name);
     if stored.is_none() && !label.name.is_empty() {

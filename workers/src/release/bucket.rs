@@ -11,7 +11,7 @@ use object_store::path::Path;
 use object_store::{
     Attribute, Attributes, MultipartUpload, ObjectStore, RetryConfig, StaticCredentialProvider,
 };
-use outgate_brokers::link::Outside;
+use outgate_brokers::link::HostNetworkConfig;
 use outgate_brokers::{Dialler, Secrets, Vault};
 use outgate_policy::{Bucket, BucketLogin, Credential, Policy, Refusal, WebIdentity};
 use tokio::runtime::Runtime;
@@ -37,7 +37,7 @@ impl Remote {
     pub(crate) fn new(
         policy: Arc<Policy>,
         bucket: Bucket,
-        outside: Outside,
+        outside: HostNetworkConfig,
         secrets: Secrets,
     ) -> io::Result<Self> {
         let value = |credential: &Credential| {

@@ -11,11 +11,11 @@ use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
-use outgate_brokers::{Dialler, Recorded, Speaks, upstream_failed};
+use outgate_brokers::{Dialler, HttpVersion, Recorded, upstream_failed};
 use outgate_policy::{Destination, Guard, Reason, Refusal, Scheme};
 
 /// For one request, which carries at most one part.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 /// It reaches one server and no other, whatever a request's URL says.
@@ -35,7 +35,7 @@ impl Transport {
         let (recorded, guard) =
             (Recorded::not_for_a_sandbox(), Guard::for_operator(self.dialler.own_addresses()));
         let mut connection =
-            self.dialler.open_http(&recorded, guard, (self.scheme, &self.server), Speaks::Http1).await?;
+            self.dialler.open_http(&recorded, guard, (self.scheme, &self.server), HttpVersion::Http1).await?;
         let host = HeaderValue::try_from(self.server.authority(self.scheme))
             .map_err(|error| upstream_failed(&error))?;
         request.headers_mut().entry(HOST).or_insert(host);
@@ -57,7 +57,7 @@ impl HttpConnector for Transport {
 #[async_trait::async_trait]
 impl HttpService for Transport {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let answered = tokio::time::timeout(PATIENCE, self.exchange(request)).await;
+        let answered = tokio::time::timeout(TIMEOUT, self.exchange(request)).await;
         answered.map_err(|elapsed| HttpError::new(HttpErrorKind::Timeout, elapsed))?.map_err(|refusal| {
             let may_pass = matches!(refusal.reason, Reason::UpstreamFailed | Reason::UpstreamUnreachable);
             HttpError::new(if may_pass { HttpErrorKind::Request } else { HttpErrorKind::Unknown }, refusal)

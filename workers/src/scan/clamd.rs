@@ -19,7 +19,7 @@ pub(super) fn ask(mut clamd: File, mut contents: impl Read, report: &mut Report)
             gap(format!("clamd stopped at one of its limits, {limit}; raise it in clamd.conf"));
         }
         Some(signature) => {
-            let (rule, place, value) = ("clamd".to_owned(), WHOLE.to_owned(), super::brief(signature));
+            let (rule, place, value) = ("clamd".to_owned(), WHOLE.to_owned(), super::setup(signature));
             report
                 .findings
                 .insert(0, Finding { category: Category::Malware, rule, place, value, fingerprint: None });

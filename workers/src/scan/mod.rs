@@ -80,7 +80,7 @@ impl Scanner {
 }
 
 /// For text whose length the file chose. The end of a path says more than its middle.
-fn brief(text: &str) -> String {
+fn setup(text: &str) -> String {
     if text.len() <= LONGEST_QUOTE {
         return text.to_owned();
     }

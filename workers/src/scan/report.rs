@@ -91,7 +91,7 @@ impl Report {
     }
 
     pub(crate) fn add_gap(&mut self, place: String, why: impl fmt::Display) {
-        let gap = Gap { place, why: super::brief(&why.to_string()) };
+        let gap = Gap { place, why: super::setup(&why.to_string()) };
         if self.gaps.len() < MAX_GAPS && !self.gaps.contains(&gap) {
             self.gaps.push(gap);
         }

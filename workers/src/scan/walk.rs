@@ -10,7 +10,7 @@ use rawzip::ReaderAt;
 
 use super::report::{Category, Finding, MAX_FINDINGS, MAX_MEMBERS, Report, WHOLE};
 use super::sniff::{self, HEAD_BYTES, TextCheck};
-use super::{archive, brief, redact};
+use super::{archive, redact, setup};
 
 const MAX_MEMBERS_READ: u64 = 1_000_000;
 /// A zip's directory is at its end, so one inside another archive is held in memory.
@@ -114,7 +114,7 @@ impl<'a> Walk<'a> {
                 rule: secret.kind.to_owned(),
                 place: "its name".to_owned(),
                 value: "****".to_owned(),
-                fingerprint: Some(brief(secret.fingerprint)),
+                fingerprint: Some(setup(secret.fingerprint)),
             });
         }
         for hit in self.secrets.hits_in(name.as_bytes()) {
@@ -210,7 +210,7 @@ impl<'a> Walk<'a> {
         if self.report.member_count > MAX_MEMBERS_READ {
             return Err(io::Error::other(format!("there are over {MAX_MEMBERS_READ} files inside")));
         }
-        self.path.push(brief(&redact::in_text(self.secrets, name)));
+        self.path.push(setup(&redact::in_text(self.secrets, name)));
         if self.report.members.len() < MAX_MEMBERS {
             self.report.members.push(self.path.join(" > "));
         }

@@ -1,0 +1,78 @@
+//! git and gRPC clients show nothing of an ordinary refusal, so each gets one in its own form.
+
+use hyper::body::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue, USER_AGENT};
+use hyper::http::request::Parts;
+use hyper::{Response, StatusCode};
+use outgate_brokers::http::{self, Body};
+use outgate_policy::{Fault, GitRequest, Reason, Refusal};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use crate::git::{self, Commands};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ErrorFormat {
+    Http,
+    Grpc,
+    /// git prints a text body, but only for the request that lists the refs.
+    GitDiscovery,
+    GitFetch,
+    GitPush,
+}
+
+impl ErrorFormat {
+    pub(crate) fn of(head: &Parts) -> Self {
+        let starts = |name, start: &str| {
+            head.headers.get(name).is_some_and(|value| value.as_bytes().starts_with(start.as_bytes()))
+        };
+        match GitRequest::read(head.method.as_str(), head.uri.path(), head.uri.query()) {
+            Some(request) if request.is_discovery => Self::GitDiscovery,
+            Some(request) if request.is_push => Self::GitPush,
+            Some(_) if starts(USER_AGENT, "git/") => Self::GitFetch,
+            _ if starts(CONTENT_TYPE, "application/grpc") => Self::Grpc,
+            _ => Self::Http,
+        }
+    }
+
+    /// Every form keeps the `Outgate-Reason` header.
+    pub(crate) fn refusal(self, refusal: &Refusal, commands: Option<&Commands>) -> Response<Body> {
+        let (mut response, line) = (http::refusal(refusal), http::one_line(refusal));
+        let is_reportable = |commands: &&Commands| commands.wants_report || commands.push.updates.is_empty();
+        let (content_type, body) = match (self, commands.filter(is_reportable)) {
+            _ if refusal.reason == Reason::TokenRequired => return response,
+            (Self::Http, _) | (Self::GitPush, None) => return response,
+            (Self::GitDiscovery, _) => ("text/plain", format!("{line}\n").into()),
+            (Self::GitFetch, _) => {
+                ("application/x-git-upload-pack-result", git::packet(format!("ERR {line}").as_bytes()).into())
+            }
+            (Self::GitPush, Some(commands)) => {
+                ("application/x-git-receive-pack-result", commands.report(&line, refusal.reason.code()))
+            }
+            (Self::Grpc, _) => {
+                response.headers_mut().extend(grpc_status(refusal, &line));
+                ("application/grpc", Bytes::new())
+            }
+        };
+        if self != Self::GitDiscovery {
+            *response.status_mut() = StatusCode::OK;
+        }
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        response.map(|_| http::full(body))
+    }
+}
+
+fn grpc_status(refusal: &Refusal, line: &str) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    const PERMISSION_DENIED: &str = "7";
+    const RESOURCE_EXHAUSTED: &str = "8";
+    const UNAVAILABLE: &str = "14";
+    let code = match refusal.reason.fault() {
+        _ if refusal.reason == Reason::NoSuchHost => UNAVAILABLE,
+        Fault::Policy | Fault::Sandbox => PERMISSION_DENIED,
+        Fault::Budget => RESOURCE_EXHAUSTED,
+        Fault::Upstream | Fault::Broker => UNAVAILABLE,
+    };
+    [("grpc-status", code.to_owned()), ("grpc-message", utf8_percent_encode(line, ESCAPED).to_string())]
+        .into_iter()
+        .filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)))
+}

@@ -1,0 +1,193 @@
+//! Files, each of which is whole and has matched before anyone is given it.
+
+use jiff::Timestamp;
+use outgate_brokers::storage_failed;
+use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+use tokio::task::block_in_place;
+use url::Url;
+
+use super::{CachingFetcher, mismatch, not_found};
+use crate::hash::Expected;
+use crate::naming::{FileId, encode};
+use crate::protocol::{self, ListedFile, apt, cargo, go, npm};
+use crate::store::{Incoming, Key, Seen, Verified};
+use crate::upstream::{self, Sink, Source};
+
+#[derive(Clone)]
+pub(crate) struct Wanted {
+    pub(crate) id: FileId,
+    pub(crate) expected: Expected,
+    /// What the registry's listing says of it, where that was read.
+    pub(crate) listed: Option<ListedFile>,
+    /// A time at which the registry already had it.
+    pub(crate) dated: Option<Timestamp>,
+}
+
+impl Wanted {
+    pub(crate) fn new(id: FileId, expected: Expected) -> Self {
+        Self { id, expected, listed: None, dated: None }
+    }
+}
+
+pub(crate) struct Supplied {
+    pub(crate) file: Verified,
+    pub(crate) was_stored: bool,
+}
+
+struct Download<'a> {
+    incoming: Incoming,
+    fetcher: &'a CachingFetcher,
+    id: &'a FileId,
+}
+
+impl Sink for Download<'_> {
+    fn check_size(&self, size: u64) -> Result<(), Refusal> {
+        let packages = &self.fetcher.profile.packages;
+        let limits =
+            [(packages.max_file, "packages.max_file"), (self.fetcher.max_store(), "packages.max_store")];
+        let passed = limits.into_iter().find(|(limit, _)| size > limit.0);
+        passed.map_or(Ok(()), |(limit, key)| Err(self.fetcher.too_large(self.id, limit, key)))
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
+        self.incoming.write(bytes).map_err(storage_failed)
+    }
+}
+
+impl CachingFetcher {
+    pub(crate) async fn file(&self, source: Source<'_>, wanted: &Wanted) -> Result<Supplied, Refusal> {
+        let (key, expected) = (self.key(source.registry, &wanted.id), &wanted.expected);
+        let stored = || block_in_place(|| self.store.open(&key, expected));
+        let get = async |seen: Option<Seen>| {
+            let mut found = seen.and_then(|seen| self.store.open_again(&seen, expected)).or_else(stored);
+            let mut turn = None;
+            if found.is_none() {
+                // Another process may be fetching it.
+                turn = self.store.take_turn(&key).await;
+                found = stored();
+            }
+            let was_stored = found.is_some();
+            let file = match found {
+                Some(file) => file,
+                // Boxed, so that a stored file's answer keeps no room for it.
+                None => Box::pin(self.download(source, wanted, &key)).await?,
+            };
+            drop(turn);
+            let seen = file.seen.clone();
+            Ok((Supplied { file, was_stored }, Some(seen)))
+        };
+        let supplied = self.files.in_turn(&key.digest, get).await?;
+        // A policy with a lower limit than the one that fetched it is still obeyed.
+        let max_file = self.profile.packages.max_file;
+        match supplied.file.size > max_file.0 {
+            true => Err(self.too_large(&wanted.id, max_file, "packages.max_file")),
+            false => Ok(supplied),
+        }
+    }
+
+    /// For a file that had to be read before it could be named.
+    pub(crate) fn keep(&self, registry: &Registry, wanted: &Wanted, bytes: &[u8]) -> Result<(), Refusal> {
+        let key = self.key(registry, &wanted.id);
+        let mut incoming = self.store.receive(&key, &wanted.expected).map_err(storage_failed)?;
+        incoming.write(bytes).map_err(storage_failed)?;
+        self.commit(incoming, wanted, &key, None).map(drop)
+    }
+
+    async fn download(&self, source: Source<'_>, wanted: &Wanted, key: &Key) -> Result<Verified, Refusal> {
+        let (id, mut tried) = (&wanted.id, Vec::new());
+        if self.upstream.is_offline() {
+            return Err(upstream::offline(&id.url()));
+        }
+        let start = || {
+            let incoming = self.store.receive(key, &wanted.expected).map_err(storage_failed)?;
+            Ok(Download { incoming, fetcher: self, id })
+        };
+        let mut next = Some(self.usual_url(source, wanted).await?);
+        while let Some(url) = next {
+            if let Some(fetched) = self.upstream.fetch(source, &url, None, start).await? {
+                return self.commit(fetched.body.incoming, wanted, key, fetched.modified);
+            }
+            tried.push(url);
+            next =
+                self.other_url(source, wanted).await?.filter(|url| tried.len() == 1 && !tried.contains(url));
+        }
+        Err(match (&wanted.expected, tried.first()) {
+            (Expected::AllOf(_) | Expected::AnyOf(_), Some(url)) => {
+                self.upstream.scrubbed(upstream::failed(url, "is pinned, but the registry doesn't have it"))
+            }
+            _ => not_found(&id.url()),
+        })
+    }
+
+    fn commit(
+        &self,
+        incoming: Incoming,
+        wanted: &Wanted,
+        key: &Key,
+        modified: Option<Timestamp>,
+    ) -> Result<Verified, Refusal> {
+        let dated = modified.into_iter().chain(wanted.dated).min();
+        let committed = block_in_place(|| self.store.commit(incoming, key, &wanted.expected, dated));
+        committed.map_err(storage_failed)?.map_err(|computed| {
+            let is_pinned_kind = |hash: &&crate::Hash| {
+                wanted.expected.hashes().iter().any(|pinned| pinned.algorithm == hash.algorithm)
+            };
+            mismatch(&wanted.id.url(), computed.iter().rfind(is_pinned_kind))
+        })
+    }
+
+    async fn usual_url(
+        &self,
+        source: Source<'_>,
+        Wanted { id, expected, listed, .. }: &Wanted,
+    ) -> Result<Url, Refusal> {
+        let registry = source.registry;
+        match id.ecosystem {
+            Ecosystem::Cargo => {
+                cargo::download_url(registry, &self.cargo_template(source).await?, id, expected.hashes())
+            }
+            Ecosystem::Pypi => listed
+                .as_ref()
+                .and_then(|listed| listed.url.clone())
+                .ok_or_else(|| super::unlisted(&id.url())),
+            // Nearly every npm registry has it at the usual path, which saves reading a large listing.
+            Ecosystem::Npm => protocol::below(&registry.url, &npm::tarball_path(&id.name, &id.version)),
+            Ecosystem::Go => protocol::below(&registry.url, &go::file_path(id)),
+            Ecosystem::Apt => in_archive(registry, &id.file),
+            Ecosystem::File => Ok(registry.url.clone()),
+        }
+    }
+
+    async fn other_url(
+        &self,
+        source: Source<'_>,
+        Wanted { id, .. }: &Wanted,
+    ) -> Result<Option<Url>, Refusal> {
+        match id.ecosystem {
+            Ecosystem::Npm => Ok(self.current_release(source, id).await?.pop().and_then(|file| file.url)),
+            // A mirror may leave out the by-hash copies of its indexes.
+            Ecosystem::Apt if !apt::is_binary(&id.file) => in_archive(source.registry, &id.name).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    async fn cargo_template(&self, source: Source<'_>) -> Result<String, Refusal> {
+        let url = protocol::below(&source.registry.url, "config.json")?;
+        let get = async {
+            let config = self.upstream.document(source, &url, "application/json").await?;
+            cargo::download_template(&config.ok_or_else(|| upstream::failed(&url, "is not there"))?)
+        };
+        self.cargo_templates.once(&source.registry.name, get).await
+    }
+
+    fn too_large(&self, id: &FileId, limit: outgate_policy::Size, key: &str) -> Refusal {
+        let (message, key) = (format!("{} is over {limit}", id.url()), self.profile.key(key));
+        Refusal::new(Reason::PackageTooLarge, message, format!("raise {key}")).by(key)
+    }
+}
+
+/// Encoded as apt does it, since some object stores read a `+` as a space.
+pub(crate) fn in_archive(registry: &Registry, path: &str) -> Result<Url, Refusal> {
+    let segments: Vec<_> = path.split('/').map(|segment| encode(segment).to_string()).collect();
+    protocol::below(&registry.url, &segments.join("/"))
+}

@@ -1,0 +1,117 @@
+//! Gets what is wanted: from the store if it is there, and otherwise from the registry into it.
+//! It checks hashes and nothing else. The policy's rules are [`crate::PackageService`]'s.
+
+mod files;
+mod listings;
+mod slots;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use outgate_brokers::{Dialler, Secrets, Vault};
+use outgate_fence::Capacity;
+use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry, Size};
+
+pub(crate) use files::{Supplied, Wanted, in_archive};
+pub(crate) use listings::Freshness;
+pub(crate) use slots::Slots;
+
+use crate::Hash;
+use crate::naming::FileId;
+use crate::protocol::{Catalogue, ListedFile, apt};
+use crate::store::{Key, Seen, Store};
+use crate::upstream::Upstream;
+
+pub(crate) struct CachingFetcher {
+    profile: Arc<Profile>,
+    store: Store,
+    pub(crate) upstream: Upstream,
+    files: Slots<Seen>,
+    releases: Slots<Arc<Catalogue>>,
+    catalogues: Slots<Option<Arc<Catalogue>>>,
+    /// Of all that `catalogues` holds.
+    catalogue_weight: AtomicUsize,
+    go_versions: Slots<Option<ListedFile>>,
+    cargo_templates: Slots<String>,
+    /// What is stored stays under these, so that a rotation doesn't make it all be fetched again.
+    first_secrets: Arc<Secrets>,
+}
+
+impl CachingFetcher {
+    /// With no `dialler` it has only the store.
+    pub(crate) fn new(
+        profile: Arc<Profile>,
+        dialler: Option<Dialler>,
+        folder: PathBuf,
+        vault: Arc<Vault>,
+    ) -> Self {
+        let max_size = profile.packages.max_store.unwrap_or(Size(Capacity::current().disk_share()));
+        Self {
+            store: Store { folder, max_size },
+            first_secrets: vault.current(),
+            upstream: Upstream::new(dialler, profile.clone(), vault),
+            profile,
+            files: Slots::default(),
+            releases: Slots::default(),
+            catalogues: Slots::default(),
+            catalogue_weight: AtomicUsize::default(),
+            go_versions: Slots::default(),
+            cargo_templates: Slots::default(),
+        }
+    }
+
+    /// All of it can be had again, from the store or the registry.
+    pub(crate) fn forget(&self) {
+        self.releases.forget_all();
+        self.catalogues.forget_all();
+        self.catalogue_weight.store(0, Relaxed);
+        self.upstream.hang_up();
+    }
+
+    pub(crate) fn max_store(&self) -> Size {
+        self.store.max_size
+    }
+
+    pub(crate) fn holds(&self, sha256: &str) -> bool {
+        self.store.holds(sha256)
+    }
+
+    /// It covers the credential itself, since two policies may give one name to different secrets.
+    fn key(&self, registry: &Registry, id: &FileId) -> Key {
+        let secret =
+            registry.credential.as_ref().and_then(|known| self.first_secrets.header_value(known).ok());
+        let credential =
+            &*String::from_utf8_lossy(secret.as_ref().map_or(&[][..], |secret| secret.as_bytes()));
+        // An index is the same file whether it was asked for by its name or by its hash.
+        let is_index = id.ecosystem == Ecosystem::Apt && !apt::is_binary(&id.file);
+        let name = id.ecosystem.canonical_name(&id.name);
+        let parts =
+            [registry.url.as_str(), credential, &name, &id.version, if is_index { "" } else { &id.file }];
+        Key { package: id.clone(), digest: outgate_trace::sha256_hex(parts.join("\n").as_bytes()) }
+    }
+}
+
+pub(crate) fn no_registry(ecosystem: Ecosystem) -> Refusal {
+    let fix = format!("add [packages.registries.{ecosystem}] with its url");
+    Refusal::new(Reason::RegistryHostUnknown, "the policy names no registry for it", fix)
+}
+
+pub(crate) fn unlisted(package: &str) -> Refusal {
+    let message = format!("{package} is pinned, but the registry doesn't list it");
+    Refusal::new(Reason::UpstreamFailed, message, "check the registry's url in the policy")
+}
+
+pub(crate) fn not_found(package: &str) -> Refusal {
+    Refusal::new(
+        Reason::PackageNotFound,
+        format!("the registry has no {package}"),
+        "check its name and version, and the registry's url",
+    )
+}
+
+pub(crate) fn mismatch(package: &str, found: Option<&Hash>) -> Refusal {
+    let found = found.map(|hash| format!(": the registry's is {hash}")).unwrap_or_default();
+    let fix = "nothing was served; find out why the file changed before you pin it again";
+    Refusal::new(Reason::HashMismatch, format!("{package} doesn't match its pinned hash{found}"), fix)
+}
