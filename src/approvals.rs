@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use outgate_control::{Approval, ApprovalDecision, ApprovalStatus, Database};
+use outgate_launcher::settings::{Settings, actor};
 use outgate_policy::HoldKind;
 use serde_json::Value;
 
 use crate::cli::{ApprovalsCommand, BreakGlass, Note};
-use crate::settings::{Settings, actor};
 use crate::{CommandResult, output};
 
 pub(crate) fn run(settings: &Settings, command: &ApprovalsCommand) -> Result<CommandResult> {

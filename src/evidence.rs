@@ -6,10 +6,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use outgate_control::{BadInput, Database, DecisionLog, Depth};
+use outgate_launcher::settings::Settings;
 use outgate_trace::{Document, PublicKey, SandboxId, Status};
 use serde_json::{Value, json};
 
-use crate::settings::Settings;
 use crate::{CommandResult, output, trace};
 
 const GLASS_WARNING: &str = "BREAK-GLASS was used for this sandbox; its receipt's `grants` say by whom";

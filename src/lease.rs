@@ -7,19 +7,19 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use outgate_brokers::StagedFile;
-use outgate_brokers::claim::{CLAIM_MARK, ClaimRequest, Standing};
 use outgate_control::BadInput;
-use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
+use outgate_launcher::client_settings;
+use outgate_launcher::handover::{self, Variables};
+use outgate_link::claim::{CLAIM_MARK, ClaimRequest, ClaimResponse};
+use outgate_link::{BROKERS_VARIABLE, Brokers};
 use outgate_pkg_broker::Pins;
 use outgate_policy::{DEFAULT_PROFILE, Listen};
-use outgate_trace::{SandboxId, random_hex};
+use outgate_trace::{SandboxId, StagedFile, random_hex};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::cli::Lease;
-use crate::handover::{self, Variables};
-use crate::{CommandResult, client_settings, output};
+use crate::{CommandResult, output};
 
 const CLAIM_VARIABLE: &str = "OUTGATE_CLAIM";
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -47,7 +47,7 @@ pub(crate) fn run(options: &Lease) -> Result<CommandResult> {
     let (started, mut pause, mut is_held) = (Instant::now(), Duration::ZERO, false);
     while to_leave.recv_timeout(pause).is_err() {
         match ask(options.broker, &claim_request) {
-            Ok(Standing::Held { sandbox, lapse, authority, brokers, variables }) => {
+            Ok(ClaimResponse::Held { sandbox, lapse, authority, brokers, variables }) => {
                 if !std::mem::replace(&mut is_held, true) {
                     output::note(format_args!("this address is the sandbox {sandbox}"));
                 }
@@ -63,7 +63,7 @@ pub(crate) fn run(options: &Lease) -> Result<CommandResult> {
                 }
                 pause = lapse / RENEWALS_IN_A_LAPSE;
             }
-            Ok(Standing::Refused) => {
+            Ok(ClaimResponse::Refused) => {
                 output::note(
                     "the claim has been used, is of another shard, or its sandbox has been closed; open a new sandbox",
                 );
@@ -112,7 +112,7 @@ fn secret(path: &Path) -> Result<String> {
     clippy::disallowed_methods,
     reason = "this runs inside the sandbox, and reaches only the broker that it was given"
 )]
-fn ask(broker: SocketAddr, claim_request: &ClaimRequest) -> io::Result<Standing> {
+fn ask(broker: SocketAddr, claim_request: &ClaimRequest) -> io::Result<ClaimResponse> {
     let (mut stream, mut line) = (TcpStream::connect_timeout(&broker, EXCHANGE_TIMEOUT)?, String::new());
     stream.set_read_timeout(Some(EXCHANGE_TIMEOUT))?;
     stream.write_all(&[&[CLAIM_MARK], &serde_json::to_vec(claim_request)?[..], b"\n"].concat())?;

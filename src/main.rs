@@ -1,41 +1,27 @@
 //! The command line: arguments in, text or JSON out.
 
+mod accept;
 mod approvals;
 mod artifacts;
-mod attach;
 mod check;
 mod cli;
-mod client_settings;
-mod config;
-mod config_reader;
 mod demo;
 mod env;
 mod evidence;
-mod folder;
-mod handover;
 mod home;
 mod init;
 mod kubernetes;
-mod launch_builder;
 mod lease;
-mod lockfile_review;
+mod logging;
 mod manual;
-mod network;
 mod output;
-mod package_config;
 mod pkg;
 mod policy;
-mod receipt;
 mod report;
 mod review;
-mod run;
 mod sandbox;
 mod serve;
-mod settings;
-mod summary;
 mod trace;
-mod trust;
-mod workspace;
 
 use std::process::ExitCode;
 
@@ -43,21 +29,9 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use crate::cli::{Cli, Command};
-
-/// What a command that did its work has to say.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum CommandResult {
-    Yes,
-    /// Denied, or failed verification.
-    No,
-    /// The exit code of the sandbox's command.
-    Exit(u8),
-}
+use outgate_launcher::{CommandResult, NOT_STARTED, OWN_FAILURE, attach, run, up, workspace};
 
 const BAD_INPUT: u8 = 2;
-const OWN_FAILURE: u8 = 3;
-/// Every other code of `run` is its command's.
-const NOT_STARTED: u8 = 125;
 
 fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
@@ -82,6 +56,7 @@ fn main() -> ExitCode {
 }
 
 fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<CommandResult> {
+    logging::start(command.process_name())?;
     settings.locate_policy(!matches!(command, Command::Init(_)));
     if let Some(id) = command.existing_sandbox() {
         settings.resolve_last(id)?;
@@ -96,7 +71,7 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<CommandResult> {
         Command::Sidecars(options) => kubernetes::add_sidecars(&settings, &options),
         Command::Lease(options) => lease::run(&options),
         Command::Manual { folder } => manual::run(&folder),
-        Command::Up(options) => serve::up(&settings, &options),
+        Command::Up(options) => up::up(&settings, &options),
         Command::Serve(options) => serve::role(&settings, &options),
         Command::Env(options) => env::run(&settings, &options),
         Command::Policy(command) => policy::run(&settings, &command),

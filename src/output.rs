@@ -1,41 +1,13 @@
-//! Everything that is printed goes through here, and is escaped on the way.
+//! Prints documents and tables, and passes on the launcher's functions for single lines.
 
-use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Result;
 use outgate_control::BadInput;
-use outgate_trace::{escape, to_json};
-use serde::Serialize;
-
-/// Standard output was closed, as by `| head`. That is no failure.
-#[derive(Debug)]
-pub(crate) struct ReaderGone;
-
-impl Display for ReaderGone {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("standard output was closed")
-    }
-}
-
-impl std::error::Error for ReaderGone {}
-
-/// One line of data. A newline inside it is escaped too, so that it can't forge another.
-pub(crate) fn line(text: impl Display) -> Result<()> {
-    written(writeln!(io::stdout(), "{}", escape(text.to_string().trim_end_matches(' '))))
-}
-
-fn written(result: io::Result<()>) -> Result<()> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderGone.into()),
-        result => Ok(result?),
-    }
-}
-
-pub(crate) fn json(value: &impl Serialize) -> Result<()> {
-    line(to_json(value)?)
-}
+use outgate_launcher::console::written;
+pub(crate) use outgate_launcher::console::{ReaderGone, aside, count, error, json, line, note, quoted};
+use outgate_trace::escape;
 
 /// A document whose own writer has escaped what is in it. A file appears whole or not at all.
 pub(crate) fn document(text: &str, to: Option<&Path>) -> Result<()> {
@@ -78,41 +50,4 @@ pub(crate) fn explanation(why: &str, rule: &str, fix: &str) -> Result<()> {
     let mut stated =
         [("why ", why), ("rule", rule), ("fix ", fix)].into_iter().filter(|(_, text)| !text.is_empty());
     stated.try_for_each(|(label, text)| line(format_args!("  {label}  {text}")))
-}
-
-/// One line for the operator.
-pub(crate) fn note(text: impl Display) {
-    aside(format_args!("outgate: {text}"));
-}
-
-/// A line on standard error, as it is. If that is closed, there is nowhere left to say so.
-pub(crate) fn aside(text: impl Display) {
-    _ = writeln!(io::stderr(), "{}", escape(&text.to_string()));
-}
-
-/// Our own text of several lines, such as a policy's diagnostic. The line that it quotes may hold a
-/// pasted secret.
-pub(crate) fn block(text: &str) {
-    outgate_trace::redact(text).lines().for_each(aside);
-}
-
-pub(crate) fn error(error: &anyhow::Error) {
-    let text = format!("{error:#}");
-    block(&if text.starts_with("error: ") { text } else { format!("outgate: {text}") });
-}
-
-/// "1 file", "2 files".
-pub(crate) fn count(number: impl TryInto<u64>, noun: &str) -> String {
-    match number.try_into().unwrap_or(u64::MAX) {
-        1 => format!("1 {noun}"),
-        number if noun.ends_with('x') => format!("{number} {noun}es"),
-        number => format!("{number} {noun}s"),
-    }
-}
-
-/// Safe to paste into a POSIX shell.
-pub(crate) fn quoted(word: &str) -> String {
-    let is_plain = !word.is_empty()
-        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:=,@+".contains(&byte));
-    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
 }

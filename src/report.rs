@@ -4,10 +4,10 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use outgate_launcher::settings::Settings;
 use outgate_pages::Report;
 use outgate_trace::{Role, Status};
 
-use crate::settings::Settings;
 use crate::{CommandResult, cli, output, trace};
 
 pub(crate) fn run(
@@ -21,7 +21,7 @@ pub(crate) fn run(
 
     if *markdown {
         output::document(
-            &crate::summary::markdown(settings, &state, id, verification.status)?,
+            &outgate_launcher::summary::markdown(settings, &state, id, verification.status)?,
             to.as_deref(),
         )?;
         return Ok(if is_altered { CommandResult::No } else { CommandResult::Yes });

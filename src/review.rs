@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
 use outgate_fixtures::{Row, Scope};
+use outgate_launcher::settings::{Settings, read_input};
 use outgate_policy::{DEFAULT_PROFILE, Policy};
 use outgate_review::{Answers, FORMAT_VERSION, Inputs, Observations, Verdict};
 use outgate_trace::{Document, Event, Role, SandboxId};
@@ -12,7 +13,6 @@ use serde_json::{Value, json};
 
 use crate::cli::{Review, ReviewFormat, Work};
 use crate::output::{self, quoted};
-use crate::settings::{Settings, read_input};
 use crate::{CommandResult, trace};
 
 pub(crate) fn run(settings: &Settings, options: &Review) -> Result<CommandResult> {

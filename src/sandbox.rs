@@ -1,19 +1,15 @@
 //! The `sandbox` commands, and `stop` and `resume`.
 
-use std::net::IpAddr;
-use std::time::Duration;
-
 use anyhow::{Result, bail};
-use outgate_control::{
-    BadInput, Database, Depth, Filter, KnownBy, NewSandbox, Opened, Record, Selection, Shards, Switched,
-};
-use outgate_trace::{SandboxId, Status, sha256_hex};
+use outgate_control::{BadInput, Database, Depth, Filter, KnownBy, Record, Selection, Shards, Switched};
+use outgate_launcher::open::{OpenRequest, open_on};
+use outgate_launcher::settings::{Settings, actor};
+use outgate_trace::{SandboxId, Status};
 use serde_json::json;
 
-use crate::cli::{Open, SandboxCommand, SandboxOptions, Switch};
+use crate::CommandResult;
+use crate::cli::{Open, SandboxCommand, Switch};
 use crate::output::{self, count};
-use crate::settings::{Settings, actor, read_lockfiles};
-use crate::{CommandResult, lockfile_review};
 
 pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<CommandResult> {
     let state = || settings.read_state();
@@ -41,41 +37,16 @@ pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Comma
 
 fn open(settings: &Settings, Open { id, addresses, claim, sandbox, ttl, instance }: &Open) -> Result<()> {
     let known_by = if *claim { KnownBy::Claim } else { KnownBy::Token };
-    open_on(settings, instance, (id.clone(), sandbox, *ttl), (addresses.clone(), known_by), |opened| {
-        match settings.json {
-            true => output::json(opened),
-            false => output::line(format_args!(
-                "{} {}",
-                opened.id,
-                opened.token.iter().chain(&opened.claim).cloned().collect::<String>()
-            )),
-        }
+    let request =
+        OpenRequest { id: id.clone(), options: sandbox, ttl: *ttl, addresses: addresses.clone(), known_by };
+    open_on(settings, instance, request, |opened| match settings.json {
+        true => output::json(opened),
+        false => output::line(format_args!(
+            "{} {}",
+            opened.id,
+            opened.token.iter().chain(&opened.claim).cloned().collect::<String>()
+        )),
     })
-}
-
-/// It is open by the time that `tell` is called, which is so whatever fails afterwards.
-pub(crate) fn open_on<T>(
-    settings: &Settings,
-    instance: &SandboxId,
-    (id, options, ttl): (Option<SandboxId>, &SandboxOptions, Option<Duration>),
-    (addresses, known_by): (Vec<IpAddr>, KnownBy),
-    tell: impl FnOnce(&Opened) -> Result<T>,
-) -> Result<T> {
-    let (state, listing) = (settings.read_state()?, read_lockfiles(&options.pins.lockfiles, None)?);
-    let (files, database) = (listing.files.clone(), Database::existing(&state)?);
-    database.iter().try_for_each(|database| lockfile_review::check_own(settings, database, &files))?;
-    crate::settings::note_left_out(&listing, |package| !package.is_usable(false));
-    let (profile, labels) = (options.pins.choice.profile.clone(), options.labels.iter().cloned().collect());
-    let new =
-        NewSandbox { id, profile, labels, ttl, addresses, listing, is_offline: options.offline, known_by };
-    let opened = outgate_control::open(&state, instance.as_str(), new, &actor(None))?;
-    let told = tell(&opened);
-    for (database, (path, bytes)) in
-        database.iter().flat_map(|database| files.iter().map(move |file| (database, file)))
-    {
-        database.watch(&opened.id, path, &sha256_hex(bytes), Some(bytes))?;
-    }
-    told
 }
 
 fn list(settings: &Settings, filter: &Filter) -> Result<CommandResult> {

@@ -6,14 +6,15 @@ use anyhow::{Result, bail};
 use outgate_control::{
     BadInput, Database, DecisionLog, Depth, Record, SignedDecision, Standing, State, Summary,
 };
+use outgate_launcher::settings::Settings;
+use outgate_launcher::summary;
 use outgate_policy::{HoldKind, Size};
-use outgate_trace::{Event, PublicKey, Role, SandboxId, Status, Verification};
+use outgate_trace::{Event, PublicKey, Role, SandboxId, Status, Verification, field};
 use serde_json::json;
 
 use crate::cli::TraceCommand;
 use crate::output::{self, count};
-use crate::settings::Settings;
-use crate::{CommandResult, evidence, summary};
+use crate::{CommandResult, evidence};
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -164,17 +165,18 @@ fn describe(event: &Event) -> String {
         event.reason.clone()
     };
     let mut facts = Vec::from_iter(Some(reason).filter(|reason| reason != "allowed"));
-    facts.extend(
-        ["method", "type", "address", "client", "operator", "grant", "executable"]
-            .iter()
-            .filter_map(|key| event.text(key))
-            .map(str::to_owned),
-    );
-    facts.extend(
-        ["status", "exit_code", "pid"]
-            .iter()
-            .filter_map(|key| Some(format!("{key} {}", event.detail.get(*key)?))),
-    );
+    let texts = [
+        field::METHOD,
+        field::RECORD_TYPE,
+        field::ADDRESS,
+        field::CLIENT,
+        field::OPERATOR,
+        field::GRANT,
+        field::EXECUTABLE,
+    ];
+    facts.extend(texts.into_iter().filter_map(|text| event.get(text)).map(str::to_owned));
+    let labelled = [field::STATUS.key(), field::EXIT_CODE.key(), field::PID.key()];
+    facts.extend(labelled.into_iter().filter_map(|key| Some(format!("{key} {}", event.detail.get(key)?))));
     let bytes =
         [(event.bytes_out, "out"), (event.bytes_in, "in")].into_iter().filter(|(bytes, _)| *bytes > 0);
     facts.extend(bytes.map(|(bytes, way)| format!("{} {way}", Size(bytes))));

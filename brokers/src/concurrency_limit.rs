@@ -1,7 +1,8 @@
 //! Limits how many connections or requests are open at once. A reload can change the limit.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Default)]
 pub(crate) struct ConcurrencyLimit(Arc<AtomicUsize>);

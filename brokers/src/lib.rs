@@ -1,65 +1,47 @@
-//! The runtime and the network code that the four brokers share.
+//! The runtime of a broker: its link to `control`, its listeners, each sandbox's state, permits and HTTP.
 //!
-//! It has the link to `control`, the listeners, sandboxes' identities, permits, the one dialler, and TLS. A broker
-//! supplies a [`Service`] and calls [`run`].
+//! A broker implements [`Service`] and calls [`run`]. Each module uses only those before it in this list:
+//!
+//! 1. `spec`, `refusals`, `concurrency_limit`, `access`, `token` and `shared`, which are small parts;
+//! 2. `connection`, one client's connection;
+//! 3. `sandbox`, the state of one sandbox, and the permits that it gives;
+//! 4. `tls`, `splice` and `http`, which serve a connection;
+//! 5. `service`, the trait that a broker implements;
+//! 6. `table`, all the sandboxes that are served;
+//! 7. `listen`, which hands each connection and packet to its sandbox;
+//! 8. `process`, the main loop and `control`'s messages.
 
-mod approvals;
-mod broker_shared;
-mod certificate;
-pub mod claim;
-mod client;
+mod access;
 mod concurrency_limit;
-mod connection_context;
-mod control_handler;
-mod datagrams;
-mod dial;
-mod floods;
-mod handshake;
-mod heartbeat;
+mod connection;
 pub mod http;
-mod ledger;
-pub mod link;
 mod listen;
-mod local_users;
-mod names;
-mod open_streams;
-mod permit;
-mod process_lookup;
-mod runtime;
-mod sandbox_entry;
-mod sandbox_state;
-mod sandbox_table;
-mod sandbox_view;
-mod secrets;
+mod process;
+mod refusals;
+mod sandbox;
 mod service;
-mod shutdown_signal;
+mod shared;
+mod spec;
 mod splice;
-mod staged;
-mod stop_pipe;
-mod tasks;
-mod thread_pool;
+mod table;
 mod tls;
 mod token;
-mod unknown_clients;
 
-pub use approvals::{Granted, USE_EVENT};
-pub use certificate::Identity;
-pub use client::{Client, ClientHandle, Stream};
 pub use concurrency_limit::LimitGuard;
-pub use dial::pool::{ConnectionPool, PooledConnection};
-pub use dial::{Dialler, Family, Found, HttpConnection, HttpVersion, Route, upstream_failed};
-pub use ledger::Budget;
-pub use names::WildcardNames;
-pub use open_streams::{StreamGuard, tightened};
-pub use outgate_fence::Rejection;
-pub use permit::{PendingPermit, Permit, Recorded};
-pub use process_lookup::{Process, start_process_lookup};
-pub use runtime::{ControlSource, run};
-pub use sandbox_view::SandboxView;
-pub use secrets::{Scrubber, Secrets, Vault};
-pub use service::{Context, Datagram, Service};
+pub use connection::client::Client;
+pub use connection::context::ConnectionContext;
+pub use connection::handle::ClientHandle;
+pub use outgate_fence::{MemoryLimit, Rejection, THROTTLE_FACTOR};
+pub use process::{ControlSource, run};
+pub use refusals::{storage_failed, tightened};
+pub use sandbox::approval::Granted;
+pub use sandbox::budget::{Budget, Charge};
+pub use sandbox::open_streams::{Recheck, StreamGuard};
+pub use sandbox::permit::{PendingPermit, Permit};
+pub use sandbox::view::SandboxView;
+pub use sandbox::wildcard_names::WildcardNames;
+pub use service::{Context, CurrentService, Datagram, Service};
+pub use spec::{BrokerSpec, HttpOptions, TokenPlace};
 pub use splice::{Pipe, Upstream};
-pub use staged::{StagedFile, storage_failed};
-pub use thread_pool::ThreadPool;
-pub use tls::{Certificates, Offer};
-pub use token::{basic_password, is_token, new_token, token_in_path};
+pub use tls::Certificates;
+pub use token::{basic_password, token_in_path};

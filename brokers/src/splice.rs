@@ -1,12 +1,12 @@
 //! Moves a tunnel's download from socket to socket through a pipe, with no copy in this process.
 
-use std::any::Any;
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use outgate_net::{Stream, bare_socket};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
@@ -14,8 +14,7 @@ use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::dial::Abortable;
-use crate::{ClientHandle, LimitGuard, Stream};
+use crate::{ClientHandle, LimitGuard, SandboxView};
 
 const PIPE_BYTES: usize = 1 << 20;
 /// The kernel counts pipes against the user. Further downloads are copied.
@@ -31,12 +30,12 @@ impl Upstream {
     }
 
     /// `None` if there is any layer over it.
-    fn if_bare<T>(&self, work: impl FnOnce(&Abortable) -> T) -> Option<T> {
-        let stream = self.0.lock();
-        (&**stream as &dyn Any).downcast_ref().map(work)
+    fn if_bare<T>(&self, work: impl FnOnce(&TcpStream) -> T) -> Option<T> {
+        bare_socket(&self.0.lock()).map(work)
     }
 }
 
+/// A kernel pipe between an upstream's socket and a client's.
 pub struct Pipe<'a> {
     upstream: &'a Upstream,
     client: &'a ClientHandle,
@@ -46,13 +45,12 @@ pub struct Pipe<'a> {
 
 impl<'a> Pipe<'a> {
     /// `None` where a byte is changed on the way, or there is no large pipe to spare.
-    pub fn between(upstream: &'a Upstream, client: &'a ClientHandle) -> Option<Self> {
-        let sandbox_state =
-            upstream.if_bare(|bare| bare.sandbox_state.clone()).filter(|_| !client.has_own_tls())?;
-        let _concurrency_limit = (
-            sandbox_state.pipes.take(MAX_PIPES_OF_A_SANDBOX)?,
-            sandbox_state.broker_shared.pipes.take(MAX_PIPES)?,
-        );
+    pub fn between(upstream: &'a Upstream, client: &'a ClientHandle, sandbox: &SandboxView) -> Option<Self> {
+        if client.has_own_tls() || upstream.if_bare(|_| ()).is_none() {
+            return None;
+        }
+        let _concurrency_limit =
+            (sandbox.state.pipes.take(MAX_PIPES_OF_A_SANDBOX)?, sandbox.state.shared.pipes.take(MAX_PIPES)?);
         let ends = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
         fcntl_setpipe_size(&ends.1, PIPE_BYTES).ok().map(|_| Self {
             upstream,
@@ -77,8 +75,7 @@ impl<'a> Pipe<'a> {
             done => done,
         };
         poll_fn(|cx| {
-            let fill =
-                |bare: &Abortable| until_done(cx, &bare.stream, Interest::READABLE, || take(&bare.stream));
+            let fill = |socket: &TcpStream| until_done(cx, socket, Interest::READABLE, || take(socket));
             self.upstream.if_bare(fill).unwrap_or(Poll::Ready(Ok(0)))
         })
         .await

@@ -4,34 +4,17 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
+use outgate_net::{Identity, Offer};
 use outgate_policy::{Host, Reason, Refusal};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 
-use crate::{Client, Identity, SandboxView};
+use crate::{Client, SandboxView};
 
 /// The sandbox chooses the names, so the cache is emptied when it reaches this size.
 const MAX_CACHED: usize = 1024;
 
-/// The versions of HTTP that a handshake offers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Offer {
-    Http1,
-    /// HTTP/2 only to a client that has nothing else, such as gRPC's.
-    Http1First,
-    Http2First,
-}
-
-impl Offer {
-    pub(crate) fn protocols(self) -> &'static [&'static str] {
-        match self {
-            Self::Http1 => &["http/1.1", "http/1.0"],
-            Self::Http1First => &["http/1.1", "http/1.0", "h2"],
-            Self::Http2First => &["h2", "http/1.1", "http/1.0"],
-        }
-    }
-}
-
+/// A broker's certificate, and the TLS configurations that have been made from it.
 #[derive(Default)]
 pub struct Certificates(Mutex<Held>);
 
@@ -62,14 +45,15 @@ impl Certificates {
         mint_for: Option<&Host>,
         offer: Offer,
     ) -> Option<Client> {
-        let origin = client.origin();
-        origin.note_own_tls();
+        let handle = client.handle();
+        let context = client.context().clone();
+        handle.note_own_tls();
         let handshake =
             async { tokio_rustls::TlsAcceptor::from(self.config(mint_for, offer)?).accept(client).await };
         let refusal = match tokio::time::timeout(sandbox.limits().header_timeout, handshake).await {
             Ok(Ok(stream)) => {
                 let speaks_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-                let mut client = origin.over(stream);
+                let mut client = Client::over(stream, handle, context);
                 client.speaks_http2 = speaks_http2;
                 client.tunnel = mint_for.map(Host::to_string);
                 return Some(client);
@@ -81,7 +65,7 @@ impl Certificates {
             ),
             Err(_) => sandbox.too_slow(),
         };
-        sandbox.refuse_connection(mint_for.map(Host::to_string).unwrap_or_default(), refusal);
+        sandbox.refuse_connection(&context, mint_for.map(Host::to_string).unwrap_or_default(), refusal);
         None
     }
 

@@ -6,23 +6,23 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// A process that has served for this long is restarted after the first pause again.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 
-pub(crate) struct Backoff {
+pub struct Backoff {
     first: Duration,
     next: Duration,
     serving_since: Option<Instant>,
 }
 
 impl Backoff {
-    pub(crate) fn new(first: Duration) -> Self {
+    pub fn new(first: Duration) -> Self {
         Self { first, next: first, serving_since: None }
     }
 
-    pub(crate) fn started(&mut self) {
+    pub fn started(&mut self) {
         self.serving_since.get_or_insert_with(Instant::now);
     }
 
     /// It doubles for as long as the process keeps dying soon after it starts.
-    pub(crate) fn next_pause(&mut self) -> Duration {
+    pub fn next_pause(&mut self) -> Duration {
         if self.serving_since.take().is_some_and(|since| since.elapsed() >= STABLE_AFTER) {
             self.next = self.first;
         }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use outgate_brokers::Secrets;
+use outgate_net::Secrets;
 use outgate_policy::{
     Credential, DestinationKind, Policy, Profile, ReleaseDestination, SecretSource, decode_text,
 };
-use outgate_trace::{Entry, Outcome, Role};
+use outgate_trace::{Entry, EventKind, Outcome, Role, field};
 use parking_lot::Mutex;
 
 use crate::BadInput;
@@ -187,16 +187,16 @@ impl Rotation {
             let Reading::Found(found) = &*reading.lock() else { continue };
             let before = self.secrets.header_value(credential).ok();
             let added = found.clone().and_then(|secret| Ok(self.secrets.add(credential, &secret)?));
-            let entry = Entry::new("credential.rotate", &credential.name);
+            let entry = Entry::new(EventKind::CredentialRotate, &credential.name);
             match added {
                 Ok(()) if self.secrets.header_value(credential).ok() != before => changes.push(entry),
                 Err(why) if before.is_some() => {
                     self.secrets.remove(credential);
                     let entry = entry
                         .reason("credential-unavailable")
-                        .with("fault", "broker")
-                        .with("message", format!("{} can't be read: {why}", path.display()))
-                        .with("fix", "put the secret back");
+                        .with(field::FAULT, "broker")
+                        .with(field::MESSAGE, format!("{} can't be read: {why}", path.display()))
+                        .with(field::FIX, "put the secret back");
                     changes.push(Entry { outcome: Outcome::Error, ..entry });
                 }
                 _ => {}

@@ -11,16 +11,16 @@ pub struct BadInput(pub String);
 /// Input that is well formed, but doesn't fit how things stand.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct Conflict(pub(crate) String);
+pub struct Conflict(pub String);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct NotFound(pub(crate) String);
+pub struct NotFound(pub String);
 
 /// A request has taken effect, but part of it could not be confirmed or stored.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct Incomplete(pub(crate) String);
+pub struct Incomplete(pub String);
 
 impl Incomplete {
     pub(crate) fn unstored(effect: &str) -> Self {
@@ -37,7 +37,7 @@ pub fn is_bad_input(error: &Error) -> bool {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) enum Failure {
+pub enum Failure {
     BadInput(String),
     Conflict(String),
     NotFound(String),

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use outgate_brokers::link::HostNetworkConfig;
+use outgate_net::HostNetworkConfig;
 use outgate_policy::{OwnAddresses, Policy, decode_text};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -33,31 +33,31 @@ pub fn own_addresses(listeners: Vec<SocketAddr>) -> Result<OwnAddresses> {
 
 /// `folder` is the policy file's, and `listeners` are the brokers' addresses.
 pub fn survey(policy: &Policy, folder: &Path, listeners: Vec<SocketAddr>) -> Result<HostNetworkConfig> {
-    let mut outside = HostNetworkConfig {
+    let mut host_network = HostNetworkConfig {
         roots: roots(policy, folder)?,
         own: own_addresses(listeners)?,
         ..HostNetworkConfig::default()
     };
     if !policy.upstream.dns.is_empty() {
-        outside.nameservers.clone_from(&policy.upstream.dns);
-        return Ok(outside);
+        host_network.nameservers.clone_from(&policy.upstream.dns);
+        return Ok(host_network);
     }
 
     for words in table("/etc/resolv.conf") {
         if let [keyword, address, ..] = &words[..]
             && keyword == "nameserver"
         {
-            outside.nameservers.extend(address.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53)));
+            host_network.nameservers.extend(address.parse::<IpAddr>().map(|ip| SocketAddr::new(ip, 53)));
         }
     }
     for words in table("/etc/hosts") {
         if let Some((Ok(ip), names)) =
             words.split_first().map(|(address, names)| (address.parse::<IpAddr>(), names))
         {
-            outside.hosts.extend(names.iter().map(|name| (name.to_ascii_lowercase(), ip)));
+            host_network.hosts.extend(names.iter().map(|name| (name.to_ascii_lowercase(), ip)));
         }
     }
-    Ok(outside)
+    Ok(host_network)
 }
 
 fn roots(policy: &Policy, folder: &Path) -> Result<String> {

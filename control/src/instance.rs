@@ -50,7 +50,7 @@ impl Instance {
         }
     }
 
-    pub(crate) fn folder(state: &State, name: &str) -> PathBuf {
+    pub fn folder(state: &State, name: &str) -> PathBuf {
         state.instances().join(name)
     }
 
@@ -60,7 +60,7 @@ impl Instance {
     }
 
     /// Whoever holds a copy keeps the instance alive.
-    pub(crate) fn lock(&self) -> BorrowedFd<'_> {
+    pub fn lock(&self) -> BorrowedFd<'_> {
         self.lock.as_fd()
     }
 
@@ -73,11 +73,11 @@ impl Instance {
     }
 
     /// For the holder of that role's lock, so a socket that is there already is a dead process's.
-    pub(crate) fn bind(state: &State, name: &str, role: &str) -> std::io::Result<UnixListener> {
+    pub fn bind(state: &State, name: &str, role: &str) -> std::io::Result<UnixListener> {
         Self::bind_in(&Self::folder(state, name), role)
     }
 
-    pub(crate) fn bind_in(folder: &Path, role: &str) -> std::io::Result<UnixListener> {
+    pub fn bind_in(folder: &Path, role: &str) -> std::io::Result<UnixListener> {
         let folder = File::open(folder)?;
         let path = socket_path(&folder, role);
         _ = fs::remove_file(&path);

@@ -1,12 +1,11 @@
 //! The trace's signing key and the root CA. No broker is given either, or can read their folder.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
-use outgate_brokers::{Identity, StagedFile};
-use outgate_trace::{PublicKey, SigningKey};
+use outgate_net::Identity;
+use outgate_trace::{PublicKey, SigningKey, StagedFile};
 
 use crate::{BadInput, Instance, Kind, Launch, State};
 

@@ -5,19 +5,16 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use outgate_brokers::Secrets;
-use outgate_brokers::link::{FetchListeners, HostNetworkConfig};
 use outgate_fence::Socket;
+use outgate_link::FetchListeners;
+use outgate_net::{HostNetworkConfig, Secrets};
 use outgate_policy::Listen;
-use outgate_trace::{Role, SandboxId};
+use outgate_trace::{Detail, Role, SandboxId};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::State;
 use crate::error::Failure;
-
-/// Goes into the `detail` of one of control's events.
-pub type Detail = serde_json::Map<String, serde_json::Value>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -86,29 +83,29 @@ pub struct ConfigSnapshot {
     pub sockets: Listen<Vec<Socket>>,
     pub advertise: Listen<Vec<IpAddr>>,
     pub fetch_listeners: FetchListeners,
-    pub outside: HostNetworkConfig,
+    pub host_network: HostNetworkConfig,
 }
 
 impl ConfigSnapshot {
-    pub(crate) fn folder(&self) -> &Path {
+    pub fn folder(&self) -> &Path {
         self.policy_file.parent().unwrap_or(Path::new("/"))
     }
 
     /// Gives each broker its share of descriptors that came in the order of [`Listen::each`].
-    pub(crate) fn share_out(&self, descriptors: Vec<OwnedFd>) -> Listen<Vec<OwnedFd>> {
+    pub fn share_out(&self, descriptors: Vec<OwnedFd>) -> Listen<Vec<OwnedFd>> {
         let mut descriptors = descriptors.into_iter();
         self.sockets.map(|sockets| descriptors.by_ref().take(sockets.len()).collect())
     }
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum ToControl {
+pub enum ToControl {
     Started(Detail),
     Close(Detail),
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum FromControl {
+pub enum FromControl {
     /// Sent again whenever a process has been replaced.
     Ready(Ready),
     Alive,

@@ -1,79 +1,57 @@
 //! `control`: starts and restarts the four brokers, keeps the sandboxes' database, the grants and the keys,
 //! signs the heads, and has artifacts scanned and released. It is never on the request path.
+//!
+//! `supervisor` is the process itself. `client` is how commands reach it, and the other modules serve both.
 
-mod api;
 mod approvals;
 mod artifacts;
 mod backoff;
-mod broker_process;
-mod counts;
+mod client;
 mod credentials;
 mod database;
-mod decisions;
 mod error;
+mod evidence;
 mod host_network;
 mod instance;
 mod keys;
-mod kill_switch;
 mod launch;
-mod launcher;
-mod leases;
-mod lifecycle;
-mod link;
-mod listing;
-mod migrations;
-mod pod;
-mod readiness;
-mod receipt;
-mod reloader;
-mod retention;
-mod rpc;
-mod shards;
 mod state;
-mod stop;
+mod stop_files;
 mod stop_pipe;
-mod summary;
 mod supervisor;
 mod telemetry;
-mod trust;
-mod verification;
-mod watches;
 
-pub use api::{Api, ApiAddresses};
 pub use approvals::{Approval, ApprovalDecision, ApprovalStatus, break_glass, find_approval, rule_on};
 pub use artifacts::{
     Action, Actor, Catalogue, Decision, Exit, Item, ItemStatus, Purged, Released, purge_expired,
 };
-pub use counts::Counts;
+pub use backoff::Backoff;
+pub use client::lifecycle::{KnownBy, NewSandbox, Opened, close, hold_attached, mark, open, switch_profile};
+pub use client::readiness::{Readiness, brokers_serving, metrics};
+pub use client::reload::{
+    LauncherRequest, Reloaded, apply_config, record_failed_reload, reload, serve_launcher_requests,
+};
+pub use client::shards::Shards;
+pub use client::stop::{Selection, Switched, resume, stop};
 pub use credentials::{
     credentials_of, credentials_of_all, credentials_of_release_destination, is_hanging, read_secrets,
 };
-pub use database::{Database, Record, Standing};
-pub use decisions::{About, DecisionLog, SignedDecision};
-pub use error::{BadInput, is_bad_input};
+pub use database::Database;
+pub use database::listing::Filter;
+pub use database::sandboxes::{Record, Standing};
+pub use database::trust::identity;
+pub use database::watches::Watch;
+pub use error::{BadInput, Conflict, Failure, Incomplete, NotFound, is_bad_input};
+pub use evidence::counts::Counts;
+pub use evidence::decisions::{About, DecisionLog, SignedDecision};
+pub use evidence::receipt::account_of;
+pub use evidence::retention::purge_traces;
+pub use evidence::summary::{Refused, Summary};
+pub use evidence::verification::{Depth, verification_json, verify};
 pub use host_network::{host_bundles, named_roots, own_addresses, survey};
 pub use instance::Instance;
 pub use keys::{lasting_authority, own_public_key, signing_key};
-pub use launch::{ConfigSnapshot, Detail, Kind, Launch, Ready};
-pub use launcher::Launcher;
-pub use lifecycle::{KnownBy, NewSandbox, Opened, close, hold_attached, mark, open, switch_profile};
-pub use listing::Filter;
-pub use pod::{Agent, KEEP_VARIABLE};
-pub use readiness::Readiness;
-pub use receipt::account_of;
-pub use reloader::{ConfigReloader, Reader, Reading, Reloaded, reload};
-pub use retention::purge_traces;
-pub use shards::Shards;
+pub use launch::{ConfigSnapshot, FromControl, Kind, Launch, Ready, ToControl};
 pub use state::State;
-pub use stop::{Selection, Switched, resume, stop};
-pub use summary::{Refused, Summary};
 pub use supervisor::{run_alone, run_for_launcher};
-pub use trust::identity;
-pub use verification::{Depth, verification_json, verify};
-pub use watches::Watch;
-
-/// A message for the operator. It must not panic if standard error has gone, as `eprintln!` would.
-fn log(message: std::fmt::Arguments<'_>) {
-    use std::io::Write;
-    _ = writeln!(std::io::stderr(), "outgate: {}", outgate_trace::escape(&message.to_string()));
-}
+pub use telemetry::METRICS_TYPE;

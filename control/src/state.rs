@@ -6,9 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::StagedFile;
-use outgate_trace::{Evidence, Role};
-use outgate_upload_broker::Quarantine;
+use outgate_trace::{Evidence, Quarantine, Role, StagedFile};
 use serde::{Deserialize, Serialize};
 
 use crate::BadInput;
@@ -121,7 +119,7 @@ impl State {
     }
 
     /// A folder that goes when it is dropped. The root file system may be read-only.
-    pub(crate) fn scratch(&self) -> io::Result<tempfile::TempDir> {
+    pub fn scratch(&self) -> io::Result<tempfile::TempDir> {
         private_folder(&self.cache())?;
         tempfile::tempdir_in(self.cache().canonicalize()?)
     }

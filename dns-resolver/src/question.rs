@@ -2,7 +2,7 @@
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RecordType};
-use outgate_brokers::Family;
+use outgate_net::Family;
 use outgate_policy::{Host, Reason, Refusal};
 use outgate_trace::escape_bytes;
 

@@ -3,9 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use outgate_brokers::{Budget, Family, Found, LimitGuard, Permit, tightened};
+use outgate_brokers::{Budget, Charge, ConnectionContext, LimitGuard, Permit, tightened};
+use outgate_net::{Family, Found};
 use outgate_policy::{Destination, Guard, Host, NameDecision, Reason, Refusal, Rule};
-use outgate_trace::Entry;
+use outgate_trace::{Entry, NAMES_BUDGET, field};
 
 use crate::{DnsResolver, reply};
 
@@ -23,6 +24,7 @@ pub(crate) struct Lookup {
 impl DnsResolver {
     pub(crate) fn admit(
         &self,
+        context: &ConnectionContext,
         entry: Entry,
         host: &Host,
         rule: &Rule,
@@ -34,10 +36,10 @@ impl DnsResolver {
         let (name, slot) =
             match name.and_then(|name| Ok((name, self.sandbox.stream_slot("look-ups waiting at")?))) {
                 Ok(checked) => checked,
-                Err(refusal) => return Err(self.sandbox.refuse(entry, refusal)),
+                Err(refusal) => return Err(self.sandbox.refuse(context, entry, refusal)),
             };
         let budget = Budget {
-            name: Budget::NAMES.to_owned(),
+            name: NAMES_BUDGET.to_owned(),
             limit: profile.max_dns_bytes_out,
             key: profile.key("dns.max_bytes_out"),
         };
@@ -46,8 +48,8 @@ impl DnsResolver {
             NameDecision::Allowed(_) if now.asks_upstream_for(&asked) => Ok(()),
             _ => Err(tightened()),
         };
-        let charge = Some((budget, host.to_string().len() as u64));
-        let permit = self.sandbox.permit((entry, "dns.end"), charge, recheck)?;
+        let charge = Some(Charge { budget, bytes: host.to_string().len() as u64 });
+        let permit = self.sandbox.permit(context, entry, charge, self.current.recheck(recheck))?;
         names.count(name);
         Ok(Lookup { host: host.clone(), family, permit: permit.all_or_nothing(), _slot: slot })
     }
@@ -65,7 +67,7 @@ impl DnsResolver {
         };
         let mut addresses = found.map_err(|refusal| permit.fail(refusal))?;
         addresses.iter_mut().for_each(|addresses| addresses.truncate(reply::MAX_ANSWERS));
-        permit.note("addresses", texts(addresses.iter().flatten()));
+        permit.note(field::ADDRESSES, texts(addresses.iter().flatten()));
         permit.succeed(if addresses.is_some() { "resolved" } else { "no-such-name" });
         permit.finish().map(|()| addresses)
     }
@@ -87,7 +89,7 @@ impl DnsResolver {
         Lookup { host, family, permit, .. }: &Lookup,
     ) -> Result<Option<Vec<IpAddr>>, Refusal> {
         if !found.aliases.is_empty() {
-            permit.note("cnames", texts(&found.aliases));
+            permit.note(field::CNAMES, texts(&found.aliases));
         }
         let (mut passed, mut dropped, mut cause) = (Vec::new(), Vec::new(), None);
         for ip in found.addresses.into_iter().filter(|ip| family.has(*ip)) {
@@ -101,7 +103,7 @@ impl DnsResolver {
             }
         }
         if !dropped.is_empty() {
-            permit.note("dropped", texts(&dropped));
+            permit.note(field::DROPPED, texts(&dropped));
         }
         match cause {
             Some(refusal) if passed.is_empty() => Err(refusal),

@@ -16,6 +16,12 @@ use serde::de::DeserializeOwned;
 
 use crate::capacity::VOLUME_SIZE_VARIABLE;
 
+/// The variable that says which diagnostics are written.
+pub const LOG_VARIABLE: &str = "OUTGATE_LOG";
+/// The variable that says whether they are text or JSON.
+pub const LOG_FORMAT_VARIABLE: &str = "OUTGATE_LOG_FORMAT";
+/// The only variables that Outgate's own processes are given.
+const INHERITED_VARIABLES: [&str; 3] = [VOLUME_SIZE_VARIABLE, LOG_VARIABLE, LOG_FORMAT_VARIABLE];
 /// Linux takes at most 253 descriptors in one message.
 const BATCH: usize = 250;
 
@@ -24,7 +30,7 @@ const BATCH: usize = 250;
 pub struct Channel(UnixStream);
 
 impl Channel {
-    /// Starts this very program again with `args`, no variables but the volume's size, and the other end
+    /// Starts this very program again with `args`, only Outgate's own variables, and the other end
     /// as its standard input. `/proc/self/exe` names the running image even if the file has been replaced.
     pub fn spawn(args: &[&str]) -> io::Result<(Self, Child)> {
         let (ours, theirs) = UnixStream::pair()?;
@@ -33,7 +39,7 @@ impl Channel {
             .arg0("outgate")
             .args(args)
             .env_clear()
-            .envs(std::env::var_os(VOLUME_SIZE_VARIABLE).map(|size| (VOLUME_SIZE_VARIABLE, size)))
+            .envs(INHERITED_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
             .current_dir("/")
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null());

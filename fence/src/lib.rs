@@ -39,7 +39,7 @@ use std::io;
 
 pub use capacity::{Capacity, MemoryLimit};
 pub use cgroup::ControlGroup;
-pub use channel::Channel;
+pub use channel::{Channel, LOG_FORMAT_VARIABLE, LOG_VARIABLE};
 pub use confine::{Confinement, Needs, confine, raise_open_file_limit};
 pub use helper::{ENTER_COMMAND, HOLD_COMMAND, hold_network, work_inside};
 pub use init::init;
@@ -47,7 +47,7 @@ pub use inside::{Inside, reopen_regular_file};
 pub use interfaces::Interfaces;
 pub use namespace::Namespace;
 pub use network::{LOCAL_IPV6, SANDBOX_ADDRESSES, has_ipv6, is_link_to_brokers};
-pub use paths::{host_sockets, links_on_the_way};
+pub use paths::{host_sockets, links_on_the_way, read_lockfile};
 pub use plan::{Files, Limits, Mount, OWN_FOLDER, Plan, Source, Start, TEMPORARY_FOLDERS};
 pub use publish::{Visit, receive_visit};
 pub use rejections::{Rejection, RejectionKind};

@@ -121,6 +121,16 @@ fn unescape(mut field: &[u8]) -> PathBuf {
     }
 }
 
+/// Reads a policy or a lockfile. A sandbox can put anything in its place, and a named pipe would block for ever.
+pub fn read_lockfile(path: &Path) -> std::io::Result<Vec<u8>> {
+    const MAX_MIB: u64 = 256;
+    let found = fs::metadata(path)?;
+    if !found.is_file() || found.len() > MAX_MIB << 20 {
+        return Err(std::io::Error::other(format!("it is not a regular file of up to {MAX_MIB} MiB")));
+    }
+    fs::read(path)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

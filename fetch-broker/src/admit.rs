@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use outgate_brokers::{Budget, Granted, PendingPermit, Permit, WildcardNames};
+use outgate_brokers::{Budget, Charge, ConnectionContext, Granted, PendingPermit, Permit, WildcardNames};
 use outgate_policy::{Ask, Destination, Guard, Hold, HoldKind, HostPattern, Rate, Reason, Refusal, Rule};
-use outgate_trace::Entry;
+use outgate_trace::{Entry, SHARED_BUDGET, field};
 
 use crate::FetchBroker;
 use crate::change::Asked;
@@ -59,20 +59,23 @@ impl FetchBroker {
     /// Waits for a person, where the verdict needs one. The refusal has not been recorded.
     pub(crate) async fn clear(
         &self,
+        context: &ConnectionContext,
         entry: &mut Entry,
         verdict: &Verdict,
         request: Option<HeldRequest<'_>>,
     ) -> Result<Option<Granted>, Refusal> {
         let Some(mut hold) = verdict.hold.clone() else {
             let earlier = verdict.redirect.as_ref().and_then(|redirect| redirect.grant.as_deref());
-            return earlier.map(|id| self.sandbox.under_grant(id)).transpose();
+            return earlier.map(|id| self.sandbox.under_grant(context, id)).transpose();
         };
         entry.rule = Some(verdict.rule.id.clone());
         // Nobody is asked about what the guard would refuse anyway.
         self.dialler.precheck(self.guard(&verdict.rule), &verdict.destination)?;
-        let seen = ["method", "query_bytes", "websocket", "protocol"].into_iter();
+        let seen =
+            [field::METHOD.key(), field::QUERY_BYTES.key(), field::WEBSOCKET.key(), field::PROTOCOL.key()]
+                .into_iter();
         let mut facts: serde_json::Map<_, _> =
-            seen.filter_map(|key| Some((key.to_owned(), entry.detail.get(key)?.clone()))).collect();
+            seen.filter_map(|key| Some((key.to_owned(), entry.detail.json(key)?.clone()))).collect();
         let asking =
             self.sandbox.profile.hold_and_its_rule(&verdict.rule, &verdict.destination, verdict.asked.ask());
         if let Some((_, rule)) = asking.filter(|(_, rule)| rule.id != verdict.rule.id) {
@@ -85,8 +88,8 @@ impl FetchBroker {
             });
         }
         // Boxed, so that the requests that never wait keep no room for it.
-        let granted = Box::pin(self.sandbox.approval(entry, hold, facts)).await?;
-        entry.set("grant", granted.id.as_str());
+        let granted = Box::pin(self.sandbox.approval(context, entry, hold, facts)).await?;
+        entry.set(field::GRANT, granted.id.as_str());
         if verdict.is_under_glass() {
             entry.reason = HoldKind::BreakGlass.name();
         }
@@ -101,19 +104,27 @@ impl FetchBroker {
     /// A refusal has been recorded by the time it is returned.
     pub(crate) fn admit(
         &self,
+        context: &ConnectionContext,
         entry: Entry,
-        (verdict, granted): (&Verdict, Option<Granted>),
+        verdict: &Verdict,
+        granted: Option<Granted>,
         cost: Cost,
     ) -> impl Future<Output = Result<Arc<Permit>, Refusal>> + use<> {
-        let charged = self.charge(entry, verdict, cost);
+        let charged = self.charge(context, entry, verdict, cost);
         async move {
             let permit = charged?.written().await?;
-            granted.into_iter().for_each(|granted| permit.rest_on(granted));
+            granted.into_iter().for_each(|granted| permit.depend_on(granted));
             Ok(permit)
         }
     }
 
-    fn charge(&self, entry: Entry, verdict: &Verdict, cost: Cost) -> Result<PendingPermit, Refusal> {
+    fn charge(
+        &self,
+        context: &ConnectionContext,
+        entry: Entry,
+        verdict: &Verdict,
+        cost: Cost,
+    ) -> Result<PendingPermit, Refusal> {
         let Verdict { rule, destination, .. } = verdict;
         let (mut entry, budget) = (entry.rule(&rule.id), self.budget(rule));
         let (head, declared_body, sends_by_itself) = match cost {
@@ -137,14 +148,15 @@ impl FetchBroker {
         };
         let name = match check() {
             Ok(name) => name,
-            Err(refusal) => return Err(self.sandbox.refuse(entry, refusal)),
+            Err(refusal) => return Err(self.sandbox.refuse(context, entry, refusal)),
         };
         if sends_by_itself && self.dialler.parent_for(destination).is_some() {
-            entry.set("through_parent", true);
+            entry.set(field::THROUGH_PARENT, true);
         }
         let permit = self.sandbox.permit_with_others(
-            (entry, "fetch.end"),
-            Some((budget, charge)),
+            context,
+            entry,
+            Some(Charge { budget, bytes: charge }),
             self.recheck(verdict),
         )?;
         allowances.names.count(name);
@@ -165,7 +177,7 @@ impl FetchBroker {
     pub(crate) fn shared_budget(&self) -> Budget {
         let profile = &self.sandbox.profile;
         Budget {
-            name: Budget::SHARED.to_owned(),
+            name: SHARED_BUDGET.to_owned(),
             limit: profile.max_bytes_out,
             key: profile.key("fetch.max_bytes_out"),
         }

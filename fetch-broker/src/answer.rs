@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use hyper::header::HeaderMap;
-use outgate_brokers::upstream_failed;
+use outgate_net::upstream_failed;
 use outgate_policy::Refusal;
 
 use crate::cap::Cap;

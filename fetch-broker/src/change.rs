@@ -1,9 +1,8 @@
 //! Judges an open stream again, after a switch or a reload.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
-use outgate_brokers::{StreamGuard, tightened};
+use outgate_brokers::{ConnectionContext, Recheck, StreamGuard, tightened};
 use outgate_policy::{Ask, Destination, Host, Push, Refusal, Request};
 
 use crate::FetchBroker;
@@ -44,13 +43,10 @@ impl Asked {
 }
 
 impl FetchBroker {
-    pub(crate) fn recheck(
-        &self,
-        verdict: &Verdict,
-    ) -> impl Fn(&Self, Option<IpAddr>) -> Result<(), Refusal> + use<> {
+    pub(crate) fn recheck(&self, verdict: &Verdict) -> Recheck {
         let (before, verdict) = (self.sandbox.profile.clone(), verdict.clone());
         let through_parent = self.dialler.parent_for(&verdict.destination).is_some();
-        move |now: &Self, address| {
+        self.current.recheck(move |now, address| {
             let Verdict { rule: old, destination, asked, .. } = &verdict;
             let (profile, ask, host) = (&now.sandbox.profile, asked.ask(), &destination.host);
             let address = address.filter(|_| !through_parent);
@@ -68,17 +64,22 @@ impl FetchBroker {
             let is_upheld = profile.upholds(rule, (&before, old), host, address)
                 && !(goes_unread && profile.inspects(rule, host))
                 && (hold.is_none() || hold == verdict.hold);
-            is_upheld.then_some(()).ok_or_else(tightened)
-        }
+            if is_upheld { Ok(()) } else { Err(tightened()) }
+        })
     }
 
     /// For a tunnel whose requests are each judged. It is closed when its host goes, even while idle.
-    pub(crate) fn stream_guard_inspected(&self, destination: &Destination) -> Result<StreamGuard, Refusal> {
+    pub(crate) fn stream_guard_inspected(
+        &self,
+        context: &ConnectionContext,
+        destination: &Destination,
+    ) -> Result<StreamGuard, Refusal> {
         let is_by_rule = self.sandbox.profile.decide_fetch(destination, Ask::Tunnel).is_ok();
         let destination = destination.clone();
-        self.sandbox.stream_guard(move |now: &Self, _| match is_by_rule {
+        let recheck = self.current.recheck(move |now, _| match is_by_rule {
             true => now.sandbox.profile.decide_fetch(&destination, Ask::Tunnel).map(drop),
             false => now.sandbox.profile.check_not_barred(&destination, Ask::Tunnel),
-        })
+        });
+        self.sandbox.stream_guard(context, recheck)
     }
 }

@@ -7,9 +7,9 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, Version};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body};
-use outgate_brokers::{Client, ClientHandle, Service};
+use outgate_brokers::{Client, ClientHandle, ConnectionContext, Service};
 use outgate_policy::{Destination, FETCH_NAME, Reason, Refusal, Scheme, Target};
-use outgate_trace::{Entry, escape_bytes};
+use outgate_trace::{Entry, EventKind, LogError, escape_bytes, field};
 use parking_lot::Mutex;
 
 use crate::FetchBroker;
@@ -24,7 +24,8 @@ const MAX_METHOD_BYTES: usize = 32;
 pub(crate) struct Connection {
     /// Each request has a copy with the latest.
     pub(crate) broker: Arc<FetchBroker>,
-    pub(crate) origin: ClientHandle,
+    pub(crate) client: ClientHandle,
+    pub(crate) context: ConnectionContext,
     pub(crate) pool: Arc<Pool>,
     pub(crate) upgrade: Arc<Mutex<Option<(OnUpgrade, Upgrade)>>>,
     scheme: Scheme,
@@ -53,10 +54,12 @@ impl FetchBroker {
         scheme: Scheme,
         bound: Option<Destination>,
     ) -> Option<(Client, Tunnel)> {
-        let origin = client.origin();
+        let socket = client.handle();
+        let context = client.context().clone();
         let connection = Connection {
             broker: self.clone(),
-            origin: origin.clone(),
+            client: socket.clone(),
+            context: context.clone(),
             pool: Pool::new(POOL_CAPACITY),
             upgrade: Arc::default(),
             scheme,
@@ -69,7 +72,7 @@ impl FetchBroker {
         }
         let (stream, upgrade) = connection.upgrade.lock().take()?;
         drop(connection);
-        let client = origin.over(TokioIo::new(stream.await.ok()?));
+        let client = Client::over(TokioIo::new(stream.await.or_log("an upgrade failed")?), socket, context);
         match upgrade {
             Upgrade::Tunnel(tunnel) => return Some((client, tunnel)),
             Upgrade::WebSocket(relay) => Box::pin(relay.run(client, &self.sandbox)).await,
@@ -82,7 +85,9 @@ impl Connection {
     async fn handle(self, mut request: Request<Incoming>) -> Response<Body> {
         http::restore_target(&mut request);
         let sandbox = &self.broker.sandbox;
-        let refuse = |target, refusal| http::refusal(&sandbox.refuse(self.entry(&request, target), refusal));
+        let refuse = |target, refusal| {
+            http::refusal(&sandbox.refuse(&self.context, self.entry(&request, target), refusal))
+        };
         let target = match http::target_of(&request, self.scheme, self.bound.as_ref()) {
             Ok(target) => target,
             Err(refusal) => return refuse(http::shown_target(&request), refusal),
@@ -97,7 +102,7 @@ impl Connection {
             return refuse(shown, refusal);
         }
         if is_ours && http::asks_why(&request) {
-            return http::why(sandbox);
+            return http::why(sandbox, &self.context);
         }
         if is_connect && self.bound.is_some() {
             let (message, fix) = ("a tunnel can't be opened inside another", "open it on a new connection");
@@ -117,7 +122,7 @@ impl Connection {
         request: Request<Incoming>,
         destination: &Destination,
     ) -> Response<Body> {
-        match self.broker.grant_tunnel(entry, destination).await {
+        match self.broker.grant_tunnel(&self.context, entry, destination).await {
             Ok(tunnel) => {
                 *self.upgrade.lock() = Some((hyper::upgrade::on(request), Upgrade::Tunnel(tunnel)));
                 Response::new(http::full(""))
@@ -138,7 +143,7 @@ impl Connection {
         let target =
             if detector.custom_rules().is_empty() { target } else { detector.redact(&target).into_owned() };
         if request.method() == Method::CONNECT {
-            return Entry::new("fetch.tunnel", target).with("entrance", "connect");
+            return Entry::new(EventKind::FetchTunnel, target).with(field::ENTRANCE, "connect");
         }
         let entrance = match (&self.bound, request.uri().authority()) {
             (Some(_), _) => "tunnel",
@@ -146,17 +151,17 @@ impl Connection {
             (None, None) => "steered",
         };
         let method = request.method().as_str().as_bytes();
-        let mut entry = Entry::new("fetch.request", target)
-            .with("entrance", entrance)
-            .with("method", escape_bytes(&method[..method.len().min(MAX_METHOD_BYTES)]));
+        let mut entry = Entry::new(EventKind::FetchRequest, target)
+            .with(field::ENTRANCE, entrance)
+            .with(field::METHOD, escape_bytes(&method[..method.len().min(MAX_METHOD_BYTES)]));
         if request.version() == Version::HTTP_2 {
-            entry.set("http2", true);
+            entry.set(field::HTTP2, true);
         }
         // A query often holds a token, so only its size is kept, and which of git's two services it names.
         if let Some(query) = request.uri().query() {
-            entry.set("query_bytes", query.len());
+            entry.set(field::QUERY_BYTES, query.len());
             if let Some(service @ ("git-upload-pack" | "git-receive-pack")) = query.strip_prefix("service=") {
-                entry.set("service", service);
+                entry.set(field::SERVICE, service);
             }
         }
         entry

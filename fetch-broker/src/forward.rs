@@ -9,9 +9,10 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body, Delivered, Inbound, Sent};
-use outgate_brokers::{ClientHandle, HttpVersion, Permit, upstream_failed};
+use outgate_brokers::{ClientHandle, Permit};
+use outgate_net::{HttpVersion, upstream_failed};
 use outgate_policy::{Reason, Refusal, Target};
-use outgate_trace::Entry;
+use outgate_trace::{Entry, field};
 
 use crate::admit::Cost;
 use crate::answer::{FromOrigin, MAX_GATHERED, ResponseBody, Silence};
@@ -45,16 +46,16 @@ impl Connection {
         let error_format = ErrorFormat::of(&head);
         let mut arrival = Arrival { head, body, target, commands: None };
 
-        let screened = broker.screen(&mut arrival, &mut entry).await;
+        let screened = broker.screen(&self.context, &mut arrival, &mut entry).await;
         let Arrival { head, body, target, commands } = arrival;
         let cost = Cost::Request { head: head_bytes, declared_body: body.size_hint().lower() };
         let body = RequestBody::new(body, screened.as_ref().map_or(Cap::default(), |screened| screened.cap));
         let admitted = match screened {
             Ok(mut screened) => broker
-                .admit(entry, (&screened.verdict, screened.granted.take()), cost)
+                .admit(&self.context, entry, &screened.verdict, screened.granted.take(), cost)
                 .await
                 .map(|permit| (screened, permit)),
-            Err(refusal) => Err(broker.sandbox.refuse(entry, refusal)),
+            Err(refusal) => Err(broker.sandbox.refuse(&self.context, entry, refusal)),
         };
         let refusal = match admitted {
             Ok((screened, permit)) => {
@@ -106,10 +107,10 @@ impl Connection {
             rule: verdict.rule.clone(),
         };
 
-        let mut silence = silence(self.origin.clone(), sandbox.limits().idle_timeout);
+        let mut silence = silence(self.client.clone(), sandbox.limits().idle_timeout);
         let (response, pooled) = tokio::select! {
             biased;
-            exchanged = self.exchange(head, body, (&pool_key, speaks), trip) => exchanged?,
+            exchanged = self.exchange(head, body, &pool_key, speaks, trip) => exchanged?,
             refusal = &mut silence => return Err(refusal),
         };
         // Many git servers say 200 at once, and a pack that then passes its cap could not be reported.
@@ -123,7 +124,7 @@ impl Connection {
         let is_early_error =
             speaks == HttpVersion::Http2 && response.status().as_u16() >= 300 && !body.is_end_stream();
         let (mut head, body) = response.into_parts();
-        permit.note("status", head.status.as_u16());
+        permit.note(field::STATUS, head.status.as_u16());
         headers::for_sandbox(&mut head, proof.as_deref())?;
         let mut scrubber = scrubber.filter(|_| !scrubs_only_errors || head.status.as_u16() >= 400);
         if let Some(scrubber) = &mut scrubber {
@@ -166,7 +167,8 @@ impl Connection {
         &self,
         head: Parts,
         body: &RequestBody,
-        (pool_key, speaks): (&PoolKey, HttpVersion),
+        pool_key: &PoolKey,
+        speaks: HttpVersion,
         trip: Trip<'_>,
     ) -> Result<(Response<Incoming>, PooledConnection), Refusal> {
         let permit = trip.permit;

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use outgate_brokers::Scrubber;
+use outgate_net::Scrubber;
 
 pub(crate) const IS_FINAL: u8 = 0x80;
 pub(crate) const IS_CONTROL: u8 = 0x08;
@@ -129,7 +129,7 @@ impl GrpcMessages {
 
 #[cfg(test)]
 mod tests {
-    use outgate_brokers::Secrets;
+    use outgate_net::Secrets;
     use outgate_policy::Policy;
 
     use super::*;

@@ -2,6 +2,7 @@
 
 use outgate_brokers::{Client, SandboxView};
 use outgate_policy::{Host, Reason, Refusal};
+use outgate_trace::LogError;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 /// Well above a post-quantum hello with a session ticket.
@@ -50,5 +51,5 @@ pub(crate) async fn send_alert(client: &mut Client, refusal: &Refusal) {
     const INTERNAL_ERROR: u8 = 80;
     let description = if refusal.reason.is_denial() { ACCESS_DENIED } else { INTERNAL_ERROR };
     // The refusal is recorded whether or not the client is still there to hear it.
-    _ = client.write_all(&[0x15, 3, 3, 0, 2, 2, description]).await;
+    client.write_all(&[0x15, 3, 3, 0, 2, 2, description]).await.or_log("an alert could not be sent");
 }

@@ -3,9 +3,10 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use outgate_brokers::{Budget, Client, Permit, upstream_failed};
+use outgate_brokers::{Budget, Charge, Client, ConnectionContext, Permit};
+use outgate_net::upstream_failed;
 use outgate_policy::{Guard, Host, Reason, Refusal, RunSettings};
-use outgate_trace::Entry;
+use outgate_trace::{Entry, EventKind, field};
 use tokio::net::TcpStream;
 
 use crate::FetchBroker;
@@ -36,7 +37,10 @@ impl FetchBroker {
 
     /// Relays a client in the sandbox to the same port on the host's loopback.
     pub(crate) async fn serve_forwarded(&self, client: Client, port: u16) {
-        let Ok(permit) = self.admit_port(Direction::Forward, port, self.shared_budget()) else { return };
+        let Ok(permit) = self.admit_port(client.context(), Direction::Forward, port, self.shared_budget())
+        else {
+            return;
+        };
         let guard = Guard::for_host_port(&self.sandbox.profile, self.dialler.own_addresses());
         let dial = async {
             let route = self.dialler.route_to_loopback(permit.recorded(), guard, port)?;
@@ -56,7 +60,9 @@ impl FetchBroker {
             limit: RunSettings::PUBLISHED_BUDGET,
             key: "run.publish".to_owned(),
         };
-        let Ok(permit) = self.admit_port(Direction::Publish, address.port(), budget) else { return };
+        let Ok(permit) = self.admit_port(server.context(), Direction::Publish, address.port(), budget) else {
+            return;
+        };
         permit.reached(address);
         match self.dialler.adopt(permit.recorded(), visitor) {
             Ok(visitor) => Relay::new(visitor, permit).run(server, &self.sandbox).await,
@@ -65,16 +71,22 @@ impl FetchBroker {
     }
 
     /// Records the decision. No refusal can be put into an unknown protocol, so the caller only closes.
-    fn admit_port(&self, direction: Direction, port: u16, budget: Budget) -> Result<Arc<Permit>, Refusal> {
-        let entry = Entry::new("fetch.tunnel", format!("localhost:{port}"))
+    fn admit_port(
+        &self,
+        context: &ConnectionContext,
+        direction: Direction,
+        port: u16,
+        budget: Budget,
+    ) -> Result<Arc<Permit>, Refusal> {
+        let entry = Entry::new(EventKind::FetchTunnel, format!("localhost:{port}"))
             .rule(format!("run.{} {port}", direction.key()))
-            .with("entrance", direction.key())
-            .with("protocol", "tcp");
+            .with(field::ENTRANCE, direction.key())
+            .with(field::PROTOCOL, "tcp");
         if let Err(refusal) = self.judge_port(direction, port) {
-            return Err(self.sandbox.refuse(entry, refusal));
+            return Err(self.sandbox.refuse(context, entry, refusal));
         }
-        let recheck = move |now: &Self, _| now.judge_port(direction, port);
-        self.sandbox.permit((entry, "fetch.end"), Some((budget, 0)), recheck).map(Arc::new)
+        let recheck = self.current.recheck(move |now, _| now.judge_port(direction, port));
+        self.sandbox.permit(context, entry, Some(Charge { budget, bytes: 0 }), recheck).map(Arc::new)
     }
 
     fn judge_port(&self, direction: Direction, port: u16) -> Result<(), Refusal> {

@@ -1,7 +1,7 @@
 //! The allowlisting proxy.
 //!
 //! A client comes in by a proxy request, by CONNECT, by SOCKS5, or steered by the resolver with
-//! plain HTTP, TLS or plain TCP. Every entrance ends in [`FetchBroker::admit`], which records its
+//! plain HTTP, TLS or plain TCP. Each of these ends in `FetchBroker::admit`, which records its
 //! decision before anything is looked up or dialled.
 
 mod admit;
@@ -41,12 +41,14 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use outgate_brokers::link::HostPorts;
 use outgate_brokers::{
-    Certificates, Client, Context, Dialler, Rejection, SandboxView, Service, Vault, WildcardNames,
+    BrokerSpec, Certificates, Client, ConnectionContext, Context, ControlSource, CurrentService, HttpOptions,
+    Rejection, SandboxView, Service, TokenPlace, WildcardNames,
 };
+use outgate_link::HostPorts;
+use outgate_net::{Dialler, Vault};
 use outgate_policy::{Host, Scheme};
-use outgate_trace::{Event, Role};
+use outgate_trace::{Event, EventKind, Role};
 use parking_lot::Mutex;
 
 use crate::admit::Allowances;
@@ -56,7 +58,14 @@ use crate::no_route::Attempts;
 use crate::redirect::Redirects;
 use crate::token::Token;
 
-pub struct FetchBroker {
+/// Serves as the fetch broker, until `control` ends it.
+pub fn run(source: ControlSource) -> io::Result<()> {
+    outgate_brokers::run::<FetchBroker>(source)
+}
+
+/// The fetch broker's service for one sandbox.
+struct FetchBroker {
+    current: CurrentService<Self>,
     sandbox: Arc<SandboxView>,
     dialler: Dialler,
     certificates: Arc<Certificates>,
@@ -75,31 +84,48 @@ pub struct FetchBroker {
 }
 
 impl Service for FetchBroker {
-    const ROLE: Role = Role::FetchBroker;
-    const DIALS: bool = true;
+    const SPEC: &BrokerSpec = &BrokerSpec {
+        role: Role::FetchBroker,
+        connection_event: EventKind::FetchConnection,
+        end_event: EventKind::FetchEnd,
+        dials: true,
+        max_memory: None,
+        http: Some(HttpOptions {
+            is_proxy: true,
+            title_case_headers: true,
+            // Here `Authorization` is the origin's.
+            token_places: &[TokenPlace::Header("proxy-authorization")],
+        }),
+        accepts_claims: false,
+        sends_credential: Some(|profile| profile.fetch_credentials().next().is_some()),
+    };
     type History = WildcardNames;
-    type Stock = ();
+    type Config = ();
 
     fn replay(names: &mut WildcardNames, event: &Event) {
         names.replay(event);
     }
 
-    fn open(context: Context, (): &(), names: WildcardNames) -> io::Result<Self> {
+    fn open(context: Context<Self>, (): &(), names: WildcardNames) -> io::Result<Self> {
         let allowances = Arc::new(Mutex::new(Allowances::new(names)));
         Ok(Self::new(context, allowances, Redirects::default(), Buffers::new()))
     }
 
-    fn renew(&self, context: Context, (): &()) -> io::Result<Self> {
+    fn renew(&self, context: Context<Self>, (): &()) -> io::Result<Self> {
         let next = Self::new(context, self.allowances.clone(), self.redirects.clone(), self.buffers.clone());
         Ok(Self { no_route: self.no_route.clone(), json_checks: self.json_checks.clone(), ..next })
+    }
+
+    fn current(&self) -> &CurrentService<Self> {
+        &self.current
     }
 
     fn sandbox(&self) -> &Arc<SandboxView> {
         &self.sandbox
     }
 
-    fn note_rejection(&self, rejection: Rejection) {
-        self.record_no_route(rejection);
+    fn note_rejection(&self, context: &ConnectionContext, rejection: Rejection) {
+        self.record_no_route(context, rejection);
     }
 
     /// Here and further in, each phase is boxed, so that a tunnel keeps no room for those that it is past.
@@ -114,7 +140,8 @@ impl Service for FetchBroker {
         if let Some(destination) = self.plain_tcp_destination(&client) {
             return Box::pin(self.serve_steered_tcp(client, destination)).await;
         }
-        let (first, broker) = (client.first_byte(&self.sandbox).await, self.latest());
+        let first = self.sandbox.first_byte(&mut client).await;
+        let broker = self.latest();
         match first {
             Some(Client::TLS_HANDSHAKE_RECORD) => Box::pin(broker.serve_steered_tls(client)).await,
             Some(socks::VERSION) => Box::pin(broker.serve_socks(client)).await,
@@ -126,15 +153,16 @@ impl Service for FetchBroker {
 
 impl FetchBroker {
     fn new(
-        context: Context,
+        context: Context<Self>,
         allowances: Arc<Mutex<Allowances>>,
         redirects: Redirects,
         buffers: Buffers,
     ) -> Self {
-        let Context { sandbox, dialler, certificates, vault, fetch_listeners, .. } = context;
+        let Context { current, sandbox, dialler, certificates, vault, fetch_listeners, .. } = context;
         let tcp_hosts =
             fetch_listeners.tcp_hosts.iter().filter_map(|(name, ip)| Some((*ip, Host::parse(name)?)));
         Self {
+            current,
             ports: sandbox.profile.fetch_ports(),
             tcp_hosts: tcp_hosts.collect(),
             host_ports: fetch_listeners.host_ports,

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use outgate_brokers::Rejection;
+use outgate_brokers::{ConnectionContext, Rejection};
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::Entry;
+use outgate_trace::{Entry, EventKind, field};
 
 use crate::FetchBroker;
 
@@ -20,7 +20,7 @@ pub(crate) struct Attempts {
 }
 
 impl FetchBroker {
-    pub(crate) fn record_no_route(&self, rejection: Rejection) {
+    pub(crate) fn record_no_route(&self, context: &ConnectionContext, rejection: Rejection) {
         let is_last = {
             let mut attempts = self.no_route.lock();
             if attempts.total == MAX_EVENTS {
@@ -35,13 +35,14 @@ impl FetchBroker {
             attempts.total == MAX_EVENTS
         };
         let Rejection { protocol, destination } = rejection;
-        let mut entry = Entry::new("fetch.connection", destination.to_string()).with("protocol", protocol);
+        let mut entry =
+            Entry::new(EventKind::FetchConnection, destination.to_string()).with(field::PROTOCOL, protocol);
         let mut refusal = self.explain_no_route(rejection);
         if is_last {
-            entry.set("last_recorded", true);
+            entry.set(field::LAST_RECORDED, true);
             refusal.message += &format!("; after these {MAX_EVENTS} attempts, no more are recorded");
         }
-        self.sandbox.refuse(entry, refusal);
+        self.sandbox.refuse(context, entry, refusal);
     }
 
     fn explain_no_route(&self, Rejection { protocol, destination }: Rejection) -> Refusal {

@@ -10,6 +10,7 @@ use hyper::body::{Body, Bytes, Frame, SizeHint};
 use outgate_brokers::Permit;
 use outgate_brokers::http::Inbound;
 use outgate_policy::Refusal;
+use outgate_trace::{Detail, EventKind, field};
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -162,8 +163,10 @@ pub(crate) fn record_secrets<T>(
     permit: &Permit,
 ) -> Result<T, Refusal> {
     match (check.take_notes(), &checked) {
-        (Some(notes), Ok(_)) => permit.record("fetch.secret", "secrets", notes)?,
-        (Some(notes), Err(_)) => permit.note("secrets", notes),
+        (Some(notes), Ok(_)) => {
+            permit.record(EventKind::FetchSecret, Detail::default().with(field::SECRETS, notes))?
+        }
+        (Some(notes), Err(_)) => permit.note(field::SECRETS, notes),
         (None, _) => {}
     }
     checked

@@ -6,8 +6,8 @@ use outgate_policy::{Destination, Rule, Scheme};
 
 pub(crate) const POOL_CAPACITY: usize = 8;
 
-pub(crate) type Pool = outgate_brokers::ConnectionPool<PoolKey>;
-pub(crate) type PooledConnection = outgate_brokers::PooledConnection<PoolKey>;
+pub(crate) type Pool = outgate_net::ConnectionPool<PoolKey>;
+pub(crate) type PooledConnection = outgate_net::PooledConnection<PoolKey>;
 
 /// Where a connection leads, and the rule under which its address was vetted.
 #[derive(Clone)]

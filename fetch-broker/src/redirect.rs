@@ -9,6 +9,7 @@ use hyper::header::LOCATION;
 use hyper::http::response;
 use outgate_brokers::Permit;
 use outgate_policy::{Ask, Destination, Rule, Scheme, Target};
+use outgate_trace::field;
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use url::{Position, Url};
@@ -48,7 +49,7 @@ impl Redirects {
         lifetime: Duration,
     ) {
         let Some((url, target)) = location(head, asked) else { return };
-        permit.note("location", outgate_trace::shorten(target.to_string()));
+        permit.note(field::LOCATION, outgate_trace::shorten(target.to_string()));
 
         let (rule, Destination { host, port }) = (&verdict.rule, &target.destination);
         let hops = verdict.redirect.as_ref().map_or(1, |earlier| earlier.hops + 1);
@@ -60,7 +61,7 @@ impl Redirects {
         {
             return;
         }
-        permit.note("may_follow", true);
+        permit.note(field::MAY_FOLLOW, true);
         let mut remembered = self.0.lock();
         let now = Instant::now();
         while remembered.len() >= MAX_REMEMBERED || remembered.front().is_some_and(|old| old.expires <= now) {

@@ -4,8 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use outgate_brokers::{Client, ClientHandle, Permit, Pipe, SandboxView, Stream, Upstream, upstream_failed};
+use outgate_brokers::{Client, ClientHandle, Permit, Pipe, SandboxView, Upstream};
+use outgate_net::{Stream, upstream_failed};
 use outgate_policy::Refusal;
+use outgate_trace::LogError;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
@@ -39,12 +41,12 @@ impl Relay {
     }
 
     pub(crate) async fn run(self, client: Client, sandbox: &SandboxView) {
-        let (Self { origin, permit, caps, frames, messages }, activity) = (self, client.origin());
+        let (Self { origin, permit, caps, frames, messages }, activity) = (self, client.handle());
         let ((from_client, to_client), origin) = (tokio::io::split(client), Upstream::new(origin));
         let both = async {
             tokio::try_join!(
                 outward(from_client, &origin, caps.0, messages, &permit),
-                inward(&origin, (to_client, &activity), caps.1, frames, &permit)
+                inward(&origin, to_client, &activity, caps.1, frames, &permit, sandbox)
             )
         };
         tokio::select! {
@@ -73,16 +75,18 @@ async fn outward(
             return Ok(());
         }
     }
-    _ = origin.shutdown().await;
+    origin.shutdown().await.or_log("could not end a tunnel's upload");
     Ok(())
 }
 
 async fn inward(
     mut origin: &Upstream,
-    (mut client, socket): (impl AsyncWrite + Unpin, &ClientHandle),
+    mut client: impl AsyncWrite + Unpin,
+    socket: &ClientHandle,
     mut cap: Cap,
     mut frames: Option<Box<Frames>>,
     permit: &Permit,
+    sandbox: &SandboxView,
 ) -> Result<(), Cut> {
     let (mut has_answered, mut pipe) = (false, None::<Pipe<'_>>);
     loop {
@@ -118,7 +122,7 @@ async fn inward(
             }
             (Some(block), None, _) => {
                 send(&mut client, &block).await?;
-                pipe = (count >= BULK).then(|| Pipe::between(origin, socket)).flatten();
+                pipe = (count >= BULK).then(|| Pipe::between(origin, socket, sandbox)).flatten();
             }
             (None, _, open) => open.as_ref().ok_or(Cut)?.empty(count).await.map_err(|_| Cut)?,
         }

@@ -8,11 +8,12 @@ use hyper::body::Body as _;
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT, HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use outgate_brokers::http::Inbound;
-use outgate_brokers::{Granted, Scrubber, Secrets};
+use outgate_brokers::{ConnectionContext, Granted};
+use outgate_net::{Scrubber, Secrets};
 use outgate_policy::{
     Ask, Credential, GitRequest, HoldKind, Reason, Refusal, Request, Rule, Scheme, Size, Target,
 };
-use outgate_trace::{Entry, shorten};
+use outgate_trace::{Entry, field, shorten};
 use tokio::time::{Instant, timeout_at};
 
 use crate::admit::Verdict;
@@ -58,8 +59,13 @@ pub(crate) struct Screened {
 
 impl FetchBroker {
     /// What it learns goes into `entry`, for a refusal as well.
-    pub(crate) async fn screen(&self, arrival: &mut Arrival, entry: &mut Entry) -> Result<Screened, Refusal> {
-        self.sandbox.check_user()?;
+    pub(crate) async fn screen(
+        &self,
+        context: &ConnectionContext,
+        arrival: &mut Arrival,
+        entry: &mut Entry,
+    ) -> Result<Screened, Refusal> {
+        self.sandbox.check_user(context)?;
         let has_body = !arrival.body.is_end_stream();
         // For any host, so that whatever refuses the push can be reported ref by ref.
         let git =
@@ -77,7 +83,7 @@ impl FetchBroker {
             push: arrival.commands.as_ref().map(|commands| &commands.push),
         };
         if request.is_websocket {
-            entry.set("websocket", true);
+            entry.set(field::WEBSOCKET, true);
         }
         let verdict = self.judge(&target.destination, Ask::Request(request));
         let rule = verdict.as_ref().ok().map(|verdict| &*verdict.rule);
@@ -86,7 +92,7 @@ impl FetchBroker {
         let verdict = match (verdict, &mut secret_check) {
             // A planted value trips its wire also on the way to where nothing may go.
             (Err(refusal), Some(check)) if !refusal.is_tripwire() => {
-                return Box::pin(check_secrets(check, (head, true), body, entry)).await.and(Err(refusal));
+                return Box::pin(check_secrets(check, head, true, body, entry)).await.and(Err(refusal));
             }
             (verdict, _) => verdict?,
         };
@@ -117,18 +123,20 @@ impl FetchBroker {
             Box::pin(self.read_for_approval(rule, body)).await?;
         }
         if let Some(check) = &mut secret_check {
-            check_secrets(check, (head, verdict.redirect.is_none()), body, entry).await?;
+            check_secrets(check, head, verdict.redirect.is_none(), body, entry).await?;
         }
 
         let whole_body = body.is_all_read().then(|| &body.unread()[..]);
         let held = HeldRequest { head, body: whole_body, body_bytes: body.size_hint().exact() };
-        let granted = self.clear(entry, &verdict, Some(held)).await?;
+        let granted = self.clear(context, entry, &verdict, Some(held)).await?;
         let secrets = self.vault.current();
         let credential = rule.credential.as_ref().filter(|_| verdict.redirect.is_none());
         let header = credential.map(|credential| header_for(credential, &secrets)).transpose()?;
-        entry.detail.extend(credential.map(|credential| ("credential", credential.name.as_str().into())));
+        if let Some(credential) = credential {
+            entry.set(field::CREDENTIAL, credential.name.as_str());
+        }
         if verdict.redirect.is_some() {
-            entry.set("redirected", true);
+            entry.set(field::REDIRECTED, true);
         }
         let parent = self.dialler.parent_for(&target.destination).filter(|_| !request.is_tls);
         let has_secret = keys.is_some() || parent.is_some_and(|parent| parent.credential.is_some());
@@ -152,13 +160,15 @@ impl FetchBroker {
         let commands = arrival.commands.insert(commands?);
         commands.raw = raw;
         let updates = &commands.push.updates;
-        for (key, is_delete) in [("refs", false), ("deletes", true)] {
+        for (list, is_delete) in [(field::REFS, false), (field::DELETES, true)] {
             let names = updates.iter().filter(|update| update.is_delete == is_delete);
             let names: Vec<_> =
                 names.take(MAX_RECORDED_REFS).map(|update| shorten(update.name.clone())).collect();
-            entry.detail.extend((!names.is_empty()).then(|| (key, names.into())));
+            if !names.is_empty() {
+                entry.set(list, names);
+            }
         }
-        entry.set("updates", updates.len());
+        entry.set(field::UPDATES, updates.len());
         Ok(())
     }
 
@@ -184,13 +194,16 @@ impl FetchBroker {
 /// Checks the head, with or without its URL, and as much of the body as is at hand.
 async fn check_secrets(
     check: &mut SecretCheck,
-    (head, with_url): (&Parts, bool),
+    head: &Parts,
+    with_url: bool,
     body: &mut Inbound,
     entry: &mut Entry,
 ) -> Result<(), Refusal> {
     let mut checked = check.check_head(head, with_url);
     if checked.is_ok() && !body.is_end_stream() {
-        entry.detail.extend(unread_coding(&head.headers).map(|coding| ("not_searched", coding.into())));
+        if let Some(coding) = unread_coding(&head.headers) {
+            entry.set(field::NOT_SEARCHED, coding);
+        }
         let check_body = async {
             if !head.headers.contains_key(EXPECT) {
                 read_ahead(body).await?;
@@ -199,7 +212,9 @@ async fn check_secrets(
         };
         checked = Box::pin(check_body).await;
     }
-    entry.detail.extend(check.take_notes().map(|notes| ("secrets", notes)));
+    if let Some(found) = check.take_notes() {
+        entry.set(field::SECRETS, found);
+    }
     checked
 }
 

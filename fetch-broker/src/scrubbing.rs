@@ -8,9 +8,11 @@ use hyper::body::Bytes;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::http::response::Parts;
-use outgate_brokers::{Permit, Scrubber, upstream_failed};
+use outgate_brokers::Permit;
+use outgate_net::{Scrubber, upstream_failed};
 use outgate_policy::{Reason, Refusal};
 use outgate_secrets::Inflater;
+use outgate_trace::field;
 
 use crate::frames::GrpcMessages;
 
@@ -125,7 +127,7 @@ impl Drop for Scrubbing {
 
 pub(crate) fn note_masked(scrubber: &Scrubber, permit: &Permit) {
     if scrubber.masked() > 0 {
-        permit.note("scrubbed", scrubber.masked());
+        permit.note(field::SCRUBBED, scrubber.masked());
     }
 }
 

@@ -8,8 +8,7 @@ use hyper::header::{CONTENT_ENCODING, HeaderMap, HeaderName};
 use hyper::http::request::Parts;
 use outgate_policy::{Host, OnSecret, Policy, Reason, Refusal, Rule};
 use outgate_secrets::{Confidence, Finding, LoginField, Source, StreamScan};
-use outgate_trace::shorten;
-use serde_json::{Value, json};
+use outgate_trace::{FoundSecret, SecretAction, shorten};
 
 /// How many secrets of one request the trace lists. One that is refused is listed beyond that.
 const MAX_NOTED: usize = 20;
@@ -49,7 +48,7 @@ pub(crate) struct SecretCheck {
     logins: HashSet<String>,
     noted: HashSet<String>,
     /// What has been found, and is not in the trace yet.
-    notes: Vec<Value>,
+    notes: Vec<FoundSecret>,
     stream: Option<Box<StreamScan>>,
 }
 
@@ -71,8 +70,8 @@ impl SecretCheck {
     }
 
     /// The list for an event's `secrets`, if anything has been found since the last call.
-    pub(crate) fn take_notes(&mut self) -> Option<Value> {
-        (!self.notes.is_empty()).then(|| std::mem::take(&mut self.notes).into())
+    pub(crate) fn take_notes(&mut self) -> Option<Vec<FoundSecret>> {
+        (!self.notes.is_empty()).then(|| std::mem::take(&mut self.notes))
     }
 
     /// Without `with_url`, the URL is one that an origin chose.
@@ -167,20 +166,21 @@ impl SecretCheck {
         }
         let is_sure = finding.confidence == Confidence::High && finding.source != Source::Planted;
         let is_refused = is_tripwire || (self.mode == OnSecret::Refuse && is_sure && !is_login);
-        let is_first_refusal = is_refused && !self.notes.iter().any(|note| note["action"] == "refused");
+        let is_first_refusal =
+            is_refused && !self.notes.iter().any(|note| note.action == SecretAction::Refused);
         if (self.noted.len() < MAX_NOTED && self.noted.insert(digest)) || is_first_refusal {
             let action = match (is_refused, is_login) {
-                (true, _) => "refused",
-                (false, true) => "login",
-                (false, false) => "recorded",
+                (true, _) => SecretAction::Refused,
+                (false, true) => SecretAction::Login,
+                (false, false) => SecretAction::Recorded,
             };
-            self.notes.push(json!({
-                "kind": finding.kind,
-                "fingerprint": finding.fingerprint(),
-                "place": shorten(place.to_owned()),
-                "encoding": finding.encoding,
-                "action": action,
-            }));
+            self.notes.push(FoundSecret {
+                kind: finding.kind.to_string(),
+                fingerprint: finding.fingerprint(),
+                place: shorten(place.to_owned()),
+                encoding: finding.encoding.map(str::to_owned),
+                action,
+            });
         }
         if !is_refused {
             return Ok(());

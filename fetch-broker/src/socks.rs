@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use outgate_brokers::Client;
 use outgate_policy::{Destination, Host, Reason, Refusal};
-use outgate_trace::{Entry, escape_bytes};
+use outgate_trace::{Entry, EventKind, LogError, escape_bytes, field};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use crate::FetchBroker;
@@ -41,13 +41,16 @@ impl From<io::Error> for Stopped {
 
 impl FetchBroker {
     pub(crate) async fn serve_socks(self: &Arc<Self>, mut client: Client) {
-        let entry = |target| Entry::new("fetch.tunnel", target).with("entrance", "socks");
+        let entry = |target| Entry::new(EventKind::FetchTunnel, target).with(field::ENTRANCE, "socks");
+        let context = client.context().clone();
         let asked =
             tokio::time::timeout(self.sandbox.limits().header_timeout, self.shake_hands(&mut client)).await;
         let too_slow = || Stopped(String::new(), self.sandbox.too_slow(), Vec::new());
         let last_words = match asked.map_err(|_| too_slow()).flatten() {
             Ok(destination) => {
-                match Box::pin(self.grant_tunnel(entry(destination.to_string()), &destination)).await {
+                match Box::pin(self.grant_tunnel(&context, entry(destination.to_string()), &destination))
+                    .await
+                {
                     Ok(tunnel) => {
                         if client.write_all(&reply(SUCCEEDED)).await.is_ok() {
                             self.serve_tunnel(client, tunnel).await;
@@ -58,12 +61,12 @@ impl FetchBroker {
                 }
             }
             Err(Stopped(target, refusal, last_words)) => {
-                self.sandbox.refuse(entry(target), refusal);
+                self.sandbox.refuse(&context, entry(target), refusal);
                 last_words
             }
         };
         // The refusal is recorded whether or not the client is still there to hear it.
-        _ = client.write_all(&last_words).await;
+        client.write_all(&last_words).await.or_log("a refusal could not be sent");
     }
 
     async fn shake_hands(&self, client: &mut Client) -> Result<Destination, Stopped> {

@@ -4,9 +4,10 @@
 use std::sync::Arc;
 
 use hyper::header::{CONNECTION, HeaderValue};
-use outgate_brokers::{Client, Offer, Permit, Route, StreamGuard, http};
+use outgate_brokers::{Client, ConnectionContext, Permit, StreamGuard, http};
+use outgate_net::{Offer, Route};
 use outgate_policy::{Ask, Destination, FETCH_NAME, Host, Reason, Refusal, Scheme, needs_tls};
-use outgate_trace::Entry;
+use outgate_trace::{Entry, EventKind, LogError, field, reason};
 use tokio::io::AsyncWriteExt;
 
 use crate::admit::Cost;
@@ -33,19 +34,22 @@ enum TunnelMode {
 impl FetchBroker {
     pub(crate) async fn grant_tunnel(
         &self,
+        context: &ConnectionContext,
         mut entry: Entry,
         destination: &Destination,
     ) -> Result<Tunnel, Refusal> {
         let verdict = match self.judge(destination, Ask::Tunnel) {
             Ok(verdict) => verdict,
-            Err(refusal) => return Err(self.sandbox.refuse(entry, self.advise_on(destination, refusal))),
+            Err(refusal) => {
+                return Err(self.sandbox.refuse(context, entry, self.advise_on(destination, refusal)));
+            }
         };
         if verdict.rule.is_tcp {
-            entry.set("protocol", "tcp");
+            entry.set(field::PROTOCOL, "tcp");
         }
-        let permit = match self.clear(&mut entry, &verdict, None).await {
-            Ok(granted) => self.admit(entry, (&verdict, granted), Cost::Tunnel).await?,
-            Err(refusal) => return Err(self.sandbox.refuse(entry, refusal)),
+        let permit = match self.clear(context, &mut entry, &verdict, None).await {
+            Ok(granted) => self.admit(context, entry, &verdict, granted, Cost::Tunnel).await?,
+            Err(refusal) => return Err(self.sandbox.refuse(context, entry, refusal)),
         };
         // Going as far as it may now lets a failure be the answer to CONNECT itself.
         let prepare = async {
@@ -89,7 +93,7 @@ impl FetchBroker {
         if matches!(tunnel_mode, TunnelMode::Tcp(_)) {
             return self.carry(client, tunnel).await;
         }
-        match client.first_byte(&self.sandbox).await {
+        match self.sandbox.first_byte(&mut client).await {
             None => {}
             Some(Client::TLS_HANDSHAKE_RECORD) => {
                 let name = Box::pin(hello::server_name(&self.sandbox, &mut client)).await;
@@ -100,11 +104,14 @@ impl FetchBroker {
             }
             // Some clients tunnel plain HTTP too. It is never relayed raw.
             Some(_) if destination.port != HTTPS_PORT && client.looks_like_http() => {
-                if let Some((destination, _stream_guard)) = self.begin_inspecting(tunnel) {
+                if let Some((destination, _stream_guard)) = self.begin_inspecting(client.context(), tunnel) {
                     Box::pin(self.serve_requests(client, Scheme::Http, Some(destination))).await;
                 }
             }
-            Some(_) => _ = client.write_all(&http::raw_refusal(&permit.fail(needs_tls(destination)))).await,
+            Some(_) => {
+                let refusal = http::raw_refusal(&permit.fail(needs_tls(destination)));
+                client.write_all(&refusal).await.or_log("a refusal could not be sent");
+            }
         }
     }
 
@@ -121,7 +128,7 @@ impl FetchBroker {
 
     /// No refusal can be put into an unknown protocol, so the connection is only closed.
     pub(crate) async fn serve_steered_tcp(self: &Arc<Self>, client: Client, destination: Destination) {
-        if let Ok(tunnel) = self.grant_steered(&destination).await {
+        if let Ok(tunnel) = self.grant_steered(&client.context().clone(), &destination).await {
             self.carry(client, tunnel).await;
         }
     }
@@ -137,7 +144,7 @@ impl FetchBroker {
         {
             Ok(host) => host,
             Err(refusal) => {
-                let refusal = self.sandbox.refuse(steered(format!(":{port}")), refusal);
+                let refusal = self.sandbox.refuse(client.context(), steered(format!(":{port}")), refusal);
                 return hello::send_alert(&mut client, &refusal).await;
             }
         };
@@ -150,17 +157,21 @@ impl FetchBroker {
             return;
         }
         let destination = Destination { host, port };
-        match self.grant_steered(&destination).await {
+        match self.grant_steered(&client.context().clone(), &destination).await {
             Ok(tunnel) => self.carry(client, tunnel).await,
             Err(refusal) => Box::pin(self.explain(client, &destination.host, &refusal)).await,
         }
     }
 
-    async fn grant_steered(&self, destination: &Destination) -> Result<Tunnel, Refusal> {
+    async fn grant_steered(
+        &self,
+        context: &ConnectionContext,
+        destination: &Destination,
+    ) -> Result<Tunnel, Refusal> {
         let entry = steered(destination.to_string());
         match self.token.check(None) {
-            Ok(()) => Box::pin(self.grant_tunnel(entry, destination)).await,
-            Err(refusal) => Err(self.sandbox.refuse(entry, refusal)),
+            Ok(()) => Box::pin(self.grant_tunnel(context, entry, destination)).await,
+            Err(refusal) => Err(self.sandbox.refuse(context, entry, refusal)),
         }
     }
 
@@ -170,7 +181,10 @@ impl FetchBroker {
             TunnelMode::Tcp(relay) => Ok(relay),
             TunnelMode::Tls(route) => Box::pin(self.dial(&tunnel.permit, &route)).await,
             TunnelMode::Inspected => {
-                let Some((destination, _stream_guard)) = self.begin_inspecting(tunnel) else { return };
+                let Some((destination, _stream_guard)) = self.begin_inspecting(client.context(), tunnel)
+                else {
+                    return;
+                };
                 let accepted = Box::pin(self.certificates.accept(
                     &self.sandbox,
                     client,
@@ -208,29 +222,33 @@ impl FetchBroker {
         match client.speaks_http2() {
             // It has no `Connection: close`, and a later request deserves a new decision.
             true => {
-                _ = tokio::time::timeout(
+                let served = tokio::time::timeout(
                     sandbox.limits().header_timeout,
                     http::serve_http2(sandbox, client, answer),
-                )
-                .await
+                );
+                served.await.or_log("a refused client kept its connection open");
             }
             false => http::serve(sandbox, client, answer).await,
         }
     }
 
     /// Ends the tunnel's own record. Each request inside it gets one.
-    fn begin_inspecting(&self, tunnel: Tunnel) -> Option<(Destination, StreamGuard)> {
+    fn begin_inspecting(
+        &self,
+        context: &ConnectionContext,
+        tunnel: Tunnel,
+    ) -> Option<(Destination, StreamGuard)> {
         let stream_guard = self
-            .stream_guard_inspected(&tunnel.destination)
+            .stream_guard_inspected(context, &tunnel.destination)
             .map_err(|cause| tunnel.permit.fail(cause))
             .ok()?;
-        tunnel.permit.succeed("inspected");
+        tunnel.permit.succeed(reason::INSPECTED);
         Some((tunnel.destination, stream_guard))
     }
 }
 
 fn steered(target: String) -> Entry {
-    Entry::new("fetch.tunnel", target).with("entrance", "steered")
+    Entry::new(EventKind::FetchTunnel, target).with(field::ENTRANCE, "steered")
 }
 
 fn check_name(name: Option<Host>, destination: &Destination) -> Result<(), Refusal> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use maud::{Markup, PreEscaped, html};
 use outgate_control::{Approval, ApprovalStatus, Catalogue, Database, Item, Record, Refused, State, Summary};
 use outgate_policy::{HoldKind, Profile, Size};
-use outgate_trace::{Outcome, Role, SandboxId, Status, Verification, redact};
+use outgate_trace::{EventKind, Outcome, Role, SandboxId, Status, Verification, redact};
 use serde_json::{Value, json};
 
 use crate::timeline::Timeline;
@@ -42,7 +42,8 @@ impl Report {
         for event in state.evidence().events(id, &Role::ALL)? {
             // The line that is no event has been passed by now.
             let Some(event) = or_nothing(event.map(Some).map_err(Into::into), is_altered)? else { continue };
-            command = command.or_else(|| (event.event == "sandbox.start").then(|| event.target.clone()));
+            command =
+                command.or_else(|| (event.kind() == EventKind::SandboxStart).then(|| event.target.clone()));
             timeline.add(&event);
         }
         let database = Database::existing(state)?.filter(|_| record.is_some());

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use outgate_policy::Target;
-use outgate_trace::{Event, Outcome, escape, redact};
+use outgate_trace::{Event, EventKind, Outcome, escape, field, redact};
 use serde::Serialize;
 
 /// Past this a browser's tab is at risk, and only refusals and `control`'s events are added, up to twice as many.
@@ -74,7 +74,7 @@ impl Timeline {
     }
 
     fn count_traffic(&mut self, event: &Event) {
-        let reached = (event.event == "fetch.end" && event.text("address").is_some())
+        let reached = (event.kind() == EventKind::FetchEnd && event.get(field::ADDRESS).is_some())
             .then(|| Target::parse(&event.target).ok());
         let Some(host) = reached.flatten().map(|target| target.destination.host.to_string()) else { return };
         if self.hosts.len() < MAX_HOSTS || self.hosts.contains_key(&host) {

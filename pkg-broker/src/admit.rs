@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
-use outgate_brokers::{Dialler, Vault};
-use outgate_policy::{Ecosystem, Packages, Profile, ProvenanceNeed, Reason, Refusal, Registry};
+use outgate_net::{Dialler, Vault};
+use outgate_policy::{Packages, Profile, ProvenanceNeed, Reason, Refusal, Registry};
 use tokio::task::block_in_place;
 
-use crate::fetcher::{self, CachingFetcher, Slots, Supplied, Wanted};
-use crate::hash::Algorithm;
+use crate::ecosystem::adapter;
+use crate::fetcher::{CachingFetcher, Slots, Supplied, Wanted};
 use crate::naming::FileId;
 use crate::pins::Pin;
-use crate::protocol::{apt, go};
 use crate::store::Verified;
 use crate::upstream::Source;
 use crate::{Advisories, Attested, Hash, PackageConfig, Pins, Signer, TrustedRoot};
@@ -42,23 +41,10 @@ impl Admitted {
     }
 }
 
-/// Those of the kind that its ecosystem's own tools pin and attest it by.
+/// A file's hashes of the kind that its ecosystem's own tools pin and attest it by.
 fn native_hashes<'a>(file: &'a Verified, id: &FileId) -> impl Iterator<Item = &'a Hash> {
-    let algorithm = match id.ecosystem {
-        Ecosystem::Npm => Algorithm::Sha512,
-        Ecosystem::Go => go::algorithm_of(&id.file),
-        _ => Algorithm::Sha256,
-    };
+    let algorithm = adapter(id.ecosystem).pin_algorithm(&id.file);
     file.seen.record.hashes.iter().filter(move |hash| hash.algorithm == algorithm)
-}
-
-/// Whether it is a package's own contents, and not what a client reads in order to choose one.
-pub(crate) fn is_installed(id: &FileId) -> bool {
-    match id.ecosystem {
-        Ecosystem::Go => id.file != go::MOD_FILE,
-        Ecosystem::Apt => apt::is_binary(&id.file),
-        _ => true,
-    }
 }
 
 impl PackageService {
@@ -94,7 +80,7 @@ impl PackageService {
     /// The rules that need nothing from the registry. go reads the `go.mod` of versions that it
     /// never installs, so those pass.
     pub(crate) fn screen(&self, id: &FileId) -> Result<(), Refusal> {
-        if !is_installed(id) {
+        if !id.is_package_file() {
             return Ok(());
         }
         self.rules().decide_version(id.subject())?;
@@ -102,7 +88,7 @@ impl PackageService {
     }
 
     pub(crate) fn needs_date(&self, id: &FileId) -> bool {
-        (is_installed(id) || id.ecosystem == Ecosystem::Go) && self.rules().needs_date(id.subject())
+        adapter(id.ecosystem).has_age(id) && self.rules().needs_date(id.subject())
     }
 
     pub(crate) fn judge_age(&self, id: &FileId, published: Option<Timestamp>) -> Result<(), Refusal> {
@@ -124,28 +110,12 @@ impl PackageService {
     pub(crate) async fn wanted(&self, source: Source<'_>, pin: &Pin, file: &str) -> Result<Wanted, Refusal> {
         let id = pin.id(file);
         let mut wanted = Wanted::new(id.clone(), pin.expected(file).ok_or_else(|| other_file(pin))?);
-        let is_dated_there = matches!(pin.ecosystem, Ecosystem::Cargo | Ecosystem::Npm | Ecosystem::Go)
-            && self.needs_date(&id);
-        if pin.ecosystem != Ecosystem::Pypi && !is_dated_there {
-            return Ok(wanted);
+        let adapter = adapter(pin.ecosystem);
+        if adapter.needs_listing(self.needs_date(&id)) {
+            let pins = self.pins.versions(source.registry, &pin.name);
+            let catalogue = Box::pin(self.fetcher.releases(source, &pins)).await?;
+            wanted.listed = adapter.listed_file(pin, file, catalogue.release(pin.ecosystem, &pin.version))?;
         }
-        let catalogue =
-            Box::pin(self.fetcher.releases(source, &self.pins.versions(source.registry, &pin.name))).await?;
-        let release = catalogue.release(pin.ecosystem, &pin.version);
-        if pin.ecosystem != Ecosystem::Pypi {
-            wanted.listed = release.into_iter().min_by_key(|listed| !pin.may_match(listed));
-            return Ok(wanted);
-        }
-        let listed =
-            release.iter().filter(|listed| listed.name == file).min_by_key(|listed| !pin.may_match(listed));
-        wanted.listed = match listed {
-            Some(listed) if pin.may_match(listed) => Some(listed.clone()),
-            _ if release.is_empty() => return Err(fetcher::unlisted(&pin.url())),
-            Some(listed) if !release.iter().any(|other| pin.may_match(other)) => {
-                return Err(fetcher::mismatch(&pin.url(), listed.hash.as_ref()));
-            }
-            _ => return Err(other_file(pin)),
-        };
         Ok(wanted)
     }
 
@@ -216,7 +186,7 @@ impl PackageService {
     }
 }
 
-fn other_file(pin: &Pin) -> Refusal {
+pub(crate) fn other_file(pin: &Pin) -> Refusal {
     let message = format!("{} is pinned, but not this file of it", pin.url());
     Refusal::new(Reason::PackageNotPinned, message, "add the file's hash to the lockfile")
 }

@@ -1,10 +1,11 @@
-//! The package broker: pins from lockfiles, a store that holds only verified files, and two doors
-//! to it. It never forwards a request. What goes upstream is built from a pin and the policy, or
+//! The package broker: pins from lockfiles, a store that holds only verified files, and an HTTP
+//! server for it. It never forwards a request. What goes upstream is built from a pin and the policy, or
 //! where a profile records unpinned packages, from a checked and counted name.
 
 mod admit;
 mod advisory;
 mod archive;
+mod ecosystem;
 mod fetcher;
 mod hash;
 mod lockfile;
@@ -23,16 +24,18 @@ mod used;
 
 pub use admit::PackageService;
 pub use advisory::Advisories;
+pub use ecosystem::cargo::sparse_index_of;
+pub use ecosystem::pypi::{Project, PythonTarget};
 pub use hash::Hash;
-pub use lockfile::{DEFAULT_CARGO_INDEX, Listing, LockfileError, Package, PinsFile, Status, read_lockfile};
+pub use lockfile::{Listing, LockfileError, Package, PinsFile, Status};
 pub use package_config::{PackageConfig, PackageConfigs};
-pub use pinning::{Pinner, Pinning, Project, PythonTarget};
+pub use pinning::{Pinner, Pinning};
 pub use pins::Pins;
 pub use provenance::{Attested, Signed, Signer, TrustedRoot};
-pub use serve::PkgBroker;
+pub use serve::{MAX_MEMORY, run};
 pub use stage::{Platforms, Staged, stage};
 pub use store::{Purge, Purged, purge};
-pub use used::{Used, delivers_a_package};
+pub use used::Used;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

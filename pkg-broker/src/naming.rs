@@ -1,9 +1,11 @@
 //! What a package may be called, and how events name it. Every name and version passes here before
 //! it becomes part of a URL, whether it came from a lockfile, a sandbox or a registry.
 
-use outgate_policy::{Ecosystem, Subject};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, percent_decode_str, utf8_percent_encode};
+use outgate_policy::{Ecosystem, PackageUrl, Subject};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
+
+use crate::ecosystem::adapter;
 
 /// One file of one version of a package.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -22,16 +24,13 @@ impl FileId {
 
     /// Reads what [`FileId::url`] writes.
     pub(crate) fn from_url(url: &str) -> Option<Self> {
-        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let (release, file) = url.split_once("?file_name=").unwrap_or((url, ""));
-        let (kind, rest) = release.strip_prefix("pkg:")?.split_once('/')?;
-        let (name, version) = rest.split_once('@').unwrap_or((rest, ""));
-        Some(Self {
-            ecosystem: Ecosystem::named(kind)?,
-            name: decode(name),
-            version: decode(version),
-            file: decode(file),
-        })
+        let PackageUrl { ecosystem, name, version, file_name } = PackageUrl::parse(url)?;
+        Some(Self { ecosystem, name, version, file: file_name })
+    }
+
+    /// Whether the file is a package's own contents, and not what a client reads in order to choose one.
+    pub(crate) fn is_package_file(&self) -> bool {
+        self.ecosystem.is_package_file(&self.file)
     }
 
     pub(crate) fn subject(&self) -> Subject<'_> {
@@ -66,31 +65,8 @@ pub(crate) fn encode(segment: &str) -> PercentEncode<'_> {
     utf8_percent_encode(segment, RESERVED)
 }
 
-/// Whether one version has several files, each with a hash of its own.
-pub(crate) fn has_many_files(ecosystem: Ecosystem) -> bool {
-    matches!(ecosystem, Ecosystem::Pypi | Ecosystem::Apt)
-}
-
-/// In Python, `1.0` and `1.0.0` are one version.
-pub(crate) fn same_version(ecosystem: Ecosystem, a: &str, b: &str) -> bool {
-    a == b
-        || (ecosystem == Ecosystem::Pypi
-            && ecosystem.compare_versions(a, b).is_some_and(|order| order.is_eq()))
-}
-
 pub(crate) fn is_name(ecosystem: Ecosystem, name: &str) -> bool {
-    match ecosystem {
-        Ecosystem::Cargo => is_plain(name, "-_"),
-        Ecosystem::Pypi => is_plain(name, "-_."),
-        Ecosystem::Npm => {
-            let is_part = |part| is_plain(part, "-_.~!*'()");
-            match name.strip_prefix('@').and_then(|scoped| scoped.split_once('/')) {
-                Some((scope, name)) => is_part(scope) && is_part(name),
-                None => is_part(name),
-            }
-        }
-        Ecosystem::Go | Ecosystem::Apt | Ecosystem::File => is_path(name),
-    }
+    adapter(ecosystem).is_name(name)
 }
 
 pub(crate) fn is_version(text: &str) -> bool {
@@ -102,8 +78,8 @@ pub(crate) fn is_path(text: &str) -> bool {
     text.len() <= 512 && text.replace("%3a", ":").split('/').all(|segment| is_plain(segment, "-_.+~@:"))
 }
 
-/// Never `.` or `..`, and safe in a URL's path once it is encoded.
-fn is_plain(text: &str, extra: &str) -> bool {
+/// Whether text is safe as a segment of a URL's path once it is encoded. It is never `.` or `..`.
+pub(crate) fn is_plain(text: &str, extra: &str) -> bool {
     !text.starts_with('.')
         && (1..=256).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))

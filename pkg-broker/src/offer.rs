@@ -3,14 +3,14 @@
 //! picks one that it can have.
 
 use futures_util::StreamExt;
-use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+use outgate_policy::{Reason, Refusal, Registry};
 
+use crate::ecosystem::{adapter, properties};
 use crate::fetcher::{self, Freshness, Wanted};
-use crate::hash::Expected;
 use crate::lockfile::FrozenListing;
-use crate::naming::{FileId, has_many_files, package_url};
+use crate::naming::{FileId, package_url};
 use crate::pins::Pin;
-use crate::protocol::{self, Catalogue, ListedFile, go};
+use crate::protocol::{self, Catalogue, ListedFile};
 use crate::upstream::Source;
 use crate::{Hash, PackageService};
 
@@ -49,7 +49,7 @@ impl PackageService {
             offer.tags.clone_from(&frozen.tags);
         }
         match pins.first() {
-            Some(pin) if offer.files.is_empty() && ecosystem != Ecosystem::Go => {
+            Some(pin) if offer.files.is_empty() && !properties(ecosystem).listings.has_only_versions() => {
                 Err(fetcher::unlisted(&pin.url()))
             }
             _ => Ok(offer),
@@ -57,7 +57,7 @@ impl PackageService {
     }
 
     async fn pinned(&self, source: Source<'_>, pins: &[&Pin]) -> Result<Vec<ListedFile>, Refusal> {
-        if source.registry.ecosystem == Ecosystem::Go {
+        if properties(source.registry.ecosystem).listings.has_only_versions() {
             let whole = pins.iter().filter(|pin| pin.expected("").is_some());
             return Ok(whole
                 .map(|pin| ListedFile { version: pin.version.clone(), ..ListedFile::default() })
@@ -69,7 +69,7 @@ impl PackageService {
             if release.iter().any(|file| pin.may_match(file)) {
                 release.retain(|file| pin.may_match(file));
             }
-            if !has_many_files(pin.ecosystem) {
+            if !properties(pin.ecosystem).has_many_files {
                 release.truncate(1);
                 // With the pin's hash, a changed file is refused here and with a reason, not by the client.
                 release.iter_mut().for_each(|file| file.hash = pin.hashes.iter().max().cloned());
@@ -96,8 +96,8 @@ impl PackageService {
         let whole = self.fetcher.catalogue(source, name, freshness).await?;
         let whole = whole.ok_or_else(|| fetcher::not_found(&package_url(ecosystem, name, "")))?;
         let mut files = whole.files.clone();
-        if ecosystem == Ecosystem::Go {
-            files = self.with_go_dates(source, name, files).await?;
+        if properties(ecosystem).listings.has_only_versions() {
+            files = self.with_dates(source, name, files).await?;
         }
         if let Freshness::Holding(versions) = freshness {
             let versions: std::collections::HashSet<_> = versions.iter().collect();
@@ -116,18 +116,18 @@ impl PackageService {
         Ok(Catalogue { files: allowed, tags: whole.tags.clone() })
     }
 
-    /// A module's list has no dates, so each version is asked about where a rule needs its date.
-    async fn with_go_dates(
+    /// Adds dates to a listing that has only versions, by asking about each version whose date a rule needs.
+    async fn with_dates(
         &self,
         source: Source<'_>,
         name: &str,
         files: Vec<ListedFile>,
     ) -> Result<Vec<ListedFile>, Refusal> {
         let dated = |file: ListedFile| async move {
-            if !self.needs_date(&FileId::new(Ecosystem::Go, name, &file.version, "")) {
+            if !self.needs_date(&FileId::new(source.registry.ecosystem, name, &file.version, "")) {
                 return Ok(file);
             }
-            let info = self.fetcher.go_version(source, name, Some(&file.version)).await?;
+            let info = self.fetcher.version_details(source, name, Some(&file.version)).await?;
             Ok(ListedFile { published: info.and_then(|info| info.published), ..file })
         };
         let all: Vec<_> =
@@ -138,33 +138,33 @@ impl PackageService {
     /// An unpinned file, to be checked against the hash that its registry states. The release is
     /// stored, so that a pin frozen from this one needs no registry.
     pub(crate) async fn wanted_unpinned(&self, source: Source<'_>, id: &FileId) -> Result<Wanted, Refusal> {
-        let release = match id.ecosystem {
-            Ecosystem::Go => {
-                let info = self.fetcher.go_version(source, &id.name, Some(&id.version)).await?;
-                Vec::from_iter(info.filter(|info| info.version == id.version))
-            }
-            _ => self.fetcher.current_release(source, id).await?,
+        let has_only_versions = properties(id.ecosystem).listings.has_only_versions();
+        let release = if has_only_versions {
+            let info = self.fetcher.version_details(source, &id.name, Some(&id.version)).await?;
+            Vec::from_iter(info.filter(|info| info.version == id.version))
+        } else {
+            self.fetcher.current_release(source, id).await?
         };
-        let listed = release.iter().find(|listed| listed.name == id.file || id.ecosystem == Ecosystem::Go);
+        let listed = release.iter().find(|listed| listed.name == id.file || has_only_versions);
         // A registry that ignores case would otherwise take any number of spellings for one counted
         // name, and serve a package under one that no advisory uses.
         let is_spelt_so = |listed: &&ListedFile| {
             listed.read_metadata::<serde_json::Value>()["name"].as_str().is_none_or(|name| name == id.name)
         };
         let listed = listed.filter(is_spelt_so).ok_or_else(|| fetcher::not_found(&id.url()))?;
-        let expected = match id.ecosystem {
-            Ecosystem::Go => match self.fetcher.go_checksum(source, id).await? {
-                Some(hash) => Expected::AllOf(vec![hash]),
-                None => Expected::FirstUse(go::algorithm_of(&id.file)),
-            },
-            _ => Expected::AllOf(vec![self.stated_hash(source.registry, id, listed)?]),
-        };
+        let expected = adapter(id.ecosystem).expected_unpinned(self, source, id, listed).await?;
         self.fetcher.keep_release(source.registry, id, &release, &[])?;
         let id = FileId { version: listed.version.clone(), ..id.clone() };
         Ok(Wanted { listed: Some(listed.clone()), ..Wanted::new(id, expected) })
     }
 
-    fn stated_hash(&self, registry: &Registry, id: &FileId, listed: &ListedFile) -> Result<Hash, Refusal> {
+    /// The hash that the registry states for a file, if the policy accepts its kind.
+    pub(crate) fn stated_hash(
+        &self,
+        registry: &Registry,
+        id: &FileId,
+        listed: &ListedFile,
+    ) -> Result<Hash, Refusal> {
         let (what, fix) = match &listed.hash {
             Some(hash) if !hash.is_weak() || self.rules().weak_hashes => return Ok(hash.clone()),
             Some(_) => ("only SHA-1 or MD5", ", or set packages.weak_hashes = true"),

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use outgate_policy::{Ecosystem, Host, Packages, Registry};
 use serde::{Deserialize, Serialize};
 
+use crate::ecosystem::{adapter, go, properties};
 use crate::hash::{Algorithm, Expected};
 use crate::lockfile::FrozenListing;
-use crate::naming::{FileId, has_many_files, package_url, same_version};
-use crate::protocol::{ListedFile, go};
-use crate::{DEFAULT_CARGO_INDEX, Hash, Listing, Package};
+use crate::naming::{FileId, package_url};
+use crate::protocol::ListedFile;
+use crate::{Hash, Listing, Package};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Pin {
@@ -31,7 +32,7 @@ impl Pin {
         let hashes: Vec<_> = self.hashes.iter().filter(is_for_file).cloned().collect();
         match () {
             _ if hashes.is_empty() => None,
-            _ if has_many_files(self.ecosystem) => Some(Expected::AnyOf(hashes)),
+            _ if properties(self.ecosystem).has_many_files => Some(Expected::AnyOf(hashes)),
             _ => Some(Expected::AllOf(hashes)),
         }
     }
@@ -47,7 +48,7 @@ impl Pin {
     }
 
     pub(crate) fn is_of(&self, version: &str) -> bool {
-        same_version(self.ecosystem, &self.version, version)
+        self.ecosystem.same_version(&self.version, version)
     }
 
     pub(crate) fn url(&self) -> String {
@@ -101,7 +102,7 @@ impl Pins {
     fn add(&mut self, package: &Package, policy: &Packages) {
         let Some(version) = &package.version else { return };
         // Where any one hash admits a file, a weak one would be enough by itself.
-        let takes_weak = policy.weak_hashes || !has_many_files(package.ecosystem);
+        let takes_weak = policy.weak_hashes || !properties(package.ecosystem).has_many_files;
         let hashes =
             package.hashes.iter().filter(|hash| hash.is_of_a_download() && (takes_weak || !hash.is_weak()));
         let registries: Vec<_> =
@@ -198,9 +199,7 @@ pub(crate) fn registries_for<'a>(
     source: Option<&str>,
     registries: &'a [Arc<Registry>],
 ) -> Vec<&'a Arc<Registry>> {
-    let source = source.unwrap_or_default();
-    let source = if source.ends_with(tame_index::CRATES_IO_INDEX) { DEFAULT_CARGO_INDEX } else { source };
-    let url = url::Url::parse(source.trim_start_matches("sparse+").trim_start_matches("registry+")).ok();
+    let url = source.and_then(|source| adapter(ecosystem).source_url(source));
     let closeness = |registry: &Registry| match &url {
         Some(url) if format!("{url}/").starts_with(registry.url.as_str()) => 1 + registry.url.path().len(),
         Some(url) => {

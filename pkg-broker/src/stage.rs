@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+use outgate_policy::{Reason, Refusal, Registry};
 
-use crate::PackageService;
-use crate::fetcher;
+use crate::ecosystem::{Listings, adapter, properties};
 use crate::naming::package_url;
 use crate::offer::Reach;
 use crate::pins::Pin;
-use crate::protocol::{go, pypi};
 use crate::upstream::Source;
+use crate::{PackageService, fetcher};
 
 const PINS_AT_ONCE: usize = 16;
 
@@ -112,15 +111,14 @@ async fn stage_from(
     platforms: Platforms,
 ) -> Result<Staged, Refusal> {
     let source = Source::for_operator(registry);
-    let names = match pin.ecosystem {
-        Ecosystem::File => vec![String::new()],
-        Ecosystem::Apt => pin.paths.clone(),
-        Ecosystem::Go => [go::MOD_FILE, ""]
-            .into_iter()
-            .filter(|file| pin.expected(file).is_some())
-            .map(str::to_owned)
-            .collect(),
-        _ => {
+    let properties = properties(pin.ecosystem);
+    let names = match properties.listings {
+        Listings::None if properties.addresses_by_path => pin.paths.clone(),
+        Listings::None => vec![String::new()],
+        Listings::Versions { files } => {
+            files.iter().filter(|file| pin.expected(file).is_some()).map(|file| (*file).to_owned()).collect()
+        }
+        Listings::Files => {
             package_service.screen(&pin.id(""))?;
             listed_files(package_service, source, pin, platforms).await?
         }
@@ -155,8 +153,8 @@ async fn listed_files(
             |file| fetcher::mismatch(&pin.url(), file.hash.as_ref()),
         ));
     }
-    if pin.ecosystem == Ecosystem::Pypi && platforms == Platforms::This {
-        files = pypi::for_this_platform(&files, None).into_iter().cloned().collect();
+    if platforms == Platforms::This {
+        files = adapter(pin.ecosystem).for_this_platform(&files, None).into_iter().cloned().collect();
     }
     Ok(files.into_iter().map(|file| file.name).collect())
 }

@@ -4,54 +4,52 @@ use std::collections::BTreeMap;
 
 use outgate_brokers::Permit;
 use outgate_policy::{Ecosystem, Registry};
-use outgate_trace::{Event, SandboxId};
+use outgate_trace::{Detail, Event, EventKind, SandboxId, field};
 use serde_json::{Value, json};
 
-use crate::admit::is_installed;
+use crate::ecosystem::{adapter, properties};
 use crate::hash::Algorithm;
 use crate::lockfile::{FrozenListing, WrittenPin};
 use crate::naming::FileId;
-use crate::protocol::{Catalogue, npm};
+use crate::protocol::Catalogue;
 use crate::upstream::shown;
 use crate::{Hash, PinsFile};
 
 /// What an event says of a file, beside its package URL.
-pub(crate) fn detail(
-    registry: &Registry,
-    id: &FileId,
-    hashes: &[Hash],
-) -> impl Iterator<Item = (&'static str, Value)> + use<> {
+pub(crate) fn detail(registry: &Registry, id: &FileId, hashes: &[Hash]) -> Detail {
+    let mut detail = Detail::default().with(field::SOURCE, shown(&registry.url));
+    detail.set(field::HASHES, Vec::from_iter(hashes.iter().map(Hash::to_string)));
     // A Release file's decision is recorded before its version is known.
-    let in_archive =
-        (id.ecosystem == Ecosystem::Apt).then(|| [("path", json!(id.file)), ("version", json!(id.version))]);
-    let fields = [("source", shown(&registry.url).into()), ("hashes", json!(hashes))];
-    fields.into_iter().chain(in_archive.into_iter().flatten())
+    if properties(id.ecosystem).addresses_by_path {
+        detail.set(field::PATH, id.file.as_str());
+        detail.set(field::VERSION, id.version.as_str());
+    }
+    detail
 }
 
 /// Notes what a listing showed beyond the pins, for the clients that resolve with versions that they
 /// never download: those of other platforms, features and dependency groups.
 pub(crate) fn note_whole_listing(permit: &Permit, registry: &Registry, offer: &Catalogue) {
-    if matches!(registry.ecosystem, Ecosystem::Cargo | Ecosystem::Npm) {
-        permit.note("source", shown(&registry.url));
-        permit.note("versions", offer.files.iter().map(|file| file.version.as_str()).collect::<Value>());
+    if properties(registry.ecosystem).freezes_listings {
+        permit.note(field::SOURCE, shown(&registry.url));
+        permit.note(field::VERSIONS, Vec::from_iter(offer.files.iter().map(|file| file.version.clone())));
     }
-    if registry.ecosystem == Ecosystem::Npm {
-        permit.note("tags", json!(npm::tags(offer)));
+    if let Some(tags) = adapter(registry.ecosystem).tags(offer) {
+        permit.note(
+            field::TAGS,
+            BTreeMap::from_iter(tags.into_iter().map(|(tag, version)| (tag.to_owned(), version.to_owned()))),
+        );
     }
 }
 
 pub(crate) fn file_of(event: &Event) -> Option<(FileId, Vec<Hash>)> {
     let mut id = FileId::from_url(&event.target)?;
-    if let (Some(path), Some(version)) = (event.text("path"), event.text("version")) {
+    if let (Some(path), Some(version)) = (event.get(field::PATH), event.get(field::VERSION)) {
         (id.file, id.version) = (path.to_owned(), version.to_owned());
     }
-    let hashes = event.detail.get("hashes").and_then(|hashes| serde_json::from_value(hashes.clone()).ok());
-    Some((id, hashes.or_else(|| Some(vec![Hash::from_hex("sha256", event.text("sha256")?)?]))?))
-}
-
-/// Whether it ends the download of a package, and not of an index or a listing.
-pub fn delivers_a_package(event: &Event) -> bool {
-    event.event == "pkg.end" && file_of(event).is_some_and(|(id, _)| is_installed(&id))
+    let hashes =
+        event.get(field::HASHES).and_then(|hashes| hashes.iter().map(|hash| hash.parse().ok()).collect());
+    Some((id, hashes.or_else(|| Some(vec![Hash::from_hex("sha256", event.get(field::SHA256)?)?]))?))
 }
 
 struct UsedFile {
@@ -74,20 +72,20 @@ impl Used {
     /// Takes the package broker's events in order.
     pub fn add(&mut self, event: &Event) {
         self.last_time = Some(event.time.clone());
-        if event.event != "pkg.end" {
+        if event.kind() != EventKind::PkgEnd {
             return;
         }
-        let source = event.text("source").map(str::to_owned);
-        let field = |key: &str| event.detail.get(key).cloned().unwrap_or_default();
+        let source = event.get(field::SOURCE).map(str::to_owned);
+
         // It counts even if the client left before the end, since it may have read enough.
-        if let (Some(sha256), Some((id, hashes))) = (event.text("sha256"), file_of(event)) {
-            let scripts = serde_json::from_value(field("scripts")).unwrap_or_default();
-            let repository = field("provenance")["repository"].as_str().map(str::to_owned);
+        if let (Some(sha256), Some((id, hashes))) = (event.get(field::SHA256), file_of(event)) {
+            let scripts = event.get(field::SCRIPTS).unwrap_or_default();
+            let repository = event.get(field::PROVENANCE).and_then(|built_from| built_from.repository);
             self.files.insert((id, sha256.to_owned()), UsedFile { source, hashes, scripts, repository });
-        } else if let (Some(FileId { ecosystem, name, .. }), Some(source), Ok(versions)) =
-            (FileId::from_url(&event.target), source, serde_json::from_value(field("versions")))
+        } else if let (Some(FileId { ecosystem, name, .. }), Some(source), Some(versions)) =
+            (FileId::from_url(&event.target), source, event.get(field::VERSIONS))
         {
-            let tags = serde_json::from_value(field("tags")).unwrap_or_default();
+            let tags = event.get(field::TAGS).unwrap_or_default();
             self.listings.insert(
                 (event.target.clone(), source.clone()),
                 FrozenListing { ecosystem, name, source, versions, tags },
@@ -103,7 +101,7 @@ impl Used {
             version: id.version.clone(),
             source: used.source.clone(),
             reason: format!("used by sandbox {sandbox}"),
-            paths: Vec::from_iter((id.ecosystem == Ecosystem::Apt).then(|| id.file.clone())),
+            paths: Vec::from_iter(properties(id.ecosystem).addresses_by_path.then(|| id.file.clone())),
             hashes: used.hashes.clone(),
         };
         let mut file = PinsFile::default();
@@ -116,7 +114,7 @@ impl Used {
 
     /// In CycloneDX 1.6. The same trace always gives the same document.
     pub fn bill_of_materials(&self, sandbox: &SandboxId) -> Value {
-        let installed = self.files.iter().filter(|((id, _), _)| is_installed(id));
+        let installed = self.files.iter().filter(|((id, _), _)| id.is_package_file());
         let tool = json!({ "type": "application", "name": "outgate", "version": env!("CARGO_PKG_VERSION") });
         let mut metadata = json!({
             "tools": { "components": [tool] },

@@ -43,7 +43,7 @@ pub use housekeeping::without_service_labels;
 pub use lint::{Channel, Finding};
 pub use model::{Credential, DEFAULT_PROFILE, Limits, Listen, Policy, Profile, SecretSource};
 pub use packages::{
-    Ecosystem, FILES_MIRROR, Packages, PinnedFile, ProvenanceNeed, Registry, Selector, Subject,
+    Ecosystem, FILES_MIRROR, PackageUrl, Packages, PinnedFile, ProvenanceNeed, Registry, Selector, Subject,
 };
 pub use reason::{Fault, Reason, Refusal};
 pub use run::{HomeKind, RunSettings, parse_memory};

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use outgate_control::{Actor, BadInput, Exit, Item, ItemStatus, Released, State};
+use outgate_launcher::settings::{Settings, operator};
 use outgate_policy::DestinationKind;
-use outgate_trace::{Role, SandboxId};
+use outgate_trace::{Role, SandboxId, field};
 use serde_json::json;
 
 use super::{Ambiguity, Row, choose, open_if_sound, print_rows, short};
 use crate::CommandResult;
 use crate::cli::{Note, Release};
 use crate::output::{self, count};
-use crate::settings::{Settings, operator};
 
 /// More than this in a row is the destination's fault, and no file's.
 const MAX_FAILURES: usize = 3;
@@ -114,8 +114,7 @@ fn exit(settings: &Settings, state: &State, options: &Release) -> Result<Exit> {
 /// A sandbox that could write the project folder could make `results` a link to `~/.ssh`.
 fn check_not_planted(state: &State, id: &SandboxId, folder: &Path) -> Result<()> {
     let builder = state.evidence().events(id, &[Role::Control])?.next().transpose()?;
-    let writable = builder
-        .and_then(|event| serde_json::from_value::<Vec<PathBuf>>(event.detail.get("writable")?.clone()).ok());
+    let writable = builder.and_then(|event| event.get(field::WRITABLE));
     let is_exposed = |link: &PathBuf| writable.iter().flatten().any(|root| link.starts_with(root));
     if let Some(link) =
         outgate_fence::links_on_the_way(&std::path::absolute(folder)?).into_iter().find(is_exposed)

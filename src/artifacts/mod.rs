@@ -9,14 +9,13 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 use outgate_control::{BadInput, Catalogue, Database, Item, ItemStatus, State};
+use outgate_launcher::settings::Settings;
 use outgate_policy::Size;
-use outgate_trace::SandboxId;
-use outgate_upload_broker::Artifact;
+use outgate_trace::{Artifact, SandboxId};
 use outgate_workers::Verdict;
 use serde::Serialize;
 
 use crate::cli::ArtifactsCommand;
-use crate::settings::Settings;
 use crate::{CommandResult, output};
 
 const SHORT_DIGEST: usize = 12;

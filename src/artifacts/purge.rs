@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use outgate_control::{Item, Purged};
+use outgate_launcher::settings::Settings;
 use outgate_policy::Size;
 use outgate_trace::{SandboxId, timestamp};
 
@@ -13,7 +14,6 @@ use super::{Ambiguity, Row, choose};
 use crate::CommandResult;
 use crate::cli::PurgeArtifacts;
 use crate::output::{self, count};
-use crate::settings::Settings;
 
 pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<CommandResult> {
     let (state, by) = (settings.read_state()?, actor(&options.note));

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use outgate_control::{BadInput, ItemStatus};
+use outgate_launcher::settings::Settings;
 use outgate_policy::DEFAULT_KIND;
 use outgate_trace::SandboxId;
 use outgate_workers::{Report, Scanner, Subject, UploadPolicy, Verdict};
@@ -14,7 +15,6 @@ use super::{Ambiguity, choose, open_if_sound, print_rows, show};
 use crate::CommandResult;
 use crate::cli::ScanFiles;
 use crate::output::{self, count};
-use crate::settings::Settings;
 
 pub(super) fn again(settings: &Settings, id: &SandboxId, chosen: &[String]) -> Result<CommandResult> {
     let terms = settings.read_policy()?.terms();

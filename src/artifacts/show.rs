@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use outgate_control::{Decision, Item, State};
+use outgate_launcher::settings::Settings;
 use outgate_policy::Size;
 use outgate_trace::SandboxId;
 use outgate_workers::{Preview, Report};
@@ -10,7 +11,6 @@ use serde_json::json;
 use super::{Ambiguity, Row, choose};
 use crate::CommandResult;
 use crate::output::{self, count};
-use crate::settings::Settings;
 
 pub(super) fn run(
     settings: &Settings,

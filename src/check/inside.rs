@@ -1,12 +1,13 @@
 //! How `check` finds the brokers from inside a sandbox.
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, KEEP_VARIABLE};
-use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
+use outgate_control::BadInput;
+use outgate_launcher::api::pod::KEEP_VARIABLE;
+use outgate_launcher::handover::{self, Variables};
+use outgate_launcher::trust::JAVA_VARIABLE;
+use outgate_link::{BROKERS_VARIABLE, Brokers};
 
 use crate::cli::Check;
-use crate::handover::{self, Variables};
-use crate::trust::JAVA_VARIABLE;
 
 /// Those of `--settings`, which come before the process's own.
 pub(super) struct Inside(Variables);

@@ -9,7 +9,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use outgate_control::BadInput;
-use outgate_fixtures::{Attempts, Brokers, Canary, CanaryFolder, Case, PROFILE, Row, Verdict, Wishes};
+use outgate_fixtures::{Attempts, Canary, CanaryFolder, Case, PROFILE, Row, Verdict, Wishes};
+use outgate_launcher::settings::{Settings, read_input};
+use outgate_link::Brokers;
 use outgate_trace::SandboxId;
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -20,7 +22,6 @@ use self::inside::Inside;
 use crate::CommandResult;
 use crate::cli::{self, CanaryPlace, Check, CheckFormat};
 use crate::output::{self, quoted};
-use crate::settings::{Settings, read_input};
 
 pub(crate) fn run(settings: &Settings, options: &Check) -> Result<CommandResult> {
     let cases = outgate_fixtures::cases(&options.only)?;

@@ -4,9 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
+use outgate_launcher::options::ProfileChoice;
 use outgate_trace::SandboxId;
-
-use super::ProfileChoice;
 
 #[derive(Subcommand)]
 pub(crate) enum ArtifactsCommand {

@@ -4,38 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args};
+use clap::Args;
+use outgate_launcher::options::{DEFAULT_INSTANCE, ProfileChoice, SandboxOptions, label};
 use outgate_trace::SandboxId;
-
-use super::{DEFAULT_INSTANCE, ProfileChoice, SandboxOptions};
-
-#[derive(Args)]
-#[command(group(ArgGroup::new("sandbox-to-serve").required(true)))]
-pub(crate) struct Attach {
-    /// A process of the sandbox. It is served until this one ends
-    #[arg(long, group = "sandbox-to-serve", value_parser = clap::value_parser!(i32).range(1..))]
-    pub(crate) pid: Option<i32>,
-    /// Its network namespace, such as /run/netns/NAME. It is served until that is removed
-    #[arg(long, value_name = "PATH", group = "sandbox-to-serve")]
-    pub(crate) netns: Option<PathBuf>,
-    /// The sandbox's ID, which can be used once [default: generated]
-    #[arg(long)]
-    pub(crate) id: Option<SandboxId>,
-    #[command(flatten)]
-    pub(crate) sandbox: SandboxOptions,
-    /// Take its network away after this long, such as 30m
-    #[arg(long, value_name = "TIME", value_parser = outgate_policy::parse_duration)]
-    pub(crate) ttl: Option<Duration>,
-    /// Have this running `up` serve it, which unnamed is `default` [default: brokers of its own]
-    #[arg(long, value_name = "NAME")]
-    pub(crate) instance: Option<SandboxId>,
-    /// Write the signed receipt here at the end
-    #[arg(long, value_name = "FILE")]
-    pub(crate) receipt: Option<PathBuf>,
-    /// Add the calling process's ID and executable to events
-    #[arg(long, requires = "pid", conflicts_with_all = ["instance", "netns"])]
-    pub(crate) processes: bool,
-}
 
 #[derive(Args)]
 #[command(after_help = "The claim is read from OUTGATE_CLAIM. SIGINT and SIGTERM close the sandbox.")]
@@ -113,7 +84,7 @@ pub(crate) struct Pod {
 }
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {
-    super::label(text).map_err(|_| "write a variable as NAME=VALUE")
+    label(text).map_err(|_| "write a variable as NAME=VALUE")
 }
 
 /// A time that may be zero.

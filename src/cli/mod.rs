@@ -3,29 +3,25 @@
 mod artifacts;
 mod deploying;
 mod existing;
+mod home;
 mod operating;
 mod pkg;
 mod policy;
 mod proving;
-mod run;
 
 use std::path::PathBuf;
 
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
-use outgate_policy::DEFAULT_PROFILE;
-use outgate_trace::{Role, SandboxId};
-
 pub(crate) use artifacts::{ArtifactsCommand, Note, PurgeArtifacts, Release, ScanFiles};
-pub(crate) use deploying::{Attach, Lease, Pod, Ready, Sidecars};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+pub(crate) use deploying::{Lease, Pod, Ready, Sidecars};
+pub(crate) use home::{ClearHomes, HomeCommand};
 pub(crate) use operating::{ApprovalsCommand, BreakGlass, Open, SandboxCommand, Switch};
+use outgate_launcher::options::{Attach, ProfileChoice, Run, Serve, Up};
+use outgate_launcher::settings::Settings;
+use outgate_trace::SandboxId;
 pub(crate) use pkg::{Accept, Pin, PkgCommand, Purge, Stage, Verify};
 pub(crate) use policy::{Explain, Import, PolicyCommand, Source};
 pub(crate) use proving::{Canary, CanaryPlace, Check, CheckFormat, Report, Review, ReviewFormat, Work};
-pub(crate) use run::{ClearHomes, HomeCommand, Run};
-
-use crate::settings::Settings;
-
-pub(crate) const DEFAULT_INSTANCE: &str = "default";
 
 #[derive(Parser)]
 #[command(name = "outgate", version, about)]
@@ -108,7 +104,7 @@ pub(crate) enum Command {
     FenceHold { socket: PathBuf },
     #[command(name = outgate_workers::COMMAND, hide = true)]
     ArtifactWorker,
-    #[command(name = crate::workspace::COMMAND, hide = true)]
+    #[command(name = outgate_launcher::workspace::COMMAND, hide = true)]
     RunWorkspace,
 }
 
@@ -117,63 +113,6 @@ pub(crate) struct Init {
     /// Replace a policy that exists
     #[arg(long)]
     pub(crate) force: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct ProfileChoice {
-    /// The policy's profile to use
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_PROFILE)]
-    pub(crate) profile: String,
-}
-
-#[derive(Args)]
-pub(crate) struct PinChoice {
-    #[command(flatten)]
-    pub(crate) choice: ProfileChoice,
-    /// Take pins from this file too; may be repeated
-    #[arg(long = "lockfile", value_name = "FILE")]
-    pub(crate) lockfiles: Vec<PathBuf>,
-}
-
-#[derive(Args)]
-pub(crate) struct SandboxOptions {
-    #[command(flatten)]
-    pub(crate) pins: PinChoice,
-    /// Record a label with the sandbox; may be repeated
-    #[arg(long = "label", value_name = "K=V", value_parser = label)]
-    pub(crate) labels: Vec<(String, String)>,
-    /// Serve packages from the store alone, and never contact a registry
-    #[arg(long)]
-    pub(crate) offline: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Up {
-    /// Treat every client as this sandbox. An earlier `up` with this ID is continued [default: serve those that are opened]
-    #[arg(long = "sandbox", value_name = "ID")]
-    pub(crate) id: Option<SandboxId>,
-    /// Tells it from others in the state folder. A later `up` with this name continues its sandboxes [default: default]
-    #[arg(long, value_name = "NAME")]
-    pub(crate) instance: Option<SandboxId>,
-    #[command(flatten)]
-    pub(crate) sandbox: SandboxOptions,
-}
-
-#[derive(Args)]
-pub(crate) struct Serve {
-    /// control, dns-resolver, pkg-broker, fetch-broker or upload-broker
-    pub(crate) role: Role,
-    /// Roles with the same state folder and instance work together
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_INSTANCE)]
-    pub(crate) instance: SandboxId,
-    /// For control: treat every client as this sandbox [default: serve those that are opened]
-    #[arg(long = "sandbox", value_name = "ID")]
-    pub(crate) id: Option<SandboxId>,
-    #[command(flatten)]
-    pub(crate) sandbox: SandboxOptions,
-    /// Standard input is the link to the process that started this one
-    #[arg(long, hide = true)]
-    pub(crate) supervised: bool,
 }
 
 #[derive(Args)]
@@ -242,7 +181,16 @@ pub(crate) enum TraceCommand {
     Purge,
 }
 
-fn label(text: &str) -> Result<(String, String), &'static str> {
-    let pair = text.split_once('=').filter(|(key, _)| !key.is_empty());
-    pair.map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write a label as KEY=VALUE")
+impl Command {
+    /// The role of the process that carries it out, as the diagnostics name it.
+    pub(crate) fn process_name(&self) -> &'static str {
+        match self {
+            Self::Serve(options) => options.role.name(),
+            Self::Run(_) | Self::Attach(_) | Self::Up(_) | Self::Demo => "launcher",
+            Self::ArtifactWorker => "worker",
+            Self::RunWorkspace => "workspace",
+            Self::FenceInit | Self::FenceEnter | Self::FenceHold { .. } => "fence",
+            _ => "command",
+        }
+    }
 }

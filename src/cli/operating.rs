@@ -4,10 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
+use outgate_launcher::options::{DEFAULT_INSTANCE, SandboxOptions, label};
 use outgate_policy::{GlassScope, parse_duration};
 use outgate_trace::SandboxId;
 
-use super::{DEFAULT_INSTANCE, Note, Pod, SandboxOptions, label};
+use super::{Note, Pod};
 
 #[derive(Subcommand)]
 pub(crate) enum SandboxCommand {

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand};
+use outgate_launcher::options::{PinChoice, ProfileChoice};
 use outgate_pkg_broker::{Hash, PythonTarget};
 use outgate_trace::SandboxId;
-
-use super::{PinChoice, ProfileChoice};
 
 #[derive(Subcommand)]
 pub(crate) enum PkgCommand {

@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueEnum};
+use outgate_launcher::options::ProfileChoice;
 use outgate_trace::SandboxId;
 
-use super::{Note, ProfileChoice};
+use super::Note;
 
 #[derive(Subcommand)]
 pub(crate) enum PolicyCommand {

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, ValueEnum};
-use outgate_fixtures::{Brokers, Ports};
+use outgate_fixtures::Ports;
+use outgate_link::Brokers;
 use outgate_policy::parse_duration;
 use outgate_trace::SandboxId;
 

@@ -4,14 +4,14 @@ mod stage;
 mod story;
 
 use anyhow::{Result, bail};
-use outgate_control::{Detail, Instance, Kind};
-use outgate_trace::SandboxId;
+use outgate_control::{Instance, Kind};
+use outgate_launcher::config::launch_builder::LaunchBuilder;
+use outgate_launcher::options::{PinChoice, ProfileChoice, SandboxOptions};
+use outgate_launcher::settings::Settings;
+use outgate_trace::{Detail, SandboxId};
 use serde::Serialize;
 
-use crate::cli::{PinChoice, ProfileChoice, SandboxOptions};
-use crate::launch_builder::LaunchBuilder;
-use crate::settings::Settings;
-use crate::{CommandResult, output, serve};
+use crate::{CommandResult, output};
 
 /// One thing that the sandbox tries. Every part of the result is observed.
 #[derive(Serialize)]
@@ -42,8 +42,8 @@ pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
         labels: Vec::new(),
         offline: false,
     };
-    let builder = LaunchBuilder::new(&own, (&file, &state), (Kind::Up, id.clone()), &options)?;
-    let serving = serve::start(&builder, &state, Instance::passing(&state)?, |_, _| {})?;
+    let builder = LaunchBuilder::new(&own, &file, &state, Kind::Up, id.clone(), &options)?;
+    let serving = outgate_launcher::up::start(&builder, &state, Instance::passing(&state)?, |_, _| {})?;
 
     let mut narrator = Narrator { as_json: settings.json, topic: "", surprises: 0 };
     let pids: Vec<_> = serving.ready.pids.iter().map(|(role, pid)| format!("{role} {pid}")).collect();
@@ -57,8 +57,8 @@ pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
     )])?;
 
     let authority = outgate_control::lasting_authority(&state)?;
-    let scenes = story::sandbox_scenes(&upstreams, &serving.place.brokers, authority.certificate_pem());
-    serving.launcher.close(Detail::new())?;
+    let scenes = story::sandbox_scenes(&upstreams, &serving.endpoints.brokers, authority.certificate_pem());
+    serving.launcher.close(Detail::default())?;
     for scene in scenes?.into_iter().chain(story::evidence_scenes(&own, &id, folder.path())?) {
         narrator.tell(&scene)?;
     }

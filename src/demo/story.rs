@@ -7,16 +7,15 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use hickory_proto::op::ResponseCode;
 use hickory_proto::rr::RecordType;
-use outgate_control::State;
-use outgate_control::Summary;
+use outgate_control::{State, Summary};
 use outgate_fixtures::{Connection, Response, ask, query};
+use outgate_launcher::settings::Settings;
 use outgate_policy::{Listen, PACKAGES_NAME, Size, UPLOAD_NAME};
 use outgate_trace::{Role, SandboxId, Status, sha256_hex};
 
 use super::Scene;
 use super::stage::{GOOD_WHEEL, MAX_UPLOAD, SWAPPED_WHEEL, Upstreams};
 use crate::output::count;
-use crate::settings::Settings;
 use crate::trace::verify;
 
 /// `authority` is the brokers' CA.

@@ -10,19 +10,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
 use outgate_fence::OWN_FOLDER;
-use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
+use outgate_launcher::client_settings::{self, APT_CONFIG_NAME, Apt, BUNDLE_NAME};
+use outgate_launcher::handover::{self, publish};
+use outgate_launcher::settings::{PolicyFile, Settings, read_input};
+use outgate_launcher::trust::{self, Roots};
+use outgate_launcher::{config, network};
+use outgate_link::{BROKERS_VARIABLE, Brokers};
 use outgate_pkg_broker::Pins;
 use outgate_policy::{Ecosystem, Host, Listen, Profile};
 use outgate_trace::sha256_hex;
 use serde_json::json;
 
 use crate::cli::{Env, EnvFormat};
-use crate::client_settings::{self, APT_CONFIG_NAME, Apt, BUNDLE_NAME};
-use crate::handover::{self, publish};
-use crate::output;
-use crate::settings::{PolicyFile, Settings, read_input};
-use crate::trust::{self, Roots};
-use crate::{CommandResult, config, network};
+use crate::{CommandResult, output};
 
 const CARGO_CONFIG_NAME: &str = "cargo-config.toml";
 /// cargo reads this from any working folder, since it looks in every parent.
@@ -230,10 +230,7 @@ fn read_token(path: &Path) -> Result<String> {
     };
     let text = read_input("--token-file", path)?;
     let mut words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    Ok(words
-        .rfind(|word| outgate_brokers::is_token(word))
-        .ok_or_else(|| bad(&"it holds no token"))?
-        .to_owned())
+    Ok(words.rfind(|word| outgate_link::is_token(word)).ok_or_else(|| bad(&"it holds no token"))?.to_owned())
 }
 
 /// apt's archives are left out, since apt has the package broker as their proxy.

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use outgate_control::BadInput;
+use outgate_launcher::lockfile_review::names::LOCKFILES;
+use outgate_launcher::settings::{PINS_FILE, Settings, read_lockfiles};
 use outgate_pkg_broker::{Listing, Status};
 use outgate_policy::Policy;
 use serde_json::json;
@@ -15,10 +17,6 @@ use serde_json::json;
 use crate::CommandResult;
 use crate::cli::Init;
 use crate::output::{self, count};
-use crate::settings::{PINS_FILE, Settings, read_lockfiles};
-
-pub(crate) const LOCKFILES: &str = "Cargo.lock package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock uv.lock \
-    poetry.lock go.sum go.work.sum";
 
 const HEAD: &str = r#"# Outgate's policy. Whatever it doesn't allow is refused.
 # Check it with `outgate policy check`, and try a URL with `outgate policy explain URL`.

@@ -2,18 +2,17 @@
 //! Outgate has no registry built in.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{fmt, fs};
 
-use outgate_pkg_broker::{DEFAULT_CARGO_INDEX, Package};
+use outgate_launcher::settings::host_tool;
+use outgate_pkg_broker::{Package, sparse_index_of};
 use outgate_policy::{Ecosystem, Host};
 use serde::Serialize;
 use url::Url;
 
 use crate::output;
-use crate::settings::host_tool;
 
 #[derive(Serialize)]
 pub(super) struct Found {
@@ -32,18 +31,22 @@ struct Tool {
     defaults: Vec<Url>,
 }
 
-/// A project with one of these and no lockfile still needs its registry, for `pkg pin`.
-const MANIFESTS: [(Ecosystem, &[&str]); 5] = [
-    (Ecosystem::Cargo, &["Cargo.toml"]),
-    (Ecosystem::Pypi, &["pyproject.toml", "setup.py"]),
-    (Ecosystem::Npm, &["package.json"]),
-    (Ecosystem::Go, &["go.mod"]),
-    (Ecosystem::Apt, &[]),
+/// A function that asks one of the host's tools, given the project's packages of its ecosystem.
+type AskTool = fn(&[&Package]) -> Tool;
+
+/// For each ecosystem, its manifests and its tool. A project with a manifest and no lockfile still
+/// needs its registry, for `pkg pin`.
+const TOOLS: [(Ecosystem, &[&str], AskTool); 5] = [
+    (Ecosystem::Cargo, &["Cargo.toml"], cargo),
+    (Ecosystem::Pypi, &["pyproject.toml", "setup.py"], |_| pip()),
+    (Ecosystem::Npm, &["package.json"], |_| npm()),
+    (Ecosystem::Go, &["go.mod"], |_| go()),
+    (Ecosystem::Apt, &[], |_| Tool::default()),
 ];
 
 pub(super) fn find(packages: &[Package]) -> Vec<Found> {
     let mut all = Vec::new();
-    for (ecosystem, manifests) in MANIFESTS {
+    for (ecosystem, manifests, ask_tool) in TOOLS {
         let used: Vec<_> = packages
             .iter()
             .filter(|package| package.ecosystem == ecosystem && package.from_registry)
@@ -51,13 +54,7 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
         if used.is_empty() && !manifests.iter().any(|name| Path::new(name).exists()) {
             continue;
         }
-        let tool = match ecosystem {
-            Ecosystem::Cargo => cargo(),
-            Ecosystem::Pypi => pip(),
-            Ecosystem::Npm => npm(),
-            Ecosystem::Go => go(),
-            Ecosystem::Apt | Ecosystem::File => Tool::default(),
-        };
+        let tool = ask_tool(&used);
         let is_default = |url: &Url| tool.defaults.iter().any(|default| default.host() == url.host());
         // cargo's git indexes are not served.
         let sources = used
@@ -76,8 +73,9 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
             urls.extend(Some(url.clone()).filter(|url| !urls.contains(url)));
         }
         if urls.is_empty() {
+            let step = if ecosystem == Ecosystem::Cargo { "run `cargo fetch`" } else { "install its client" };
             output::note(format_args!(
-                "no {ecosystem} registry was found; install its client and use --force, \
+                "no {ecosystem} registry was found; {step} and use --force, \
                  or add [packages.registries.{ecosystem}]"
             ));
         }
@@ -197,7 +195,7 @@ fn cargo_home() -> Option<PathBuf> {
 }
 
 /// Follows `replace-with` through the configuration files, the nearest first.
-fn cargo() -> Tool {
+fn cargo(used: &[&Package]) -> Tool {
     let here = std::env::current_dir().unwrap_or_default();
     let folders = here.ancestors().map(|folder| folder.join(".cargo")).chain(cargo_home());
     let read = |path: PathBuf| fs::read_to_string(path).ok()?.parse::<toml::Table>().ok();
@@ -215,21 +213,36 @@ fn cargo() -> Tool {
     let mirror = get("source", source, "registry")
         .or(get("registries", source, "index"))
         .filter(|index| index.starts_with("sparse+"));
-    let default = parse(DEFAULT_CARGO_INDEX);
+    let in_lockfile = used.iter().find_map(|package| sparse_index_of(package.source.as_deref()?));
+    let default = in_lockfile.or_else(cargo_default_index);
     let defaults = default.iter().cloned().chain(default.as_ref().and_then(cargo_downloads)).collect();
     Tool { configured: Vec::from_iter(mirror.and_then(parse).or(default)), defaults }
 }
 
+/// The host and the `config.json` of each sparse index that cargo has used on this machine.
+fn cargo_indexes() -> Vec<(String, serde_json::Value)> {
+    let read = |folder: fs::DirEntry| {
+        let host = folder.file_name().to_str()?.rsplit_once('-')?.0.to_owned();
+        let config = serde_json::from_slice(&fs::read(folder.path().join("config.json")).ok()?).ok()?;
+        Some((host, config))
+    };
+    let folders = cargo_home().and_then(|home| fs::read_dir(home.join("registry/index")).ok());
+    folders.into_iter().flatten().flatten().filter_map(read).collect()
+}
+
+/// cargo's default index, for a project with no lockfile to name it. Of the indexes that cargo has
+/// used, it is the only one whose host starts with `index.`.
+fn cargo_default_index() -> Option<Url> {
+    let hosts = cargo_indexes().into_iter().map(|(host, _)| host);
+    let mut hosts: BTreeSet<_> = hosts.filter(|host| host.starts_with("index.")).collect();
+    let host = hosts.pop_first().filter(|_| hosts.is_empty())?;
+    parse(&format!("https://{host}/"))
+}
+
 /// Where an index keeps its files, from the copy of its `config.json` that cargo has kept.
 fn cargo_downloads(index: &Url) -> Option<Url> {
-    let is_its = |name: &str| name.rsplit_once('-').is_some_and(|(host, _)| Some(host) == index.host_str());
-    let read = |folder: &Path| {
-        let config: serde_json::Value =
-            serde_json::from_slice(&fs::read(folder.join("config.json")).ok()?).ok()?;
-        parse(config.get("dl")?.as_str()?)
-    };
-    let kept = fs::read_dir(cargo_home()?.join("registry/index")).ok()?.flatten();
-    kept.filter(|entry| entry.file_name().to_str().is_some_and(is_its)).find_map(|entry| read(&entry.path()))
+    let mut copies = cargo_indexes().into_iter().filter(|(host, _)| Some(host.as_str()) == index.host_str());
+    copies.find_map(|(_, config)| parse(config.get("dl")?.as_str()?))
 }
 
 impl fmt::Display for Found {

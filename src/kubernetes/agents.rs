@@ -4,11 +4,11 @@
 
 use std::ops::RangeInclusive;
 
-use outgate_control::KEEP_VARIABLE;
+use outgate_launcher::api::pod::KEEP_VARIABLE;
+use outgate_launcher::trust::JAVA_VARIABLE;
 use serde_json::{Value, json};
 
 use super::manifest::{append, items, set_default};
-use crate::trust::JAVA_VARIABLE;
 
 /// The users of Outgate's own containers.
 const OWN_USERS: RangeInclusive<u64> = 61500..=61505;

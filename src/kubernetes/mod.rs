@@ -8,14 +8,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use outgate_control::{Agent, BadInput, Shards};
+use outgate_control::{BadInput, Shards};
+use outgate_launcher::api::pod::Agent;
+use outgate_launcher::settings::{Settings, read_lockfiles};
 use outgate_policy::decode_text;
 use serde_json::json;
 
 pub(crate) use self::sidecars::add_sidecars;
 use crate::cli::Pod;
 use crate::output;
-use crate::settings::{Settings, read_lockfiles};
 
 /// The command `sandbox pod`.
 pub(crate) fn open_pod(settings: &Settings, options: &Pod) -> Result<()> {

@@ -6,14 +6,15 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use outgate_control::BadInput;
 use outgate_fence::OWN_FOLDER;
+use outgate_launcher::client_settings;
+use outgate_launcher::settings::{Settings, read_input};
 use outgate_policy::DEFAULT_PROFILE;
 use serde_json::{Value, json};
 
 use super::agents;
 use super::manifest::{self, PodTemplate, append, items, set_default};
 use crate::cli::Sidecars;
-use crate::settings::{Settings, read_input};
-use crate::{CommandResult, client_settings, output};
+use crate::{CommandResult, output};
 
 const SHIPPED_POD: &str = include_str!("../../deploy/sidecars/pod.yaml");
 const LABEL: &str = "outgate/sidecars";

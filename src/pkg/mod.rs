@@ -8,26 +8,27 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use outgate_brokers::{Dialler, Service, Vault};
 use outgate_control::{BadInput, State};
 use outgate_fence::Needs;
-use outgate_pkg_broker::{Package, PackageConfig, PackageService, PkgBroker, Purge, Status, Used};
+use outgate_launcher::options::ProfileChoice;
+use outgate_launcher::settings::{PolicyFile, Settings, read_lockfiles};
+use outgate_net::{Dialler, Vault};
+use outgate_pkg_broker::{Package, PackageConfig, PackageService, Purge, Status, Used};
 use outgate_policy::{Profile, Size};
 use outgate_trace::{Role, SandboxId};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
-use crate::cli::{self, PkgCommand, ProfileChoice};
+use crate::CommandResult;
+use crate::cli::{self, PkgCommand};
 use crate::output::{self, count};
-use crate::settings::{PolicyFile, Settings, read_lockfiles};
-use crate::{CommandResult, lockfile_review};
 
 pub(crate) fn run(settings: &Settings, command: &PkgCommand) -> Result<CommandResult> {
     match command {
         PkgCommand::List { files, choice } => list(settings, files, choice),
         PkgCommand::Pin(options) => pin::run(settings, options),
         PkgCommand::Stage(options) => stage::run(settings, options),
-        PkgCommand::Accept(options) => lockfile_review::accept_lockfiles(settings, options),
+        PkgCommand::Accept(options) => crate::accept::accept_lockfiles(settings, options),
         PkgCommand::Verify(options) => verify::run(settings, options),
         PkgCommand::Sbom { id } => sbom(settings, id),
         PkgCommand::Purge(options) => purge(settings, options),
@@ -80,13 +81,13 @@ fn confined_package_service(
     package_config: PackageConfig,
 ) -> Result<(PackageService, Runtime)> {
     let vault = Arc::new(Vault::new(file.secrets(outgate_trace::Role::PkgBroker, profile)?));
-    let outside = outgate_control::survey(&file.policy, file.folder(), Vec::new())?;
-    let dialler = Dialler::new(file.policy.clone(), outside, vault.clone());
+    let host_network = outgate_control::survey(&file.policy, file.folder(), Vec::new())?;
+    let dialler = Dialler::new(file.policy.clone(), host_network, vault.clone());
     let threads = std::thread::available_parallelism()?.get();
     outgate_fence::confine(&Needs {
         folders: vec![state.store()],
         dials: true,
-        max_memory: PkgBroker::MAX_MEMORY,
+        max_memory: Some(outgate_pkg_broker::MAX_MEMORY),
     })?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     Ok((PackageService::new(profile.clone(), Some(dialler), vault, state.store(), package_config), runtime))

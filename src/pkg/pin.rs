@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
-use outgate_pkg_broker::{
-    Listing, Pinner, Pinning, Pins, PinsFile, Project, PythonTarget, Status, read_lockfile,
-};
-use outgate_policy::{Ecosystem, Profile, Selector, decode_text};
-
-use crate::cli::Pin;
-use crate::output::{self, count};
-use crate::settings::{
+use outgate_fence::read_lockfile;
+use outgate_launcher::config::packages;
+use outgate_launcher::lockfile_review;
+use outgate_launcher::settings::{
     PINS_FILE, PolicyFile, Settings, bad_lockfile, host_tool, is_same_file, read_lockfiles,
 };
-use crate::{CommandResult, lockfile_review, package_config};
+use outgate_pkg_broker::{Listing, Pinner, Pinning, Pins, PinsFile, Project, PythonTarget, Status};
+use outgate_policy::{Ecosystem, Profile, Selector, decode_text};
+
+use crate::CommandResult;
+use crate::cli::Pin;
+use crate::output::{self, count};
 
 const PYPROJECT: &str = "pyproject.toml";
 const MANIFESTS: [&str; 3] = [PYPROJECT, "setup.py", "setup.cfg"];
@@ -123,7 +124,7 @@ fn from_registries(
     let projects = projects(&listing, &manifests)?;
     let python = options.python.clone().or_else(|| host_python(file));
     let package_config =
-        package_config::gather(file, &state, profile, Pins::new(&listing, &profile.packages), true)?;
+        packages::gather(file, &state, profile, Pins::new(&listing, &profile.packages), true)?;
     let output = open(output, existing)?;
     let (package_service, runtime) = super::confined_package_service(file, &state, profile, package_config)?;
     let registry = options.registry.as_deref();

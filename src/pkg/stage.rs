@@ -2,14 +2,17 @@
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
+use outgate_launcher::config::packages;
+use outgate_launcher::lockfile_review;
+use outgate_launcher::options::{PinChoice, ProfileChoice};
+use outgate_launcher::settings::Settings;
 use outgate_pkg_broker::{Platforms, Staged};
 use outgate_policy::Size;
 use serde_json::json;
 
-use crate::cli::{PinChoice, ProfileChoice, Stage};
+use crate::CommandResult;
+use crate::cli::Stage;
 use crate::output::{self, count};
-use crate::settings::Settings;
-use crate::{CommandResult, lockfile_review, package_config};
 
 pub(super) fn run(settings: &Settings, options: &Stage) -> Result<CommandResult> {
     let (file, state) = (settings.read_policy()?, settings.create_state()?);
@@ -24,7 +27,7 @@ pub(super) fn run(settings: &Settings, options: &Stage) -> Result<CommandResult>
         &file,
         &state,
         profile,
-        package_config::gather(&file, &state, profile, pins, false)?,
+        packages::gather(&file, &state, profile, pins, false)?,
     )?;
 
     let (mut total, mut denied, mut failed) = (Staged::default(), 0, 0);

@@ -5,12 +5,12 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
+use outgate_launcher::settings::Settings;
 use outgate_pkg_broker::{Attested, Signed, Signer, TrustedRoot};
 use outgate_policy::decode_text;
 use serde::Serialize;
 
 use crate::cli::Verify;
-use crate::settings::Settings;
 use crate::{CommandResult, output};
 
 #[derive(Serialize)]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use outgate_control::BadInput;
+use outgate_launcher::settings::{PolicyFile, Settings};
 use outgate_policy::{
     Ask, Destination, Guard, Hold, NameDecision, OwnAddresses, Policy, Profile, Push, Reason, RefUpdate,
     Refusal, Request, Rule, Scheme, Target, needs_tls,
@@ -12,7 +13,6 @@ use outgate_policy::{
 use serde_json::json;
 
 use crate::cli::Explain;
-use crate::settings::{PolicyFile, Settings};
 use crate::{CommandResult, output};
 
 /// What the URL's scheme asks for.

@@ -1,10 +1,10 @@
 //! `policy lint`: what can still leave.
 
 use anyhow::Result;
+use outgate_launcher::settings::{PolicyFile, Settings};
 use outgate_policy::{Channel, Finding, Profile, Size};
 use serde_json::json;
 
-use crate::settings::{PolicyFile, Settings};
 use crate::{CommandResult, output};
 
 pub(super) fn run(settings: &Settings, file: &PolicyFile, only: Option<&str>) -> Result<CommandResult> {

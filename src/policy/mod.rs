@@ -8,20 +8,20 @@ mod reload;
 mod suggest;
 
 use anyhow::Result;
+use outgate_launcher::config::packages;
+use outgate_launcher::settings::{PolicyFile, Settings, missing_registries};
 use outgate_pkg_broker::Pins;
 use outgate_trace::{Role, redact};
 use serde_json::json;
 
-pub(crate) use self::reload::report_reload;
+use crate::CommandResult;
 use crate::cli::PolicyCommand;
 use crate::output::{self, count};
-use crate::settings::{PolicyFile, Settings, missing_registries};
-use crate::{CommandResult, package_config};
 
 pub(crate) fn run(settings: &Settings, command: &PolicyCommand) -> Result<CommandResult> {
     match command {
         PolicyCommand::Reload { note } => reload::run(settings, note.note.clone()),
-        PolicyCommand::Accept { dry_run } => crate::lockfile_review::accept_policy(settings, *dry_run),
+        PolicyCommand::Accept { dry_run } => crate::accept::accept_policy(settings, *dry_run),
         PolicyCommand::Check => check(settings, &settings.read_policy()?),
         PolicyCommand::Explain(options) => explain::run(settings, &settings.read_policy()?, options),
         PolicyCommand::Lint { profile } => lint::run(settings, &settings.read_policy()?, profile.as_deref()),
@@ -56,7 +56,7 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<CommandResult> {
         let others = [
             file.secrets(Role::Control, profile).err(),
             file.token().err(),
-            package_config::trusted_root(file, profile).err(),
+            packages::trusted_root(file, profile).err(),
         ];
         warnings.extend(others.into_iter().flatten().map(would_stop));
         let missing = profile.packages.advisories.iter().filter(|path| !file.folder().join(path).exists());

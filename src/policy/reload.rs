@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use outgate_control::Reloaded;
+use outgate_launcher::settings::{Settings, actor};
 
-use crate::settings::{Settings, actor};
 use crate::{CommandResult, output};
 
 pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<CommandResult> {
@@ -15,7 +15,11 @@ pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<CommandRe
             Ok(reloaded) => {
                 count += 1;
                 // A reader that stops early must not hide a failure.
-                if settings.json { drop(output::json(&reloaded)) } else { report_reload(&reloaded) }
+                if settings.json {
+                    drop(output::json(&reloaded))
+                } else {
+                    outgate_launcher::console::report_reload(&reloaded)
+                }
             }
             Err(error) => failures.push(error),
         }
@@ -41,12 +45,4 @@ pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<CommandRe
         others.iter().for_each(|other| output::aside(format_args!("  one has --policy {}", other.display())));
     }
     Ok(if count == 0 { CommandResult::No } else { CommandResult::Yes })
-}
-
-pub(crate) fn report_reload(Reloaded { instance, policy, notes, .. }: &Reloaded) {
-    notes.iter().for_each(output::note);
-    output::note(format_args!(
-        "the instance {instance} now has the policy {}",
-        policy.as_deref().unwrap_or_default()
-    ));
 }

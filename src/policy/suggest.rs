@@ -7,17 +7,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use outgate_control::State;
+use outgate_launcher::settings::Settings;
 use outgate_policy::{
     Ask, DEFAULT_PROFILE, GitRequest, HostPattern, NameDecision, Policy, Profile, Push, Reason, RefUpdate,
     Request, Scheme, Target, could_be_a_push,
 };
-use outgate_trace::{Event, Outcome, Role, SandboxId, escape};
+use outgate_trace::{Data, Event, EventKind, Field, Outcome, Role, SandboxId, escape, field};
 use serde_json::json;
 
 use super::draft::{Draft, Git};
 use crate::CommandResult;
 use crate::output::{self, count};
-use crate::settings::Settings;
 
 /// The sandbox must not decide how much memory, or how much reading, its refusals take.
 const MAX_RULES: usize = 10_000;
@@ -97,7 +97,7 @@ pub(super) fn run(
 
 impl Suggestions {
     fn add(&mut self, profile: &Profile, event: &Event) {
-        if let (Some(Ok(next)), Some(rule)) = (event.text("location").map(Target::parse), &event.rule)
+        if let (Some(Ok(next)), Some(rule)) = (event.get(field::LOCATION).map(Target::parse), &event.rule)
             && self.redirected_by.len() < MAX_RULES
         {
             self.redirected_by.insert(next.destination.host.to_string(), rule.clone());
@@ -110,12 +110,11 @@ impl Suggestions {
         }
         let lacks_a_rule = LACKING_A_RULE.iter().any(|reason| reason.code() == event.reason);
         let Some(target) = Target::parse(&event.target).ok().filter(|_| lacks_a_rule) else {
-            return self.note(event, event.text("fix").unwrap_or_default().to_owned());
+            return self.note(event, event.get(field::FIX).unwrap_or_default().to_owned());
         };
         // `delete` holds for all of a rule's refs, so the refs that were only updated get another rule.
-        let kinds = [("refs", false), ("deletes", true)];
-        let mut pushes: Vec<_> =
-            kinds.into_iter().filter(|(key, _)| event.detail.contains_key(*key)).collect();
+        let kinds = [(field::REFS, false), (field::DELETES, true)];
+        let mut pushes: Vec<_> = kinds.into_iter().filter(|(key, _)| event.has(*key)).collect();
         pushes.extend(pushes.is_empty().then_some(kinds[0]));
         pushes.into_iter().for_each(|kind| self.answer(profile, &Refused::new(event, &target, kind)));
     }
@@ -166,30 +165,28 @@ struct Refused<'a> {
 
 impl<'a> Refused<'a> {
     /// Of a push, it takes the refs under `key`.
-    fn new(event: &'a Event, target: &'a Target, (key, is_delete): (&str, bool)) -> Self {
-        let names = event.detail.get(key).and_then(|names| names.as_array()).into_iter().flatten();
-        let updates = names.filter_map(|name| {
-            Some(RefUpdate { commit: String::new(), name: name.as_str()?.to_owned(), is_delete })
-        });
-        let query = event.text("service").map(|service| format!("service={service}"));
+    fn new(event: &'a Event, target: &'a Target, (key, is_delete): (Field<Data<Vec<String>>>, bool)) -> Self {
+        let names = event.get(key).unwrap_or_default();
+        let updates = names.into_iter().map(|name| RefUpdate { commit: String::new(), name, is_delete });
+        let query = event.get(field::SERVICE).map(|service| format!("service={service}"));
         Self { event, target, query, push: Push { updates: updates.collect(), has_options: false } }
     }
 
     /// `None` for a look-up or a tunnel.
     fn request(&self) -> Option<Request<'_>> {
         Some(Request {
-            method: self.event.text("method")?,
+            method: self.event.get(field::METHOD)?,
             path: &self.target.path,
             query: self.query.as_deref(),
             is_tls: self.target.scheme == Scheme::Https,
             has_body: false,
-            is_websocket: self.event.detail.contains_key("websocket"),
+            is_websocket: self.event.has(field::WEBSOCKET),
             push: Some(&self.push),
         })
     }
 
     fn wants_plain_tcp(&self) -> bool {
-        self.event.reason == Reason::TlsRequired.code() && self.event.event == "fetch.end"
+        self.event.reason == Reason::TlsRequired.code() && self.event.kind() == EventKind::FetchEnd
     }
 
     fn is_now_allowed(&self, profile: &Profile) -> bool {

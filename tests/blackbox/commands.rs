@@ -71,7 +71,7 @@ fn explain_gives_the_decision_and_its_rule() {
 #[test]
 fn init_writes_a_working_policy_from_the_lockfiles_and_the_tools() {
     let world = World::new();
-    let (hash, source) = ("a".repeat(64), format!("registry+{}", tame_index::CRATES_IO_INDEX));
+    let (hash, source) = ("a".repeat(64), "registry+https://github.com/rust-lang/crates.test-index");
     world.write(
         "Cargo.lock",
         format!("[[package]]\nname = 'a'\nversion = '1.0.0'\nsource = '{source}'\nchecksum = '{hash}'"),
@@ -110,6 +110,7 @@ fn init_writes_a_working_policy_from_the_lockfiles_and_the_tools() {
     for expected in [
         "url = \"https://cargo.test/index/\"",
         "\"files.cargo.test\"",
+        "\"index.crates.test\"",
         "url = \"https://python.test/simple/\"",
     ] {
         assert!(policy.contains(expected) && !policy.contains("hunter2"), "{policy}");

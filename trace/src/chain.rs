@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read, Seek, SeekFrom};
 
 use serde::{Deserialize, Serialize};
 
-use crate::event::FORMAT_VERSION;
+use crate::events::FORMAT_VERSION;
 use crate::{Event, Role, SandboxId, sha256_hex};
 
 /// Above any real event: the largest holds a command line, which Linux limits to a few MiB.

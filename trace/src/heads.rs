@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::event::FORMAT_VERSION;
+use crate::events::FORMAT_VERSION;
 use crate::flush::lost;
 use crate::line_file::LineFile;
 use crate::signed::SignedHeads;

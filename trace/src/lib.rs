@@ -4,40 +4,52 @@
 mod bundle;
 mod chain;
 mod decisions;
+mod diagnostics;
 mod digest;
 mod document;
 mod escape;
-mod event;
+mod events;
 mod flush;
 mod folder;
 mod heads;
 mod key;
 mod line;
 mod line_file;
-mod notes;
+mod quarantine;
 mod redact;
+mod role;
+mod sandbox_id;
 mod sharing;
 mod signed;
+mod staged;
 mod verify;
 mod writer;
 
 pub use bundle::verify_bundle;
 pub use chain::Head;
 pub use decisions::{Decided, DecisionChain, NextDecision};
+pub use diagnostics::LogError;
 pub use digest::{copy_hashed, is_sha256_hex, random_hex, sha256_hex};
 pub use document::Document;
 pub use escape::{escape, escape_bytes, to_json};
-pub use event::{Entry, Event, Outcome, Role, SandboxId, shorten, timestamp};
+pub use events::field::{BuiltFrom, FoundSecret, SecretAction};
+pub use events::{
+    Artifact, Data, Detail, Entry, Event, EventKind, Field, FieldType, FieldValue, Flag, NAMES_BUDGET,
+    Number, Outcome, SHARED_BUDGET, Text, charged_bytes, field, reason, recorded_upload_name, shorten,
+    timestamp,
+};
 pub use flush::{Flusher, Unflushed, check_exists, is_loss};
 pub use folder::{Events, Evidence, Tail};
 pub use heads::HeadLog;
 pub use key::{PublicKey, SigningKey};
-pub use line_file::REPAIR_EVENT;
-pub use notes::Notes;
+pub use quarantine::{Quarantine, create_folder_durably, paths_in};
 pub use redact::{TOKEN_PREFIX, is_recorded_as, redact};
+pub use role::Role;
+pub use sandbox_id::SandboxId;
 pub use sharing::{file_mode, is_shared};
 pub use signed::{Problem, SignedHeads};
-pub use verify::{Expected, GLASS_EVENT, LOST_EVENT, Status, Verification, check_digest};
+pub use staged::StagedFile;
+pub use verify::{Expected, Status, Verification, check_digest};
 pub use writer::{Stamp, When, Writer};
 
 #[cfg(test)]

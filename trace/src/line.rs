@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use serde_json::Value;
 
 use crate::escape::write_json;
-use crate::event::FORMAT_VERSION;
+use crate::events::FORMAT_VERSION;
 use crate::{Entry, Stamp};
 
 /// The fields that change only with a switch, a reload or a step.
@@ -41,7 +41,7 @@ impl Line {
             humantime::format_rfc3339_micros(SystemTime::now().max(SystemTime::UNIX_EPOCH))
         )?;
         self.raw(lasting).raw(r#","request":"#).text(request)?;
-        self.raw(r#","event":"#).text(entry.event)?;
+        self.raw(r#","event":"#).text(entry.kind.name())?;
         self.raw(r#","target":"#).text(&entry.target)?;
         self.raw(r#","outcome":"#).text(entry.outcome.name())?;
         self.raw(r#","reason":"#).text(entry.reason)?;

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::chain::Lines;
+use crate::events::EventKind;
 use crate::flush::{lost, missing_is_lost};
-use crate::{Entry, Outcome, Unflushed, copy_hashed};
-
-pub const REPAIR_EVENT: &str = "trace.repair";
+use crate::{Entry, Outcome, Unflushed, copy_hashed, field};
 
 pub(crate) struct LineFile {
     path: PathBuf,
@@ -71,12 +70,12 @@ impl LineFile {
         copy.sync_data()?;
         fs::rename(partial, folder.join(&sha256))?;
         File::open(folder)?.sync_all()?;
-        let entry = Entry::new(REPAIR_EVENT, "")
+        let entry = Entry::new(EventKind::TraceRepair, "")
             .reason("torn-line")
-            .with("fault", "broker")
-            .with("message", "a crash left a damaged end, which was never signed and has been set aside")
-            .with("bytes", bytes)
-            .with("set_aside", sha256);
+            .with(field::FAULT, "broker")
+            .with(field::MESSAGE, "a crash left a damaged end, which was never signed and has been set aside")
+            .with(field::BYTES, bytes)
+            .with(field::SET_ASIDE, sha256);
         Ok(Some(Entry { outcome: Outcome::Error, ..entry }))
     }
 

@@ -47,7 +47,7 @@ impl Fixture {
     fn append(&self, role: Role, count: usize) -> Head {
         let mut writer = self.writer(role, &Head::default()).unwrap();
         for _ in 0..count {
-            writer.append(Entry::new("dns.query", "ok.test")).unwrap();
+            writer.append(Entry::new(EventKind::DnsQuery, "ok.test")).unwrap();
         }
         writer.head().clone()
     }
@@ -141,7 +141,7 @@ fn a_torn_line_is_replaced_by_a_note_and_the_chain_goes_on() {
     let report = fixture.verify(Expected::Running);
     assert_eq!((report.status, report.unsigned), (Status::Open, 2));
     let repair = fixture.evidence.events(&fixture.id, &[Role::FetchBroker]).unwrap().nth(5).unwrap().unwrap();
-    assert_eq!((repair.event.as_str(), repair.number("bytes")), ("trace.repair", Some(1000)));
+    assert_eq!((repair.kind(), repair.get(field::BYTES)), (EventKind::TraceRepair, Some(1000)));
 }
 
 #[test]
@@ -186,9 +186,9 @@ fn a_line_that_waits_is_in_no_head_until_a_later_one_takes_it_along() {
     let mut writer = fixture.writer(Role::FetchBroker, &Head::default()).unwrap();
     let on_disk =
         || fs::read_to_string(fixture.evidence.file(Role::FetchBroker, &fixture.id)).unwrap().lines().count();
-    writer.add(&mut Entry::new("fetch.end", "a"), When::Soon).unwrap();
+    writer.add(&mut Entry::new(EventKind::FetchEnd, "a"), When::Soon).unwrap();
     assert_eq!((writer.head().seq, on_disk(), writer.is_behind()), (5, 5, true));
-    writer.add(&mut Entry::new("fetch.request", "b"), When::Now).unwrap();
+    writer.add(&mut Entry::new(EventKind::FetchRequest, "b"), When::Now).unwrap();
     let head = writer.head().clone();
     assert_eq!((head.seq, on_disk()), (7, 7));
     drop(writer);
@@ -210,13 +210,16 @@ proptest! {
     ) {
         let [target, key, value, profile, step] = texts;
         let stamp = Stamp { role: Role::DnsResolver, sandbox: "box".parse().unwrap(), profile, policy: "digest".into() };
-        let mut entry = Entry::new("dns.query", &*target).with("list", vec![&*value]).with("count", 0);
-        entry.detail.extend([(key, value.into()), ("count".to_owned(), number.into())]);
+        let mut entry = Entry::new(EventKind::DnsQuery, &*target).with(field::ADDRESSES, vec![value.clone()]).with(field::SIZE, 0u8);
+        let any_key = serde_json::Map::from_iter([(key, value.into())]);
+        entry.detail.merge(serde_json::from_value(any_key.into()).unwrap());
+        entry.set(field::SIZE, number);
         (entry.rule, entry.bytes_in) = (has_rule.then(|| step.clone()), number);
         let mut line = line::Line::default();
         line.fill((number, b"00"), &line::lasting_fields(&stamp, entry.rule.as_deref()).unwrap(), "dns-1", &entry).unwrap();
         let event: Event = serde_json::from_slice(&line.0).unwrap();
         prop_assert_eq!(to_json(&event).unwrap().into_bytes(), line.0);
-        prop_assert_eq!((event.target, event.detail, event.step), (target, entry.detail.into_map(), entry.rule));
+        let detail = serde_json::to_value(&entry.detail).unwrap();
+        prop_assert_eq!((event.target, event.detail.into(), event.step), (target, detail, entry.rule));
     }
 }

@@ -8,16 +8,12 @@ use std::path::Path;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use crate::line_file::REPAIR_EVENT;
+use crate::events::EventKind;
 use crate::signed::{Cause, SignedHeads};
 use crate::{
-    DecisionChain, Document, Event, Evidence, Head, Problem, PublicKey, Role, SandboxId, copy_hashed,
+    DecisionChain, Document, Event, Evidence, Head, Problem, PublicKey, Role, SandboxId, copy_hashed, field,
     sha256_hex,
 };
-
-/// In `control`'s chain: some of the sandbox's evidence was removed, changed or not flushed while it ran.
-pub const LOST_EVENT: &str = "trace.lost";
-pub const GLASS_EVENT: &str = "grant.break-glass";
 
 /// What is known of the sandbox from outside its files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,16 +133,17 @@ impl Evidence {
                 report.events += 1;
                 report.unsigned += u64::from(event.seq > signed_lines);
                 if role == Role::Control {
-                    is_closed = event.event == "sandbox.close";
-                    report.break_glass |= event.event == GLASS_EVENT;
-                    if event.event == LOST_EVENT {
+                    is_closed = event.kind() == EventKind::SandboxClose;
+                    report.break_glass |= event.kind() == EventKind::GrantBreakGlass;
+                    if event.kind() == EventKind::TraceLost {
                         let what =
-                            format!("evidence was lost: {}", event.text("message").unwrap_or_default());
+                            format!("evidence was lost: {}", event.get(field::MESSAGE).unwrap_or_default());
                         report.add(Problem::new(&self.file(role, sandbox), event.seq, what));
                     }
                 }
                 each(&event);
-                if let Some(sha256) = event.text("set_aside").filter(|_| event.event == REPAIR_EVENT)
+                if let Some(sha256) =
+                    event.get(field::SET_ASIDE).filter(|_| event.kind() == EventKind::TraceRepair)
                     && let Err(problem) = check_digest(&self.set_aside_folder(role, sandbox), sha256)
                 {
                     report.add(problem);

@@ -101,6 +101,12 @@ impl Writer {
 
     /// It takes the secrets out of `entry`, and gives it a request's id if it has none.
     pub fn add(&mut self, entry: &mut Entry, when: When) -> io::Result<()> {
+        debug_assert!(
+            entry.detail.0.iter().all(|(key, _)| entry.kind.has_key(key)),
+            "{:?} has a field that its definition lacks: {:?}",
+            entry.kind,
+            Vec::from_iter(entry.detail.0.iter().map(|(key, _)| key)),
+        );
         // The other two brokers' allowed events are the index of the store and of the quarantine.
         if entry.outcome != Outcome::Allow || !matches!(self.stamp.role, Role::PkgBroker | Role::UploadBroker)
         {
@@ -181,6 +187,10 @@ impl Writer {
         self.file.rest();
         (self.lasting, self.last) = Default::default();
         self.waiting.shrink_to_fit();
+    }
+
+    pub fn sandbox(&self) -> &SandboxId {
+        &self.stamp.sandbox
     }
 
     pub fn step(&self) -> Option<&str> {

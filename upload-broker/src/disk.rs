@@ -15,11 +15,9 @@ use std::time::{Duration, Instant, SystemTime};
 use outgate_brokers::storage_failed;
 use outgate_fence::Capacity;
 use outgate_policy::{Reason, Refusal, Size};
+use outgate_trace::{Quarantine, paths_in};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
-
-use crate::Quarantine;
-use crate::artifact::entries;
 
 const TOTAL_FILE: &str = "total";
 /// A power loss or a reviewer's copy can leave the total too low, for no longer than this.
@@ -95,7 +93,7 @@ impl Disk {
     }
 
     fn count(&self) -> u64 {
-        let statements = entries(&self.quarantine.usage()).filter(|path| !path.ends_with(TOTAL_FILE));
+        let statements = paths_in(&self.quarantine.usage()).filter(|path| !path.ends_with(TOTAL_FILE));
         let stated = statements.filter_map(|path| {
             let file = File::open(&path).ok()?;
             if matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) {

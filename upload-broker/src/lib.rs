@@ -1,6 +1,5 @@
 //! The write-only sink. An upload is stored under its digest, so its name is only ever a label.
 
-mod artifact;
 mod condition;
 mod disk;
 mod form;
@@ -21,27 +20,34 @@ use hyper::body::Incoming;
 use hyper::header::{ALLOW, CONNECTION, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use outgate_brokers::http::{self, Body};
-use outgate_brokers::{Certificates, Client, Context, SandboxView, Service};
+use outgate_brokers::{
+    BrokerSpec, Certificates, Client, ConnectionContext, Context, ControlSource, CurrentService, HttpOptions,
+    SandboxView, Service, TokenPlace,
+};
 use outgate_policy::{Reason, Refusal, Scheme, Uploads};
-use outgate_trace::{Entry, Event, Role};
+use outgate_trace::{Entry, Event, EventKind, Quarantine, Role};
 use parking_lot::Mutex;
 
-pub use crate::artifact::{Artifact, Quarantine};
 use crate::form::Form;
 use crate::history::History;
-pub use crate::history::charged_bytes;
-use crate::receive::{Label, Sink};
+use crate::receive::{Label, SandboxUploads, Sink};
 use crate::route::Route;
+
 #[cfg(feature = "fuzzing")]
 pub use payload::fuzzing::fuzz_chunks;
 
-const REQUEST_EVENT: &str = "upload.request";
+/// Serves as the upload broker, until `control` ends it.
+pub fn run(source: ControlSource) -> io::Result<()> {
+    outgate_brokers::run::<UploadBroker>(source)
+}
 
-pub struct UploadBroker {
+/// The upload broker's service for one sandbox.
+struct UploadBroker {
+    current: CurrentService<Self>,
     sandbox: Arc<SandboxView>,
     certificates: Arc<Certificates>,
     /// The refusal, under a policy that allows no uploads.
-    sink: Result<Arc<Sink>, Refusal>,
+    uploads: Result<Arc<SandboxUploads>, Refusal>,
     quarantine: Quarantine,
     past: Arc<Mutex<Past>>,
 }
@@ -49,28 +55,50 @@ pub struct UploadBroker {
 /// What the sandbox has uploaded, which a profile that allows no uploads must still hand on.
 enum Past {
     Recorded(Box<History>),
-    Sink(Arc<Sink>),
+    Open(Arc<SandboxUploads>),
 }
 
 impl Service for UploadBroker {
-    const ROLE: Role = Role::UploadBroker;
-    const DIALS: bool = false;
+    const SPEC: &BrokerSpec = &BrokerSpec {
+        role: Role::UploadBroker,
+        connection_event: EventKind::UploadConnection,
+        end_event: EventKind::UploadEnd,
+        dials: false,
+        max_memory: None,
+        http: Some(HttpOptions {
+            is_proxy: false,
+            // boto3 takes the case of a metadata header for that of its key.
+            title_case_headers: false,
+            token_places: &[
+                TokenPlace::Header("proxy-authorization"),
+                TokenPlace::Header("authorization"),
+                TokenPlace::Query,
+            ],
+        }),
+        // It is the most confined broker.
+        accepts_claims: true,
+        sends_credential: None,
+    };
     type History = History;
-    type Stock = ();
+    type Config = ();
 
     fn replay(history: &mut History, event: &Event) {
         history.replay(event);
     }
 
-    fn open(context: Context, (): &(), history: History) -> io::Result<Self> {
+    fn open(context: Context<Self>, (): &(), history: History) -> io::Result<Self> {
         let folder = context.folder.clone().ok_or_else(|| io::Error::other("control named no quarantine"))?;
         let quarantine = Quarantine::new(folder);
         history.remove_unrecorded(&quarantine, &context.sandbox.id);
         Ok(Self::new(context, quarantine, Arc::new(Mutex::new(Past::Recorded(Box::new(history))))))
     }
 
-    fn renew(&self, context: Context, (): &()) -> io::Result<Self> {
+    fn renew(&self, context: Context<Self>, (): &()) -> io::Result<Self> {
         Ok(Self::new(context, self.quarantine.clone(), self.past.clone()))
+    }
+
+    fn current(&self) -> &CurrentService<Self> {
+        &self.current
     }
 
     fn sandbox(&self) -> &Arc<SandboxView> {
@@ -78,7 +106,8 @@ impl Service for UploadBroker {
     }
 
     async fn serve(self: Arc<Self>, client: Client) {
-        let handle = async |request, scheme| self.latest().answer(request, scheme).await;
+        let context = client.context().clone();
+        let handle = async |request, scheme| self.latest().answer(&context, request, scheme).await;
         http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
             handle(request, scheme)
         })
@@ -88,30 +117,46 @@ impl Service for UploadBroker {
 
 impl UploadBroker {
     fn new(
-        Context { sandbox, certificates, .. }: Context,
+        Context { current, sandbox, certificates, .. }: Context<Self>,
         quarantine: Quarantine,
         past: Arc<Mutex<Past>>,
     ) -> Self {
         let open = |caps: &Arc<Uploads>| {
             let mut past = past.lock();
             let sink = match &mut *past {
-                Past::Recorded(history) => {
-                    Sink::open(sandbox.clone(), caps.clone(), quarantine.clone(), std::mem::take(history))
-                }
-                Past::Sink(last) => last.renew(sandbox.clone(), caps.clone()),
+                Past::Recorded(history) => SandboxUploads::open(
+                    current.clone(),
+                    sandbox.clone(),
+                    caps.clone(),
+                    quarantine.clone(),
+                    std::mem::take(history),
+                ),
+                Past::Open(last) => last.renew(sandbox.clone(), caps.clone()),
             };
-            *past = Past::Sink(sink.clone());
+            *past = Past::Open(sink.clone());
             sink
         };
-        Self { sink: sandbox.profile.decide_upload().map(open), sandbox, certificates, quarantine, past }
+        Self {
+            uploads: sandbox.profile.decide_upload().map(open),
+            current,
+            sandbox,
+            certificates,
+            quarantine,
+            past,
+        }
     }
 
-    async fn answer(&self, request: Request<Incoming>, scheme: Scheme) -> Response<Body> {
+    async fn answer(
+        &self,
+        context: &ConnectionContext,
+        request: Request<Incoming>,
+        scheme: Scheme,
+    ) -> Response<Body> {
         let (speaks_s3, has_body) = (route::speaks_s3(&request), is_upload(request.method()));
         if http::asks_why(&request) && !speaks_s3 {
-            return http::why(&self.sandbox);
+            return http::why(&self.sandbox, context);
         }
-        let refusal = match self.handle(request, scheme).await {
+        let refusal = match self.handle(context, request, scheme).await {
             Ok(response) => return response,
             Err(refusal) => refusal,
         };
@@ -123,11 +168,17 @@ impl UploadBroker {
     }
 
     /// A refusal has been recorded by the time it is returned.
-    async fn handle(&self, request: Request<Incoming>, scheme: Scheme) -> Result<Response<Body>, Refusal> {
+    async fn handle(
+        &self,
+        context: &ConnectionContext,
+        request: Request<Incoming>,
+        scheme: Scheme,
+    ) -> Result<Response<Body>, Refusal> {
         let path = route::decoded_path(&request);
-        let refuse = |refusal| self.sandbox.refuse(Entry::new(REQUEST_EVENT, &path), refusal);
+        let refuse =
+            |refusal| self.sandbox.refuse(context, Entry::new(EventKind::GrantRequest, &path), refusal);
         let destination = http::target_of(&request, scheme, None).map_err(refuse)?.destination;
-        let sink = self.sink.as_ref().map_err(|refusal| refuse(refusal.clone()))?;
+        let sink = &Sink { uploads: self.uploads.clone().map_err(refuse)?, context: context.clone() };
         let route = Route::of(&request, &path, self.sandbox.profile.kind_at(&destination.host), sink)
             .map_err(refuse)?;
 

@@ -7,8 +7,7 @@ use hyper::header::{
     HeaderName, HeaderValue,
 };
 use outgate_policy::{Reason, Refusal, Uploads};
-use outgate_trace::{Event, redact};
-use serde_json::Value;
+use outgate_trace::{Event, field, redact};
 
 const PREFIX: &str = "x-amz-meta-";
 /// The headers that S3 keeps with an object, beside the user's own.
@@ -45,16 +44,15 @@ impl Metadata {
     }
 
     pub(crate) fn from_event(event: &Event) -> Self {
-        let recorded = event.detail.get("metadata").cloned();
-        Self(recorded.and_then(|value| serde_json::from_value(value).ok()).unwrap_or_default())
+        Self(event.get(field::METADATA).unwrap_or_default())
     }
 
     pub(crate) fn bytes(&self) -> u64 {
         self.0.iter().map(|(name, value)| (name.len() + value.len()) as u64).sum()
     }
 
-    pub(crate) fn to_detail(&self) -> Value {
-        Value::from_iter(self.0.clone())
+    pub(crate) fn to_detail(&self) -> &BTreeMap<String, String> {
+        &self.0
     }
 
     pub(crate) fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {

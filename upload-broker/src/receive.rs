@@ -9,15 +9,17 @@ use bytes::Bytes;
 use futures_util::Stream;
 use hyper::Request;
 use hyper::body::Incoming;
-use outgate_brokers::{Permit, SandboxView, StagedFile, storage_failed, tightened};
+use outgate_brokers::{ConnectionContext, CurrentService, Permit, SandboxView, storage_failed, tightened};
 use outgate_policy::{DEFAULT_KIND, Reason, Refusal, UPLOAD_NAME, Uploads};
-use outgate_secrets::{Confidence, Detector, Finding};
-use outgate_trace::{Entry, Event, timestamp};
+use outgate_trace::{
+    Entry, Event, EventKind, Quarantine, StagedFile, create_folder_durably, field, reason,
+    recorded_upload_name, timestamp,
+};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::block_in_place;
 
-use crate::artifact::{END_EVENT, STORED, make_folder};
+use crate::UploadBroker;
 use crate::condition::Condition;
 use crate::disk::{Claim, Disk};
 use crate::history::History;
@@ -26,13 +28,28 @@ use crate::metadata::Metadata;
 use crate::payload::{self, Algorithm, ChecksumChoice, Payload, Sums};
 use crate::quota::{Quota, Share, Usage};
 use crate::unfinished::Unfinished;
-use crate::{Quarantine, REQUEST_EVENT, UploadBroker};
 
 /// Each holds a list of parts in memory, and copies a file.
 const MAX_COMPLETING: usize = 4;
 
-/// One sandbox's side of the quarantine.
+/// A sandbox's uploads, as one of its connections adds to them.
+#[derive(Clone)]
 pub(crate) struct Sink {
+    pub(crate) uploads: Arc<SandboxUploads>,
+    pub(crate) context: ConnectionContext,
+}
+
+impl std::ops::Deref for Sink {
+    type Target = SandboxUploads;
+
+    fn deref(&self) -> &SandboxUploads {
+        &self.uploads
+    }
+}
+
+/// One sandbox's uploads, with its caps and its folders in the quarantine.
+pub(crate) struct SandboxUploads {
+    current: CurrentService<UploadBroker>,
     pub(crate) sandbox: Arc<SandboxView>,
     pub(crate) caps: Arc<Uploads>,
     pub(crate) quarantine: Quarantine,
@@ -70,15 +87,13 @@ pub(crate) struct Whole {
 impl Label {
     /// The name goes into the signed trace, so a token in it is replaced by its fingerprint, which keeps names apart.
     pub(crate) fn plain(kind: String, name: String) -> Self {
-        let is_sure =
-            |finding: &Finding| finding.confidence == Confidence::High && finding.fingerprint().is_some();
-        let name = Detector::builtin().redact_where(&name, is_sure).into_owned();
+        let name = recorded_upload_name(&name);
         Self { kind, name, metadata: Metadata::default(), condition: Condition::default(), checksum: None }
     }
 
     pub(crate) fn from_event(event: &Event) -> Self {
-        let kind = event.text("kind").unwrap_or(DEFAULT_KIND).to_owned();
-        let checksum = event.detail.get("checksum").and_then(ChecksumChoice::from_detail);
+        let kind = event.get(field::KIND).unwrap_or(DEFAULT_KIND).to_owned();
+        let checksum = event.get(field::CHECKSUM).as_ref().and_then(ChecksumChoice::from_detail);
         Self { metadata: Metadata::from_event(event), checksum, ..Self::plain(kind, event.target.clone()) }
     }
 
@@ -87,8 +102,8 @@ impl Label {
         self.name.len() as u64 + self.metadata.bytes()
     }
 
-    pub(crate) fn entry(&self, event: &'static str) -> Entry {
-        Entry::new(event, &self.name).with("kind", self.kind.as_str())
+    pub(crate) fn entry(&self, event: EventKind) -> Entry {
+        Entry::new(event, &self.name).with(field::KIND, self.kind.as_str())
     }
 
     pub(crate) fn check(&self) -> Result<(), Refusal> {
@@ -122,8 +137,9 @@ impl Room {
     }
 }
 
-impl Sink {
+impl SandboxUploads {
     pub(crate) fn open(
+        current: CurrentService<UploadBroker>,
         sandbox: Arc<SandboxView>,
         caps: Arc<Uploads>,
         quarantine: Quarantine,
@@ -132,6 +148,7 @@ impl Sink {
         let quota = Quota::new(history.spent, caps.clone(), sandbox.profile.clone());
         let folder = quarantine.parts(&sandbox.id);
         Arc::new(Self {
+            current,
             unfinished: Unfinished::restore(
                 sandbox.clone(),
                 folder,
@@ -152,6 +169,7 @@ impl Sink {
     /// The same uploads, under other caps.
     pub(crate) fn renew(&self, sandbox: Arc<SandboxView>, caps: Arc<Uploads>) -> Arc<Self> {
         Arc::new(Self {
+            current: self.current.clone(),
             quota: self.quota.under(caps.clone(), sandbox.profile.clone()),
             disk: Disk::new(self.quarantine.clone(), sandbox.policy.artifacts.max_disk),
             quarantine: self.quarantine.clone(),
@@ -162,9 +180,16 @@ impl Sink {
             caps,
         })
     }
+}
+
+impl Sink {
+    /// Records something that is answered at once.
+    pub(crate) fn record(&self, entry: Entry) -> Result<(), Refusal> {
+        self.sandbox.record(&self.context, entry)
+    }
 
     pub(crate) fn refuse(&self, label: &Label, refusal: Refusal) -> Refusal {
-        self.sandbox.refuse(label.entry(REQUEST_EVENT), refusal)
+        self.sandbox.refuse(&self.context, label.entry(EventKind::UploadRequest), refusal)
     }
 
     fn check_condition(&self, label: &Label) -> Result<(), Refusal> {
@@ -177,16 +202,19 @@ impl Sink {
 
     pub(crate) fn permit(&self, decision: Entry) -> Result<Permit, Refusal> {
         let decision = decision.rule(self.sandbox.profile.key("upload"));
-        let (before, kind) = (self.caps.clone(), decision.detail.get("kind").cloned().unwrap_or_default());
+        let (before, kind) =
+            (self.caps.clone(), decision.detail.get(field::KIND).unwrap_or_default().to_owned());
         let recheck = move |now: &UploadBroker, _| {
             let caps = now.sandbox.profile.decide_upload()?;
-            let is_upheld = caps.kind(kind.as_str().unwrap_or_default()).is_some()
+            let is_upheld = caps.kind(&kind).is_some()
                 && caps.max_file >= before.max_file
                 && caps.max_total >= before.max_total
                 && caps.max_files >= before.max_files;
             is_upheld.then_some(()).ok_or_else(tightened)
         };
-        self.sandbox.permit((decision, END_EVENT), None, recheck).map(Permit::all_or_nothing)
+        self.sandbox
+            .permit(&self.context, decision, None, self.current.recheck(recheck))
+            .map(Permit::all_or_nothing)
     }
 
     pub(crate) async fn receive_request(
@@ -213,7 +241,7 @@ impl Sink {
             grow(&mut room, payload.declared_size().unwrap_or(0)).map(|()| room)
         };
         let mut room = admit().map_err(|refusal| self.refuse(label, refusal))?;
-        let permit = self.permit(label.entry(REQUEST_EVENT))?;
+        let permit = self.permit(label.entry(EventKind::GrantRequest))?;
 
         let folder = self.quarantine.files(&self.sandbox.id);
         let payload =
@@ -249,17 +277,17 @@ impl Sink {
         let _alone = self.quarantine.lock(&self.sandbox.id).map_err(failed)?;
         let Stored { label, size, sha256, etag, checksum, .. } = &stored;
         self.check_condition(label).map_err(|refusal| permit.fail(refusal))?;
-        permit.note("kind", label.kind.as_str());
-        permit.note("size", *size);
-        permit.note("sha256", sha256.as_str());
-        permit.note("etag", etag.as_str());
+        permit.note(field::KIND, label.kind.as_str());
+        permit.note(field::SIZE, *size);
+        permit.note(field::SHA256, sha256.as_str());
+        permit.note(field::ETAG, etag.as_str());
         if let Some(checksum) = checksum {
-            permit.note("checksum", checksum.to_detail());
+            permit.note(field::CHECKSUM, checksum.to_detail());
         }
         if label.metadata.bytes() > 0 {
-            permit.note("metadata", label.metadata.to_detail());
+            permit.note(field::METADATA, label.metadata.to_detail());
         }
-        name_and_record(file, &self.quarantine.files(&self.sandbox.id), sha256, permit, STORED)?;
+        name_and_record(file, &self.quarantine.files(&self.sandbox.id), sha256, permit, reason::STORED)?;
         let stored = Arc::new(stored);
         self.index.lock().insert(stored.clone(), upload);
         Ok(stored)
@@ -267,7 +295,7 @@ impl Sink {
 }
 
 pub(crate) fn create_in(folder: &Path) -> Result<StagedFile, Refusal> {
-    make_folder(folder).and_then(|()| StagedFile::create(folder)).map_err(storage_failed)
+    create_folder_durably(folder).and_then(|()| StagedFile::create(folder)).map_err(storage_failed)
 }
 
 /// `grow` is given the size so far, before those bytes are written.

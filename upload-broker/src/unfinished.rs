@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use outgate_brokers::SandboxView;
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::{Event, timestamp};
+use outgate_trace::{Event, EventKind, field, timestamp};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 
@@ -17,9 +17,6 @@ use crate::payload::{Algorithm, Sums};
 use crate::quota::{Quota, Share, Usage};
 use crate::receive::Label;
 
-pub(crate) const BEGIN_EVENT: &str = "upload.begin";
-pub(crate) const DROP_EVENT: &str = "upload.drop";
-pub(crate) const PART_STORED: &str = "part-stored";
 const LONGEST_SWEEP_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Unfinished {
@@ -56,10 +53,10 @@ pub(crate) struct Part {
 
 impl Part {
     pub(crate) fn from_event(event: &Event) -> Option<(u16, Self)> {
-        let file = event.text("file").filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-        let sums = Sums::from_detail(event.detail.get("checksums")?)?;
+        let file = event.get(field::FILE).filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+        let sums = Sums::from_detail(&event.get(field::CHECKSUMS)?)?;
         Some((
-            event.number("part")?.try_into().ok()?,
+            event.get(field::PART)?.try_into().ok()?,
             Self { file: file.to_owned(), size: event.bytes_out, sums },
         ))
     }
@@ -84,7 +81,10 @@ impl Unfinished {
             if !unfinished.folder.exists()
                 || !parts.values().all(|part| unfinished.folder.join(&part.file).exists())
             {
-                _ = unfinished.sandbox.record(label.entry(DROP_EVENT).reason("ended").with("upload", id));
+                unfinished.sandbox.record_own(
+                    label.entry(EventKind::UploadDrop).reason("ended").with(field::UPLOAD, id),
+                    None,
+                );
                 parts.values().for_each(|part| unfinished.remove_part(part));
                 continue;
             }
@@ -166,9 +166,9 @@ impl Unfinished {
                     format!("finish it sooner, or raise {key}"),
                 );
                 block_in_place(|| self.end(&upload.id, &mut contents, |_| false));
-                self.sandbox.refuse(
-                    upload.label.entry(DROP_EVENT).with("upload", upload.id.as_str()),
-                    refusal.by(key),
+                self.sandbox.record_own(
+                    upload.label.entry(EventKind::UploadDrop).with(field::UPLOAD, upload.id.as_str()),
+                    Some(refusal.by(key)),
                 );
             }
         }

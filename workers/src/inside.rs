@@ -51,7 +51,7 @@ fn work(channel: &Channel) -> io::Result<()> {
             confine(vec![root.clone()], false, None)?;
             each_job(channel, |parcel: Parcel, file, _| reply(channel, folder::release(&root, &parcel, file)))
         }
-        WorkerSetup::ReleaseToBucket { policy, release_destination, outside, secrets } => {
+        WorkerSetup::ReleaseToBucket { policy, release_destination, host_network, secrets } => {
             confine(Vec::new(), true, None)?;
             let policy = parse(&policy)?;
             let DestinationKind::Bucket(bucket) = policy
@@ -63,7 +63,7 @@ fn work(channel: &Channel) -> io::Result<()> {
             else {
                 return Err(io::Error::other("that destination is no bucket"));
             };
-            let remote = bucket::Remote::new(policy, *bucket, *outside, secrets)?;
+            let remote = bucket::Remote::new(policy, *bucket, *host_network, secrets)?;
             each_job(channel, |parcel: Parcel, file, _| reply(channel, remote.release(&parcel, file)))
         }
     }

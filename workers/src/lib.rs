@@ -9,8 +9,7 @@ mod verified;
 
 use std::path::PathBuf;
 
-use outgate_brokers::Secrets;
-use outgate_brokers::link::HostNetworkConfig;
+use outgate_net::{HostNetworkConfig, Secrets};
 use serde::{Deserialize, Serialize};
 
 pub use crate::inside::serve;
@@ -50,7 +49,7 @@ enum WorkerSetup {
     ReleaseToBucket {
         policy: String,
         release_destination: String,
-        outside: Box<HostNetworkConfig>,
+        host_network: Box<HostNetworkConfig>,
         secrets: Secrets,
     },
 }

@@ -10,9 +10,8 @@ use std::process::Child;
 use std::sync::Arc;
 use std::time::Duration;
 
-use outgate_brokers::Secrets;
-use outgate_brokers::link::HostNetworkConfig;
 use outgate_fence::Channel;
+use outgate_net::{HostNetworkConfig, Secrets};
 use outgate_policy::{Clamd, Guard, OwnAddresses, Policy};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -135,13 +134,13 @@ impl Releaser {
     pub fn to_bucket(
         terms: &UploadPolicy,
         release_destination: &str,
-        outside: HostNetworkConfig,
+        host_network: HostNetworkConfig,
         secrets: Secrets,
     ) -> Self {
         let setup = WorkerSetup::ReleaseToBucket {
             policy: terms.text.clone(),
             release_destination: release_destination.to_owned(),
-            outside: Box::new(outside),
+            host_network: Box::new(host_network),
             secrets,
         };
         Self { folder: None, worker: Worker::new(setup, None) }

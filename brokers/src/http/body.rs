@@ -12,15 +12,10 @@ use hyper::body::{Body as HttpBody, Frame, Incoming, SizeHint};
 use outgate_policy::{Reason, Refusal};
 use tokio::time::{Sleep, timeout};
 
+use super::{Body, BoxError};
 use crate::Permit;
-use crate::client::{LINGER, LINGER_QUIET};
-
-pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
-pub type Body = http_body_util::combinators::UnsyncBoxBody<Bytes, BoxError>;
-
-pub fn full(bytes: impl Into<Bytes>) -> Body {
-    http_body_util::Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
-}
+use crate::connection::handle::{LINGER, LINGER_QUIET};
+use crate::refusals::client_gone;
 
 /// `body`, which keeps `held` until it has been sent or given up.
 pub(super) fn holding(body: Body, held: impl Send + 'static) -> Body {
@@ -109,7 +104,7 @@ impl HttpBody for Inbound {
         if next.is_none() {
             self.body = None;
         }
-        Poll::Ready(next.map(|frame| frame.map_err(|_| crate::permit::client_gone())))
+        Poll::Ready(next.map(|frame| frame.map_err(|_| client_gone())))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -3,20 +3,21 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming};
 use hyper::header::{EXPECT, HeaderMap};
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use outgate_net::Tasks;
 use outgate_policy::{Reason, Refusal};
 
 use super::body::holding;
 use super::odd_targets::{HEADER_TABLE_BYTES, Http2Targets, Rewritten, STREAM_HEADER};
 use super::outgoing_frames::{Announced, OutgoingFrames};
 use super::{Body, MAX_HEAD_BYTES};
-use crate::tasks::Tasks;
 use crate::{Client, SandboxView};
 
 pub(super) const MAX_STREAMS: u32 = 100;
@@ -36,7 +37,8 @@ pub async fn serve_http2<F>(
     let was_used = Arc::new(AtomicBool::new(false));
     let announced = Arc::new(Announced::default());
     let target = client.tunnel.clone().unwrap_or_default();
-    let origin = client.origin();
+    let socket = client.handle();
+    let context = client.context().clone();
     let client = OutgoingFrames::new(client, sandbox.clone(), target.clone(), announced.clone());
     let client = Rewritten::new(client, Http2Targets::default());
     let service = hyper::service::service_fn(|mut request: Request<Incoming>| {
@@ -46,15 +48,17 @@ pub async fn serve_http2<F>(
         }
         let (open, sandbox) = (was_used.clone(), sandbox.clone());
         let announced = announced.clone();
+        let context = context.clone();
         let admitted = sandbox.stream_slot("HTTP/2 requests open at").map(|slot| (slot, handle(request)));
         async move {
             let response = match admitted {
                 Ok((slot, response)) => response.await.map(|body| holding(body, (slot, open))),
-                Err(refusal) => super::refusal(&sandbox.refuse_connection(String::new(), refusal)),
+                Err(refusal) => super::refusal(&sandbox.refuse_connection(&context, String::new(), refusal)),
             };
             announced.heads.fetch_add(1, Relaxed);
-            let count_trailers =
-                move |frame: &Frame<_>| _ = announced.heads.fetch_add(frame.is_trailers().into(), Relaxed);
+            let count_trailers = move |frame: &Frame<_>| {
+                announced.heads.fetch_add(frame.is_trailers().into(), Relaxed);
+            };
             Ok::<_, Infallible>(response.map(|body| body.inspect_frame(count_trailers)))
         }
     });
@@ -81,7 +85,7 @@ pub async fn serve_http2<F>(
                 // A response's last bytes may still be waiting for a slow reader.
                 tokio::select! {
                     served = connection => break served,
-                    () = origin.idle_for(sandbox.limits().idle_timeout) => return,
+                    () = socket.idle_for(sandbox.limits().idle_timeout) => return,
                 }
             }
         }
@@ -92,8 +96,11 @@ pub async fn serve_http2<F>(
     });
     if let Some(cause) = cause {
         let message = format!("the client broke the rules of HTTP/2: {cause}");
-        sandbox
-            .refuse_connection(target, Refusal::new(Reason::BadRequest, message, "send well-formed HTTP/2"));
+        sandbox.refuse_connection(
+            &context,
+            target,
+            Refusal::new(Reason::BadRequest, message, "send well-formed HTTP/2"),
+        );
     }
 }
 

@@ -10,23 +10,24 @@ mod response;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+pub use body::{Delivered, Inbound, Sent, chunks};
+pub use http2::serve_http2;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
+pub use odd_targets::restore_target;
+use outgate_net::Offer;
+pub use outgate_net::{Body, BoxError, RawTarget, full};
 use outgate_policy::{Reason, Scheme};
-use outgate_trace::Role;
-
-pub use body::{Body, BoxError, Delivered, Inbound, Sent, chunks, full};
-pub use http2::serve_http2;
-pub use odd_targets::{RawTarget, restore_target};
 pub use request::{head_bytes, shown_target, target_of};
 pub use response::{health, json, one_line, raw_refusal, refusal, why};
 pub(crate) use response::{raw_challenge, raw_health};
 
 use self::odd_targets::{Http1Targets, Rewritten};
-use crate::{Certificates, Client, Offer, SandboxView};
+use crate::{Certificates, Client, SandboxView};
 
 /// The request line and the headers together.
 pub(crate) const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -39,15 +40,18 @@ pub async fn serve<F>(sandbox: &SandboxView, client: Client, handle: impl Fn(Req
 where
     F: Future<Output = Response<Body>>,
 {
-    let (origin, is_handled) = (client.origin(), Arc::new(AtomicBool::new(false)));
+    let Some(options) = sandbox.spec().http else { return };
+    let connection = client.handle();
+    let context = client.context().clone();
+    let is_handled = Arc::new(AtomicBool::new(false));
     let token = client.token.clone();
     let tunnel = client.tunnel.clone();
     let client = own_answer::Explained::new(client, is_handled.clone());
-    let client = Rewritten::new(client, Http1Targets::new(sandbox.role() == Role::FetchBroker));
+    let client = Rewritten::new(client, Http1Targets::new(options.is_proxy));
     let service = hyper::service::service_fn(|request| {
         is_handled.store(true, Relaxed);
         let response = match token.as_deref().is_some_and(|own| names_another(sandbox, &request, own)) {
-            true => Err(response::misdirected(sandbox)),
+            true => Err(response::misdirected(sandbox, &context)),
             false => Ok(handle(request)),
         };
         async move {
@@ -63,9 +67,8 @@ where
         .max_buf_size(MAX_BUFFER_BYTES)
         .max_headers(MAX_HEADERS)
         .half_close(true)
-        .preserve_header_case(sandbox.role() == Role::FetchBroker)
-        // boto3 takes the case of a metadata header for that of its key.
-        .title_case_headers(sandbox.role() != Role::UploadBroker)
+        .preserve_header_case(options.is_proxy)
+        .title_case_headers(options.title_case_headers)
         .auto_date_header(false)
         .serve_connection(TokioIo::new(client), service)
         .with_upgrades()
@@ -73,23 +76,24 @@ where
     let mut refusal = match served {
         Err(error) if error.is_parse_too_large() => request::too_large(),
         Err(error) if error.is_parse() => request::bad(&format!("the request is malformed: {error}")),
-        Err(error) if error.is_timeout() && origin.client_spoke_last() => sandbox.too_slow(),
-        _ => return,
+        Err(error) if error.is_timeout() && connection.client_spoke_last() => sandbox.too_slow(),
+        Err(error) => return tracing::debug!(sandbox = %sandbox.id, "a client's connection failed: {error}"),
+        Ok(()) => return,
     };
     if tunnel.is_some() && refusal.reason == Reason::BadRequest {
         refusal.fix += "; for another protocol inside TLS, give the host a rule with inspect = false";
     }
-    sandbox.refuse_connection(tunnel.unwrap_or_default(), refusal);
+    sandbox.refuse_connection(&context, tunnel.unwrap_or_default(), refusal);
 }
 
 /// A client that acts for several sandboxes may keep one connection for them all.
 fn names_another(sandbox: &SandboxView, request: &Request<Incoming>, own: &str) -> bool {
     let target = request.uri().path_and_query().map_or("", |target| target.as_str());
     let header = |name: &str| request.headers().get(name).map(|value| value.as_bytes());
-    crate::token::token_of(sandbox.role(), target, header).is_some_and(|given| given != own)
+    crate::token::token_of(sandbox.spec().token_places(), target, header).is_some_and(|given| given != own)
 }
 
-/// The entrance of a broker that answers for itself: plain HTTP, or TLS under its own certificate.
+/// Serves plain HTTP, or TLS under the broker's own certificate, for a broker that answers for itself.
 /// `handle` is told which.
 pub async fn serve_plain_or_tls<F>(
     sandbox: &SandboxView,
@@ -102,8 +106,8 @@ pub async fn serve_plain_or_tls<F>(
     if client.is_inside_own_tls {
         return serve(sandbox, client, |request| handle(request, Scheme::Https)).await;
     }
-    let Some(is_tls) = client.starts_tls(sandbox).await else { return };
-    if !is_tls {
+    let Some(first) = sandbox.first_byte(&mut client).await else { return };
+    if first != Client::TLS_HANDSHAKE_RECORD {
         serve(sandbox, client, |request| handle(request, Scheme::Http)).await;
     } else if let Some(client) = certificates.accept(sandbox, client, None, Offer::Http1).await {
         serve(sandbox, client, |request| handle(request, Scheme::Https)).await;

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use outgate_policy::{Reason, Refusal};
@@ -112,7 +113,7 @@ impl OutgoingFrames {
         }
         self.answered.push_back(stream);
         if self.announced.heads.fetch_update(Relaxed, Relaxed, |heads| heads.checked_sub(1)).is_err() {
-            self.sandbox.refuse_connection(self.target.clone(), request::too_large());
+            self.sandbox.refuse_connection(self.client.context(), self.target.clone(), request::too_large());
         }
     }
 
@@ -134,7 +135,7 @@ impl OutgoingFrames {
                 "send well-formed HTTP/2, with any space in the URL percent-encoded",
             ),
         };
-        self.sandbox.refuse_connection(self.target.clone(), refusal);
+        self.sandbox.refuse_connection(self.client.context(), self.target.clone(), refusal);
     }
 }
 

@@ -7,11 +7,11 @@ use hyper::header::{
 };
 use hyper::{Response, StatusCode};
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::{Entry, escape_bytes, to_json};
+use outgate_trace::{Entry, EventKind, LogError, escape_bytes, field, to_json};
 use serde_json::{Value, json};
 
 use super::{Body, full};
-use crate::SandboxView;
+use crate::{ConnectionContext, SandboxView};
 
 const CHALLENGE: &str = "Basic realm=\"Outgate\"";
 const CLOSE: &str = "connection: close\r\n";
@@ -62,10 +62,10 @@ fn raw(refusal: &Refusal, status: u16, more: &str) -> Vec<u8> {
     format!("HTTP/1.1 {status} {}\r\n{headers}{framing}{more}\r\n{body}", one_line(refusal)).into_bytes()
 }
 
-pub(super) fn misdirected(sandbox: &SandboxView) -> Response<Body> {
+pub(super) fn misdirected(sandbox: &SandboxView, context: &ConnectionContext) -> Response<Body> {
     let message = "this request has another token than the first on its connection had";
     let cause = Refusal::new(Reason::BadRequest, message, "keep a connection to one sandbox");
-    let mut response = refusal(&sandbox.refuse_connection(String::new(), cause));
+    let mut response = refusal(&sandbox.refuse_connection(context, String::new(), cause));
     *response.status_mut() = StatusCode::MISDIRECTED_REQUEST;
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     response
@@ -106,9 +106,9 @@ pub fn json(status: StatusCode, content_type: &'static str, value: &impl serde::
 }
 
 /// `GET /why`: this sandbox's recent refusals at this broker, one JSON object a line.
-pub fn why(sandbox: &SandboxView) -> Response<Body> {
+pub fn why(sandbox: &SandboxView, context: &ConnectionContext) -> Response<Body> {
     let row = |event: &outgate_trace::Event| {
-        let (message, fix) = (event.text("message"), event.text("fix"));
+        let (message, fix) = (event.get(field::MESSAGE), event.get(field::FIX));
         let row = json!({
             "time": event.time,
             "target": event.target,
@@ -120,8 +120,11 @@ pub fn why(sandbox: &SandboxView) -> Response<Body> {
         to_json(&row).unwrap_or_default() + "\n"
     };
     // It must still answer when the trace is full or control is lost: that is when it is asked.
-    _ = sandbox.sandbox_state.record(Entry::new("sandbox.why", "/why"));
-    let rows: String = sandbox.sandbox_state.ledger().accounts.refusals.iter().map(row).collect();
+    sandbox
+        .state
+        .record(context.attribute(Entry::new(EventKind::SandboxWhy, "/why")))
+        .or_log("could not record GET /why");
+    let rows: String = sandbox.state.ledger().refusals.0.iter().map(row).collect();
     local(StatusCode::OK, "application/x-ndjson", rows)
 }
 

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::record::GrantTerms;
 pub use self::record::{Approval, ApprovalStatus};
+use crate::client::rpc::{ControlCommand, ControlRequest};
 use crate::database::now;
 use crate::error::Conflict;
-use crate::rpc::{ControlCommand, ControlRequest};
 use crate::{
     Actor, BadInput, Catalogue, Database, DecisionLog, Depth, Exit, Record, Released, SignedDecision,
     Standing, State,
@@ -109,9 +109,7 @@ pub fn rule_on(state: &State, id: &str, approval_decision: ApprovalDecision, by:
     if record.status == Standing::Open {
         let noted = ControlRequest::new(ControlCommand::NoteAnswers(approval.sandbox), by)
             .give::<()>(state, record.owner()?);
-        noted
-            .err()
-            .inspect(|error| crate::log(format_args!("that holds, but is not in the trace: {error:#}")));
+        noted.err().inspect(|error| tracing::warn!("that holds, but is not in the trace: {error:#}"));
     }
     Ok(ruled)
 }
@@ -171,7 +169,7 @@ pub fn break_glass(
             "the glass stays broken for an hour at most; for longer, change the policy".to_owned()
         ));
     }
-    let question = outgate_brokers::link::Question {
+    let question = outgate_link::Question {
         hold: outgate_policy::Hold::new(HoldKind::BreakGlass, scope.to_string()),
         rule: String::new(),
         facts: Default::default(),

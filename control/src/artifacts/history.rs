@@ -3,13 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use outgate_trace::{Decided, SandboxId};
-use outgate_upload_broker::Artifact;
+use outgate_trace::{Artifact, Decided, SandboxId};
 
 use super::item::Scan;
 use super::{Action, Decision};
-use crate::decisions::About;
-use crate::{Database, SignedDecision};
+use crate::database::artifacts::{UnsignedDecision, UnsignedScan};
+use crate::{About, Database, SignedDecision};
 
 #[derive(Default)]
 pub(super) struct History {
@@ -29,13 +28,13 @@ struct Entry {
 }
 
 #[derive(Clone)]
-pub(super) struct RedactedCopy {
-    pub(super) id: String,
-    pub(super) source: String,
-    pub(super) name: String,
-    pub(super) size: u64,
-    pub(super) sha256: String,
-    pub(super) time: String,
+pub(crate) struct RedactedCopy {
+    pub(crate) id: String,
+    pub(crate) source: String,
+    pub(crate) name: String,
+    pub(crate) size: u64,
+    pub(crate) sha256: String,
+    pub(crate) time: String,
 }
 
 impl History {
@@ -43,36 +42,16 @@ impl History {
     /// which retention makes even if the signing key has gone.
     pub(super) fn unsigned(database: &Database, id: &SandboxId, predates_signing: bool) -> Result<Self> {
         let mut history = Self::default();
-        let connection = &database.connection;
-        let mut query = connection.prepare(
-            "SELECT * FROM unsigned_decisions WHERE sandbox = ? AND (? OR action = 'purge') ORDER BY rowid",
-        )?;
-        let mut rows = query.query((id.as_str(), predates_signing))?;
-        while let Some(row) = rows.next()? {
-            let entry = Entry { seq: 0, artifact: row.get("artifact")?, decision: Decision::from_row(row)? };
-            history.decisions.entry(row.get("sha256")?).or_default().push(entry);
+        for UnsignedDecision { artifact, sha256, decision } in
+            database.unsigned_decisions(id, predates_signing)?
+        {
+            history.decisions.entry(sha256).or_default().push(Entry { seq: 0, artifact, decision });
         }
-        if !predates_signing {
-            return Ok(history);
-        }
-        let mut query = connection.prepare("SELECT * FROM scans WHERE sandbox = ?")?;
-        let mut rows = query.query([id.as_str()])?;
-        while let Some(row) = rows.next()? {
-            let report = serde_json::from_str(&row.get::<_, String>("report")?)?;
-            let scan = Scan { policy: row.get("policy")?, time: row.get("time")?, report, is_signed: false };
-            history.scans.insert(row.get("artifact")?, (row.get("sha256")?, scan));
-        }
-        let mut query = connection.prepare("SELECT * FROM redactions WHERE sandbox = ? ORDER BY rowid")?;
-        let mut rows = query.query([id.as_str()])?;
-        while let Some(row) = rows.next()? {
-            history.copies.push(RedactedCopy {
-                id: row.get("artifact")?,
-                source: row.get("source")?,
-                name: row.get("name")?,
-                size: row.get::<_, i64>("size")?.unsigned_abs(),
-                sha256: row.get("sha256")?,
-                time: row.get("time")?,
-            });
+        if predates_signing {
+            for UnsignedScan { artifact, sha256, scan } in database.unsigned_scans(id)? {
+                history.scans.insert(artifact, (sha256, scan));
+            }
+            history.copies = database.unsigned_redactions(id)?;
         }
         Ok(history)
     }

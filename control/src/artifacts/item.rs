@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use outgate_upload_broker::Artifact;
+use outgate_trace::Artifact;
 use outgate_workers::{Report, Verdict};
 use serde::Serialize;
 
@@ -21,12 +21,12 @@ pub struct Item {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Scan {
+pub(crate) struct Scan {
     /// The digest of the policy that it was made under.
-    pub(super) policy: String,
-    pub(super) time: String,
-    pub(super) report: Report,
-    pub(super) is_signed: bool,
+    pub(crate) policy: String,
+    pub(crate) time: String,
+    pub(crate) report: Report,
+    pub(crate) is_signed: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -118,22 +118,6 @@ impl Decision {
             error: None,
             signed: false,
         }
-    }
-
-    pub(super) fn from_row(row: &rusqlite::Row<'_>) -> rusqlite::Result<Self> {
-        let name: String = row.get("action")?;
-        let action = [Action::Release, Action::Purge].into_iter().find(|action| action.name() == name);
-        Ok(Self {
-            action: action.unwrap_or(Action::Reject),
-            operator: row.get("operator")?,
-            time: row.get("time")?,
-            verdict: row.get("verdict")?,
-            note: row.get("note")?,
-            destination: row.get("destination")?,
-            location: row.get("location")?,
-            error: row.get("error")?,
-            signed: false,
-        })
     }
 }
 

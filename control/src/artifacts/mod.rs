@@ -1,8 +1,8 @@
 //! A sandbox's artifacts as a reviewer sees them: each upload in the trace, with its scan and the
 //! decisions about it from the signed chain.
 
-mod history;
-mod item;
+pub(crate) mod history;
+pub(crate) mod item;
 mod purge;
 mod release;
 mod reviewer;
@@ -10,22 +10,19 @@ mod scanning;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
-use outgate_trace::{Problem, Role, SandboxId, check_digest, timestamp};
-use outgate_upload_broker::Artifact;
+use outgate_trace::{Artifact, Problem, Role, SandboxId, check_digest, timestamp};
 use outgate_workers::{Scanner, UploadPolicy};
-use rusqlite::{Connection, OptionalExtension, params};
 
 use self::history::{History, RedactedCopy};
 pub use self::item::{Action, Decision, Item, ItemStatus};
 pub use self::purge::{Purged, purge_expired};
 pub use self::release::{Exit, Released};
-pub(crate) use self::reviewer::{Lane, RELEASE_EVENT, Reviewer, SCAN_EVENT, Surroundings};
+pub(crate) use self::reviewer::{Lane, Reviewer, Surroundings};
 use crate::database::now;
-use crate::decisions::WriteLock;
-use crate::verification::has_signed_decisions;
+use crate::evidence::decisions::WriteLock;
+use crate::evidence::verification::has_signed_decisions;
 use crate::{Database, DecisionLog, SignedDecision, State};
 
 pub struct Catalogue {
@@ -142,13 +139,7 @@ impl Catalogue {
         if let Some(known) = self.terms.get(digest) {
             return Ok(known.clone());
         }
-        let query = "SELECT text, folder FROM upload_terms JOIN policies ON digest = policy WHERE sandbox = ? AND policy = ?";
-        let stored: Option<(String, String)> = self
-            .database
-            .connection
-            .query_row(query, [self.id.as_str(), digest], |row| row.try_into())
-            .optional()?;
-        let terms = stored.map(|(text, folder)| UploadPolicy::parse(text, folder.into())).transpose()?;
+        let terms = self.database.upload_policy(&self.id, digest)?;
         ensure!(
             terms.as_ref().is_none_or(|terms| terms.policy.digest == digest),
             "control.db's copy of the policy {digest} was changed"
@@ -158,7 +149,7 @@ impl Catalogue {
 
     /// Makes sure that the database has this policy for the sandbox.
     fn keep(&mut self, terms: &UploadPolicy) -> Result<()> {
-        keep_terms(&self.database.connection, &self.id, terms)?;
+        self.database.keep_upload_policy(&self.id, terms)?;
         self.terms.insert(terms.policy.digest.clone(), Some(terms.clone()));
         Ok(())
     }
@@ -204,17 +195,4 @@ impl Catalogue {
         };
         folder.join(&item.artifact.sha256)
     }
-}
-
-/// Keeps the policy that a sandbox's uploads come under, for scans and purges after it has gone.
-pub(crate) fn keep_terms(connection: &Connection, id: &SandboxId, terms: &UploadPolicy) -> Result<()> {
-    let UploadPolicy { policy, text, folder } = terms;
-    let next_purge = policy.artifacts.retention.map(|kept| timestamp(SystemTime::now() + kept));
-    connection.execute("INSERT OR IGNORE INTO policies VALUES (?, ?)", [&policy.digest, text])?;
-    connection.execute(
-        "INSERT INTO upload_terms VALUES (?1, ?2, ?3, ?4)
-         ON CONFLICT DO UPDATE SET folder = ?3, next_purge = coalesce(next_purge, ?4)",
-        params![id.as_str(), policy.digest, folder.to_string_lossy(), next_purge],
-    )?;
-    Ok(())
 }

@@ -6,7 +6,6 @@ use std::io::ErrorKind;
 
 use anyhow::Result;
 use outgate_trace::SandboxId;
-use rusqlite::params;
 
 use super::{Actor, Catalogue, Item, ItemStatus, now};
 use crate::{Database, SignedDecision, Standing, State};
@@ -66,20 +65,9 @@ impl Catalogue {
             return self.record(&SignedDecision::Purge(about));
         }
         let time = now();
-        self.database.connection.execute(
-            "INSERT INTO unsigned_decisions (sandbox, artifact, sha256, action, verdict, operator, note, time)
-             VALUES (?, ?, ?, 'purge', ?, ?, ?, ?)",
-            params![self.id.as_str(), about.artifact, about.sha256, about.verdict, by.operator, by.note, time],
-        )?;
+        self.database.add_unsigned_purge(&self.id, &about, &time)?;
         self.history.add_unsigned_purge(about, time);
         Ok(())
-    }
-
-    /// Has the next sweep after `time` look at this sandbox.
-    pub(super) fn schedule_purge(&self, time: &str) -> Result<()> {
-        let update =
-            "UPDATE upload_terms SET next_purge = min(coalesce(next_purge, ?2), ?2) WHERE sandbox = ?1";
-        Ok(self.database.connection.execute(update, [self.id.as_str(), time]).map(drop)?)
     }
 
     fn purge_expired(&mut self) -> Result<Vec<Item>> {
@@ -91,9 +79,7 @@ impl Catalogue {
             self.items()?.into_iter().filter_map(|item| item.expires).filter(|expires| *expires > time);
         // A sandbox that may upload more, or be resumed, is looked at again by every sweep.
         let next = if is_open { Some(time.clone()) } else { expiries.min() };
-        self.database
-            .connection
-            .execute("UPDATE upload_terms SET next_purge = ? WHERE sandbox = ?", (next, self.id.as_str()))?;
+        self.database.set_next_artifact_purge(&self.id, next.as_deref())?;
         Ok(purged)
     }
 
@@ -114,14 +100,11 @@ pub fn purge_expired(state: &State) -> Result<Vec<Result<Purged>>> {
             _ = fs::remove_dir_all(state.artifacts().parts(&id));
         }
     }
-    let mut due =
-        database.connection.prepare("SELECT DISTINCT sandbox FROM upload_terms WHERE next_purge <= ?")?;
-    let due: Vec<String> = due.query_map([now()], |row| row.get(0))?.collect::<Result<_, _>>()?;
     let purge = |id: SandboxId| {
         let purged = Catalogue::open(state, &id).and_then(|mut catalogue| catalogue.purge_expired());
         purged
             .map(|items| (id.clone(), items))
             .map_err(|error| error.context(format!("could not purge {id}")))
     };
-    Ok(due.into_iter().filter_map(|id| id.parse().ok()).map(purge).collect())
+    Ok(database.with_artifacts_due()?.into_iter().map(purge).collect())
 }

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use outgate_brokers::Secrets;
-use outgate_brokers::link::HostNetworkConfig;
+use outgate_net::{HostNetworkConfig, Secrets};
 use outgate_policy::{DEFAULT_KIND, DestinationKind, ReleaseDestination};
 use outgate_workers::{Parcel, Releaser, UploadPolicy, Verdict};
 
@@ -43,7 +42,7 @@ impl Exit {
     pub fn named(
         terms: &UploadPolicy,
         release_destination: &ReleaseDestination,
-        outside: &HostNetworkConfig,
+        host_network: &HostNetworkConfig,
         secrets: &Secrets,
     ) -> Result<Self> {
         let destination = release_destination.name.clone();
@@ -52,7 +51,7 @@ impl Exit {
         }
         let secrets = secrets
             .only(crate::credentials_of_release_destination(&terms.policy, release_destination).into_iter());
-        let releaser = Releaser::to_bucket(terms, &release_destination.name, outside.clone(), secrets);
+        let releaser = Releaser::to_bucket(terms, &release_destination.name, host_network.clone(), secrets);
         Ok(Self { destination, is_named: true, is_folder: false, releaser })
     }
 }

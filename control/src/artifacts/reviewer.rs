@@ -6,19 +6,18 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use outgate_brokers::link::Question;
+use outgate_link::Question;
 use outgate_policy::{Hold, HoldKind, Kind, Policy};
-use outgate_trace::{Entry, Outcome, Role, SandboxId, SigningKey, shorten};
-use outgate_upload_broker::Artifact;
+use outgate_trace::{
+    Artifact, Entry, EventKind, Outcome, Role, SandboxId, SigningKey, field, reason, shorten,
+};
 use outgate_workers::Verdict;
 use serde_json::json;
 
 use super::{Actor, Catalogue, Exit, Item, ItemStatus, Released};
+use crate::State;
 use crate::supervisor::{Current, LoopEvent};
-use crate::{State, log};
 
-pub(crate) const SCAN_EVENT: &str = "artifact.scan";
-pub(crate) const RELEASE_EVENT: &str = "artifact.release";
 /// After a destination fails. It doubles with each failure in a row.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
@@ -99,7 +98,7 @@ impl Reviewer {
     pub(crate) fn take_turn(&mut self, surroundings: &Surroundings, lane: Lane, is_last: bool) {
         let worked = self.work(surroundings, lane, is_last);
         if let (Err(error), false) = (&worked, self.has_failed) {
-            log(format_args!("uploads of {} wait unscanned or unreleased: {error:#}", self.id));
+            tracing::warn!("uploads of {} wait unscanned or unreleased: {error:#}", self.id);
         }
         self.has_failed = worked.is_err();
     }
@@ -195,9 +194,16 @@ impl Reviewer {
                     .map_err(anyhow::Error::msg)?
                     .key(&format!("upload.auto_release.{kind}"));
                 let by = Actor { operator: format!("policy ({rule})"), note: None };
-                let entry = about(RELEASE_EVENT, item).rule(rule).with("destination", name.as_str());
+                let entry = about(EventKind::ArtifactRelease, item)
+                    .rule(rule)
+                    .with(field::DESTINATION, name.as_str());
                 let open = || {
-                    Exit::named(&in_force.terms, release_destination, &in_force.outside, &in_force.secrets)
+                    Exit::named(
+                        &in_force.terms,
+                        release_destination,
+                        &in_force.host_network,
+                        &in_force.secrets,
+                    )
                 };
                 let released = match exit.get_or_insert_with(open) {
                     Ok(exit) => turn.catalogue.release(item, exit, &by, false)?,
@@ -207,7 +213,7 @@ impl Reviewer {
                 match released {
                     Released::Withheld => {}
                     Released::Frozen => break,
-                    Released::At(place) => tell(entry.reason("released").with("location", place)),
+                    Released::At(place) => tell(entry.reason(reason::RELEASED).with(field::LOCATION, place)),
                     Released::Failed(why) => {
                         let kind = &item.artifact.kind;
                         let fix = format!(
@@ -215,9 +221,9 @@ impl Reviewer {
                         );
                         let entry = entry
                             .reason("release-failed")
-                            .with("fault", "upstream")
-                            .with("message", shorten(why))
-                            .with("fix", fix);
+                            .with(field::FAULT, "upstream")
+                            .with(field::MESSAGE, shorten(why))
+                            .with(field::FIX, fix);
                         tell(Entry { outcome: Outcome::Error, ..entry });
                         (queue.next_try, queue.pause) =
                             (Instant::now() + queue.pause, (queue.pause * 2).min(LONGEST_PAUSE));
@@ -256,21 +262,21 @@ fn question(item: &Item, destination: &str) -> Question {
     }
 }
 
-fn about(event: &'static str, item: &Item) -> Entry {
+fn about(event: EventKind, item: &Item) -> Entry {
     let Artifact { id, kind, sha256, .. } = &item.artifact;
     Entry { request: Some(id.clone()), ..Entry::new(event, item.name()) }
-        .with("kind", kind.as_str())
-        .with("sha256", sha256.as_str())
+        .with(field::KIND, kind.as_str())
+        .with(field::SHA256, sha256.as_str())
 }
 
 fn scan_entry(item: &Item) -> Entry {
-    let (entry, report) = (about(SCAN_EVENT, item), item.report().cloned().unwrap_or_default());
+    let (entry, report) = (about(EventKind::ArtifactScan, item), item.report().cloned().unwrap_or_default());
     let rules: BTreeSet<_> = report.findings.iter().map(|finding| shorten(finding.rule.clone())).collect();
     entry
         .reason(item.verdict().name())
-        .with("file_type", report.file_type.map(shorten))
-        .with("findings", report.findings.len())
-        .with("rules", Vec::from_iter(rules))
-        .with("gaps", report.gaps.len())
-        .with("clamd", report.clamd)
+        .with(field::FILE_TYPE, report.file_type.map(shorten))
+        .with(field::FINDINGS, report.findings.len())
+        .with(field::RULES, Vec::from_iter(rules))
+        .with(field::GAPS, report.gaps.len())
+        .with(field::CLAMD, report.clamd)
 }

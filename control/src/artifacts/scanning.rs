@@ -4,8 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use outgate_brokers::StagedFile;
-use outgate_upload_broker::Artifact;
+use outgate_trace::{Artifact, StagedFile};
 use outgate_workers::{Category, Preview, Report, Scanner, Subject, UploadPolicy};
 
 use super::item::Scan;
@@ -158,7 +157,7 @@ impl Catalogue {
                 sha256: copy.sha256.clone(),
                 operator: operator.to_owned(),
             })?;
-            self.schedule_purge(&now())?;
+            self.database.purge_artifacts_by(&self.id, &now())?;
         }
         drop(alone);
         let Some(mut new) = self.items()?.into_iter().find(is_this) else {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use anyhow::Result;
-use outgate_brokers::ThreadPool;
+use outgate_net::ThreadPool;
+use outgate_trace::LogError;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::database_worker::DatabaseWorker;
@@ -31,8 +32,8 @@ impl DatabaseThread {
     pub(super) fn blocking(&self) -> MappedMutexGuard<'_, Database> {
         let mut worker = self.worker.lock();
         // What is left is done again by the next `control`, from the trace.
-        _ = worker.run(DatabaseWorker::catch_up);
-        _ = worker.database.connection.busy_timeout(Database::LOCK_TIMEOUT);
+        worker.run(DatabaseWorker::catch_up).or_log("some changes are not in control.db");
+        worker.database.set_lock_timeout(Database::LOCK_TIMEOUT);
         MutexGuard::map(worker, |worker| &mut worker.database)
     }
 

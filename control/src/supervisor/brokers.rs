@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::{FromBroker, SandboxSpec, Snapshot, ToBroker};
 use outgate_fence::Confinement;
+use outgate_link::{FromBroker, SandboxSpec, Snapshot, ToBroker};
 use outgate_policy::HoldKind;
-use outgate_trace::{Entry, Outcome, Role};
+use outgate_trace::{Entry, EventKind, Outcome, Role, field};
 
 use super::Control;
+use super::broker_process::{BrokerProcess, Phase};
 use super::managed_sandbox::ManagedSandbox;
-use crate::broker_process::{BrokerProcess, Phase};
-use crate::{Kind, Ready, log};
+use crate::{Kind, Ready};
 
 impl Control {
     /// One that is away is briefed afresh when it comes.
@@ -125,12 +125,12 @@ impl Control {
             }
             FromBroker::Ended => bail!("{role} ended without being asked to"),
             FromBroker::Failed(why) if self.broker_process(role)?.phase == Phase::Serving => {
-                log(format_args!("{role} can't go on: {why}"));
+                tracing::warn!("{role} can't go on: {why}");
             }
             FromBroker::Failed(why) if self.ending.is_some() || !self.has_been_ready => {
                 bail!("{role} could not start: {why}")
             }
-            FromBroker::Failed(why) => log(format_args!("{role} could not start: {why}")),
+            FromBroker::Failed(why) => tracing::warn!("{role} could not start: {why}"),
         }
         Ok(())
     }
@@ -140,12 +140,10 @@ impl Control {
         broker_process.serving();
         let pid = broker_process.pid();
         if confinement.landlock == 0 && role == Role::PkgBroker {
-            log(format_args!(
-                "this kernel has no Landlock, so the brokers are not kept to their own folders"
-            ));
+            tracing::warn!("this kernel has no Landlock, so the brokers are not kept to their own folders");
         }
-        let start = Entry::new("broker.start", role.name()).with("pid", pid);
-        self.note_own(start.with("confinement", serde_json::to_value(confinement)?));
+        let start = Entry::new(EventKind::BrokerStart, role.name()).with(field::PID, pid);
+        self.note_own(start.with(field::CONFINEMENT, serde_json::to_value(confinement)?));
         if self.ending.is_none()
             && self.broker_processes.iter().all(|broker_process| broker_process.phase == Phase::Serving)
         {
@@ -173,7 +171,7 @@ impl Control {
         }
         if phase == Phase::Serving && !is_dismissed {
             let next = if broker_process.is_supervised() { "restarting it" } else { "waiting for it" };
-            log(format_args!("{role} stopped ({status}); {next}"));
+            tracing::warn!("{role} stopped ({status}); {next}");
             *self.counts.broker_exits.entry(role).or_default() += 1;
             // Each one's receipt must show that it met an outage.
             for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
@@ -193,6 +191,7 @@ impl Control {
 }
 
 pub(super) fn outage(role: Role, status: String) -> Entry {
-    let exit = Entry::new("broker.exit", role.name()).reason("broker-died").with("status", status);
-    Entry { outcome: Outcome::Error, ..exit.with("fault", "broker") }
+    let exit =
+        Entry::new(EventKind::BrokerExit, role.name()).reason("broker-died").with(field::EXIT_STATUS, status);
+    Entry { outcome: Outcome::Error, ..exit.with(field::FAULT, "broker") }
 }

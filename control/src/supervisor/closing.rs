@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::ToBroker;
-use outgate_trace::{Entry, Head, Role, SandboxId, sha256_hex};
+use outgate_link::ToBroker;
+use outgate_trace::{Detail, Entry, EventKind, Head, Role, SandboxId, field, sha256_hex};
 use parking_lot::Mutex;
 
 use super::Control;
+use super::broker_process::Phase;
 use super::managed_sandbox::ManagedSandbox;
-use super::operator::by_operator;
-use crate::broker_process::Phase;
+use super::operator::operator_detail;
+use crate::client::rpc::{Caller, Reply};
 use crate::error::{Conflict, Failure, Incomplete};
-use crate::rpc::{Caller, Reply};
-use crate::{Actor, Database, Detail, Kind, Watch, log};
+use crate::{Actor, Database, Kind, Watch};
 
 const BROKER_TIMEOUT: Duration = Duration::from_secs(15);
 const SEAL_RETRY: Duration = Duration::from_secs(5);
@@ -54,7 +54,7 @@ pub(super) struct Sealing {
 impl Control {
     /// The caller is answered once there is a receipt.
     pub(super) fn close(&mut self, id: &SandboxId, by: &Actor, caller: Caller) -> Result<()> {
-        let detail = by_operator(Entry::new("", ""), by).detail.into_map();
+        let detail = operator_detail(by);
         if let Some(sealing) = self.sealing.get_mut(id) {
             sealing.callers.push(caller);
             return Ok(());
@@ -94,7 +94,7 @@ impl Control {
         };
         // If this is the end of `control`, the next one finds it expired.
         if lease.expires.take_if(|expires| *expires <= now).is_some() && self.ending.is_none() {
-            self.begin_closing(id, Detail::from_iter([("timed_out".to_owned(), true.into())]));
+            self.begin_closing(id, Detail::default().with(field::TIMED_OUT, true));
         }
     }
 
@@ -115,9 +115,9 @@ impl Control {
         let id = id.clone();
         self.store(store, move |_, stored| {
             if let Err(error) = stored {
-                log(format_args!(
+                tracing::warn!(
                     "{id} is cut off, but a restart before it is sealed could open it again: {error}"
-                ));
+                );
             }
         });
     }
@@ -203,7 +203,7 @@ impl Control {
             }
             _ = std::fs::remove_dir_all(state.artifacts().parts(&managed.id));
             let last =
-                Entry { detail: detail.clone().into(), ..Entry::new("sandbox.close", managed.id.as_str()) };
+                Entry { detail: detail.clone(), ..Entry::new(EventKind::SandboxClose, managed.id.as_str()) };
             let sealed = managed.seal(&state.evidence(), last, retention);
             (managed, detail, sealed)
         };
@@ -259,7 +259,7 @@ impl Control {
             move |database| database.watches_of(&watched).unwrap_or_default(),
             move |control, watches| {
                 let digest = |Watch { path, .. }| {
-                    let contents = outgate_pkg_broker::read_lockfile(&path);
+                    let contents = outgate_fence::read_lockfile(&path);
                     (path, contents.map_or(Database::UNREADABLE.to_owned(), |bytes| sha256_hex(&bytes)))
                 };
                 let read = move || Vec::from_iter(watches.into_iter().map(digest));
@@ -288,7 +288,7 @@ impl Control {
 
     fn answer_closers(&mut self, id: &SandboxId, result: Result<()>) {
         if let Err(error) = &result {
-            log(format_args!("{id}: {error:#}"));
+            tracing::warn!("{id}: {error:#}");
         }
         let reply: Reply = result.map(|()| serde_json::Value::Null).map_err(Failure::from);
         for caller in self.sealing.remove(id).into_iter().flat_map(|sealing| sealing.callers) {

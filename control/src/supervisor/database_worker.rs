@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rusqlite::ErrorCode;
 
 use crate::Database;
 
@@ -29,16 +28,12 @@ impl DatabaseWorker {
 
     pub(super) fn run<T>(&mut self, job: impl FnOnce(&mut Self) -> T) -> T {
         self.is_locked = self.is_locked && self.database.together(|| Ok(())).is_err();
-        _ = self.database.connection.busy_timeout(if self.is_locked {
-            KNOWN_LOCK_TIMEOUT
-        } else {
-            LOCK_TIMEOUT
-        });
+        self.database.set_lock_timeout(if self.is_locked { KNOWN_LOCK_TIMEOUT } else { LOCK_TIMEOUT });
         let start = Instant::now();
         let result = job(self);
         if start.elapsed() >= LOCK_TIMEOUT {
             self.is_locked = true;
-            _ = self.database.connection.busy_timeout(KNOWN_LOCK_TIMEOUT);
+            self.database.set_lock_timeout(KNOWN_LOCK_TIMEOUT);
         }
         result
     }
@@ -55,7 +50,7 @@ impl DatabaseWorker {
         let mut result = Ok(());
         while let Some(change) = self.unstored.front() {
             result = change(&self.database);
-            if result.as_ref().is_err_and(may_pass) {
+            if result.as_ref().is_err_and(Database::is_transient) {
                 break;
             }
             self.unstored.pop_front();
@@ -66,9 +61,4 @@ impl DatabaseWorker {
     pub(super) fn is_behind(&self) -> bool {
         !self.unstored.is_empty()
     }
-}
-
-fn may_pass(error: &anyhow::Error) -> bool {
-    let code = error.downcast_ref::<rusqlite::Error>().and_then(rusqlite::Error::sqlite_error_code);
-    matches!(code, Some(ErrorCode::DatabaseBusy | ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
 }

@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::ToBroker;
-use outgate_trace::{Entry, Role, is_loss};
+use outgate_link::ToBroker;
+use outgate_trace::{Detail, Entry, EventKind, Role, is_loss};
 
 use super::Control;
+use super::broker_process::Phase;
 use super::managed_sandbox::ManagedSandbox;
-use crate::broker_process::Phase;
+use crate::Kind;
+use crate::client::rpc::{Caller, Reply};
 use crate::error::{Conflict, Failure};
-use crate::rpc::{Caller, Reply};
-use crate::{Detail, Kind, log};
 
 /// How long the brokers get to report their last heads, once any grace is over.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -103,7 +103,7 @@ impl Control {
             if self.launch.kind.is_inside() || ending.closer.is_some() { timeout } else { TIMEOUT_OF_UP };
         if self.sandboxes.values().any(|managed| !managed.review.is_idle()) {
             if now - since > QUIET_WAIT && !std::mem::replace(&mut ending.has_said_so, true) {
-                log(format_args!("the brokers have ended; still scanning or releasing uploads"));
+                tracing::warn!("the brokers have ended; still scanning or releasing uploads");
             }
             if now - since < timeout {
                 return Ok(false);
@@ -116,9 +116,7 @@ impl Control {
 
     pub(super) fn finish(mut self) -> Result<()> {
         if self.sandboxes.values().any(|managed| !managed.review.is_idle()) {
-            log(format_args!(
-                "some uploads stay unscanned or unreleased; `outgate artifacts list` scans them"
-            ));
+            tracing::warn!("some uploads stay unscanned or unreleased; `outgate artifacts list` scans them");
         }
         crate::stop_pipe::remove_all(&self.launch.state, &self.launch.instance);
         while !self.stopper.files.is_idle() {
@@ -135,8 +133,8 @@ impl Control {
         let paused = self.pause_leases();
 
         let is_for_good = self.launch.kind != Kind::Up || closer.is_some();
-        let event = if is_for_good { "sandbox.close" } else { "sandbox.pause" };
-        let last = Entry { detail: detail.into(), ..Entry::new(event, &self.launch.subject) };
+        let event = if is_for_good { EventKind::SandboxClose } else { EventKind::SandboxPause };
+        let last = Entry { detail, ..Entry::new(event, &self.launch.subject) };
         let retention = self.current.policy().trace_retention;
         let sealed = own.seal(&evidence, last, retention);
         let stored = sealed.and_then(|()| match is_for_good {
@@ -161,7 +159,7 @@ impl Control {
         let mut failure = None;
         let mut succeeded = |managed: &ManagedSandbox, result: std::io::Result<()>| {
             let Err(error) = result else { return true };
-            log(format_args!("{} is not sealed: {error}", managed.id));
+            tracing::warn!("{} is not sealed: {error}", managed.id);
             if !is_loss(&error) {
                 failure = Some(error);
             }
@@ -170,7 +168,7 @@ impl Control {
         let mut paused: Vec<_> =
             self.sandboxes.values_mut().filter(|managed| !managed.is_unflushable).collect();
         paused.retain_mut(|managed| {
-            let entry = Entry::new("sandbox.pause", managed.id.as_str());
+            let entry = Entry::new(EventKind::SandboxPause, managed.id.as_str());
             let recorded = managed.check_files(&evidence).and_then(|()| managed.record(entry));
             succeeded(managed, recorded)
         });
@@ -201,7 +199,7 @@ impl Control {
     pub(super) fn abandon(mut self, error: anyhow::Error) -> Result<()> {
         self.broker_processes.clear();
         let detail = self.ending.take().map(|ending| ending.detail).unwrap_or_default();
-        let last = Entry { detail: detail.into(), ..Entry::new("", &self.launch.subject) };
+        let last = Entry { detail, ..Entry::new(EventKind::SandboxAbort, &self.launch.subject) };
         if let Some(own) = self.sandboxes.get_mut(&self.launch.sandbox) {
             own.abort(last, &error);
         }

@@ -3,42 +3,36 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use outgate_brokers::link::{Answer, Question};
+use outgate_link::{GrantStatus, Question};
 use outgate_policy::HoldKind;
-use outgate_trace::{Entry, GLASS_EVENT, Outcome, SandboxId, shorten};
+use outgate_trace::{Entry, EventKind, Outcome, SandboxId, field, reason, shorten};
 use serde_json::{Value, json};
 
 use super::Control;
 use super::late_answers::signed_answers;
 use super::operator::{answer, by_operator, value};
-use crate::artifacts::RELEASE_EVENT;
+use crate::client::rpc::Caller;
 use crate::database::now;
 use crate::error::Incomplete;
-use crate::rpc::Caller;
-use crate::{Actor, Approval, ApprovalDecision, ApprovalStatus, Database, log};
+use crate::{Actor, Approval, ApprovalDecision, ApprovalStatus, Database};
 
-pub(super) const APPROVE_EVENT: &str = "grant.approve";
-pub(super) const DENY_EVENT: &str = "grant.deny";
-pub(super) const REVOKE_EVENT: &str = "grant.revoke";
-const EXPIRE_EVENT: &str = "grant.expire";
-const REQUEST_EVENT: &str = "grant.request";
 /// Each with the status that it leaves a grant in.
-pub(crate) const GRANT_EVENTS: [(&str, &str); 5] = [
-    (APPROVE_EVENT, "approved"),
-    (GLASS_EVENT, "approved"),
-    (DENY_EVENT, "denied"),
-    (REVOKE_EVENT, "revoked"),
-    (EXPIRE_EVENT, "expired"),
+pub(crate) const GRANT_EVENTS: [(EventKind, &str); 5] = [
+    (EventKind::GrantApprove, "approved"),
+    (EventKind::GrantBreakGlass, "approved"),
+    (EventKind::GrantDeny, "denied"),
+    (EventKind::GrantRevoke, "revoked"),
+    (EventKind::GrantExpire, "expired"),
 ];
 const NOT_MADE: &str = "the grant could not be recorded, and was not made";
 
-fn entry(event: &'static str, approval: &Approval) -> Entry {
+fn entry(event: EventKind, approval: &Approval) -> Entry {
     Entry { rule: approval.rule.clone(), ..Entry::new(event, &approval.target) }
         .reason(approval.kind.name())
-        .with("grant", approval.id.as_str())
-        .with("credential", approval.credential.clone())
-        .with("expires", approval.expires.as_str())
-        .with("uses", approval.uses)
+        .with(field::GRANT, approval.id.as_str())
+        .with(field::CREDENTIAL, approval.credential.clone())
+        .with(field::EXPIRES, approval.expires.as_str())
+        .with(field::USES, approval.uses)
 }
 
 /// An answer as the database's thread left it.
@@ -92,13 +86,14 @@ impl Control {
             move |database| database.file_question(&asker, question, step, &policy),
             move |control, filed| match filed {
                 Ok(Some(approval)) => {
-                    let asked = entry(REQUEST_EVENT, &approval).with("facts", approval.recorded_facts());
+                    let asked = entry(EventKind::GrantRequest, &approval)
+                        .with(field::FACTS, approval.recorded_facts());
                     control.note(&id, Entry { outcome: Outcome::Hold, ..asked });
-                    control.announce(REQUEST_EVENT, &approval);
+                    control.announce(EventKind::GrantRequest, &approval);
                 }
                 Ok(None) => {}
                 Err(error) => {
-                    log(format_args!("a question of {id} could not be kept, so nobody is asked: {error:#}"))
+                    tracing::warn!("a question of {id} could not be kept, so nobody is asked: {error:#}")
                 }
             },
         );
@@ -117,14 +112,14 @@ impl Control {
             move |control, ruled| match ruled {
                 Ok(Ruled { before, after, stored }) if after.status == ApprovalStatus::Approved => {
                     match stored.context(NOT_MADE) {
-                        Ok(()) => control.grant(APPROVE_EVENT, after, Some(before), caller),
+                        Ok(()) => control.grant(EventKind::GrantApprove, after, Some(before), caller),
                         Err(error) => answer(Some(&caller), Err(error)),
                     }
                 }
                 Ok(Ruled { before, after, .. }) => match control.running(&after.sandbox) {
                     Ok(_) => {
                         control.put_in_force(&after, None);
-                        control.withdrawn(DENY_EVENT, after, caller);
+                        control.withdrawn(EventKind::GrantDeny, after, caller);
                     }
                     Err(error) => control.undo_answer(after.id, Some(before), error, caller),
                 },
@@ -136,12 +131,12 @@ impl Control {
     /// The kill switch has cut its streams already.
     pub(super) fn revoked(&mut self, grant: Approval, caller: Caller) -> Result<()> {
         self.running(&grant.sandbox)?;
-        self.withdrawn(REVOKE_EVENT, grant, caller);
+        self.withdrawn(EventKind::GrantRevoke, grant, caller);
         Ok(())
     }
 
     /// Records and stores a denial or a revocation that is in force.
-    fn withdrawn(&mut self, event: &'static str, answered: Approval, caller: Caller) {
+    fn withdrawn(&mut self, event: EventKind, answered: Approval, caller: Caller) {
         self.settle(event, &answered);
         let row = answered.clone();
         self.store(
@@ -168,10 +163,10 @@ impl Control {
     pub(super) fn note_answers(&mut self, all: &[Approval]) {
         for answered in all {
             let event = match answered.status {
-                ApprovalStatus::Denied => DENY_EVENT,
-                ApprovalStatus::Revoked => REVOKE_EVENT,
+                ApprovalStatus::Denied => EventKind::GrantDeny,
+                ApprovalStatus::Revoked => EventKind::GrantRevoke,
                 ApprovalStatus::Approved | ApprovalStatus::Expired if answered.kind == HoldKind::Release => {
-                    APPROVE_EVENT
+                    EventKind::GrantApprove
                 }
                 _ => continue,
             };
@@ -180,7 +175,7 @@ impl Control {
     }
 
     /// Records an answer after which there can be no other, unless the trace has it.
-    fn settle(&mut self, event: &'static str, answered: &Approval) {
+    fn settle(&mut self, event: EventKind, answered: &Approval) {
         let sandbox = &answered.sandbox;
         if self.sandboxes.get(sandbox).is_none_or(|managed| managed.history.settled.contains(&answered.id)) {
             return;
@@ -188,14 +183,15 @@ impl Control {
         let by = answered.actor();
         self.note(
             sandbox,
-            by_operator(entry(event, answered), &by).with("decided", answered.decided.clone()),
+            by_operator(entry(event, answered), &by).with(field::DECIDED, answered.decided.clone()),
         );
-        if event == APPROVE_EVENT {
-            let fact = |key: &str| answered.facts.get(key).cloned().unwrap_or_default();
-            let request = fact("artifact").as_str().map(str::to_owned);
+        if event == EventKind::GrantApprove {
+            let fact = |key: &str| answered.facts.get(key).and_then(Value::as_str);
+            let request = fact("artifact").map(str::to_owned);
+            let released = Entry { request, ..Entry::new(EventKind::ArtifactRelease, &answered.target) }
+                .reason(reason::RELEASED);
             let released =
-                Entry { request, ..Entry::new(RELEASE_EVENT, &answered.target) }.reason("released");
-            let released = released.with("sha256", fact("sha256")).with("destination", fact("destination"));
+                released.with(field::SHA256, fact("sha256")).with(field::DESTINATION, fact("destination"));
             self.note(sandbox, by_operator(released, &by));
         }
         self.announce(event, answered);
@@ -213,14 +209,14 @@ impl Control {
             database.durably(|| database.together(change)).context(NOT_MADE).map(|()| glass)
         };
         self.with_database(store, |control, stored| match stored {
-            Ok(glass) => control.grant(GLASS_EVENT, glass, None, caller),
+            Ok(glass) => control.grant(EventKind::GrantBreakGlass, glass, None, caller),
             Err(error) => answer(Some(&caller), Err(error)),
         });
         Ok(())
     }
 
     /// Records a grant that has been stored, and puts it in force. If that fails, its row is as `before` again.
-    fn grant(&mut self, event: &'static str, grant: Approval, before: Option<Approval>, caller: Caller) {
+    fn grant(&mut self, event: EventKind, grant: Approval, before: Option<Approval>, caller: Caller) {
         let by = grant.actor();
         let recorded = self.running(&grant.sandbox).map(drop).and_then(|()| {
             self.record(&grant.sandbox, by_operator(entry(event, &grant), &by)).context(NOT_MADE)
@@ -228,11 +224,14 @@ impl Control {
         if let Err(error) = recorded {
             return self.undo_answer(grant.id, before, error, caller);
         }
-        if event == GLASS_EVENT {
-            log(format_args!(
+        if event == EventKind::GrantBreakGlass {
+            tracing::warn!(
                 "BREAK-GLASS: {} opened {} for {} until {}",
-                by.operator, grant.target, grant.sandbox, grant.expires
-            ));
+                by.operator,
+                grant.target,
+                grant.sandbox,
+                grant.expires
+            );
         }
         self.put_in_force(&grant, before.as_ref());
         self.announce(event, &grant);
@@ -266,15 +265,16 @@ impl Control {
         let expired = self
             .kill_switch()
             .change_grants(id, |grants| Vec::from_iter(grants.extract_if(.., |grant| grant.expires <= now)));
-        for grant in expired.into_iter().filter(|grant| matches!(grant.answer, Answer::Approved(_))) {
-            let entry = Entry::new(EXPIRE_EVENT, grant.hold.target).reason(grant.hold.kind.name());
-            self.note(id, entry.with("grant", grant.id));
+        for grant in expired.into_iter().filter(|grant| matches!(grant.answer, GrantStatus::Approved(_))) {
+            let entry = Entry::new(EventKind::GrantExpire, grant.hold.target).reason(grant.hold.kind.name());
+            self.note(id, entry.with(field::GRANT, grant.id));
         }
     }
 
-    fn announce(&self, event: &'static str, approval: &Approval) {
+    fn announce(&self, event: EventKind, approval: &Approval) {
         let labels = self.sandboxes.get(&approval.sandbox).map(|managed| &managed.labels);
-        self.webhook
-            .announce(&json!({ "type": event, "timestamp": now(), "data": approval, "labels": labels }));
+        self.webhook.announce(
+            &json!({ "type": event.name(), "timestamp": now(), "data": approval, "labels": labels }),
+        );
     }
 }

@@ -4,19 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
 
 use outgate_policy::HoldKind;
-use outgate_trace::{Event, LOST_EVENT};
+use outgate_trace::{Event, EventKind, field};
 
-use super::granting::{APPROVE_EVENT, DENY_EVENT, REVOKE_EVENT};
-use super::stopping::{STOP_EVENT, UNSTOP_EVENT};
 use crate::approvals::GrantTerms;
-use crate::artifacts::SCAN_EVENT;
 use crate::database::time_of;
-use crate::verification::has_signed_decisions;
+use crate::evidence::verification::has_signed_decisions;
 use crate::{Actor, ApprovalStatus};
 
 #[derive(Default)]
 pub(super) struct History {
-    pub(super) is_stopped: bool,
     /// Empty if it never was.
     pub(super) last_resumed: String,
     /// Whether the last event is the one that closes it for good.
@@ -38,30 +34,33 @@ pub(super) struct History {
 
 impl History {
     pub(super) fn replay(&mut self, event: &Event) {
-        self.is_closed = event.event == "sandbox.close";
+        self.is_closed = event.kind() == EventKind::SandboxClose;
         self.profile = Some(event.profile.clone());
-        let grant = event.text("grant").unwrap_or_default().to_owned();
-        match event.event.as_str() {
-            "sandbox.open" => {
-                self.expires = event.text("expires").map(time_of);
+        let grant = event.get(field::GRANT).unwrap_or_default().to_owned();
+        match event.kind() {
+            EventKind::SandboxOpen => {
+                self.expires = event.get(field::EXPIRES).map(time_of);
                 self.has_signed_decisions = has_signed_decisions(event);
             }
-            SCAN_EVENT => self.signed_scans += u64::from(self.has_signed_decisions),
-            STOP_EVENT => self.is_stopped = true,
-            UNSTOP_EVENT => {
-                self.is_stopped = false;
-                self.last_resumed.clone_from(&event.time);
+            EventKind::ArtifactScan => self.signed_scans += u64::from(self.has_signed_decisions),
+            EventKind::SandboxUnstop => self.last_resumed.clone_from(&event.time),
+            EventKind::TraceLost => {
+                self.loss = Some(event.get(field::MESSAGE).unwrap_or_default().to_owned())
             }
-            LOST_EVENT => self.loss = Some(event.text("message").unwrap_or_default().to_owned()),
-            APPROVE_EVENT if event.reason == HoldKind::Release.name() => _ = self.settled.insert(grant),
-            APPROVE_EVENT | outgate_trace::GLASS_EVENT => {
+            EventKind::GrantApprove if event.reason == HoldKind::Release.name() => {
+                _ = self.settled.insert(grant)
+            }
+            EventKind::GrantApprove | EventKind::GrantBreakGlass => {
                 _ = self.granted.insert(grant, GrantTerms::from(event))
             }
-            DENY_EVENT | REVOKE_EVENT => {
-                let status =
-                    if event.event == DENY_EVENT { ApprovalStatus::Denied } else { ApprovalStatus::Revoked };
-                let operator = event.text("operator").unwrap_or_default().to_owned();
-                let by = Actor { operator, note: event.text("note").map(str::to_owned) };
+            EventKind::GrantDeny | EventKind::GrantRevoke => {
+                let status = if event.kind() == EventKind::GrantDeny {
+                    ApprovalStatus::Denied
+                } else {
+                    ApprovalStatus::Revoked
+                };
+                let operator = event.get(field::OPERATOR).unwrap_or_default().to_owned();
+                let by = Actor { operator, note: event.get(field::NOTE).map(str::to_owned) };
                 self.granted.remove(&grant);
                 self.withdrawn.insert(grant.clone(), (status, by));
                 self.settled.insert(grant);

@@ -5,14 +5,13 @@ use std::os::fd::OwnedFd;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use outgate_brokers::link::{Liveness, ToBroker};
-use outgate_trace::{Entry, Role, SandboxId, is_sha256_hex};
+use outgate_link::{Liveness, ToBroker};
+use outgate_trace::{Detail, Entry, EventKind, Role, SandboxId, field, is_sha256_hex};
 
 use super::Control;
+use super::broker_process::{Phase, for_role, shared};
 use super::opening::Reservation;
-use crate::broker_process::{Phase, for_role, shared};
 use crate::error::Conflict;
-use crate::{Detail, log};
 
 impl Control {
     fn liveness(&self, id: &SandboxId) -> Option<&Liveness> {
@@ -53,7 +52,7 @@ impl Control {
     }
 
     fn end_liveness(&mut self, id: &SandboxId, how: &str) {
-        self.begin_closing(id, Detail::from_iter([("lease".to_owned(), how.into())]));
+        self.begin_closing(id, Detail::default().with(field::LEASE, how));
     }
 
     pub(super) fn kept(&mut self, id: &SandboxId, stays: bool) {
@@ -73,7 +72,7 @@ impl Control {
         {
             self.bind(id, address, secret)
                 .err()
-                .inspect(|error| log(format_args!("the claim of {id} must wait: {error:#}")));
+                .inspect(|error| tracing::warn!("the claim of {id} must wait: {error:#}"));
         }
     }
 
@@ -89,7 +88,7 @@ impl Control {
         let mut open_options = managed.lease.as_ref().context("it has no lease")?.open_options.clone();
         let reservation = Reservation { profile: managed.profile.name.clone(), addresses: vec![address] };
         open_options.bind(address, secret.clone());
-        self.record(id, Entry::new("sandbox.claim", address.to_string()))?;
+        self.record(id, Entry::new(EventKind::SandboxClaim, address.to_string()))?;
         self.reserved.insert(id.clone(), reservation);
         let claimed = id.clone();
         let id = id.clone();
@@ -105,7 +104,7 @@ impl Control {
                         control.renew_liveness(&id);
                     }
                     (Ok(_), None) => {}
-                    (Err(error), _) => log(format_args!("the claim of {id} must wait: {error:#}")),
+                    (Err(error), _) => tracing::warn!("the claim of {id} must wait: {error:#}"),
                 }
             },
         );

@@ -4,11 +4,11 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use outgate_brokers::link::ToBroker;
-use outgate_trace::{Entry, LOST_EVENT, Outcome, Role, SandboxId, is_loss, shorten};
+use outgate_link::ToBroker;
+use outgate_trace::{Entry, EventKind, Outcome, Role, SandboxId, field, is_loss, shorten};
 
 use super::Control;
-use crate::{Instance, Launch, identity, log};
+use crate::{Instance, Launch, identity};
 
 /// How many quiet sandboxes have their files checked each second. A busy one's are checked with each signature.
 const CHECKS_PER_TICK: usize = 256;
@@ -36,12 +36,15 @@ impl StateWatch {
 }
 
 pub(super) fn broker_failure(entry: Entry, message: String) -> Entry {
-    Entry { outcome: Outcome::Error, ..entry.with("fault", "broker").with("message", shorten(message)) }
+    Entry {
+        outcome: Outcome::Error,
+        ..entry.with(field::FAULT, "broker").with(field::MESSAGE, shorten(message))
+    }
 }
 
 pub(super) fn lost_entry(why: String) -> Entry {
-    broker_failure(Entry::new(LOST_EVENT, "").reason("evidence-lost"), why)
-        .with("fix", "open a new sandbox, and keep cleaners and log rotation out of the state folder")
+    broker_failure(Entry::new(EventKind::TraceLost, "").reason("evidence-lost"), why)
+        .with(field::FIX, "open a new sandbox, and keep cleaners and log rotation out of the state folder")
 }
 
 impl Control {
@@ -49,7 +52,7 @@ impl Control {
         let why = shorten(why);
         if self.sandboxes.get(id).is_some_and(|managed| managed.history.loss.is_none()) {
             self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));
-            log(format_args!("{id} is refused from now on, since its evidence is lost: {why}"));
+            tracing::warn!("{id} is refused from now on, since its evidence is lost: {why}");
             self.note(id, lost_entry(why));
         }
     }
@@ -65,10 +68,12 @@ impl Control {
     pub(super) fn note_gap(&mut self, id: &SandboxId, role: Role, requests: u64) {
         let message =
             format!("{requests} requests were refused and not sent, since the trace could not be written");
-        let entry = Entry::new("trace.gap", role.name()).reason("trace-failed").with("requests", requests);
+        let entry = Entry::new(EventKind::TraceGap, role.name())
+            .reason("trace-failed")
+            .with(field::REQUESTS, requests);
         self.note(
             id,
-            broker_failure(entry, message).with("fix", "make room on the disk of the state folder"),
+            broker_failure(entry, message).with(field::FIX, "make room on the disk of the state folder"),
         );
     }
 
@@ -117,11 +122,14 @@ impl Control {
 
     /// The traces are whole, so they are still signed and sealed.
     fn lose_state(&mut self, why: String) {
-        log(format_args!("every sandbox here is refused until Outgate is started again: {why}"));
+        tracing::warn!("every sandbox here is refused until Outgate is started again: {why}");
         self.state_watch.loss = Some(why.clone());
         for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
             self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));
-            self.note(&id, broker_failure(Entry::new("state.lost", "").reason("trace-failed"), why.clone()));
+            self.note(
+                &id,
+                broker_failure(Entry::new(EventKind::StateLost, "").reason("trace-failed"), why.clone()),
+            );
         }
     }
 }

@@ -6,17 +6,17 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use outgate_brokers::link::SandboxSpec;
+use outgate_link::SandboxSpec;
 use outgate_policy::{Listen, Policy, Profile};
 use outgate_trace::{
-    Entry, Evidence, HeadLog, Problem, Role, SandboxId, SigningKey, Stamp, When, Writer, check_exists,
+    Entry, EventKind, Evidence, HeadLog, Problem, Role, SandboxId, SigningKey, Stamp, When, Writer,
+    check_exists,
 };
 
 use super::closing::Closing;
 use super::history::History;
 use super::reviewing::Review;
-use crate::artifacts::SCAN_EVENT;
-use crate::leases::Lease;
+use crate::database::leases::Lease;
 
 pub(super) struct ManagedSandbox {
     pub(super) id: SandboxId,
@@ -47,8 +47,10 @@ impl ManagedSandbox {
     pub(super) fn open(
         evidence: &Evidence,
         key: &Arc<SigningKey>,
-        (id, labels): (&SandboxId, &BTreeMap<String, String>),
-        (policy, profile): (&Policy, &Arc<Profile>),
+        id: &SandboxId,
+        labels: &BTreeMap<String, String>,
+        policy: &Policy,
+        profile: &Arc<Profile>,
     ) -> io::Result<Self> {
         // The heads are made first.
         if evidence.file(Role::Control, id).exists() {
@@ -68,7 +70,7 @@ impl ManagedSandbox {
             check_unaltered(evidence, id, &heads)?;
         }
         let mut chain = Writer::open(evidence, stamp, &heads.head(Role::Control), |event| {
-            scanned.extend((event.event == SCAN_EVENT).then(|| event.request.clone()));
+            scanned.extend((event.kind() == EventKind::ArtifactScan).then(|| event.request.clone()));
             step.clone_from(&event.step);
             history.replay(event);
         })?;
@@ -127,7 +129,7 @@ impl ManagedSandbox {
         written.try_for_each(|role| check_exists(&evidence.file(role, &self.id)))
     }
 
-    /// The kill switch adds the grants.
+    /// The kill switch fills in whether it is stopped, and its grants.
     pub(super) fn sandbox_spec(&self, role: Role) -> SandboxSpec {
         let mut open_options =
             self.lease.as_ref().map(|lease| lease.open_options.clone()).unwrap_or_default();
@@ -140,7 +142,7 @@ impl ManagedSandbox {
             id: self.id.clone(),
             profile: self.profile.name.clone(),
             step: self.chain.step().map(str::to_owned),
-            is_stopped: self.history.is_stopped,
+            is_stopped: false,
             last_resumed: self.history.last_resumed.clone(),
             signed: self.heads.head(role),
             expires: self.lease.as_ref().and_then(|lease| lease.expires),

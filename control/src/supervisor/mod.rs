@@ -2,12 +2,15 @@
 //! for a flush, the database, a broker or a credential's file; other threads do.
 
 mod background;
+mod broker_link;
+mod broker_process;
 mod brokers;
 mod closing;
 mod database_worker;
 mod ending;
 mod granting;
 mod history;
+mod kill_switch;
 mod late_answers;
 mod liveness_checks;
 mod loss;
@@ -21,6 +24,7 @@ mod sealing;
 mod signing;
 mod start;
 mod status;
+mod stop_state;
 mod stopping;
 mod watchdog;
 
@@ -32,11 +36,12 @@ use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use outgate_brokers::link::{FromBroker, Question};
-use outgate_brokers::{Identity, ThreadPool};
-use outgate_trace::{Entry, Role, SandboxId, SigningKey};
+use outgate_link::{FromBroker, Question};
+use outgate_net::{Identity, ThreadPool};
+use outgate_trace::{Entry, EventKind, Role, SandboxId, SigningKey};
 
 use self::background::{Continuation, DatabaseThread};
+use self::broker_process::{BrokerProcess, Phase};
 use self::closing::{Closings, Sealing};
 use self::ending::Ending;
 pub(crate) use self::granting::GRANT_EVENTS;
@@ -49,15 +54,13 @@ pub(crate) use self::rules::{Current, InForce};
 use self::signing::Signing;
 pub use self::start::{run_alone, run_for_launcher};
 pub(crate) use self::status::Status;
-pub(crate) use self::stopping::STOP_EVENT;
 use self::stopping::Stopper;
 use self::watchdog::Watchdog;
-use crate::broker_process::{BrokerProcess, Phase};
+use crate::client::rpc::{self, Caller, ControlRequest};
 use crate::credentials::{CHECK_INTERVAL, Rotation};
 use crate::launch::ToControl;
-use crate::rpc::{self, Caller, ControlRequest};
 use crate::telemetry::{Shipper, Webhook};
-use crate::{Database, Instance, Launch, Ready, keys, log};
+use crate::{Database, Instance, Launch, Ready, keys};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A quarter of a broker's certificate's life.
@@ -245,10 +248,9 @@ impl Control {
 
     fn handle(&mut self, loop_event: LoopEvent, on_ready: &impl Fn(Ready)) -> Result<()> {
         match loop_event {
-            LoopEvent::Launcher(ToControl::Started(detail)) => self.note_own(Entry {
-                detail: detail.into(),
-                ..Entry::new("sandbox.start", &self.launch.subject)
-            }),
+            LoopEvent::Launcher(ToControl::Started(detail)) => {
+                self.note_own(Entry { detail, ..Entry::new(EventKind::SandboxStart, &self.launch.subject) })
+            }
             LoopEvent::Launcher(ToControl::Close(detail)) => self.begin_ending(detail, None),
             LoopEvent::Broker(role, news) => self.hear(role, news, on_ready)?,
             LoopEvent::Lost(role, status) => self.lose(role, &status)?,
@@ -312,7 +314,7 @@ impl Control {
                 let artifacts = crate::purge_expired(&state).unwrap_or_else(|error| vec![Err(error)]);
                 let failures =
                     artifacts.into_iter().filter_map(Result::err).chain(crate::purge_traces(&state).err());
-                failures.for_each(|error| log(format_args!("{error:#}")));
+                failures.for_each(|error| tracing::warn!("{error:#}"));
             });
         }
     }

@@ -3,21 +3,20 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::{Grant, ToBroker};
-use outgate_trace::{Entry, Role, timestamp};
-use serde_json::{Value, json};
+use outgate_link::{Grant, ToBroker};
+use outgate_trace::{Entry, EventKind, Role, field, timestamp};
+use serde_json::Value;
 
 use super::Control;
+use super::broker_process::Phase;
 use super::managed_sandbox::ManagedSandbox;
 use super::operator::{answer, by_operator};
-use crate::artifacts::keep_terms;
-use crate::broker_process::Phase;
-use crate::database::taken;
+use crate::client::lifecycle::NewLease;
+use crate::client::rpc::Caller;
+use crate::database::leases::{Kept, Lease};
+use crate::database::sandboxes::taken;
 use crate::error::Conflict;
-use crate::leases::{Kept, Lease};
-use crate::lifecycle::NewLease;
-use crate::rpc::Caller;
-use crate::verification::EVIDENCE_VERSION;
+use crate::evidence::verification::EVIDENCE_VERSION;
 use crate::{Actor, BadInput, Database, Kind};
 
 /// What no other sandbox may take, and no reload remove, while the database stores an open or a claim.
@@ -27,12 +26,18 @@ pub(super) struct Reservation {
 }
 
 pub(super) fn opening_entry(target: &str) -> Entry {
-    Entry::new("sandbox.open", target).with("evidence", EVIDENCE_VERSION)
+    Entry::new(EventKind::SandboxOpen, target).with(field::EVIDENCE, EVIDENCE_VERSION)
 }
 
 impl Control {
     /// Takes the sandbox on, and tells the brokers of it. `pins` is the text of its own pins.
-    pub(super) fn settle_in(&mut self, managed: ManagedSandbox, pins: Option<String>, grants: Vec<Grant>) {
+    pub(super) fn settle_in(
+        &mut self,
+        managed: ManagedSandbox,
+        is_stopped: bool,
+        pins: Option<String>,
+        grants: Vec<Grant>,
+    ) {
         let id = managed.id.clone();
         let known_by = managed.lease.as_ref().map(|lease| lease.open_options.clone()).unwrap_or_default();
         if let Some((digest, text)) = known_by.pins.zip(pins) {
@@ -45,7 +50,7 @@ impl Control {
         // An appliance's own trace is no sandbox, and can't be stopped.
         if managed.lease.is_some() || self.launch.kind != Kind::Appliance {
             let sandbox_specs = Role::BROKERS.map(|role| (role, managed.sandbox_spec(role))).into();
-            self.kill_switch().add(&id, &managed.labels, managed.history.is_stopped, grants, sandbox_specs);
+            self.kill_switch().add(&id, &managed.labels, is_stopped, grants, sandbox_specs);
         }
         let has_uploads = managed.heads.head(Role::UploadBroker).seq > 0;
         self.sandboxes.insert(id.clone(), managed);
@@ -77,12 +82,12 @@ impl Control {
         let in_force = self.current.get();
         let rules = in_force.terms.policy.profile(&profile).map_err(BadInput)?.clone();
         let opening = by_operator(opening_entry(id.as_str()), by)
-            .with("labels", json!(labels))
-            .with("addresses", json!(open_options.addresses))
-            .with("expires", expires.map(timestamp))
-            .with("lockfiles", json!(lockfiles))
-            .with("offline", open_options.is_offline)
-            .with("appliance", self.launch.sandbox.as_str());
+            .with(field::LABELS, &labels)
+            .with(field::ADDRESSES, Vec::from_iter(open_options.addresses.iter().map(IpAddr::to_string)))
+            .with(field::EXPIRES, expires.map(timestamp))
+            .with(field::LOCKFILES, lockfiles)
+            .with(field::OFFLINE, open_options.is_offline)
+            .with(field::APPLIANCE, self.launch.sandbox.as_str());
         let reservation = Reservation { profile: profile.clone(), addresses: open_options.addresses.clone() };
         self.reserved.insert(id.clone(), reservation);
         let lease = Lease { nonce, open_options, expires };
@@ -105,13 +110,15 @@ impl Control {
                 let managed = ManagedSandbox::open(
                     &evidence,
                     &key,
-                    (&new.id, &new.labels),
-                    (&in_force.terms.policy, &rules),
+                    &new.id,
+                    &new.labels,
+                    &in_force.terms.policy,
+                    &rules,
                 )
                 .and_then(|mut managed| managed.record(opening).map(|()| managed))
                 .context("could not write the trace")?;
                 if rules.upload.is_some() {
-                    keep_terms(&database.connection, &new.id, &in_force.terms)?;
+                    database.keep_upload_policy(&new.id, &in_force.terms)?;
                 }
                 Ok(managed)
             });
@@ -128,7 +135,7 @@ impl Control {
             control.reserved.remove(&id);
             match stored {
                 Ok((managed, pins)) => {
-                    control.settle_in(managed, pins, Vec::new());
+                    control.settle_in(managed, false, pins, Vec::new());
                     control.follow_reload(&id, &digest);
                     // A stop may have found its row, and not yet the sandbox.
                     control.stops_seen = None;

@@ -4,17 +4,17 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 
 use anyhow::{Context, Result};
-use outgate_brokers::link::ToBroker;
-use outgate_trace::{Document, Entry, Role, SandboxId, redact, shorten};
+use outgate_link::ToBroker;
+use outgate_trace::{Detail, Document, Entry, EventKind, LogError, Role, SandboxId, field, redact, shorten};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::managed_sandbox::ManagedSandbox;
 use super::{Control, LoopEvent};
+use crate::Actor;
+use crate::client::rpc::{self, Caller, ControlCommand, ControlRequest};
 use crate::error::{Conflict, Failure, Incomplete};
-use crate::rpc::{self, Caller, ControlCommand, ControlRequest};
-use crate::verification::Attestation;
-use crate::{Actor, log};
+use crate::evidence::verification::Attestation;
 
 /// A request that has been carried out here, and that some broker has yet to confirm.
 pub(super) struct Pending {
@@ -33,8 +33,15 @@ impl Pending {
     }
 }
 
+/// The fields that say who did something.
+pub(super) fn operator_detail(by: &Actor) -> Detail {
+    Detail::default()
+        .with(field::OPERATOR, by.operator.as_str())
+        .with(field::NOTE, by.note.clone().map(shorten))
+}
+
 pub(super) fn by_operator(entry: Entry, by: &Actor) -> Entry {
-    entry.with("operator", by.operator.as_str()).with("note", by.note.clone().map(shorten))
+    entry.with_detail(operator_detail(by))
 }
 
 pub(super) fn value(done: Result<impl Serialize>) -> Result<Value> {
@@ -45,7 +52,7 @@ pub(super) fn value(done: Result<impl Serialize>) -> Result<Value> {
 pub(super) fn answer(caller: Option<&Caller>, done: Result<Value>) {
     match (caller, done) {
         (Some(caller), done) => caller.answer(done.map_err(Failure::from)),
-        (None, Err(error)) => log(format_args!("{error:#}")),
+        (None, Err(error)) => tracing::warn!("{error:#}"),
         (None, Ok(_)) => {}
     }
 }
@@ -62,7 +69,7 @@ impl Control {
                     return true;
                 }
                 ControlCommand::Revoke(grant) => {
-                    _ = caller.accept();
+                    caller.accept().or_log("a revocation goes ahead");
                     stopper.switch.revoke(&grant.sandbox, &grant.id);
                 }
                 _ => {}
@@ -125,7 +132,7 @@ impl Control {
 
     fn mark(&mut self, id: &SandboxId, step: String) -> Result<()> {
         let before = self.running(id)?.chain.set_step(Some(step.clone()));
-        let recorded = self.record(id, Entry::new("sandbox.mark", &step));
+        let recorded = self.record(id, Entry::new(EventKind::SandboxMark, &step));
         if recorded.is_err() {
             self.running(id)?.chain.set_step(before);
         }

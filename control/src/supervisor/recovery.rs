@@ -1,9 +1,8 @@
 //! Recovers the sandboxes that exist when `control` starts. No broker serves yet, so this may block.
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::Grant;
-use outgate_trace::{Entry, Role, check_exists};
-use serde_json::json;
+use outgate_link::Grant;
+use outgate_trace::{Detail, Entry, EventKind, Role, SandboxId, check_exists, field};
 
 use super::Control;
 use super::brokers::outage;
@@ -11,16 +10,16 @@ use super::late_answers::{reconcile, signed_answers};
 use super::loss::lost_entry;
 use super::managed_sandbox::ManagedSandbox;
 use super::opening::opening_entry;
-use super::stopping::{STOP_EVENT, UNSTOP_EVENT};
-use crate::artifacts::keep_terms;
-use crate::leases::{Kept, Lease};
-use crate::{Approval, BadInput, Database, Detail, Kind, is_bad_input, log};
+use crate::database::leases::{Kept, Lease};
+use crate::stop_files::is_stopped_after;
+use crate::{Approval, BadInput, Database, Kind, State, is_bad_input};
 
 /// A sandbox whose files have been read.
 struct Found {
     managed: ManagedSandbox,
     opening: Entry,
     was_sealed: bool,
+    is_stopped: bool,
     /// The detail of its closing event, if it had begun to close.
     closing: Option<Detail>,
     /// The text of its own pins.
@@ -33,7 +32,16 @@ struct Found {
 impl Found {
     fn new(managed: ManagedSandbox, opening: Entry, closing: Option<Detail>) -> Self {
         let was_sealed = managed.heads.is_sealed();
-        Self { managed, opening, was_sealed, closing, pins: None, grants: Vec::new(), answers: Vec::new() }
+        Self {
+            managed,
+            opening,
+            was_sealed,
+            is_stopped: false,
+            closing,
+            pins: None,
+            grants: Vec::new(),
+            answers: Vec::new(),
+        }
     }
 }
 
@@ -53,10 +61,10 @@ impl Control {
         drop(database);
 
         let mut stopped = Vec::new();
-        for Found { managed, closing, pins, grants, answers, .. } in all {
+        for Found { managed, is_stopped, closing, pins, grants, answers, .. } in all {
             let id = managed.id.clone();
-            stopped.extend(managed.history.is_stopped.then(|| id.clone()));
-            self.settle_in(managed, pins, grants);
+            stopped.extend(is_stopped.then(|| id.clone()));
+            self.settle_in(managed, is_stopped, pins, grants);
             self.note_answers(&answers);
             if let Some(detail) = closing {
                 self.begin_closing(&id, detail);
@@ -64,11 +72,11 @@ impl Control {
         }
         match &stopped[..] {
             [] => {}
-            [id] => log(format_args!("{id} is stopped, and has no network until `outgate resume {id}`")),
-            many => log(format_args!(
+            [id] => tracing::warn!("{id} is stopped, and has no network until `outgate resume {id}`"),
+            many => tracing::warn!(
                 "{} sandboxes are stopped, and have no network until `outgate resume`",
                 many.len()
-            )),
+            ),
         }
         self.shipper.adopt_leftovers(&self.database.blocking());
         Ok(())
@@ -93,21 +101,17 @@ impl Control {
         }
         database.claim(launch, &key)?;
         let evidence = launch.state.evidence();
-        let own = ManagedSandbox::open(
-            &evidence,
-            &self.key,
-            (&launch.sandbox, &launch.labels),
-            (&policy, profile),
-        )?;
+        let own =
+            ManagedSandbox::open(&evidence, &self.key, &launch.sandbox, &launch.labels, &policy, profile)?;
         let mut opening = match own.history.profile {
             None => opening_entry(&launch.subject),
-            Some(_) => Entry::new("sandbox.resume", &launch.subject),
+            Some(_) => Entry::new(EventKind::SandboxResume, &launch.subject),
         };
-        opening
-            .detail
-            .extend(Detail::from_iter(launch.config.detail.clone().into_iter().chain(launch.detail.clone())));
 
-        let mut all = vec![Found::new(own, opening.with("labels", json!(launch.labels)), None)];
+        opening.detail.merge(launch.config.detail.clone());
+        opening.detail.merge(launch.detail.clone());
+        opening.set(field::LABELS, &launch.labels);
+        let mut all = vec![Found::new(own, opening, None)];
         for kept in kept {
             match self.reopen(&kept) {
                 // Its last `control` sealed it, and ended before the database knew.
@@ -117,11 +121,11 @@ impl Control {
                 Ok(managed) => {
                     all.push(Found::new(
                         managed,
-                        Entry::new("sandbox.resume", kept.id.as_str()),
+                        Entry::new(EventKind::SandboxResume, kept.id.as_str()),
                         kept.closing,
                     ));
                 }
-                Err(error) => log(format_args!("{} is not served: {error:#}", kept.id)),
+                Err(error) => tracing::warn!("{} is not served: {error:#}", kept.id),
             }
         }
         Ok(all)
@@ -132,7 +136,7 @@ impl Control {
         let evidence = self.launch.state.evidence();
         check_exists(&evidence.file(Role::Control, id))?;
         let stored = policy.profile(profile).map_err(BadInput)?;
-        let mut managed = ManagedSandbox::open(&evidence, &self.key, (id, labels), (&policy, stored))?;
+        let mut managed = ManagedSandbox::open(&evidence, &self.key, id, labels, &policy, stored)?;
         // A switch is in the trace before it is in the database.
         let recorded = managed.history.profile.as_deref().context("its trace is empty")?;
         managed.profile = policy.profile(recorded).map_err(BadInput)?.clone();
@@ -163,8 +167,13 @@ impl Control {
         let crash = has_crashed.then(|| outage(Role::Control, "it never sealed the trace".to_owned()));
         // The database says whose stop or resume it was.
         let is_stopped = self.launch.state.is_stopped(&id);
-        let missed = (is_stopped != managed.history.is_stopped).then(|| {
-            Entry::new(if is_stopped { STOP_EVENT } else { UNSTOP_EVENT }, id.as_str()).reason("while-away")
+        found.is_stopped = is_stopped;
+        let missed = (is_stopped != ends_stopped(&self.launch.state, &id)?).then(|| {
+            Entry::new(
+                if is_stopped { EventKind::SandboxStop } else { EventKind::SandboxUnstop },
+                id.as_str(),
+            )
+            .reason("while-away")
         });
         for entry in [managed.repair.take(), crash, Some(found.opening.clone()), missed].into_iter().flatten()
         {
@@ -196,9 +205,18 @@ impl Control {
                 Some(database.own_pins(digest)?.with_context(|| format!("the pins of {id} are gone"))?);
         }
         if managed.profile.upload.is_some() {
-            keep_terms(&database.connection, &id, &self.current.get().terms)?;
+            database.keep_upload_policy(&id, &self.current.get().terms)?;
         }
         self.shipper.follow(database, &id, managed.heads.heads());
         Ok(())
     }
+}
+
+/// Whether the last stop in a sandbox's trace has no resume after it.
+fn ends_stopped(state: &State, id: &SandboxId) -> Result<bool> {
+    let mut is_stopped = false;
+    for event in state.evidence().events(id, &[Role::Control])? {
+        is_stopped = is_stopped_after(&event?, is_stopped);
+    }
+    Ok(is_stopped)
 }

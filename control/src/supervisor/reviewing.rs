@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, SystemTime};
 
-use outgate_brokers::ThreadPool;
+use outgate_net::ThreadPool;
 use outgate_trace::SandboxId;
 
 use super::Control;

@@ -5,30 +5,26 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use outgate_brokers::link::{HostNetworkConfig, Rules, ToBroker};
-use outgate_brokers::{Identity, Secrets};
+use outgate_link::{Rules, ToBroker};
+use outgate_net::{HostNetworkConfig, Identity, Secrets};
 use outgate_policy::{Host, PACKAGES_NAME, Policy, Profile, UPLOAD_NAME};
-use outgate_trace::{Entry, Role, SandboxId, shorten};
+use outgate_trace::{Entry, EventKind, Role, SandboxId, field, shorten};
 use outgate_workers::UploadPolicy;
 use parking_lot::RwLock;
 
 use super::Control;
+use super::broker_process::{BrokerProcess, for_role};
 use super::operator::{by_operator, value};
-use crate::artifacts::keep_terms;
-use crate::broker_process::{BrokerProcess, for_role};
+use crate::client::rpc::Caller;
 use crate::credentials::{Rotation, credentials_of_all};
 use crate::error::Incomplete;
-use crate::rpc::Caller;
-use crate::{Actor, BadInput, ConfigSnapshot, Database, log};
-
-const SWITCH_EVENT: &str = "sandbox.switch";
-const RELOAD_EVENT: &str = "policy.reload";
+use crate::{Actor, BadInput, ConfigSnapshot, Database};
 
 /// What `control`'s other threads work under.
 #[derive(Clone)]
 pub(crate) struct InForce {
     pub(crate) terms: UploadPolicy,
-    pub(crate) outside: HostNetworkConfig,
+    pub(crate) host_network: HostNetworkConfig,
     pub(crate) secrets: Secrets,
 }
 
@@ -40,7 +36,10 @@ impl InForce {
         let terms = UploadPolicy::parse(config.policy.clone(), config.folder().to_owned())?;
         let credentials = credentials_of_all(Role::Control, &terms.policy, &config.profiles);
         let rotation = Rotation::new(config.secrets.clone(), &credentials, config.folder())?;
-        Ok((Self { terms, outside: config.outside.clone(), secrets: config.secrets.clone() }, rotation))
+        Ok((
+            Self { terms, host_network: config.host_network.clone(), secrets: config.secrets.clone() },
+            rotation,
+        ))
     }
 }
 
@@ -86,7 +85,7 @@ impl Control {
             sockets: for_role(&config.sockets, role).clone(),
             advertise: config.advertise.clone(),
             fetch_listeners: config.fetch_listeners.clone(),
-            outside: if is_offline { HostNetworkConfig::default() } else { config.outside.clone() },
+            host_network: if is_offline { HostNetworkConfig::default() } else { config.host_network.clone() },
             secrets: self.secrets_of(role),
             identity: self.identity(role)?,
             package_configs: (role == Role::PkgBroker).then(|| config.package_configs.clone()),
@@ -166,7 +165,7 @@ impl Control {
             id,
             &policy,
             profile,
-            by_operator(Entry::new(SWITCH_EVENT, name), by).with("from", from),
+            by_operator(Entry::new(EventKind::SandboxSwitch, name), by).with(field::FROM, from),
         )?;
         self.tell_all(ToBroker::Switch(id.clone(), name.to_owned()));
         self.store_rules(vec![id.clone()]);
@@ -204,7 +203,7 @@ impl Control {
         let profile = self.sandboxes.get(id).and_then(|managed| policy.profiles.get(&managed.profile.name));
         if let Some(profile) = profile.filter(|_| policy.digest != digest) {
             self.set_rules(id, &policy, profile);
-            self.note(id, Entry::new(RELOAD_EVENT, &policy.digest).with("from", digest));
+            self.note(id, Entry::new(EventKind::PolicyReload, &policy.digest).with(field::FROM, digest));
             self.store_rules(vec![id.clone()]);
         }
     }
@@ -243,12 +242,12 @@ impl Control {
         let store = move |database: &Database| {
             database.together(|| {
                 followed.iter().for_each(|id| shipper.follow(database, id, &BTreeMap::new()));
-                uploaders.iter().try_for_each(|id| keep_terms(&database.connection, id, &in_force.terms))
+                uploaders.iter().try_for_each(|id| database.keep_upload_policy(id, &in_force.terms))
             })
         };
         self.store(store, move |control, stored| {
             if let Err(error) = stored {
-                log(format_args!("{}: {error}", Incomplete::unstored("the policy is in force")));
+                tracing::warn!("{}: {error}", Incomplete::unstored("the policy is in force"));
             }
             for managed in ids.iter().filter_map(|id| control.sandboxes.get(id)) {
                 for (role, head) in managed.heads.heads() {
@@ -301,13 +300,14 @@ impl Control {
             )));
         }
         let entry = match &switch_to {
-            Some(name) => Entry::new(SWITCH_EVENT, name).with("from", self.launch.profile.as_str()),
-            None => {
-                Entry::new(RELOAD_EVENT, &policy.digest).with("from", self.current.policy().digest.as_str())
+            Some(name) => {
+                Entry::new(EventKind::SandboxSwitch, name).with(field::FROM, self.launch.profile.as_str())
             }
+            None => Entry::new(EventKind::PolicyReload, &policy.digest)
+                .with(field::FROM, self.current.policy().digest.as_str()),
         };
         let mut entry = by_operator(entry, by);
-        entry.detail.extend(config.detail.clone());
+        entry.detail.merge(config.detail.clone());
         for (id, profile) in &moves {
             if switch_to.is_some() {
                 self.record_switch(id, &policy, profile, entry.clone())?;
@@ -345,7 +345,7 @@ impl Control {
 
     pub(super) fn keep_policy(&mut self, why: String, by: &Actor) {
         self.counts.failed_reloads += 1;
-        let entry = Entry::new(RELOAD_EVENT, &self.current.policy().digest).reason("policy-kept");
-        self.note_own(by_operator(entry, by).with("message", shorten(why)));
+        let entry = Entry::new(EventKind::PolicyReload, &self.current.policy().digest).reason("policy-kept");
+        self.note_own(by_operator(entry, by).with(field::MESSAGE, shorten(why)));
     }
 }

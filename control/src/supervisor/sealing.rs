@@ -4,14 +4,15 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
-use outgate_brokers::StagedFile;
-use outgate_trace::{DecisionChain, Document, Entry, Evidence, Outcome, Problem, Role, is_loss, timestamp};
+use outgate_trace::{
+    DecisionChain, Document, Entry, EventKind, Evidence, Outcome, Problem, Role, StagedFile, field, is_loss,
+    timestamp,
+};
 use serde::de::IgnoredAny;
 
 use super::loss::lost_entry;
 use super::managed_sandbox::ManagedSandbox;
-use crate::log;
-use crate::receipt::Receipt;
+use crate::evidence::receipt::Receipt;
 
 impl ManagedSandbox {
     /// Whether it can never be sealed. After any other failure, a later try may work.
@@ -45,12 +46,14 @@ impl ManagedSandbox {
 
     /// Signs what there is, with no seal.
     pub(super) fn abort(&mut self, last: Entry, error: &anyhow::Error) {
-        let entry = Entry { event: "sandbox.abort", outcome: Outcome::Error, ..last };
-        let entry =
-            entry.reason("broker-failed").with("fault", "broker").with("message", format!("{error:#}"));
+        let entry = Entry { kind: EventKind::SandboxAbort, outcome: Outcome::Error, ..last };
+        let entry = entry
+            .reason("broker-failed")
+            .with(field::FAULT, "broker")
+            .with(field::MESSAGE, format!("{error:#}"));
         let signed = self.record(entry).and_then(|()| self.flush_chain()).and_then(|()| self.heads.sign());
         if let Err(error) = signed.and_then(|()| self.heads.unflushed().flush()) {
-            log(format_args!("could not record sandbox.abort: {error}"));
+            tracing::warn!("could not record sandbox.abort: {error}");
         }
     }
 
@@ -74,7 +77,7 @@ impl ManagedSandbox {
         }
         self.flush_chain()?;
         let signed = self.heads.to_be_sealed(evidence)?;
-        let mut receipt = Receipt::new(&self.id, Some(&self.profile), self.history.is_stopped);
+        let mut receipt = Receipt::new(&self.id, Some(&self.profile));
         receipt.read(|role, each| signed.read_chain(role, each).map_err(io::Error::from))?;
         receipt.heads.clone_from(self.heads.heads());
         let mut decisions = DecisionChain::new(evidence, &self.id, &self.heads.key().public());

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
-use outgate_brokers::ThreadPool;
+use outgate_net::ThreadPool;
 use outgate_trace::{Evidence, Flusher, Head, Role, SandboxId, is_loss};
 
 use super::Control;

@@ -3,15 +3,15 @@
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use outgate_brokers::link::HEARTBEAT_INTERVAL;
 use outgate_fence::Channel;
-use outgate_trace::Role;
+use outgate_link::HEARTBEAT_INTERVAL;
+use outgate_trace::{Detail, Role, field};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Control, LoopEvent};
 use crate::launch::{FromControl, ToControl};
-use crate::{ConfigReloader, Detail, Instance, Launch, Ready};
+use crate::{Instance, Launch, Ready};
 
 /// `control` as `run` and `up` start it. It starts the brokers itself.
 pub fn run_for_launcher(channel: Channel) -> Result<()> {
@@ -23,7 +23,7 @@ pub fn run_for_launcher(channel: Channel) -> Result<()> {
     let (reader, orders) = (channel.try_clone()?, loop_events.clone());
     std::thread::Builder::new().spawn(move || {
         while reader.receive().is_ok_and(|(order, _)| orders.send(LoopEvent::Launcher(order)).is_ok()) {}
-        let detail = Detail::from_iter([("launcher".to_owned(), "died".into())]);
+        let detail = Detail::default().with(field::LAUNCHER, "died");
         _ = orders.send(LoopEvent::Launcher(ToControl::Close(detail)));
     })?;
     let channel = Arc::new(Mutex::new(channel));
@@ -57,12 +57,12 @@ fn send_heartbeats(channel: &Mutex<Channel>) {
 /// `control` for brokers that are started one by one. `until` returns when it is time to stop, with
 /// the detail of the closing event.
 pub fn run_alone(
-    reloader: &ConfigReloader,
+    launch: Launch,
     on_ready: impl Fn(Ready),
     until: impl FnOnce() -> Detail + Send + 'static,
 ) -> Result<()> {
     let (loop_events, inbox) = mpsc::channel();
-    let (stop, launch) = (loop_events.clone(), reloader.held.lock().launch.clone());
+    let stop = loop_events.clone();
     std::thread::Builder::new()
         .spawn(move || _ = stop.send(LoopEvent::Launcher(ToControl::Close(until()))))?;
     Control::open(launch, None, Vec::new(), loop_events)?.run(&inbox, on_ready)

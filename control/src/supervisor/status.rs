@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use outgate_brokers::link::{Answer, Report};
+use outgate_link::{GrantStatus, Report};
 use outgate_policy::HoldKind;
 use outgate_trace::Role;
 use serde::{Deserialize, Serialize};
 
 use super::Control;
+use super::broker_process::Phase;
 use crate::Kind;
-use crate::broker_process::Phase;
 use crate::telemetry::Deliveries;
 
 /// Well above the reason codes that there are, and a bound on what a broker that was taken over could add.
@@ -94,9 +94,9 @@ impl Control {
                 .kill_switch()
                 .grants(&managed.id)
                 .into_iter()
-                .filter(|grant| matches!(grant.answer, Answer::Approved(_)));
+                .filter(|grant| matches!(grant.answer, GrantStatus::Approved(_)));
             status.open += 1;
-            status.stopped += u64::from(managed.history.is_stopped);
+            status.stopped += u64::from(self.kill_switch().is_stopped(&managed.id));
             status.broken_glass += u64::from(grants.any(|grant| grant.hold.kind == HoldKind::BreakGlass));
         }
         Status { collector: self.shipper.deliveries(), webhook: self.webhook.deliveries(), ..status }

@@ -4,19 +4,17 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Error, anyhow};
-use outgate_brokers::ThreadPool;
-use outgate_trace::{Entry, SandboxId};
+use outgate_net::ThreadPool;
+use outgate_trace::{Entry, EventKind, LogError, SandboxId};
 
 use super::background::on_loop;
+use super::kill_switch::KillSwitch;
 use super::operator::{by_operator, value};
 use super::{Control, LoopEvent};
+use crate::client::rpc::Caller;
 use crate::error::Incomplete;
-use crate::kill_switch::KillSwitch;
-use crate::rpc::Caller;
-use crate::{Actor, Selection, State, log};
+use crate::{Actor, Selection, State};
 
-pub(crate) const STOP_EVENT: &str = "sandbox.stop";
-pub(super) const UNSTOP_EVENT: &str = "sandbox.unstop";
 /// Two changes of a folder within this may leave it with the same time.
 const CLOCK_GRAIN: Duration = Duration::from_secs(2);
 
@@ -37,11 +35,11 @@ impl Stopper {
 
     pub(super) fn stop_selected(&self, which: &Selection, by: &Actor, caller: Caller) {
         // It holds even if the caller has gone.
-        _ = caller.accept();
+        caller.accept().or_log("a stop goes ahead");
         match self.switch.select(which) {
             // A stop that is for other instances must not depend on this one's brokers.
             none if none.is_empty() => caller.answer(Ok(serde_json::json!([]))),
-            ids => self.stop(ids, by_operator(Entry::new(STOP_EVENT, ""), by), Some(caller)),
+            ids => self.stop(ids, by_operator(Entry::new(EventKind::SandboxStop, ""), by), Some(caller)),
         }
     }
 
@@ -73,8 +71,7 @@ impl Control {
 
     /// Puts the sandbox's latest stop in its trace, unless that says already that it is stopped.
     pub(super) fn record_stop(&mut self, id: &SandboxId) {
-        let Some(entry) = self.kill_switch().take_unrecorded_stop(id) else { return };
-        if self.sandboxes.get(id).is_some_and(|managed| !managed.history.is_stopped) {
+        if let Some(entry) = self.kill_switch().take_stop_to_record(id) {
             self.note(id, Entry { target: id.to_string(), ..entry });
         }
     }
@@ -83,9 +80,10 @@ impl Control {
         let ids = self.kill_switch().select(&Selection::One(id.clone()));
         if !ids.is_empty() {
             let by = Actor { operator: "policy".to_owned(), note: None };
-            let entry = by_operator(Entry::new(STOP_EVENT, ""), &by).reason("tripwire").rule(&rule);
+            let entry =
+                by_operator(Entry::new(EventKind::SandboxStop, ""), &by).reason("tripwire").rule(&rule);
             self.stopper.stop(ids, entry, None);
-            log(format_args!("{id} was stopped by {rule}"));
+            tracing::warn!("{id} was stopped by {rule}");
         }
     }
 
@@ -106,7 +104,7 @@ impl Control {
             missed.retain(|id| control.kill_switch().is_served(id));
             if !missed.is_empty() {
                 let by = Actor { operator: "unknown".to_owned(), note: None };
-                control.stopper.stop(missed, by_operator(Entry::new(STOP_EVENT, ""), &by), None);
+                control.stopper.stop(missed, by_operator(Entry::new(EventKind::SandboxStop, ""), &by), None);
             }
         });
     }
@@ -125,7 +123,7 @@ impl Control {
             ids.retain(|id| !switch.was_stopped_after(id, moment));
             if let Err(error) = state.set_stopped(&ids, false) {
                 ids.retain(|id| !switch.is_served(id));
-                _ = state.set_stopped(&ids, true);
+                state.set_stopped(&ids, true).or_warn("a restart would lift a stop");
                 return Err(still_stopped(&ids, &error));
             }
             Ok(ids)
@@ -145,8 +143,8 @@ impl Control {
             if self.kill_switch().was_stopped_after(&id, moment) {
                 continue;
             }
-            let was_stopped = self.sandboxes.get(&id).is_some_and(|managed| managed.history.is_stopped);
-            let entry = by_operator(Entry::new(UNSTOP_EVENT, id.as_str()), by);
+            let was_stopped = self.kill_switch().is_stop_recorded(&id);
+            let entry = by_operator(Entry::new(EventKind::SandboxUnstop, id.as_str()), by);
             match if was_stopped { self.record(&id, entry) } else { Ok(()) } {
                 Ok(()) => lifted.push(id),
                 Err(error) => {
@@ -159,7 +157,7 @@ impl Control {
         let Some(error) = failure else { return self.confirm(value(Ok(lifted)), caller) };
         let state = self.launch.state.clone();
         let restore_files = move || {
-            _ = state.set_stopped(&kept, true);
+            state.set_stopped(&kept, true).or_warn("a restart would lift a stop");
             still_stopped(&kept, &error)
         };
         self.in_background(&self.stopper.files, restore_files, |control, error| {

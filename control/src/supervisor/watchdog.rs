@@ -1,11 +1,10 @@
 //! Ends a `control` whose loop has hung. Its brokers then refuse everything, and it is started again.
 
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-
-use crate::log;
 
 /// How long the loop may stand still. It waits for no flush, so only a write that hangs should come near this.
 const MAX_STALLED_SECONDS: u32 = 30;
@@ -32,7 +31,7 @@ impl Watchdog {
 fn watch(stalled_seconds: &Weak<AtomicU32>) {
     while let Some(stalled) = stalled_seconds.upgrade().map(|seconds| seconds.fetch_add(1, Relaxed)) {
         if stalled >= MAX_STALLED_SECONDS {
-            log(format_args!("control has made no progress in {MAX_STALLED_SECONDS} seconds, and ends"));
+            tracing::warn!("control has made no progress in {MAX_STALLED_SECONDS} seconds, and ends");
             std::process::exit(3);
         }
         std::thread::sleep(Duration::from_secs(1));

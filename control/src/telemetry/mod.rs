@@ -8,7 +8,8 @@ mod webhook;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::metrics::{METRICS_TYPE, metrics};
+pub use self::metrics::METRICS_TYPE;
+pub(crate) use self::metrics::metrics;
 pub(crate) use self::shipper::Shipper;
 pub(crate) use self::webhook::Webhook;
 

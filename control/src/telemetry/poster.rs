@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use hyper::header::{CONTENT_LENGTH, HOST, USER_AGENT};
 use hyper::http::request::Builder;
 use hyper::{Method, StatusCode};
-use outgate_brokers::{Dialler, HttpVersion, Recorded, Vault, http};
+use outgate_net::{Dialler, HttpVersion, Recorded, Vault};
 use outgate_policy::{Guard, Target};
 use tokio::runtime::Runtime;
 
@@ -31,7 +31,8 @@ impl HttpPoster {
             Some(kept) => self.0.insert(kept),
             None => {
                 let vault = Arc::new(Vault::new(in_force.secrets.clone()));
-                let dialler = Dialler::new(in_force.terms.policy.clone(), in_force.outside.clone(), vault);
+                let dialler =
+                    Dialler::new(in_force.terms.policy.clone(), in_force.host_network.clone(), vault);
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
                 self.0.insert((in_force.clone(), dialler, runtime))
             }
@@ -42,12 +43,12 @@ impl HttpPoster {
             .header(HOST, to.destination.authority(to.scheme))
             .header(USER_AGENT, concat!("outgate/", env!("CARGO_PKG_VERSION")))
             .header(CONTENT_LENGTH, body.len())
-            .body(http::full(body))?;
+            .body(outgate_net::full(body))?;
         let exchange = async {
             let (recorded, guard) =
                 (Recorded::not_for_a_sandbox(), Guard::for_operator(dialler.own_addresses()));
             let mut connection =
-                dialler.open_http(&recorded, guard, (to.scheme, &to.destination), HttpVersion::Http1).await?;
+                dialler.open_http(recorded, guard, (to.scheme, &to.destination), HttpVersion::Http1).await?;
             connection.send(request).await.map(|response| response.status())
         };
         let answered = runtime.block_on(async { tokio::time::timeout(TIMEOUT, exchange).await });

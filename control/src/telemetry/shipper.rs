@@ -9,15 +9,14 @@ use anyhow::{Context, Result, bail};
 use hyper::header::CONTENT_TYPE;
 use hyper::{Request, StatusCode};
 use outgate_policy::Target;
-use outgate_trace::{Head, Role, SandboxId};
+use outgate_trace::{Head, LogError, Role, SandboxId};
 use parking_lot::{Condvar, Mutex};
-use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use super::poster::HttpPoster;
 use super::{Deliveries, otlp};
 use crate::supervisor::Current;
-use crate::{Database, Standing, State, log};
+use crate::{Database, Standing, State};
 
 const BATCH_BYTES: u64 = 1 << 20;
 /// Of one chain in one batch, so that a busy sandbox doesn't hold the others' events back.
@@ -103,18 +102,16 @@ impl Shipper {
         if self.shared.backlog.lock().shipments.contains_key(id) {
             return;
         }
-        let upsert = "INSERT INTO shipments VALUES (?1, ?2, '{}', 0)
-                      ON CONFLICT DO UPDATE SET collector = ?2, settled = 0 RETURNING cursors";
         // If this fails it is sent from its start, which at worst repeats some.
         let cursors =
-            database.connection.query_row(upsert, [id.as_str(), &collector], |row| row.get::<_, String>(0));
-        let sent = cursors.ok().and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+            database.begin_shipment(id, &collector).or_log("could not read how far a trace was sent");
+        let sent = cursors.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
         self.shared.backlog.lock().shipments.insert(id.clone(), Shipment { sent, ..Shipment::default() });
         heads.iter().for_each(|(role, head)| self.due(id, *role, head.seq));
         self.shared.started.call_once(|| {
             let shared = self.shared.clone();
             if let Err(error) = std::thread::Builder::new().spawn(move || shared.ship()) {
-                log(format_args!("no event will be sent to trace.otlp: {error}"));
+                tracing::warn!("no event will be sent to trace.otlp: {error}");
             }
         });
     }
@@ -125,13 +122,11 @@ impl Shipper {
         else {
             return;
         };
-        let unsettled = || -> Result<Vec<String>> {
-            let mut query = database
-                .connection
-                .prepare("SELECT sandbox FROM shipments WHERE settled = 0 AND collector = ?")?;
-            Ok(query.query_map([&collector], |row| row.get(0))?.collect::<Result<_, _>>()?)
-        };
-        for id in unsettled().into_iter().flatten().filter_map(|id| id.parse().ok()) {
+        for id in database
+            .unsettled_shipments(&collector)
+            .or_log("could not find the traces that are still to be sent")
+            .unwrap_or_default()
+        {
             let is_left = !self.shared.backlog.lock().shipments.contains_key(&id)
                 && database.find(&id).ok().flatten().is_some_and(|record| record.status != Standing::Open);
             if is_left {
@@ -169,9 +164,9 @@ impl Shipper {
         let is_busy = |backlog: &mut Backlog| backlog.is_sending || !backlog.queue.is_empty();
         self.shared.changed.wait_while_until(&mut self.shared.backlog.lock(), is_busy, deadline);
         if let waiting @ 1.. = self.deliveries().waiting {
-            log(format_args!(
+            tracing::warn!(
                 "{waiting} events have not reached trace.otlp; the next `run` or `up` with that collector sends them"
-            ));
+            );
         }
     }
 }
@@ -205,17 +200,20 @@ impl Shared {
                 limit = (limit / 2).max(1);
             }
             if let (true, Ok(status)) = (is_spurned, &sent) {
-                log(format_args!(
+                tracing::warn!(
                     "trace.otlp answered {status}, so {count} events are dropped; the trace still has them"
-                ));
+                );
             }
             let done = sent.and_then(|status| match status.is_success() || is_spurned {
                 true => Ok(()),
                 false => bail!("it answered {status}"),
             });
             if done.is_ok() {
-                database = database.or_else(|| Database::open(&self.state).ok());
-                _ = database.as_ref().map(|database| note(database, &advanced));
+                database =
+                    database.or_else(|| Database::open(&self.state).or_log("could not open control.db"));
+                if let Some(database) = &database {
+                    store_cursors(database, &advanced).or_log("could not store how far the traces were sent");
+                }
             }
 
             let mut backlog = self.backlog.lock();
@@ -238,7 +236,7 @@ impl Shared {
             pause = match done {
                 Ok(()) => Duration::ZERO,
                 Err(error) if pause.is_zero() => {
-                    log(format_args!("trace.otlp is falling behind, and will catch up: {error:#}"));
+                    tracing::warn!("trace.otlp is falling behind, and will catch up: {error:#}");
                     FIRST_PAUSE
                 }
                 Err(_) => (pause * 2).min(LONGEST_PAUSE),
@@ -262,7 +260,7 @@ impl Shared {
                 if let Err(error) =
                     self.read((&id, *role), cursor, (*due, room.min(SHARE_BYTES)), &mut records)
                 {
-                    log(format_args!("some events of {id} can't be read, and are not sent: {error:#}"));
+                    tracing::warn!("some events of {id} can't be read, and are not sent: {error:#}");
                     self.backlog.lock().deliveries.dropped += due.saturating_sub(cursor.seq);
                     cursor.seq = *due;
                 }
@@ -309,14 +307,12 @@ impl Shared {
     }
 }
 
-fn note(database: &Database, advanced: &[(SandboxId, Shipment)]) -> Result<()> {
-    let change = database.connection.unchecked_transaction()?;
-    for (id, shipment) in advanced {
-        let is_settled = shipment.is_whole && shipment.waiting() == 0;
-        let values = params![serde_json::to_string(&shipment.sent)?, is_settled, id.as_str()];
-        change
-            .prepare_cached("UPDATE shipments SET cursors = ?, settled = ? WHERE sandbox = ?")?
-            .execute(values)?;
-    }
-    Ok(change.commit()?)
+fn store_cursors(database: &Database, advanced: &[(SandboxId, Shipment)]) -> Result<()> {
+    database.together(|| {
+        for (id, shipment) in advanced {
+            let is_settled = shipment.is_whole && shipment.waiting() == 0;
+            database.advance_shipment(id, &serde_json::to_string(&shipment.sent)?, is_settled)?;
+        }
+        Ok(())
+    })
 }

@@ -9,13 +9,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper::Request;
 use hyper::header::CONTENT_TYPE;
-use outgate_brokers::ThreadPool;
+use outgate_net::ThreadPool;
 use outgate_trace::{random_hex, to_json};
 use parking_lot::Mutex;
 
 use super::Deliveries;
 use super::poster::HttpPoster;
-use crate::log;
 use crate::supervisor::Current;
 
 /// Past this a message is dropped. `approvals list` has every question either way.
@@ -60,7 +59,7 @@ impl Webhook {
             *(if posted.is_ok() { &mut deliveries.delivered } else { &mut deliveries.dropped }) += 1;
             posted
                 .err()
-                .inspect(|error| log(format_args!("a message for approvals.webhook was dropped: {error:#}")));
+                .inspect(|error| tracing::warn!("a message for approvals.webhook was dropped: {error:#}"));
         });
     }
 

@@ -6,12 +6,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use outgate_brokers::StagedFile;
 use outgate_policy::{Ecosystem, decode_text};
-use outgate_trace::sha256_hex;
+use outgate_trace::{StagedFile, sha256_hex};
 use serde::Deserialize;
 
 use super::{Advisories, Affected, Span};
+use crate::ecosystem::properties;
 use crate::pins::name_key;
 
 /// Part of the cache's fingerprint, so that a cache of another shape is simply made again.
@@ -136,11 +136,13 @@ impl Advisories {
 
 fn affected(ids: &[String], entry: Entry) -> Option<(String, Affected)> {
     let package = entry.package?;
-    // Debian's records name source packages and releases, which a .deb's path doesn't give.
-    let ecosystem = match package.ecosystem.trim().to_ascii_lowercase().as_str() {
-        rust if rust.starts_with("crates") => Ecosystem::Cargo,
-        other => Ecosystem::named(other).filter(|ecosystem| *ecosystem != Ecosystem::Apt)?,
+    let stated = package.ecosystem.trim().to_ascii_lowercase();
+    let is_stated = |known: &Ecosystem| {
+        properties(*known)
+            .osv_prefix
+            .is_some_and(|prefix| stated.starts_with(prefix) || stated == known.name())
     };
+    let ecosystem = Ecosystem::with_registries().find(is_stated)?;
     let ranges = entry.ranges.into_iter().flatten().filter(|range| range.kind != "GIT");
     let spans: Vec<_> = ranges.flat_map(|range| spans(ecosystem, range.events)).collect();
     let mut versions = entry.versions.unwrap_or_default();

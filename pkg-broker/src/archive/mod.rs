@@ -1,6 +1,5 @@
 //! Reads inside package files, within bounds. Nothing is ever unpacked to the disk.
 
-mod go;
 mod scripts;
 #[cfg(test)]
 mod tests;
@@ -12,8 +11,7 @@ use std::io::{self, BufRead, Read, Seek};
 use outgate_policy::Size;
 
 pub(crate) use self::zip::walk_zip;
-pub(crate) use go::{go_mod_hash, go_module_hash};
-pub(crate) use scripts::install_scripts;
+pub(crate) use scripts::{Scripts, install_scripts};
 
 const MAX_EXPANDED: Size = Size::mib(4096);
 const MAX_ENTRIES: usize = 500_000;
@@ -51,7 +49,7 @@ impl<R: Read> Read for Rationed<'_, R> {
 }
 
 /// Calls `visit` with each entry's path, as its segments, and its contents.
-fn walk_tar(
+pub(crate) fn walk_tar(
     reader: impl Read,
     mut visit: impl FnMut(&[&str], &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<()> {
@@ -88,7 +86,7 @@ fn segments(path: &str) -> Vec<&str> {
     named.map(|(_, segment)| segment).collect()
 }
 
-fn manifest(reader: impl Read) -> io::Result<String> {
+pub(crate) fn manifest(reader: impl Read) -> io::Result<String> {
     let mut bytes = Vec::new();
     if reader.take(MAX_MANIFEST.0 + 1).read_to_end(&mut bytes)? as u64 > MAX_MANIFEST.0 {
         return Err(over("a manifest", MAX_MANIFEST));
@@ -121,6 +119,6 @@ pub(crate) fn text_of(
     Ok(found)
 }
 
-fn over(what: &str, limit: impl std::fmt::Display) -> io::Error {
+pub(crate) fn over(what: &str, limit: impl std::fmt::Display) -> io::Error {
     io::Error::other(format!("{what} is over {limit}"))
 }

@@ -3,6 +3,7 @@ use std::io::{Cursor, Write};
 use outgate_policy::Ecosystem;
 
 use super::*;
+use crate::ecosystem::go::go_module_hash;
 use crate::naming::FileId;
 
 fn tar_gz(files: &[(&str, &str)]) -> Vec<u8> {

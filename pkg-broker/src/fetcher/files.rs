@@ -2,14 +2,14 @@
 
 use jiff::Timestamp;
 use outgate_brokers::storage_failed;
-use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+use outgate_policy::{Reason, Refusal, Registry};
 use tokio::task::block_in_place;
-use url::Url;
 
 use super::{CachingFetcher, mismatch, not_found};
+use crate::ecosystem::adapter;
 use crate::hash::Expected;
-use crate::naming::{FileId, encode};
-use crate::protocol::{self, ListedFile, apt, cargo, go, npm};
+use crate::naming::FileId;
+use crate::protocol::ListedFile;
 use crate::store::{Incoming, Key, Seen, Verified};
 use crate::upstream::{self, Sink, Source};
 
@@ -102,14 +102,17 @@ impl CachingFetcher {
             let incoming = self.store.receive(key, &wanted.expected).map_err(storage_failed)?;
             Ok(Download { incoming, fetcher: self, id })
         };
-        let mut next = Some(self.usual_url(source, wanted).await?);
+        let adapter = adapter(id.ecosystem);
+        let mut next = Some(adapter.download_url(self, source, wanted).await?);
         while let Some(url) = next {
             if let Some(fetched) = self.upstream.fetch(source, &url, None, start).await? {
                 return self.commit(fetched.body.incoming, wanted, key, fetched.modified);
             }
             tried.push(url);
-            next =
-                self.other_url(source, wanted).await?.filter(|url| tried.len() == 1 && !tried.contains(url));
+            next = adapter
+                .fallback_url(self, source, id)
+                .await?
+                .filter(|url| tried.len() == 1 && !tried.contains(url));
         }
         Err(match (&wanted.expected, tried.first()) {
             (Expected::AllOf(_) | Expected::AnyOf(_), Some(url)) => {
@@ -136,58 +139,8 @@ impl CachingFetcher {
         })
     }
 
-    async fn usual_url(
-        &self,
-        source: Source<'_>,
-        Wanted { id, expected, listed, .. }: &Wanted,
-    ) -> Result<Url, Refusal> {
-        let registry = source.registry;
-        match id.ecosystem {
-            Ecosystem::Cargo => {
-                cargo::download_url(registry, &self.cargo_template(source).await?, id, expected.hashes())
-            }
-            Ecosystem::Pypi => listed
-                .as_ref()
-                .and_then(|listed| listed.url.clone())
-                .ok_or_else(|| super::unlisted(&id.url())),
-            // Nearly every npm registry has it at the usual path, which saves reading a large listing.
-            Ecosystem::Npm => protocol::below(&registry.url, &npm::tarball_path(&id.name, &id.version)),
-            Ecosystem::Go => protocol::below(&registry.url, &go::file_path(id)),
-            Ecosystem::Apt => in_archive(registry, &id.file),
-            Ecosystem::File => Ok(registry.url.clone()),
-        }
-    }
-
-    async fn other_url(
-        &self,
-        source: Source<'_>,
-        Wanted { id, .. }: &Wanted,
-    ) -> Result<Option<Url>, Refusal> {
-        match id.ecosystem {
-            Ecosystem::Npm => Ok(self.current_release(source, id).await?.pop().and_then(|file| file.url)),
-            // A mirror may leave out the by-hash copies of its indexes.
-            Ecosystem::Apt if !apt::is_binary(&id.file) => in_archive(source.registry, &id.name).map(Some),
-            _ => Ok(None),
-        }
-    }
-
-    async fn cargo_template(&self, source: Source<'_>) -> Result<String, Refusal> {
-        let url = protocol::below(&source.registry.url, "config.json")?;
-        let get = async {
-            let config = self.upstream.document(source, &url, "application/json").await?;
-            cargo::download_template(&config.ok_or_else(|| upstream::failed(&url, "is not there"))?)
-        };
-        self.cargo_templates.once(&source.registry.name, get).await
-    }
-
     fn too_large(&self, id: &FileId, limit: outgate_policy::Size, key: &str) -> Refusal {
         let (message, key) = (format!("{} is over {limit}", id.url()), self.profile.key(key));
         Refusal::new(Reason::PackageTooLarge, message, format!("raise {key}")).by(key)
     }
-}
-
-/// Encoded as apt does it, since some object stores read a `+` as a space.
-pub(crate) fn in_archive(registry: &Registry, path: &str) -> Result<Url, Refusal> {
-    let segments: Vec<_> = path.split('/').map(|segment| encode(segment).to_string()).collect();
-    protocol::below(&registry.url, &segments.join("/"))
 }

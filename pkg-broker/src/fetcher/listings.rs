@@ -5,15 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use outgate_brokers::storage_failed;
 use outgate_fence::{Capacity, MemoryLimit};
-use outgate_policy::{Ecosystem, Refusal, Registry};
+use outgate_policy::{Refusal, Registry};
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
 use super::CachingFetcher;
 use crate::Hash;
+use crate::ecosystem::{adapter, properties};
 use crate::naming::FileId;
 use crate::pins::Pin;
-use crate::protocol::{self, Catalogue, ListedFile, go, npm, pypi};
+use crate::protocol::{Catalogue, ListedFile};
 use crate::store::{Key, Shelf};
 use crate::upstream::{self, Document, Source};
 
@@ -42,7 +43,8 @@ impl Release {
         let is_known = |hash: &Hash| {
             self.asked_for.contains(hash) || self.files.iter().any(|file| file.hash.as_ref() == Some(hash))
         };
-        !self.files.is_empty() && (pin.hashes.iter().all(is_known) || pin.ecosystem == Ecosystem::Go)
+        !self.files.is_empty()
+            && (pin.hashes.iter().all(is_known) || properties(pin.ecosystem).listings.has_only_versions())
     }
 }
 
@@ -103,7 +105,9 @@ impl CachingFetcher {
         key: &Key,
     ) -> Result<Option<Catalogue>, Refusal> {
         let fetched = self.read_listing(source, name).await?;
-        if let (Some(whole), Ecosystem::Cargo | Ecosystem::Npm) = (&fetched, source.registry.ecosystem) {
+        if let Some(whole) = &fetched
+            && properties(source.registry.ecosystem).freezes_listings
+        {
             let keep = || {
                 let (old, mut kept) =
                     (self.store.get::<Catalogue>(Shelf::Catalogues, key).unwrap_or_default(), whole.clone());
@@ -118,7 +122,7 @@ impl CachingFetcher {
     }
 
     async fn read_listing(&self, source: Source<'_>, name: &str) -> Result<Option<Catalogue>, Refusal> {
-        let (url, accept) = protocol::listing_request(source.registry, name)?;
+        let (url, accept) = adapter(source.registry.ecosystem).listing_request(source.registry, name)?;
         let document = self.upstream.document(source, &url, accept).await?;
         let read =
             |document: Document| block_in_place(|| Catalogue::read(source.registry.ecosystem, &document));
@@ -166,25 +170,19 @@ impl CachingFetcher {
     ) -> Result<(Arc<Catalogue>, bool), Refusal> {
         let (mut whole, mut files, mut unsound) = (None, Vec::new(), Vec::new());
         for pin in pins {
-            let release = match pin.ecosystem {
-                Ecosystem::Go => {
-                    Vec::from_iter(self.go_version(source, &pin.name, Some(&pin.version)).await?)
+            let release = if properties(pin.ecosystem).listings.has_only_versions() {
+                Vec::from_iter(self.version_details(source, &pin.name, Some(&pin.version)).await?)
+            } else {
+                if whole.is_none() {
+                    // A profile that records is about to want all of it anyway.
+                    whole = Some(match self.profile.packages.records_unpinned {
+                        true => {
+                            self.catalogue(source, &pin.name, Freshness::Current).await?.unwrap_or_default()
+                        }
+                        false => Arc::new(self.read_listing(source, &pin.name).await?.unwrap_or_default()),
+                    });
                 }
-                _ => {
-                    if whole.is_none() {
-                        // A profile that records is about to want all of it anyway.
-                        whole = Some(match self.profile.packages.records_unpinned {
-                            true => self
-                                .catalogue(source, &pin.name, Freshness::Current)
-                                .await?
-                                .unwrap_or_default(),
-                            false => {
-                                Arc::new(self.read_listing(source, &pin.name).await?.unwrap_or_default())
-                            }
-                        });
-                    }
-                    whole.iter().flat_map(|whole| whole.release(pin.ecosystem, &pin.version)).collect()
-                }
+                whole.iter().flat_map(|whole| whole.release(pin.ecosystem, &pin.version)).collect()
             };
             if release.iter().any(|file| pin.may_match(file)) {
                 self.keep_release(source.registry, &pin.id(""), &release, &pin.hashes)?;
@@ -218,33 +216,21 @@ impl CachingFetcher {
     }
 
     /// The version that `query` stands for, and its date.
-    pub(crate) async fn go_version(
+    pub(crate) async fn version_details(
         &self,
         source: Source<'_>,
         name: &str,
         query: Option<&str>,
     ) -> Result<Option<ListedFile>, Refusal> {
-        let url = protocol::below(&source.registry.url, &go::info_path(name, query))?;
+        let adapter = adapter(source.registry.ecosystem);
+        let (url, accept) = adapter.version_request(source.registry, name, query)?;
         let get = async {
             let read = |info: Document| {
-                go::read_info(&info.text).ok_or_else(|| upstream::failed(&url, "names no version"))
+                adapter.read_version(&info).ok_or_else(|| upstream::failed(&url, "names no version"))
             };
-            self.upstream.document(source, &url, "application/json").await?.map(read).transpose()
+            self.upstream.document(source, &url, accept).await?.map(read).transpose()
         };
-        self.go_versions.once(url.as_str(), get).await
-    }
-
-    /// What the registry's checksum database says of a file. `None` if there is no such database.
-    pub(crate) async fn go_checksum(&self, source: Source<'_>, id: &FileId) -> Result<Option<Hash>, Refusal> {
-        let Some(database) = &source.registry.checksums else { return Ok(None) };
-        let url = protocol::below(database, &go::lookup_path(id))?;
-        let answer = self.upstream.document(source, &url, "*/*").await?;
-        let lines = answer.iter().flat_map(|answer| answer.text.lines()).filter_map(go::parse_sum_line);
-        let mut hashes = lines
-            .filter(|(name, version, _)| (*name, *version) == (&id.name, &id.version))
-            .map(|(.., hash)| hash);
-        let hash = hashes.find(|hash| hash.algorithm == go::algorithm_of(&id.file));
-        hash.map(Some).ok_or_else(|| upstream::failed(&url, "has no checksum for this version"))
+        self.version_details.once(url.as_str(), get).await
     }
 
     /// `None` if the registry has none for this file. That is believed of the store only if `may_lack`.
@@ -262,16 +248,7 @@ impl CachingFetcher {
         {
             return Ok(stored);
         }
-        let (url, accept) = match (id.ecosystem, listed.and_then(|listed| listed.provenance.clone())) {
-            (Ecosystem::Pypi, Some(url)) => (url, pypi::ACCEPT_PROVENANCE),
-            (Ecosystem::Pypi, None) => {
-                (protocol::join(&source.registry.url, &pypi::provenance_path(id))?, pypi::ACCEPT_PROVENANCE)
-            }
-            _ => (
-                protocol::below(&source.registry.url, &npm::attestations_path(&id.name, &id.version))?,
-                "application/json",
-            ),
-        };
+        let (url, accept) = adapter(id.ecosystem).attestations_request(source.registry, id, listed)?;
         Ok(self.upstream.document(source, &url, accept).await?.map(|document| document.text))
     }
 

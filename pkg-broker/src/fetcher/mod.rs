@@ -7,19 +7,20 @@ mod slots;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use outgate_brokers::{Dialler, Secrets, Vault};
-use outgate_fence::Capacity;
-use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry, Size};
-
-pub(crate) use files::{Supplied, Wanted, in_archive};
+pub(crate) use files::{Supplied, Wanted};
 pub(crate) use listings::Freshness;
+use outgate_fence::Capacity;
+use outgate_net::{Dialler, Secrets, Vault};
+use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry, Size};
 pub(crate) use slots::Slots;
 
 use crate::Hash;
+use crate::ecosystem::adapter;
 use crate::naming::FileId;
-use crate::protocol::{Catalogue, ListedFile, apt};
+use crate::protocol::{Catalogue, ListedFile};
 use crate::store::{Key, Seen, Store};
 use crate::upstream::Upstream;
 
@@ -32,8 +33,9 @@ pub(crate) struct CachingFetcher {
     catalogues: Slots<Option<Arc<Catalogue>>>,
     /// Of all that `catalogues` holds.
     catalogue_weight: AtomicUsize,
-    go_versions: Slots<Option<ListedFile>>,
-    cargo_templates: Slots<String>,
+    version_details: Slots<Option<ListedFile>>,
+    /// For each registry that has one, the pattern of its download URLs.
+    pub(crate) download_templates: Slots<String>,
     /// What is stored stays under these, so that a rotation doesn't make it all be fetched again.
     first_secrets: Arc<Secrets>,
 }
@@ -56,8 +58,8 @@ impl CachingFetcher {
             releases: Slots::default(),
             catalogues: Slots::default(),
             catalogue_weight: AtomicUsize::default(),
-            go_versions: Slots::default(),
-            cargo_templates: Slots::default(),
+            version_details: Slots::default(),
+            download_templates: Slots::default(),
         }
     }
 
@@ -83,11 +85,9 @@ impl CachingFetcher {
             registry.credential.as_ref().and_then(|known| self.first_secrets.header_value(known).ok());
         let credential =
             &*String::from_utf8_lossy(secret.as_ref().map_or(&[][..], |secret| secret.as_bytes()));
-        // An index is the same file whether it was asked for by its name or by its hash.
-        let is_index = id.ecosystem == Ecosystem::Apt && !apt::is_binary(&id.file);
+        let file = adapter(id.ecosystem).stored_name(id);
         let name = id.ecosystem.canonical_name(&id.name);
-        let parts =
-            [registry.url.as_str(), credential, &name, &id.version, if is_index { "" } else { &id.file }];
+        let parts = [registry.url.as_str(), credential, &name, &id.version, file];
         Key { package: id.clone(), digest: outgate_trace::sha256_hex(parts.join("\n").as_bytes()) }
     }
 }

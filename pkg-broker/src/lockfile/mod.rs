@@ -1,36 +1,27 @@
 //! Reads lockfiles. They come from the workspace, so they are data and never trusted: a name is
 //! checked before it can become part of a URL, and no entry is dropped without a row.
 
-mod cargo;
 mod format;
-mod go;
-mod npm;
-mod package;
+pub(crate) mod package;
 mod pins_file;
-mod pnpm;
-mod poetry;
-mod pylock;
-mod requirements;
-mod syntax;
+pub(crate) mod syntax;
 #[cfg(test)]
 mod tests;
-mod uv;
-mod yarn;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub(crate) use format::{Parser, Sample};
+use outgate_fence::read_lockfile;
 use outgate_policy::{Size, decode_text};
-
-pub use cargo::DEFAULT_CARGO_INDEX;
 pub use package::{Package, Status};
 pub use pins_file::PinsFile;
 pub(crate) use pins_file::{FrozenListing, WrittenPin};
 
 use self::format::Format;
+use crate::ecosystem::pypi::requirements;
 
-const MAX_LOCKFILE: Size = Size::mib(256);
 const MAX_IN_ALL: Size = Size::mib(1024);
 
 #[derive(Debug, thiserror::Error)]
@@ -42,7 +33,7 @@ pub struct LockfileError {
 }
 
 /// What is wrong, and on which line if that is known.
-type Fault = (Option<usize>, String);
+pub(crate) type Fault = (Option<usize>, String);
 
 /// The packages of some lockfiles: one for each ecosystem, name, version and source.
 #[derive(Debug, Default)]
@@ -56,7 +47,7 @@ pub struct Listing {
     /// Real paths, and whether each was read as constraints.
     seen: BTreeSet<(PathBuf, bool)>,
     /// Every include, whether or not it could be read.
-    includes: BTreeSet<PathBuf>,
+    pub(crate) includes: BTreeSet<PathBuf>,
     bytes_read: u64,
 }
 
@@ -98,15 +89,7 @@ impl Listing {
     fn parse(&mut self, path: &Path, text: &str, projects: &[PathBuf]) -> Result<(), LockfileError> {
         let packages = match Format::of(path, text).map_err(|message| at(path, (None, message)))? {
             Format::Requirements => return requirements::read(self, path, text, &project_of(path, projects)),
-            Format::Cargo => cargo::parse(text),
-            Format::GoSum => go::parse(text),
-            Format::Npm => npm::parse(text),
-            Format::Pnpm => pnpm::parse(text),
-            Format::Poetry => poetry::parse(text),
-            Format::Pylock => pylock::parse(text),
-            Format::Uv => uv::parse(text),
-            Format::YarnClassic => yarn::parse_classic(text),
-            Format::YarnBerry => yarn::parse_berry(text),
+            Format::Lockfile(parse) => parse(text),
             Format::Pins => PinsFile::parse(text).map(|file| {
                 self.frozen.extend(file.listings.iter().cloned());
                 file.packages()
@@ -117,7 +100,11 @@ impl Listing {
     }
 
     /// `None` for a file that has been read already, which also ends a cycle of includes.
-    fn load(&mut self, path: &Path, as_constraints: bool) -> Result<Option<String>, LockfileError> {
+    pub(crate) fn load(
+        &mut self,
+        path: &Path,
+        as_constraints: bool,
+    ) -> Result<Option<String>, LockfileError> {
         let unreadable = |error| at(path, (None, format!("it can't be read: {error}; check the path")));
         let real = path.canonicalize().map_err(unreadable)?;
         self.bytes_read = self.bytes_read.saturating_add(fs::metadata(&real).map_err(unreadable)?.len());
@@ -133,15 +120,6 @@ impl Listing {
         let bytes = self.files.entry(std::path::absolute(path).map_err(unreadable)?).or_insert(bytes);
         self.seen.insert((real, as_constraints)).then(|| text_of(path, bytes)).transpose()
     }
-}
-
-/// A sandbox can put anything in a lockfile's place, and a named pipe would block for ever.
-pub fn read_lockfile(path: &Path) -> std::io::Result<Vec<u8>> {
-    let found = fs::metadata(path)?;
-    if !found.is_file() || found.len() > MAX_LOCKFILE.0 {
-        return Err(std::io::Error::other(format!("it is not a regular file of up to {MAX_LOCKFILE}")));
-    }
-    fs::read(path)
 }
 
 fn text_of(path: &Path, bytes: &[u8]) -> Result<String, LockfileError> {
@@ -167,6 +145,6 @@ fn project_of(path: &Path, projects: &[PathBuf]) -> PathBuf {
         .unwrap_or_else(|| real.parent().unwrap_or(&real).to_owned())
 }
 
-fn at(file: &Path, (line, message): Fault) -> LockfileError {
+pub(crate) fn at(file: &Path, (line, message): Fault) -> LockfileError {
     LockfileError { file: file.to_owned(), line, message }
 }

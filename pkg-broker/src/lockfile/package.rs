@@ -6,13 +6,13 @@ use outgate_policy::{Ecosystem, PinnedFile};
 use serde::Serialize;
 
 use crate::Hash;
-use crate::naming::{has_many_files, is_name, is_version};
-use crate::protocol::pypi;
+use crate::ecosystem::{properties, pypi};
+use crate::naming::{is_name, is_version};
 
-pub(super) const IN_PROJECT: &str = "part of the project";
-pub(super) const FROM_GIT: &str =
+pub(crate) const IN_PROJECT: &str = "part of the project";
+pub(crate) const FROM_GIT: &str =
     "from git, which has no file hash; allow its host under [[fetch.allow]], or vendor it";
-pub(super) const FROM_URL: &str =
+pub(crate) const FROM_URL: &str =
     "from a URL outside any registry; allow its host under [[fetch.allow]], or vendor it";
 const NO_VERSION: &str = "no exact version; run `outgate pkg pin`, or pin one with == and --hash";
 const NO_HASH: &str = "no hash; run `outgate pkg pin`";
@@ -55,7 +55,7 @@ pub struct Package {
 }
 
 impl Package {
-    pub(super) fn in_registry(
+    pub(crate) fn in_registry(
         ecosystem: Ecosystem,
         name: &str,
         version: Option<&str>,
@@ -77,17 +77,17 @@ impl Package {
         }
     }
 
-    pub(super) fn elsewhere(self, status: Status, note: &'static str) -> Self {
+    pub(crate) fn elsewhere(self, status: Status, note: &'static str) -> Self {
         Self { status, note: Some(note), from_registry: false, ..self }
     }
 
-    pub(super) fn with_file_at(self, url: Option<&str>) -> Self {
+    pub(crate) fn with_file_at(self, url: Option<&str>) -> Self {
         let host = || Some(url::Url::parse(url?).ok()?.host_str()?.to_owned());
         Self { file_host: host(), ..self }
     }
 
     /// Its name and version are about to become part of a URL.
-    pub(super) fn checked(self) -> Result<Self, String> {
+    pub(crate) fn checked(self) -> Result<Self, String> {
         let is_safe = is_name(self.ecosystem, &self.name) && self.version.as_deref().is_none_or(is_version);
         match self.from_registry && !is_safe {
             true => Err(format!(
@@ -126,7 +126,7 @@ impl Package {
             _ if self.version.is_none() => Some("no version; have the lockfile's tool write it again"),
             _ if self.hashes.is_empty() => Some(NO_HASH),
             _ if of_files.is_empty() => Some(REPACKED),
-            _ if conflict && !has_many_files(self.ecosystem) => Some(CONFLICTING),
+            _ if conflict && !properties(self.ecosystem).has_many_files => Some(CONFLICTING),
             _ if of_files.iter().all(|hash| hash.is_weak()) => Some(ONLY_WEAK),
             _ => None,
         };
@@ -145,7 +145,7 @@ impl From<&PinnedFile> for Package {
 }
 
 /// Leaves one judged row for each ecosystem, name, version and source.
-pub(super) fn merge(packages: &mut Vec<Package>) {
+pub(crate) fn merge(packages: &mut Vec<Package>) {
     fn identity(package: &Package) -> (Ecosystem, &str, &Option<String>, bool) {
         (package.ecosystem, &package.name, &package.version, package.from_registry)
     }
@@ -184,7 +184,7 @@ fn drop_answered_requirements(packages: &mut Vec<Package>) {
 }
 
 /// A lockfile's URLs are printed and recorded, and some carry a token before the host.
-pub(super) fn without_secrets(source: &str) -> String {
+pub(crate) fn without_secrets(source: &str) -> String {
     let Some((scheme, rest)) = source.split_once("://").filter(|(scheme, _)| scheme.contains("http")) else {
         return source.to_owned();
     };

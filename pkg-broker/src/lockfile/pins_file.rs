@@ -11,9 +11,10 @@ use toml::{Spanned, Value};
 use super::syntax::{Text, too_new};
 use super::{Fault, Listing, LockfileError, Package, at, text_of};
 use crate::Hash;
+use crate::ecosystem::properties;
 use crate::naming::{FileId, is_name, is_path};
 
-pub(super) const VERSION_KEY: &str = "outgate_pins";
+pub(crate) const VERSION_KEY: &str = "outgate_pins";
 const FORMAT_VERSION: u32 = 1;
 
 #[derive(Debug, Default)]
@@ -87,7 +88,7 @@ impl WrittenPin {
         if let Some(path) = self.paths.iter().find(|path| !is_path(path)) {
             return Err(format!("{path:?} is not a path inside an archive"));
         }
-        let name = if self.ecosystem == Ecosystem::Pypi {
+        let name = if properties(self.ecosystem).normalises_names {
             self.ecosystem.canonical_name(&self.name)
         } else {
             self.name.clone()
@@ -116,7 +117,7 @@ impl PinsFile {
         }
     }
 
-    pub(super) fn parse(text: &str) -> Result<Self, Fault> {
+    pub(crate) fn parse(text: &str) -> Result<Self, Fault> {
         let text = Text { text, writer: "outgate pkg pin" };
         let Header { outgate_pins: version } = text.toml()?;
         if version > FORMAT_VERSION {
@@ -153,7 +154,7 @@ impl PinsFile {
         Self { pins: usable.filter_map(pin).collect(), listings: listing.frozen.clone() }
     }
 
-    pub(super) fn packages(&self) -> Vec<Package> {
+    pub(crate) fn packages(&self) -> Vec<Package> {
         self.pins.iter().flat_map(WrittenPin::package).collect()
     }
 

@@ -7,23 +7,23 @@ use super::{Fault, Package};
 
 /// A lockfile's text, and the command that writes such a file.
 #[derive(Clone, Copy)]
-pub(super) struct Text<'a> {
-    pub(super) text: &'a str,
-    pub(super) writer: &'static str,
+pub(crate) struct Text<'a> {
+    pub(crate) text: &'a str,
+    pub(crate) writer: &'static str,
 }
 
 impl Text<'_> {
-    pub(super) fn fault(&self, line: Option<usize>, what: &str) -> Fault {
+    pub(crate) fn fault(&self, line: Option<usize>, what: &str) -> Fault {
         (line, format!("{what}; restore the file, or run {}", self.writer))
     }
 
-    pub(super) fn toml<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+    pub(crate) fn toml<T: DeserializeOwned>(&self) -> Result<T, Fault> {
         toml::from_str(self.text)
             .map_err(|error| self.fault(error.span().map(|span| self.line_at(span.start)), error.message()))
     }
 
     /// Reads each table of a TOML array into a row.
-    pub(super) fn rows<'e, T: 'e>(
+    pub(crate) fn rows<'e, T: 'e>(
         &self,
         entries: impl IntoIterator<Item = &'e Spanned<T>>,
         read: impl Fn(&T) -> Result<Package, String>,
@@ -36,7 +36,7 @@ impl Text<'_> {
     }
 
     /// One value for each document.
-    pub(super) fn yaml<T: DeserializeOwned>(&self) -> Result<Vec<T>, Fault> {
+    pub(crate) fn yaml<T: DeserializeOwned>(&self) -> Result<Vec<T>, Fault> {
         // The file's size is bounded already. The limits on aliases and depth stay.
         let budget = serde_saphyr::budget! {
             max_events: usize::MAX,
@@ -51,7 +51,7 @@ impl Text<'_> {
     }
 
     /// For YAML, whose entries have no span. This runs only once, for a fault.
-    pub(super) fn line_of(&self, key: &str) -> Option<usize> {
+    pub(crate) fn line_of(&self, key: &str) -> Option<usize> {
         self.text.find(key).map(|offset| self.line_at(offset))
     }
 
@@ -60,11 +60,11 @@ impl Text<'_> {
     }
 }
 
-pub(super) fn too_new(format: &str, known: &str, found: impl std::fmt::Display) -> Fault {
+pub(crate) fn too_new(format: &str, known: &str, found: impl std::fmt::Display) -> Fault {
     (None, format!("this Outgate reads {format} up to version {known}, not {found}; upgrade Outgate"))
 }
 
 /// The number before the first dot.
-pub(super) fn major(version: &str) -> Option<u32> {
+pub(crate) fn major(version: &str) -> Option<u32> {
     version.trim().split('.').next()?.parse().ok()
 }

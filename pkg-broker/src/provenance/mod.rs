@@ -8,8 +8,6 @@ mod document;
 use std::fs::File;
 use std::io::Seek;
 
-use outgate_policy::Ecosystem;
-use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use sigstore_verify::trust_root::{self, SIGSTORE_PRODUCTION_TRUSTED_ROOT};
 use sigstore_verify::types::{ArtifactDigest, Bundle, HashAlgorithm};
@@ -17,6 +15,7 @@ use sigstore_verify::{VerificationPolicy, VerificationResult, Verifier};
 
 use self::document::{Attestation, Statement};
 use crate::Hash;
+use crate::ecosystem::adapter;
 use crate::hash::Algorithm;
 use crate::naming::FileId;
 
@@ -84,7 +83,7 @@ impl TrustedRoot {
         for attestation in &attestations {
             let statement = attestation.statement.as_ref().filter(|statement| statement.is_provenance());
             let names = statement.ok_or("it is not a statement of provenance")?.names_for(digest);
-            if !names.iter().any(|name| is_name_of(package, name)) {
+            if !names.iter().any(|name| adapter(package.ecosystem).is_attested_subject(package, name)) {
                 return Err(match names.first() {
                     Some(name) => format!("it is about {name}"),
                     None => "it is about a file with another hash".to_owned(),
@@ -175,14 +174,5 @@ impl Signer<'_> {
             }),
             Self::Anyone => Ok(()),
         }
-    }
-}
-
-fn is_name_of(package: &FileId, subject: &str) -> bool {
-    match package.ecosystem {
-        Ecosystem::Pypi => {
-            Ecosystem::Pypi.canonical_name(subject) == Ecosystem::Pypi.canonical_name(&package.file)
-        }
-        _ => percent_decode_str(subject).eq(percent_decode_str(&package.release_url())),
     }
 }

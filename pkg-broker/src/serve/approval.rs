@@ -2,12 +2,12 @@
 
 use jiff::Timestamp;
 use outgate_brokers::{Granted, Permit};
-use outgate_policy::{Hold, HoldKind, Refusal, Registry};
-use outgate_trace::{Entry, shorten};
+use outgate_policy::{Hold, HoldKind, Refusal};
+use outgate_trace::{Entry, EventKind, shorten};
 use serde_json::{Map, Value, json};
 
-use super::{Ask, PkgBroker};
-use crate::admit::{Admitted, is_installed};
+use super::{PackageRequest, PkgBroker};
+use crate::admit::Admitted;
 use crate::fetcher::Wanted;
 use crate::naming::package_url;
 
@@ -16,12 +16,14 @@ const MAX_SCRIPTS_SHOWN: usize = 8;
 
 impl PkgBroker {
     /// The refusal has not been recorded. `version` is empty unless it goes upstream too.
-    pub(super) async fn clear_name(
+    pub(crate) async fn clear_name(
         &self,
+        request: &PackageRequest<'_>,
         entry: &Entry,
-        registry: &Registry,
-        (name, version): (&str, &str),
+        name: &str,
+        version: &str,
     ) -> Result<Option<Granted>, Refusal> {
+        let registry = request.registry;
         let says_nothing_new =
             version.is_empty() && !self.package_service.pins.versions(registry, name).is_empty();
         if !self.package_service.rules().holds_unpinned || says_nothing_new {
@@ -29,25 +31,25 @@ impl PkgBroker {
         }
         let package = package_url(registry.ecosystem, &registry.ecosystem.canonical_name(name), version);
         let hold = Hold::new(HoldKind::PackageName, format!("{package} at {}", registry.name));
-        self.sandbox.approval(entry, hold, Map::new()).await.map(Some)
+        self.sandbox.approval(request.context, entry, hold, Map::new()).await.map(Some)
     }
 
     /// By now it is in the store and has passed every rule, so the question can say what it is.
-    pub(super) async fn clear_file(
+    pub(crate) async fn clear_file(
         &self,
-        ask: &Ask<'_>,
+        request: &PackageRequest<'_>,
         Wanted { id, listed, dated, .. }: &Wanted,
         admitted: &Admitted,
         permit: &Permit,
     ) -> Result<(), Refusal> {
-        if !self.package_service.rules().holds_unpinned || !is_installed(id) {
+        if !self.package_service.rules().holds_unpinned || !id.is_package_file() {
             return Ok(());
         }
         let record = &admitted.file.seen.record;
         let published = listed.as_ref().and_then(|listed| listed.published).or(record.dated).or(*dated);
         let scripts = record.scripts.iter().take(MAX_SCRIPTS_SHOWN).cloned().map(shorten);
         let facts = [
-            ("registry", json!(ask.registry.name)),
+            ("registry", json!(request.registry.name)),
             ("sha256", json!(record.sha256)),
             ("size", json!(admitted.file.size)),
             ("published", json!(published)),
@@ -62,9 +64,12 @@ impl PkgBroker {
         ];
         let hold = Hold::new(HoldKind::Package, format!("{} sha256:{}", id.url(), record.sha256));
         let (entry, facts) = (
-            Entry::new("pkg.download", id.url()).rule(&ask.registry.id),
+            Entry::new(EventKind::PkgDownload, id.url()).rule(&request.registry.id),
             facts.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
         );
-        self.sandbox.approval(&entry, hold, facts).await.map(|granted| permit.rest_on(granted))
+        self.sandbox
+            .approval(request.context, &entry, hold, facts)
+            .await
+            .map(|granted| permit.depend_on(granted))
     }
 }

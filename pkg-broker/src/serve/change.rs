@@ -1,9 +1,7 @@
 //! Judges a listing or a download that is under way again, after a switch or a reload.
 
-use std::net::IpAddr;
-
-use outgate_brokers::tightened;
-use outgate_policy::{Refusal, Registry};
+use outgate_brokers::{Recheck, tightened};
+use outgate_policy::Registry;
 use outgate_trace::Entry;
 
 use super::PkgBroker;
@@ -12,17 +10,14 @@ use crate::{Hash, Pins};
 
 impl PkgBroker {
     /// `decision` names the registry as its rule, and the package as its target.
-    pub(super) fn recheck(
-        &self,
-        decision: &Entry,
-    ) -> impl Fn(&Self, Option<IpAddr>) -> Result<(), Refusal> + use<> {
+    pub(crate) fn recheck(&self, decision: &Entry) -> Recheck {
         let (before, pins) = (self.sandbox.profile.clone(), self.package_service.pins.clone());
         let (rule, target, was_offline) = (
             decision.rule.clone(),
             decision.target.clone(),
             self.package_service.fetcher.upstream.is_offline(),
         );
-        move |now: &Self, _| {
+        self.current.recheck(move |now, _| {
             let (old, new) = (&before.packages, now.package_service.rules());
             let was = old.sources().find(|source| Some(&source.id) == rule.as_ref()).ok_or_else(tightened)?;
             let is_same = |source: &&Registry| source.url == was.url && source.credential == was.credential;
@@ -41,8 +36,8 @@ impl PkgBroker {
                 && (may_be_unpinned || !pinned.is_empty())
                 && new.asks_no_more(old, id.subject())
                 && was_offline >= now.package_service.fetcher.upstream.is_offline();
-            is_upheld.then_some(()).ok_or_else(tightened)
-        }
+            if is_upheld { Ok(()) } else { Err(tightened()) }
+        })
     }
 }
 

@@ -4,60 +4,68 @@ use std::sync::Arc;
 
 use hyper::Method;
 use outgate_brokers::Permit;
-use outgate_policy::{Ecosystem, Refusal};
-use outgate_trace::Entry;
+use outgate_policy::Refusal;
+use outgate_trace::{BuiltFrom, Entry, EventKind, field};
 
-use super::{Ask, PkgBroker, ServeResult, file_body};
+use super::{PackageRequest, PkgBroker, ServeResult, file_body};
 use crate::admit::Admitted;
+use crate::ecosystem::{adapter, properties};
 use crate::fetcher::Wanted;
 use crate::hash::Expected;
 use crate::naming::FileId;
-use crate::protocol::pypi;
 use crate::used;
 
 /// Where the hashes that a file must match come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Basis {
+pub(crate) enum Basis {
     Pin,
     FirstUse,
 }
 
 impl PkgBroker {
-    pub(super) async fn download(&self, ask: &Ask<'_>, id: FileId) -> ServeResult {
-        if id.ecosystem == Ecosystem::Pypi && pypi::is_stand_in(&id.version) {
-            Box::pin(self.offer(ask, &id.name)).await?;
+    pub(crate) async fn download(&self, request: &PackageRequest<'_>, id: FileId) -> ServeResult {
+        if adapter(id.ecosystem).is_stand_in(&id.version) {
+            Box::pin(self.offer(request, &id.name)).await?;
         }
-        let pins = self.package_service.pins.versions(ask.registry, &id.name);
+        let pins = self.package_service.pins.versions(request.registry, &id.name);
         let pin = pins.iter().find(|pin| pin.is_of(&id.version));
-        let entry = Entry::new("pkg.download", id.url()).rule(&ask.registry.id);
+        let entry = Entry::new(EventKind::PkgDownload, id.url()).rule(&request.registry.id);
         let Some(pin) = pin.filter(|pin| pin.expected(&id.file).is_some() || !self.records()) else {
-            return Box::pin(self.download_unpinned(ask, id, entry)).await;
+            return Box::pin(self.download_unpinned(request, id, entry)).await;
         };
-        self.screen(&entry, &pin.id(&id.file))?;
-        let permit = self.permit(entry.reason("pinned")).await?;
-        let wanted = self.package_service.wanted(ask.source(&permit), pin, &id.file).await;
-        self.deliver(ask, wanted, Basis::Pin, permit).await
+        self.screen(request, &entry, &pin.id(&id.file))?;
+        let permit = self.permit(request, entry.reason("pinned")).await?;
+        let wanted = self.package_service.wanted(request.source(&permit), pin, &id.file).await;
+        self.deliver(request, wanted, Basis::Pin, permit).await
     }
 
-    async fn download_unpinned(&self, ask: &Ask<'_>, id: FileId, entry: Entry) -> ServeResult {
+    async fn download_unpinned(&self, request: &PackageRequest<'_>, id: FileId, entry: Entry) -> ServeResult {
         if !self.records() {
-            return Err(self.not_pinned(entry, ask.registry, &id.name, &id.version));
+            return Err(self.not_pinned(request, entry, &id.name, &id.version));
         }
-        self.screen(&entry, &id)?;
-        // Elsewhere a version is only looked for in the listing, but for go it goes upstream too.
-        let version = if id.ecosystem == Ecosystem::Go { id.version.as_str() } else { "" };
-        let permit = self.permit_unpinned(entry, ask.registry, &id.name, version).await?;
-        let wanted = self.package_service.wanted_unpinned(ask.unpinned_source(&permit), &id).await;
-        self.deliver(ask, wanted, Basis::FirstUse, permit).await
+        self.screen(request, &entry, &id)?;
+        // Where a listing has only versions, the version that the sandbox chose goes upstream too.
+        let version =
+            if properties(id.ecosystem).listings.has_only_versions() { id.version.as_str() } else { "" };
+        let permit = self.permit_unpinned(request, entry, &id.name, version).await?;
+        let wanted = self.package_service.wanted_unpinned(request.unpinned_source(&permit), &id).await;
+        self.deliver(request, wanted, Basis::FirstUse, permit).await
     }
 
-    pub(super) fn screen(&self, entry: &Entry, id: &FileId) -> Result<(), Refusal> {
-        self.package_service.screen(id).map_err(|refusal| self.sandbox.refuse(entry.clone(), refusal))
-    }
-
-    pub(super) async fn deliver(
+    pub(crate) fn screen(
         &self,
-        ask: &Ask<'_>,
+        request: &PackageRequest<'_>,
+        entry: &Entry,
+        id: &FileId,
+    ) -> Result<(), Refusal> {
+        self.package_service
+            .screen(id)
+            .map_err(|refusal| self.sandbox.refuse(request.context, entry.clone(), refusal))
+    }
+
+    pub(crate) async fn deliver(
+        &self,
+        request: &PackageRequest<'_>,
         wanted: Result<Wanted, Refusal>,
         basis: Basis,
         permit: Arc<Permit>,
@@ -65,37 +73,37 @@ impl PkgBroker {
         let admit = async {
             let mut wanted = wanted?;
             if let Some(hashes) =
-                self.first_uses.pinned(ask.registry, &wanted.id).filter(|_| basis == Basis::FirstUse)
+                self.first_uses.pinned(request.registry, &wanted.id).filter(|_| basis == Basis::FirstUse)
             {
                 wanted.expected = Expected::AllOf(hashes);
             }
-            let admitted = self.package_service.admit(ask.source(&permit), &wanted).await?;
+            let admitted = self.package_service.admit(request.source(&permit), &wanted).await?;
             if basis == Basis::FirstUse {
-                Box::pin(self.clear_file(ask, &wanted, &admitted, &permit)).await?;
-                self.first_uses.pin(&self.sandbox, ask.registry, &wanted.id, &admitted.pin(&wanted.id))?;
+                Box::pin(self.clear_file(request, &wanted, &admitted, &permit)).await?;
+                self.first_uses.pin(&self.sandbox, request, &wanted.id, &admitted.pin(&wanted.id))?;
             }
             Ok((wanted.id, admitted))
         };
         let (id, admitted) = admit.await.map_err(|refusal| permit.fail(refusal))?;
-        if ask.head.method != Method::HEAD {
-            note_delivery(&permit, ask, &id, &admitted);
+        if request.head.method != Method::HEAD {
+            note_delivery(&permit, request, &id, &admitted);
         }
-        Ok(file_body::respond(ask.head, admitted.file, permit))
+        Ok(file_body::respond(request.head, admitted.file, permit))
     }
 }
 
-fn note_delivery(permit: &Permit, ask: &Ask<'_>, id: &FileId, admitted: &Admitted) {
+fn note_delivery(permit: &Permit, request: &PackageRequest<'_>, id: &FileId, admitted: &Admitted) {
     let record = &admitted.file.seen.record;
-    permit.note("sha256", record.sha256.as_str());
-    permit.note("from", if admitted.was_stored { "store" } else { "registry" });
-    used::detail(ask.registry, id, &admitted.pin(id)).for_each(|(key, value)| permit.note(key, value));
+    permit.note(field::SHA256, record.sha256.as_str());
+    permit.note(field::FROM, if admitted.was_stored { "store" } else { "registry" });
+    permit.note_all(used::detail(request.registry, id, &admitted.pin(id)));
     if !record.scripts.is_empty() {
-        permit.note("scripts", record.scripts.clone());
+        permit.note(field::SCRIPTS, record.scripts.clone());
     }
     if let Some(attested) = &admitted.attested {
         permit.note(
-            "provenance",
-            serde_json::json!({ "repository": attested.repository, "commit": attested.commit }),
+            field::PROVENANCE,
+            BuiltFrom { repository: attested.repository.clone(), commit: attested.commit.clone() },
         );
     }
 }

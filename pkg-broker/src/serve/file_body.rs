@@ -14,6 +14,7 @@ use hyper::{Method, Response, StatusCode};
 use outgate_brokers::http::{Body, Delivered};
 use outgate_brokers::{Permit, storage_failed};
 use outgate_policy::Refusal;
+use outgate_trace::field;
 
 use crate::store::Verified;
 
@@ -24,7 +25,7 @@ struct FileBody {
 }
 
 /// It has no `Last-Modified`, which would tell when another sandbox fetched the file.
-pub(super) fn respond(head: &Parts, file: Verified, permit: Arc<Permit>) -> Response<Body> {
+pub(crate) fn respond(head: &Parts, file: Verified, permit: Arc<Permit>) -> Response<Body> {
     let (size, tag) = (file.size, format!("\"{}\"", file.seen.record.sha256));
     let is_same_file = head.headers.get(IF_RANGE).is_none_or(|known| *known == *tag);
     let asked = head
@@ -47,7 +48,7 @@ pub(super) fn respond(head: &Parts, file: Verified, permit: Arc<Permit>) -> Resp
         (ETAG, tag),
         (CONTENT_LENGTH, (range.end - range.start).to_string()),
     ];
-    content_range.iter().for_each(|range| permit.note("range", range.as_str()));
+    content_range.iter().for_each(|range| permit.note(field::RANGE, range.as_str()));
 
     let left = if head.method == Method::HEAD { 0..0 } else { range };
     let mut response =

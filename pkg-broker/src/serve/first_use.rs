@@ -5,29 +5,26 @@ use std::collections::{BTreeMap, HashSet, btree_map};
 
 use outgate_brokers::SandboxView;
 use outgate_policy::{Reason, Refusal, Registry};
-use outgate_trace::{Entry, Event, Outcome};
+use outgate_trace::{Entry, Event, EventKind, Outcome, field};
 use parking_lot::Mutex;
 
-use crate::Hash;
+use super::PackageRequest;
 use crate::naming::FileId;
-use crate::used;
-
-/// The detail of a decision that counted a name.
-const COUNTED: &str = "name";
+use crate::{Hash, used};
 
 #[derive(Default)]
-pub struct FirstUses {
+pub(crate) struct FirstUses {
     names: Mutex<HashSet<String>>,
     /// By the registry's id.
     pins: Mutex<BTreeMap<(String, FileId), Vec<Hash>>>,
 }
 
 impl FirstUses {
-    pub(super) fn replay(&mut self, event: &Event) {
+    pub(crate) fn replay(&mut self, event: &Event) {
         self.names
             .get_mut()
-            .extend(event.text(COUNTED).filter(|_| event.outcome == Outcome::Allow).map(str::to_owned));
-        if event.event == "pkg.pin"
+            .extend(event.get(field::NAME).filter(|_| event.outcome == Outcome::Allow).map(str::to_owned));
+        if event.kind() == EventKind::PkgPin
             && let (Some(rule), Some((id, hashes))) = (&event.rule, used::file_of(event))
         {
             self.pins.get_mut().insert((rule.clone(), id), hashes);
@@ -35,32 +32,34 @@ impl FirstUses {
     }
 
     /// Marks `entry` as the decision that sends `name` upstream, if the budget has room for it.
-    pub(super) fn count(
+    pub(crate) fn count(
         &self,
         sandbox: &SandboxView,
-        registry: &Registry,
+        request: &PackageRequest<'_>,
         name: &str,
         entry: Entry,
     ) -> Result<Entry, Refusal> {
-        let (key, max_names) = (format!("{}/{name}", registry.name), sandbox.profile.packages.max_names);
+        let (key, max_names) =
+            (format!("{}/{name}", request.registry.name), sandbox.profile.packages.max_names);
         let mut names = self.names.lock();
         if names.len() >= max_names && !names.contains(&key) {
             let rule = sandbox.profile.key("packages.max_names");
             let message = format!("this sandbox has already asked for {max_names} names that are not pinned");
             return Err(sandbox.refuse(
+                request.context,
                 entry,
                 Refusal::new(Reason::TooManyNames, message, format!("raise {rule}")).by(rule),
             ));
         }
         names.insert(key.clone());
-        Ok(entry.with(COUNTED, key))
+        Ok(entry.with(field::NAME, key))
     }
 
-    pub(super) fn pinned(&self, registry: &Registry, id: &FileId) -> Option<Vec<Hash>> {
+    pub(crate) fn pinned(&self, registry: &Registry, id: &FileId) -> Option<Vec<Hash>> {
         self.pins.lock().get(&(registry.id.clone(), id.clone())).cloned()
     }
 
-    pub(super) fn all(
+    pub(crate) fn all(
         &self,
         registry: &Registry,
         is_wanted: impl Fn(&FileId) -> bool,
@@ -71,17 +70,18 @@ impl FirstUses {
     }
 
     /// Does nothing for a file that is pinned already.
-    pub(super) fn pin(
+    pub(crate) fn pin(
         &self,
         sandbox: &SandboxView,
-        registry: &Registry,
+        request: &PackageRequest<'_>,
         id: &FileId,
         hashes: &[Hash],
     ) -> Result<(), Refusal> {
+        let registry = request.registry;
         if let btree_map::Entry::Vacant(slot) = self.pins.lock().entry((registry.id.clone(), id.clone())) {
-            let mut entry = Entry::new("pkg.pin", id.url()).reason("first-use").rule(&registry.id);
-            entry.detail.extend(used::detail(registry, id, hashes));
-            sandbox.record(entry)?;
+            let mut entry = Entry::new(EventKind::PkgPin, id.url()).reason("first-use").rule(&registry.id);
+            entry.detail.merge(used::detail(registry, id, hashes));
+            sandbox.record(request.context, entry)?;
             slot.insert(hashes.to_vec());
         }
         Ok(())

@@ -3,123 +3,105 @@
 use std::sync::Arc;
 
 use hyper::Response;
-use hyper::header::{ACCEPT, HeaderValue, USER_AGENT};
+use hyper::header::HeaderValue;
 use outgate_brokers::Permit;
 use outgate_brokers::http::{self, Body};
-use outgate_policy::{Ecosystem, Reason, Refusal};
-use outgate_trace::Entry;
+use outgate_policy::{Reason, Refusal};
+use outgate_trace::{Entry, EventKind};
 
-use super::{Ask, PkgBroker, ServeResult, typed};
+use super::{PackageRequest, PkgBroker, ServeResult, typed};
+use crate::ecosystem::{adapter, properties};
 use crate::naming::{FileId, package_url};
 use crate::offer::Reach;
-use crate::protocol::{self, Catalogue, ListedFile, cargo, go, npm, pypi};
+use crate::protocol::{self, Catalogue, ListedFile};
 use crate::{fetcher, used};
 
-impl Ask<'_> {
-    fn has_header(&self, name: hyper::header::HeaderName, is_it: impl Fn(&str) -> bool) -> bool {
+impl PackageRequest<'_> {
+    pub(crate) fn has_header(&self, name: hyper::header::HeaderName, is_it: impl Fn(&str) -> bool) -> bool {
         self.head.headers.get_all(name).iter().any(|value| value.to_str().is_ok_and(&is_it))
-    }
-
-    fn links(&self) -> pypi::Links<'_> {
-        pypi::Links { base: &self.base, own_door: (!self.is_mirror).then_some(self.registry) }
-    }
-
-    fn render(&self, name: &str, offer: &Catalogue) -> (&'static str, String) {
-        match self.registry.ecosystem {
-            Ecosystem::Cargo => ("text/plain", cargo::listing(&offer.files)),
-            Ecosystem::Pypi if self.has_header(ACCEPT, |accept| accept.contains(pypi::JSON)) => {
-                (pypi::JSON, pypi::json_listing(&self.links(), name, &offer.files).to_string())
-            }
-            Ecosystem::Pypi => ("text/html; charset=utf-8", pypi::html_listing(&self.links(), &offer.files)),
-            Ecosystem::Npm => ("application/json", npm::listing(&self.base, name, offer)),
-            _ => ("text/plain", offer.files.iter().map(|file| format!("{}\n", file.version)).collect()),
-        }
     }
 }
 
 type Permitted<T> = Result<(T, Arc<Permit>), Refusal>;
 
 impl PkgBroker {
-    pub(super) async fn listing(&self, ask: &Ask<'_>, name: &str) -> ServeResult {
-        let is_pip = ask.registry.ecosystem == Ecosystem::Pypi
-            && ask.has_header(USER_AGENT, |agent| agent.starts_with("pip/"));
-        match self.offer(ask, name).await {
-            Ok((offer, permit)) => Ok(self.send(ask.render(name, &offer), &permit)),
-            Err(refusal) if is_pip && refusal.reason.is_denial() && refusal.reason != Reason::NameInvalid => {
-                let (content_type, body) =
-                    ask.render(name, &Catalogue::of(vec![pypi::stand_in(name, refusal.reason)]));
-                let mut response = typed(content_type, http::full(body));
-                let headers = [("outgate-reason", refusal.reason.code()), ("cache-control", "no-store")];
-                for (name, value) in headers {
-                    response.headers_mut().insert(name, HeaderValue::from_static(value));
-                }
-                Ok(response)
+    pub(crate) async fn listing(&self, request: &PackageRequest<'_>, name: &str) -> ServeResult {
+        let adapter = adapter(request.registry.ecosystem);
+        let refusal = match self.offer(request, name).await {
+            Ok((offer, permit)) => {
+                return Ok(self.send(adapter.render_listing(request, name, &offer), &permit));
             }
-            Err(refusal) => Err(refusal),
+            Err(refusal) => refusal,
+        };
+        let Some(stand_in) = adapter.stand_in(request, name, &refusal) else { return Err(refusal) };
+        let (content_type, body) = adapter.render_listing(request, name, &Catalogue::of(vec![stand_in]));
+        let mut response = typed(content_type, http::full(body));
+        for (name, value) in [("outgate-reason", refusal.reason.code()), ("cache-control", "no-store")] {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
+        Ok(response)
     }
 
-    pub(super) async fn offer(&self, ask: &Ask<'_>, name: &str) -> Permitted<Catalogue> {
-        let (registry, pins) = (ask.registry, &self.package_service.pins);
-        let entry = Entry::new("pkg.metadata", package_url(registry.ecosystem, name, "")).rule(&registry.id);
+    pub(crate) async fn offer(&self, request: &PackageRequest<'_>, name: &str) -> Permitted<Catalogue> {
+        let (registry, pins) = (request.registry, &self.package_service.pins);
+        let entry =
+            Entry::new(EventKind::PkgMetadata, package_url(registry.ecosystem, name, "")).rule(&registry.id);
         let is_pinned = !pins.versions(registry, name).is_empty();
         let reach = match pins.frozen(registry, name) {
             _ if self.records() => Reach::Everything,
             Some(frozen) => Reach::Frozen(frozen),
             None if is_pinned => Reach::Pins,
-            None => return Err(self.not_pinned(entry, registry, name, "")),
+            None => return Err(self.not_pinned(request, entry, name, "")),
         };
         let permit = match reach {
-            Reach::Everything if !is_pinned => self.permit_unpinned(entry, registry, name, "").await?,
-            _ => self.permit(entry.reason("pinned")).await?,
+            Reach::Everything if !is_pinned => self.permit_unpinned(request, entry, name, "").await?,
+            _ => self.permit(request, entry.reason("pinned")).await?,
         };
-        let source = if is_pinned { ask.source(&permit) } else { ask.unpinned_source(&permit) };
+        let source = if is_pinned { request.source(&permit) } else { request.unpinned_source(&permit) };
         let offer = self
             .package_service
             .offer(source, name, reach)
             .await
-            .map_err(|refusal| end_with(&permit, ask, name, refusal))?;
+            .map_err(|refusal| end_with(&permit, request, name, refusal))?;
         if !matches!(reach, Reach::Pins) {
             used::note_whole_listing(&permit, registry, &offer);
         }
         Ok((offer, permit))
     }
 
-    pub(super) async fn details(&self, ask: &Ask<'_>, name: &str, version: Option<&str>) -> ServeResult {
-        let ecosystem = ask.registry.ecosystem;
-        if ecosystem == Ecosystem::Go {
-            let (listed, permit) = self.go_details(ask, name, version).await?;
-            return Ok(self.send(("application/json", go::info(&listed)), &permit));
+    pub(crate) async fn details(
+        &self,
+        request: &PackageRequest<'_>,
+        name: &str,
+        version: Option<&str>,
+    ) -> ServeResult {
+        let ecosystem = request.registry.ecosystem;
+        let adapter = adapter(ecosystem);
+        if adapter.properties().listings.has_only_versions() {
+            let (listed, permit) = self.resolve_version(request, name, version).await?;
+            let body = adapter.render_version(request, name, &listed.version, std::slice::from_ref(&listed));
+            return Ok(self.send(("application/json", body.unwrap_or_default()), &permit));
         }
-        let (offer, permit) = self.offer(ask, name).await?;
-        let tagged = match ecosystem {
-            Ecosystem::Npm => npm::tags(&offer).get(version.unwrap_or("latest")).copied(),
-            _ => None,
-        };
+        let (offer, permit) = self.offer(request, name).await?;
+        let tagged = adapter.tags(&offer).and_then(|tags| tags.get(version.unwrap_or("latest")).copied());
         let version = tagged
             .or(version)
             .or(protocol::latest(ecosystem, offer.files.iter().map(|file| file.version.as_str())));
         let (version, package) =
             (version.unwrap_or_default(), package_url(ecosystem, name, version.unwrap_or_default()));
         let release = offer.release(ecosystem, version);
-        if let Some(first) = release.first() {
-            let body = match ecosystem {
-                Ecosystem::Npm => {
-                    serde_json::to_string(&npm::manifest(&ask.base, name, first)).unwrap_or_default()
-                }
-                _ => pypi::details(&ask.links(), name, version, &release).to_string(),
-            };
+        if let Some(body) = adapter.render_version(request, name, version, &release) {
             return Ok(self.send(("application/json", body), &permit));
         }
         if !self.records() {
-            return Err(permit.fail(self.unpinned_refusal(&package, ask.registry, name, version)));
+            return Err(permit.fail(self.unpinned_refusal(&package, request.registry, name, version)));
         }
         // It was left out of the listing, and the rules say why.
         let id = FileId::new(ecosystem, name, version, "");
         let hidden = self
             .package_service
             .fetcher
-            .current_release(ask.source(&permit), &id)
+            .current_release(request.source(&permit), &id)
             .await
             .unwrap_or_default()
             .pop();
@@ -129,37 +111,46 @@ impl PkgBroker {
         Err(permit.fail(why.unwrap_or_else(|| fetcher::not_found(&package))))
     }
 
-    /// `query` may also be a branch or a commit.
-    async fn go_details(&self, ask: &Ask<'_>, name: &str, query: Option<&str>) -> Permitted<ListedFile> {
-        let (registry, version) = (ask.registry, query.unwrap_or_default());
-        let entry = Entry::new("pkg.metadata", package_url(Ecosystem::Go, name, version)).rule(&registry.id);
+    /// The version that `query` stands for, which may also be a branch or a commit.
+    async fn resolve_version(
+        &self,
+        request: &PackageRequest<'_>,
+        name: &str,
+        query: Option<&str>,
+    ) -> Permitted<ListedFile> {
+        let (registry, version) = (request.registry, query.unwrap_or_default());
+        let entry = Entry::new(EventKind::PkgMetadata, package_url(registry.ecosystem, name, version))
+            .rule(&registry.id);
         let pins = self.package_service.pins.versions(registry, name);
         let pinned = match query {
             Some(query) => pins.iter().any(|pin| pin.version == query).then_some(query),
             None if self.records() => None,
-            None => protocol::latest(Ecosystem::Go, pins.iter().map(|pin| pin.version.as_str())),
+            None => protocol::latest(registry.ecosystem, pins.iter().map(|pin| pin.version.as_str())),
         };
         if let Some(version) = pinned {
             let listed = ListedFile { version: version.to_owned(), ..ListedFile::default() };
-            return Ok((listed, self.permit(entry.reason("pinned")).await?));
+            return Ok((listed, self.permit(request, entry.reason("pinned")).await?));
         }
         if !self.records() {
-            return Err(self.not_pinned(entry, registry, name, version));
+            return Err(self.not_pinned(request, entry, name, version));
         }
-        let permit = self.permit_unpinned(entry, registry, name, version).await?;
+        let permit = self.permit_unpinned(request, entry, name, version).await?;
         let resolve = async {
+            let listed = self
+                .package_service
+                .fetcher
+                .version_details(request.unpinned_source(&permit), name, query)
+                .await?;
             let listed =
-                self.package_service.fetcher.go_version(ask.unpinned_source(&permit), name, query).await?;
-            let listed =
-                listed.ok_or_else(|| fetcher::not_found(&package_url(Ecosystem::Go, name, version)))?;
+                listed.ok_or_else(|| fetcher::not_found(&package_url(registry.ecosystem, name, version)))?;
             self.package_service.judge_age_as(
-                &FileId::new(Ecosystem::Go, name, &listed.version, ""),
+                &FileId::new(registry.ecosystem, name, &listed.version, ""),
                 version,
                 listed.published,
             )?;
             Ok(listed)
         };
-        let listed = resolve.await.map_err(|refusal| end_with(&permit, ask, name, refusal))?;
+        let listed = resolve.await.map_err(|refusal| end_with(&permit, request, name, refusal))?;
         Ok((listed, permit))
     }
 
@@ -173,10 +164,10 @@ impl PkgBroker {
 
 /// go tries every prefix of a package's path as a module, and clients look for updates of their own.
 /// Neither is a failure when the registry has no such thing.
-fn end_with(permit: &Permit, ask: &Ask<'_>, name: &str, refusal: Refusal) -> Refusal {
-    let ecosystem = ask.registry.ecosystem;
+fn end_with(permit: &Permit, request: &PackageRequest<'_>, name: &str, refusal: Refusal) -> Refusal {
+    let properties = properties(request.registry.ecosystem);
     if refusal.reason == Reason::PackageNotFound
-        && (ecosystem == Ecosystem::Go || protocol::is_update_check(ecosystem, name))
+        && (properties.probes_prefixes || properties.self_updating_clients.contains(&name))
     {
         permit.succeed(super::SIDE_REQUEST);
         return refusal;

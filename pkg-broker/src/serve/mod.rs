@@ -1,13 +1,12 @@
 //! Answers a sandbox's package requests. A name that is neither pinned nor counted stops here.
 
 mod approval;
-mod apt;
 mod change;
-mod door;
-mod download;
+pub(crate) mod download;
 mod file_body;
 mod first_use;
 mod listing;
+mod routing;
 
 use std::io;
 use std::sync::Arc;
@@ -19,49 +18,85 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body};
-use outgate_brokers::{Budget, Certificates, Client, Context, Permit, SandboxView, Service, token_in_path};
+use outgate_brokers::{
+    BrokerSpec, Budget, Certificates, Charge, Client, ConnectionContext, Context, ControlSource,
+    CurrentService, HttpOptions, Permit, SandboxView, Service, TokenPlace, token_in_path,
+};
 use outgate_fence::MemoryLimit;
-use outgate_policy::{Ecosystem, FILES_MIRROR, Reason, Refusal, Registry, Scheme, Subject, Target};
-use outgate_trace::{Entry, Event, Role};
+use outgate_policy::{FILES_MIRROR, Reason, Refusal, Registry, Scheme, Subject, Target};
+use outgate_trace::{Entry, Event, EventKind, Role, SHARED_BUDGET};
 use parking_lot::Mutex;
 
-use self::door::Reading;
 use self::first_use::FirstUses;
+use self::routing::RouteMatch;
+use crate::ecosystem::{Properties, adapter, apt, properties};
 use crate::naming::{FileId, is_name, is_version};
 use crate::pins::name_key;
-use crate::protocol::{self, Route, cargo};
+use crate::protocol::Route;
 use crate::upstream::Source;
 use crate::{PackageConfigs, PackageService};
 
 /// The reason of a request that is answered with 404 and is nothing to raise an alert on.
-const SIDE_REQUEST: &str = "side-request";
+pub(crate) const SIDE_REQUEST: &str = "side-request";
 
-pub struct PkgBroker {
-    sandbox: Arc<SandboxView>,
+/// The memory limit of a process that parses whole listings. A hostile registry can make a small one cost gigabytes.
+pub const MAX_MEMORY: MemoryLimit = MemoryLimit { bytes: 4 << 30, parts: 2 };
+
+/// Serves as the package broker, until `control` ends it.
+pub fn run(source: ControlSource) -> io::Result<()> {
+    outgate_brokers::run::<PkgBroker>(source)
+}
+
+/// The package broker's service for one sandbox.
+pub(crate) struct PkgBroker {
+    current: CurrentService<Self>,
+    pub(crate) sandbox: Arc<SandboxView>,
     certificates: Arc<Certificates>,
-    package_service: PackageService,
-    first_uses: Arc<FirstUses>,
-    archives: apt::Archives,
+    pub(crate) package_service: PackageService,
+    pub(crate) first_uses: Arc<FirstUses>,
+    pub(crate) archives: apt::Archives,
 }
 
 impl Service for PkgBroker {
-    const ROLE: Role = Role::PkgBroker;
-    const DIALS: bool = true;
-    /// It parses whole listings, and a hostile registry can make a small one cost gigabytes.
-    const MAX_MEMORY: Option<MemoryLimit> = Some(MemoryLimit { bytes: 4 << 30, parts: 2 });
+    const SPEC: &BrokerSpec = &BrokerSpec {
+        role: Role::PkgBroker,
+        connection_event: EventKind::PkgConnection,
+        end_event: EventKind::PkgEnd,
+        dials: true,
+        max_memory: Some(MAX_MEMORY),
+        http: Some(HttpOptions {
+            is_proxy: false,
+            title_case_headers: true,
+            token_places: &[
+                TokenPlace::Header("proxy-authorization"),
+                TokenPlace::FirstPathSegment,
+                TokenPlace::Header("authorization"),
+            ],
+        }),
+        accepts_claims: false,
+        sends_credential: Some(|profile| profile.registry_credentials().next().is_some()),
+    };
     type History = FirstUses;
-    type Stock = PackageConfigs;
+    type Config = PackageConfigs;
 
     fn replay(history: &mut FirstUses, event: &Event) {
         history.replay(event);
     }
 
-    fn open(context: Context, package_configs: &PackageConfigs, first_uses: FirstUses) -> io::Result<Self> {
+    fn open(
+        context: Context<Self>,
+        package_configs: &PackageConfigs,
+        first_uses: FirstUses,
+    ) -> io::Result<Self> {
         Self::new(context, package_configs, Arc::new(first_uses))
     }
 
-    fn renew(&self, context: Context, package_configs: &PackageConfigs) -> io::Result<Self> {
+    fn renew(&self, context: Context<Self>, package_configs: &PackageConfigs) -> io::Result<Self> {
         Self::new(context, package_configs, self.first_uses.clone())
+    }
+
+    fn current(&self) -> &CurrentService<Self> {
+        &self.current
     }
 
     fn sandbox(&self) -> &Arc<SandboxView> {
@@ -73,57 +108,69 @@ impl Service for PkgBroker {
         self.archives.forget();
     }
 
-    /// A client with a proxy setting reaches a registry's own door by CONNECT. The tunnel ends here.
+    /// A client with a proxy setting reaches a registry's own host by CONNECT. The tunnel ends here.
     async fn serve(self: Arc<Self>, client: Client) {
-        let (origin, tunnel) = (client.origin(), Mutex::new(None));
+        let socket = client.handle();
+        let context = client.context().clone();
+        let tunnel = Mutex::new(None);
         http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
-            origin.busy_with(self.latest().handle(request, scheme, Some(&tunnel)))
+            socket.busy_with(self.latest().handle(&context, request, scheme, Some(&tunnel)))
         })
         .await;
         if let Some(upgrade) = tunnel.into_inner()
             && let Ok(stream) = upgrade.await
         {
-            let client = origin.over(TokioIo::new(stream));
+            let client = Client::over(TokioIo::new(stream), socket.clone(), context.clone());
             http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
-                origin.busy_with(self.latest().handle(request, scheme, None))
+                socket.busy_with(self.latest().handle(&context, request, scheme, None))
             })
             .await;
         }
     }
 }
 
-type ServeResult = Result<Response<Body>, Refusal>;
+pub(crate) type ServeResult = Result<Response<Body>, Refusal>;
 
 /// A request whose registry is known.
-struct Ask<'a> {
+pub(crate) struct PackageRequest<'a> {
+    pub(crate) context: &'a ConnectionContext,
     head: &'a Parts,
-    registry: &'a Registry,
-    is_mirror: bool,
+    pub(crate) registry: &'a Registry,
+    pub(crate) is_mirror: bool,
     /// The registry's root as this client reaches it, ending in a slash.
-    base: String,
+    pub(crate) base: String,
     /// The request as it came, for an event that is about no package.
-    entry: Entry,
+    pub(crate) entry: Entry,
 }
 
-impl Ask<'_> {
-    fn source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
+impl PackageRequest<'_> {
+    pub(crate) fn source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
         Source { registry: self.registry, recorded: permit.recorded(), sandbox_chose_name: false }
     }
 
     /// The same, for looking up something that has no pin.
-    fn unpinned_source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
+    pub(crate) fn unpinned_source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
         Source { sandbox_chose_name: true, ..self.source(permit) }
     }
 }
 
 impl PkgBroker {
     fn new(
-        context: Context,
+        context: Context<Self>,
         package_configs: &PackageConfigs,
         first_uses: Arc<FirstUses>,
     ) -> io::Result<Self> {
         let Context {
-            sandbox, dialler, certificates, vault, folder, own_pins, may_dial, wants_offline, ..
+            current,
+            sandbox,
+            dialler,
+            certificates,
+            vault,
+            folder,
+            own_pins,
+            may_dial,
+            wants_offline,
+            ..
         } = context;
         let (profile, folder) =
             (&sandbox.profile, folder.ok_or_else(|| io::Error::other("control named no store"))?);
@@ -135,11 +182,19 @@ impl PkgBroker {
             folder,
             package_configs.of(profile, own_pins)?,
         );
-        Ok(Self { sandbox, certificates, package_service, first_uses, archives: apt::Archives::default() })
+        Ok(Self {
+            current,
+            sandbox,
+            certificates,
+            package_service,
+            first_uses,
+            archives: apt::Archives::default(),
+        })
     }
 
     async fn handle(
         self: Arc<Self>,
+        context: &ConnectionContext,
         mut request: Request<Incoming>,
         scheme: Scheme,
         tunnel: Option<&Mutex<Option<OnUpgrade>>>,
@@ -151,89 +206,100 @@ impl PkgBroker {
             (token, *path) = (Some(found.to_owned()), rest.to_owned());
         }
         let answer = match (target, tunnel) {
-            (Err(refusal), _) => {
-                Err(self.sandbox.refuse(Entry::new("pkg.request", http::shown_target(&request)), refusal))
-            }
+            (Err(refusal), _) => Err(self.sandbox.refuse(
+                context,
+                Entry::new(EventKind::PkgRequest, http::shown_target(&request)),
+                refusal,
+            )),
             (Ok(target), Some(tunnel)) if request.method() == Method::CONNECT => {
-                self.connect(&target).inspect(|_| {
+                self.connect(context, &target).inspect(|_| {
                     *tunnel.lock() = Some(hyper::upgrade::on(&mut request));
                 })
             }
             (Ok(target), _)
-                if http::asks_why(&request) && door::readings(&self.sandbox.profile, &target).is_empty() =>
+                if http::asks_why(&request)
+                    && routing::matches(&self.sandbox.profile, &target).is_empty() =>
             {
-                Ok(http::why(&self.sandbox))
+                Ok(http::why(&self.sandbox, context))
             }
             // Boxed, or every idle connection would hold room for the largest answer's state.
-            (Ok(target), _) => Box::pin(self.answer(&request.into_parts().0, &target, token)).await,
+            (Ok(target), _) => Box::pin(self.answer(context, &request.into_parts().0, &target, token)).await,
         };
         answer.unwrap_or_else(|refusal| http::refusal(&refusal))
     }
 
-    fn connect(&self, target: &Target) -> ServeResult {
+    fn connect(&self, context: &ConnectionContext, target: &Target) -> ServeResult {
         let (entry, host) =
-            (Entry::new("pkg.tunnel", target.destination.to_string()), &target.destination.host);
+            (Entry::new(EventKind::PkgTunnel, target.destination.to_string()), &target.destination.host);
         match self.sandbox.profile.registry_at(host) {
             Some(registry) => {
-                self.sandbox.record(entry.rule(&registry.id)).map(|()| Response::new(http::full("")))
+                self.sandbox.record(context, entry.rule(&registry.id)).map(|()| Response::new(http::full("")))
             }
             None => {
                 let message = format!("{host} is not a registry of the policy");
                 let refusal =
                     Refusal::new(Reason::HostNotAllowed, message, "use the fetch broker for other hosts");
-                Err(self.sandbox.refuse(entry, refusal))
+                Err(self.sandbox.refuse(context, entry, refusal))
             }
         }
     }
 
-    async fn answer(&self, head: &Parts, target: &Target, token: Option<String>) -> ServeResult {
-        let (entry, profile) = (Entry::new("pkg.request", target.to_string()), &self.sandbox.profile);
-        let mut readings = door::readings(profile, target);
-        let is_best =
-            |reading: &Reading<'_>| readings.len() == 1 || self.knows(reading.registry, &reading.route);
-        let best = readings.iter().position(is_best).unwrap_or(0);
-        let Some(Reading { registry, route, is_mirror, mut base }) = readings.drain(..).nth(best) else {
-            return Err(self.sandbox.refuse(entry, self.no_route()));
+    async fn answer(
+        &self,
+        context: &ConnectionContext,
+        head: &Parts,
+        target: &Target,
+        token: Option<String>,
+    ) -> ServeResult {
+        let (entry, profile) = (Entry::new(EventKind::PkgRequest, target.to_string()), &self.sandbox.profile);
+        let mut matches = routing::matches(profile, target);
+        let is_best = |found: &RouteMatch<'_>| matches.len() == 1 || self.knows(found.registry, &found.route);
+        let best = matches.iter().position(is_best).unwrap_or(0);
+        let Some(RouteMatch { registry, route, is_mirror, mut base }) = matches.drain(..).nth(best) else {
+            return Err(self.sandbox.refuse(context, entry, self.no_route()));
         };
         if let Some(token) = token {
             let root = format!("{}://{}/", target.scheme, target.destination.authority(target.scheme));
             base = base.replacen(&root, &format!("{root}{token}/"), 1);
         }
-        let ask = Ask { head, registry, is_mirror, base, entry: entry.rule(&registry.id) };
+        let request =
+            PackageRequest { context, head, registry, is_mirror, base, entry: entry.rule(&registry.id) };
         let hosts = [&registry.destination.host, &target.destination.host];
         let answer = match hosts.into_iter().try_for_each(|host| profile.check_not_denied(host)) {
-            Ok(()) => self.follow(&ask, &route).await,
-            Err(refusal) => Err(self.sandbox.refuse(ask.entry, refusal)),
+            Ok(()) => self.follow(&request, &route).await,
+            Err(refusal) => Err(self.sandbox.refuse(context, request.entry, refusal)),
         };
         match answer {
-            Err(refusal) if registry.ecosystem == Ecosystem::Go => Ok(for_go(&refusal)),
+            Err(refusal) if properties(registry.ecosystem).needs_plain_errors => Ok(as_plain_text(&refusal)),
             answer => answer,
         }
     }
 
-    async fn follow(&self, ask: &Ask<'_>, route: &Route) -> ServeResult {
+    async fn follow(&self, request: &PackageRequest<'_>, route: &Route) -> ServeResult {
         match route {
-            _ if self.is_aside(ask.registry, route) => {
-                self.sandbox.record(ask.entry.clone().reason(SIDE_REQUEST)).map(|()| nothing_here())
+            _ if self.is_aside(request.registry, route) => self
+                .sandbox
+                .record(request.context, request.entry.clone().reason(SIDE_REQUEST))
+                .map(|()| nothing_here()),
+            _ if !matches!(request.head.method, Method::GET | Method::HEAD) => {
+                Err(self.refuse_route(request))
             }
-            _ if !matches!(ask.head.method, Method::GET | Method::HEAD) => {
-                Err(self.sandbox.refuse(ask.entry.clone(), self.no_route()))
+            Route::Aside | Route::Unknown => Err(self.refuse_route(request)),
+            Route::Listing { name } => Box::pin(self.listing(request, name)).await,
+            Route::Details { name, version } => {
+                Box::pin(self.details(request, name, version.as_deref())).await
             }
-            Route::Aside | Route::Unknown => Err(self.sandbox.refuse(ask.entry.clone(), self.no_route())),
-            Route::CargoConfig => {
-                self.sandbox.record(ask.entry.clone())?;
-                Ok(typed("application/json", http::full(cargo::config(&ask.base).to_string())))
-            }
-            Route::Listing { name } => Box::pin(self.listing(ask, name)).await,
-            Route::Details { name, version } => Box::pin(self.details(ask, name, version.as_deref())).await,
             Route::File { name, version, file_name } => {
-                self.download(ask, FileId::new(ask.registry.ecosystem, name, version, file_name)).await
+                self.download(request, FileId::new(request.registry.ecosystem, name, version, file_name))
+                    .await
             }
-            Route::InArchive { path } => Box::pin(self.in_archive(ask, path)).await,
+            Route::Custom { path } => {
+                adapter(request.registry.ecosystem).serve_custom(self, request, path).await
+            }
         }
     }
 
-    fn records(&self) -> bool {
+    pub(crate) fn records(&self) -> bool {
         self.sandbox.profile.packages.records_unpinned && !self.package_service.fetcher.upstream.is_offline()
     }
 
@@ -254,7 +320,7 @@ impl PkgBroker {
         }
         let pins = &self.package_service.pins;
         let is_in_another_registry = pins.has_supplier(&name_key(registry.ecosystem, name));
-        // go finds a package's module by trying every prefix of its path.
+        let Properties { self_updating_clients, probes_prefixes, .. } = properties(registry.ecosystem);
         let is_near_a_module = || {
             let mut prefixes = name.match_indices('/').map(|(slash, _)| &name[..slash]);
             prefixes.any(|prefix| !pins.versions(registry, prefix).is_empty())
@@ -262,14 +328,20 @@ impl PkgBroker {
         };
         is_in_another_registry
             || (!self.records()
-                && (protocol::is_update_check(registry.ecosystem, name)
-                    || (registry.ecosystem == Ecosystem::Go && is_near_a_module())))
+                && (self_updating_clients.contains(&name.as_str())
+                    || (probes_prefixes && is_near_a_module())))
     }
 
     /// Records the refusal. `version` may be empty.
-    fn not_pinned(&self, entry: Entry, registry: &Registry, name: &str, version: &str) -> Refusal {
-        let refusal = self.unpinned_refusal(&entry.target, registry, name, version);
-        self.sandbox.refuse(entry, refusal)
+    pub(crate) fn not_pinned(
+        &self,
+        request: &PackageRequest<'_>,
+        entry: Entry,
+        name: &str,
+        version: &str,
+    ) -> Refusal {
+        let refusal = self.unpinned_refusal(&entry.target, request.registry, name, version);
+        self.sandbox.refuse(request.context, entry, refusal)
     }
 
     fn unpinned_refusal(&self, package: &str, registry: &Registry, name: &str, version: &str) -> Refusal {
@@ -277,37 +349,32 @@ impl PkgBroker {
         let lockfiles = profile.key("packages.lockfiles");
         // The sandbox chose the name, and the operator may paste the command.
         let is_plain = is_name(ecosystem, name) && (version.is_empty() || is_version(version));
-        let fix = match ecosystem {
-            _ if profile.packages.records_unpinned => {
-                "nothing can be pinned at first use while offline".to_owned()
-            }
-            Ecosystem::Apt => format!(
-                "set {} = \"record\" for one run, then use `outgate pkg pin --from ID`",
-                profile.key("packages.unpinned")
-            ),
-            Ecosystem::File => format!("add it under [[{}]]", profile.key("packages.files")),
-            _ if is_plain && !format!("{name}{version}").contains(['!', '*', '\'', '(', ')']) => {
-                format!(
-                    "add it to a lockfile in {lockfiles}, or run `outgate pkg pin` (for this one alone, add {}); then start a new sandbox",
-                    Subject { ecosystem, name, version }
-                )
-            }
-            _ => format!("add it, with its hash, to a lockfile in {lockfiles}, and start a new sandbox"),
+        let fix = if profile.packages.records_unpinned {
+            "nothing can be pinned at first use while offline".to_owned()
+        } else if let Some(fix) = adapter(ecosystem).how_to_pin(profile) {
+            fix
+        } else if is_plain && !format!("{name}{version}").contains(['!', '*', '\'', '(', ')']) {
+            format!(
+                "add it to a lockfile in {lockfiles}, or run `outgate pkg pin` (for this one alone, add {}); then start a new sandbox",
+                Subject { ecosystem, name, version }
+            )
+        } else {
+            format!("add it, with its hash, to a lockfile in {lockfiles}, and start a new sandbox")
         };
         Refusal::new(Reason::PackageNotPinned, format!("{package} is not pinned"), fix).by(&registry.id)
     }
 
     /// For a name that the sandbox chose. `version` is empty unless it goes upstream too.
-    async fn permit_unpinned(
+    pub(crate) async fn permit_unpinned(
         &self,
+        request: &PackageRequest<'_>,
         entry: Entry,
-        registry: &Registry,
         name: &str,
         version: &str,
     ) -> Result<Arc<Permit>, Refusal> {
-        let ecosystem = registry.ecosystem;
+        let ecosystem = request.registry.ecosystem;
         let checked = match is_name(ecosystem, name) && (version.is_empty() || is_version(version)) {
-            true if ecosystem == Ecosystem::Apt => Ok(()),
+            true if properties(ecosystem).addresses_by_path => Ok(()),
             true => self.package_service.rules().decide_name(ecosystem, name),
             false => Err(Refusal::new(
                 Reason::NameInvalid,
@@ -315,29 +382,44 @@ impl PkgBroker {
                 "check its spelling",
             )),
         };
-        let refuse = |refusal| self.sandbox.refuse(entry.clone(), refusal);
+        let refuse = |refusal| self.sandbox.refuse(request.context, entry.clone(), refusal);
         checked.map_err(refuse)?;
-        let granted = self.clear_name(&entry, registry, (name, version)).await.map_err(refuse)?;
+        let granted = self.clear_name(request, &entry, name, version).await.map_err(refuse)?;
         let counted =
             [&ecosystem.canonical_name(name), version].join(if version.is_empty() { "" } else { "@" });
         let permit = self
-            .permit(self.first_uses.count(&self.sandbox, registry, &counted, entry)?.reason("unpinned"))
+            .permit(
+                request,
+                self.first_uses.count(&self.sandbox, request, &counted, entry)?.reason("unpinned"),
+            )
             .await?;
-        granted.into_iter().for_each(|granted| permit.rest_on(granted));
+        granted.into_iter().for_each(|granted| permit.depend_on(granted));
         Ok(permit)
     }
 
     /// What a sandbox asks for is its only way to say anything upstream, so that is what is charged.
     /// The charge is the same for a stored file, or the budget would show what others fetched.
-    async fn permit(&self, entry: Entry) -> Result<Arc<Permit>, Refusal> {
+    pub(crate) async fn permit(
+        &self,
+        request: &PackageRequest<'_>,
+        entry: Entry,
+    ) -> Result<Arc<Permit>, Refusal> {
         let profile = &self.sandbox.profile;
         let budget = Budget {
-            name: Budget::SHARED.to_owned(),
+            name: SHARED_BUDGET.to_owned(),
             limit: profile.packages.max_bytes_out,
             key: profile.key("packages.max_bytes_out"),
         };
         let (charge, recheck) = (entry.target.len() as u64, self.recheck(&entry));
-        self.sandbox.permit_with_others((entry, "pkg.end"), Some((budget, charge)), recheck)?.written().await
+        self.sandbox
+            .permit_with_others(request.context, entry, Some(Charge { budget, bytes: charge }), recheck)?
+            .written()
+            .await
+    }
+
+    /// Records the refusal of a request for something that the broker doesn't serve.
+    pub(crate) fn refuse_route(&self, request: &PackageRequest<'_>) -> Refusal {
+        self.sandbox.refuse(request.context, request.entry.clone(), self.no_route())
     }
 
     fn no_route(&self) -> Refusal {
@@ -356,13 +438,13 @@ impl PkgBroker {
     }
 }
 
-fn typed(content_type: &'static str, body: Body) -> Response<Body> {
+pub(crate) fn typed(content_type: &'static str, body: Body) -> Response<Body> {
     let mut response = Response::new(body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
 
-fn nothing_here() -> Response<Body> {
+pub(crate) fn nothing_here() -> Response<Body> {
     http::json(
         StatusCode::NOT_FOUND,
         "application/json",
@@ -370,8 +452,8 @@ fn nothing_here() -> Response<Body> {
     )
 }
 
-/// go prints an error's body only if it is plain text.
-fn for_go(refusal: &Refusal) -> Response<Body> {
+/// A refusal with a body of plain text, for a client that prints no other.
+fn as_plain_text(refusal: &Refusal) -> Response<Body> {
     let (mut head, _) = http::refusal(refusal).into_parts();
     head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
     Response::from_parts(

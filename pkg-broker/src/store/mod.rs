@@ -13,13 +13,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use outgate_brokers::StagedFile;
 use outgate_policy::Size;
+use outgate_trace::StagedFile;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
 pub use upkeep::{Purge, Purged, purge};
 
+use crate::ecosystem::{adapter, go};
 use crate::hash::{Algorithm, Expected, Hasher};
 use crate::naming::FileId;
 use crate::{Hash, archive};
@@ -219,10 +219,10 @@ impl Store {
     }
 }
 
-/// npm's own tools and attestations go by SHA-512, whatever the pin is.
+/// A hasher for what the file must match, and for the hash that its ecosystem's tools and attestations go by.
 fn hasher(package: &FileId, expected: &Expected) -> Hasher {
     let mut algorithms = expected.algorithms();
-    algorithms.extend((package.ecosystem == outgate_policy::Ecosystem::Npm).then_some(Algorithm::Sha512));
+    algorithms.extend([adapter(package.ecosystem).pin_algorithm(&package.file)]);
     Hasher::new(algorithms)
 }
 
@@ -231,10 +231,10 @@ fn with_go_hash(mut hashes: Vec<Hash>, file: &File, expected: &Expected) -> Vec<
     let algorithms = expected.algorithms();
     if algorithms.contains(&Algorithm::GoMod) {
         let sha256 = hashes.iter().find(|hash| hash.algorithm == Algorithm::Sha256);
-        hashes.extend(sha256.map(archive::go_mod_hash));
+        hashes.extend(sha256.map(go::go_mod_hash));
     }
     if algorithms.contains(&Algorithm::GoModule) {
-        hashes.extend(from_the_start(file).and_then(archive::go_module_hash));
+        hashes.extend(from_the_start(file).and_then(go::go_module_hash));
     }
     hashes
 }

@@ -11,9 +11,8 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, HOST, LAST_MODIFIED, LOCATION, USER_AGENT};
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
-use outgate_brokers::{
-    ConnectionPool, Dialler, HttpVersion, PooledConnection, Recorded, Vault, http, upstream_failed,
-};
+use outgate_brokers::http;
+use outgate_net::{ConnectionPool, Dialler, HttpVersion, PooledConnection, Recorded, Vault, upstream_failed};
 use outgate_policy::{Destination, Guard, Profile, Reason, Refusal, Registry, Scheme, Size, Target};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -56,7 +55,7 @@ pub(crate) struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub(crate) fn for_operator(registry: &'a Registry) -> Self {
-        Self { registry, recorded: const { &Recorded::not_for_a_sandbox() }, sandbox_chose_name: false }
+        Self { registry, recorded: Recorded::not_for_a_sandbox(), sandbox_chose_name: false }
     }
 }
 

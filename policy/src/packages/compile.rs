@@ -37,8 +37,7 @@ pub(crate) fn compile(
             let (message, fix) = advice.split_once('\n').unwrap_or_default();
             Diagnostic::error(key.span(), message, fix)
         })?;
-        if selector.ecosystem.is_some_and(|ecosystem| !matches!(ecosystem, Ecosystem::Npm | Ecosystem::Pypi))
-        {
+        if selector.ecosystem.is_some_and(|ecosystem| !ecosystem.has_provenance()) {
             return Err(Diagnostic::error(
                 key.span(),
                 "only npm and Python packages have provenance",
@@ -135,11 +134,11 @@ fn registry(
     check_name(&name, "registry")?;
     let (span, name) = (name.span(), name.into_inner());
     let is_it = |known: &Ecosystem| table.ecosystem.map_or(known.name() == name, |stated| stated == *known);
-    let Some(ecosystem) = Ecosystem::WITH_REGISTRIES.into_iter().find(is_it) else {
+    let Some(ecosystem) = Ecosystem::with_registries().find(is_it) else {
         let fix = "add ecosystem = \"cargo\", \"pypi\", \"npm\", \"go\" or \"apt\"";
         return Err(Diagnostic::error(span, format!("the registry `{name}` has no ecosystem"), fix));
     };
-    if let Some(checksums) = table.checksums.as_ref().filter(|_| ecosystem != Ecosystem::Go) {
+    if let Some(checksums) = table.checksums.as_ref().filter(|_| !ecosystem.has_checksum_database()) {
         return Err(Diagnostic::error(
             checksums.span(),
             "only a go registry has a checksum database",

@@ -121,7 +121,7 @@ impl Packages {
 
     /// `None` if it is not to be checked. Naming a repository requires provenance whatever the setting.
     pub fn provenance_need(&self, subject: Subject<'_>) -> Option<ProvenanceNeed<'_>> {
-        if !matches!(subject.ecosystem, Ecosystem::Npm | Ecosystem::Pypi) {
+        if !subject.ecosystem.has_provenance() {
             return None;
         }
         let expected = self.repositories.iter().filter(|(selector, ..)| selector.catches(subject));

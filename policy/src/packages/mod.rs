@@ -3,6 +3,7 @@
 mod compile;
 mod decide;
 mod ecosystem;
+mod purl;
 mod selector;
 mod table;
 
@@ -15,12 +16,13 @@ use jiff::Timestamp;
 pub(crate) use compile::compile;
 pub use decide::ProvenanceNeed;
 pub use ecosystem::Ecosystem;
+pub use purl::PackageUrl;
 pub use selector::{Selector, Subject};
 pub(crate) use table::PackagesTable;
 
 use crate::{Credential, Destination, Host, Size};
 
-/// The first segment of a pinned file's path at the mirror door.
+/// The first segment of a pinned file's path at the mirror.
 pub const FILES_MIRROR: &str = "files";
 
 #[derive(Debug)]

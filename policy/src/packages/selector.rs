@@ -72,12 +72,12 @@ impl FromStr for Selector {
             let clause = clause.trim();
             let stated = OPERATORS.iter().find_map(|(sign, ways)| Some((*ways, clause.strip_prefix(sign)?)));
             let (ways, version) = stated.map_or((&[Equal][..], clause), |(ways, rest)| (ways, rest.trim()));
-            let is_known = |kind: &Ecosystem| {
-                ecosystem.is_none_or(|named| named == *kind)
+            let is_known = |kind: Ecosystem| {
+                ecosystem.is_none_or(|named| named == kind)
                     && kind.compare_versions(version, version).is_some()
             };
             // Debian would take `1.x` for a version, and the rule would then match nothing.
-            let is_version = Ecosystem::WITH_REGISTRIES.iter().any(is_known)
+            let is_version = Ecosystem::with_registries().any(is_known)
                 && version.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit())
                 && !version.ends_with(".x");
             if !is_version {
@@ -86,8 +86,8 @@ impl FromStr for Selector {
                 ));
             }
             // To npm and cargo `4` means every 4.x, where here it would be 4.0.0 alone.
-            let is_partial = version.matches('.').count() < 2
-                && !matches!(ecosystem, Some(Ecosystem::Pypi | Ecosystem::Apt));
+            let is_partial =
+                version.matches('.').count() < 2 && !ecosystem.is_some_and(Ecosystem::allows_short_versions);
             if is_partial && !matches!(ways, [Less] | [Greater, Equal]) {
                 return Err(invalid(
                     "has only part of a version; give all three numbers, or a range with >= and <",
@@ -121,12 +121,9 @@ impl Selector {
         if let [([Equal], version)] = &self.bounds[..] { Some(version) } else { None }
     }
 
-    /// Case never tells names apart here, since some registries serve a package under any.
+    /// Whether the selector's pattern matches a package's name.
     pub fn names(&self, ecosystem: Ecosystem, name: &str) -> bool {
-        let fold = |name: &str| {
-            let name = ecosystem.canonical_name(name).to_ascii_lowercase();
-            if ecosystem == Ecosystem::Cargo { name.replace('_', "-") } else { name }
-        };
+        let fold = |name: &str| ecosystem.folded_name(name);
         self.ecosystem.is_none_or(|own| own == ecosystem)
             && glob(fold(&self.name).as_bytes(), fold(name).as_bytes(), |byte| *byte == b'*', u8::eq)
     }
@@ -134,7 +131,7 @@ impl Selector {
     fn spans(&self, Subject { ecosystem, version, .. }: Subject<'_>) -> Option<bool> {
         self.bounds.iter().try_fold(true, |so_far, (ways, bound)| {
             // `2.1.0+cpu` is a build of `2.1.0`.
-            let is_build = ecosystem == Ecosystem::Pypi && !bound.contains('+');
+            let is_build = ecosystem.has_local_versions() && !bound.contains('+');
             let version = if is_build { version.split('+').next()? } else { version };
             Some(so_far && ways.contains(&ecosystem.compare_versions(version, bound)?))
         })

@@ -6,11 +6,12 @@ mod tested;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use outgate_fixtures::Row;
 use outgate_policy::{Policy, Profile, RunSettings};
-use outgate_trace::{Event, timestamp};
+use outgate_trace::{Data, Event, Field, field, timestamp};
 
 use crate::catalogue::{Catalogue, Question};
 use crate::{
@@ -34,13 +35,11 @@ pub struct Inputs<'a> {
 impl Inputs<'_> {
     /// The ports that are joined to the host's: those of the observed `run`, whose flags count too, or the policy's.
     pub(crate) fn ports(&self) -> RunSettings {
-        let of_run = |key: &str| {
-            let ports = self.opening?.detail.get(key)?.as_array()?;
-            Some(ports.iter().filter_map(|port| port.as_u64()?.try_into().ok()).collect())
-        };
+        let of_run =
+            |ports: Field<Data<BTreeSet<u16>>>| Some(self.opening?.get(ports)?.into_iter().collect());
         RunSettings {
-            forward: of_run("forwarded").unwrap_or_else(|| self.policy.run.forward.clone()),
-            publish: of_run("published").unwrap_or_else(|| self.policy.run.publish.clone()),
+            forward: of_run(field::FORWARDED).unwrap_or_else(|| self.policy.run.forward.clone()),
+            publish: of_run(field::PUBLISHED).unwrap_or_else(|| self.policy.run.publish.clone()),
             ..RunSettings::default()
         }
     }

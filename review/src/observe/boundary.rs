@@ -82,8 +82,8 @@ impl Boundary {
             .filter(|name| variable(name).is_some())
             .map(str::to_owned);
         let resolv_conf = read("/etc/resolv.conf").unwrap_or_default();
-        let brokers = variable(outgate_fixtures::BROKERS_VARIABLE)
-            .and_then(|text| text.parse::<outgate_fixtures::Brokers>().ok());
+        let brokers = variable(outgate_link::BROKERS_VARIABLE)
+            .and_then(|text| text.parse::<outgate_link::Brokers>().ok());
         Self {
             kernel: Kernel::here(),
             is_gvisor: read("/proc/version").is_some_and(|version| version.contains(GVISOR_BUILD)),

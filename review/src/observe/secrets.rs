@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use outgate_fixtures::{BROKERS_VARIABLE, Brokers};
+use outgate_link::{BROKERS_VARIABLE, Brokers};
 use outgate_secrets::{Confidence, Detector, Source};
 use outgate_trace::TOKEN_PREFIX;
 use serde::{Deserialize, Serialize};

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
+use outgate_launcher::settings::Settings;
 use outgate_policy::{DEFAULT_PROFILE, Host, HostPattern, Policy, decode_text};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -18,7 +19,6 @@ use super::draft::Draft;
 use crate::CommandResult;
 use crate::cli::{Import, Source};
 use crate::output::{self, count};
-use crate::settings::Settings;
 
 #[derive(Default)]
 struct Imported {

@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::process::Command;
 use std::sync::mpsc;
 
-use outgate_brokers::Offer;
+use outgate_net::Offer;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 

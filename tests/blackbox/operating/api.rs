@@ -11,7 +11,7 @@ const DESCRIPTION: &str = include_str!("../../../docs/openapi.json");
 #[test]
 fn on_a_port_only_a_named_operator_is_served_and_is_recorded_by_name() {
     let world = World::new();
-    let authority = outgate_brokers::Identity::root("API").unwrap();
+    let authority = outgate_net::Identity::root("API").unwrap();
     let pair =
         serde_json::to_value(authority.leaf(&outgate_policy::Host::parse("api.test")).unwrap()).unwrap();
     world.write("api.pem", pair["chain"].as_str().unwrap());
@@ -97,7 +97,7 @@ fn each_kind_of_mistake_has_its_status_and_says_what_to_do() {
 
 #[test]
 fn the_description_has_every_route_and_no_other() {
-    let routes = include_str!("../../../control/src/api/mod.rs").split(".route(\"").skip(1);
+    let routes = include_str!("../../../launcher/src/api/mod.rs").split(".route(\"").skip(1);
     let mut served: Vec<_> = routes.map(|rest| rest.split('"').next().unwrap()).collect();
     let described: Value = serde_json::from_str(DESCRIPTION).unwrap();
     served.sort_unstable();

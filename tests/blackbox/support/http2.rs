@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
@@ -13,9 +14,9 @@ use hyper::client::conn::http2::{SendRequest, handshake};
 use hyper::http::response::Parts;
 use hyper::{HeaderMap, Request, Response};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use outgate_brokers::Offer;
 use outgate_brokers::http::{Body, BoxError, full};
 use outgate_fixtures::Connection;
+use outgate_net::Offer;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use tokio::runtime::Runtime;

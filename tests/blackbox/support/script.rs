@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
-use outgate_brokers::Offer;
+use outgate_net::Offer;
 
 use super::{World, eventually};
 

@@ -15,14 +15,13 @@ use hyper::{Request, Response};
 use outgate_brokers::http::Body;
 use outgate_brokers::{Permit, storage_failed};
 use outgate_policy::{Reason, Refusal, UPLOAD_NAME};
-use outgate_trace::timestamp;
+use outgate_trace::{EventKind, field, timestamp};
 use quick_xml::Reader;
 use quick_xml::events::Event;
 use tokio::time::timeout;
 
 use super::xml::{self, MALFORMED, OUT_OF_ORDER, Xml};
 use super::{S3Result, read_document};
-use crate::REQUEST_EVENT;
 use crate::condition::Condition;
 use crate::index::Stored;
 use crate::payload::{self, Algorithm, ChecksumChoice, Summing, Sums};
@@ -44,12 +43,7 @@ struct CompleteRequest {
 
 type Joining = BoxFuture<'static, Result<Arc<Stored>, Refusal>>;
 
-pub(super) async fn complete(
-    sink: &Arc<Sink>,
-    label: Label,
-    id: &str,
-    request: Request<Incoming>,
-) -> S3Result {
+pub(super) async fn complete(sink: &Sink, label: Label, id: &str, request: Request<Incoming>) -> S3Result {
     let mut joining: Joining = Box::pin(read_and_finish(sink.clone(), label, id.to_owned(), request));
     match timeout(LONGEST_SILENCE, &mut joining).await {
         Ok(stored) => Ok(result(&*stored?).answer(ROOT)),
@@ -58,7 +52,7 @@ pub(super) async fn complete(
 }
 
 async fn read_and_finish(
-    sink: Arc<Sink>,
+    sink: Sink,
     label: Label,
     id: String,
     request: Request<Incoming>,
@@ -144,9 +138,9 @@ fn finish(
         Ok((chosen, sink.disk.claim(size)?))
     };
     let (chosen, claim) = admit().map_err(|refusal| sink.refuse(label, refusal))?;
-    let permit = sink.permit(label.entry(REQUEST_EVENT).with("upload", id.as_str()))?;
-    permit.note("upload", id.as_str());
-    permit.note("parts", chosen.len());
+    let permit = sink.permit(label.entry(EventKind::GrantRequest).with(field::UPLOAD, id.as_str()))?;
+    permit.note(field::UPLOAD, id.as_str());
+    permit.note(field::PARTS, chosen.len());
 
     let part_sums: Vec<_> = chosen.values().map(|part| &part.sums).collect();
     let choice = label.checksum.or_else(|| implied_checksum(order, &part_sums));

@@ -10,12 +10,11 @@ use futures_util::Stream;
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::timestamp;
+use outgate_trace::{EventKind, field, reason, timestamp};
 use serde::Deserialize;
 
 use super::xml::{MALFORMED, Xml};
 use super::{S3Result, bad_argument, empty, read_document, with_status};
-use crate::history::{FOLDER_EVENT, REMOVED};
 use crate::index::Stored;
 use crate::payload::{Payload, Sums};
 use crate::quota::Usage;
@@ -61,7 +60,7 @@ pub(super) async fn put(
         return Err(refuse(Refusal::new(Reason::TooManyFiles, message, "upload the tree as an archive")));
     }
     let share = sink.quota.reserve(Usage::bytes(label.bytes())).map_err(refuse)?;
-    sink.sandbox.record(label.entry(FOLDER_EVENT).with("metadata", label.metadata.to_detail()))?;
+    sink.record(label.entry(EventKind::UploadFolder).with(field::METADATA, label.metadata.to_detail()))?;
     share.keep();
     let marker = Arc::new(Stored::folder_marker(label, timestamp(SystemTime::now())));
     index.insert(marker.clone(), None);
@@ -103,7 +102,7 @@ fn remove(sink: &Sink, label: &Label) -> Result<bool, Refusal> {
     match index.find(&label.kind, &label.name) {
         None => Ok(false),
         Some(stored) if stored.is_folder_marker => {
-            sink.sandbox.record(label.entry(FOLDER_EVENT).reason(REMOVED))?;
+            sink.record(label.entry(EventKind::UploadFolder).reason(reason::REMOVED))?;
             index.remove_folder_marker(label);
             Ok(true)
         }

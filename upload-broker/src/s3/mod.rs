@@ -9,15 +9,13 @@ mod post;
 mod settings;
 mod xml;
 
-use std::sync::Arc;
-
 use futures_util::StreamExt;
 use hyper::body::Incoming;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 use outgate_brokers::http::{self, Body};
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::{Entry, redact};
+use outgate_trace::{Entry, EventKind, field, redact};
 
 pub(crate) use self::list::list_buckets;
 pub(crate) use self::post::PostFields;
@@ -38,12 +36,7 @@ const PARAMETERS: &str = "x-id uploads uploadId partNumber max-parts part-number
     versionId version-id-marker versions";
 
 /// A refusal has been recorded by the time it is returned.
-pub(crate) async fn serve(
-    sink: &Arc<Sink>,
-    request: Request<Incoming>,
-    kind: String,
-    key: String,
-) -> S3Result {
+pub(crate) async fn serve(sink: &Sink, request: Request<Incoming>, kind: String, key: String) -> S3Result {
     let (query, label) = (Query::of(&request), Label::plain(kind, key));
     let is_known = |name: &str| {
         name.to_ascii_lowercase().starts_with("x-amz-")
@@ -95,8 +88,9 @@ pub(crate) async fn serve(
 
 impl Sink {
     fn record_look(&self, label: &Label, operation: &str) -> Result<(), Refusal> {
-        let entry = Entry::new("upload.look", redact(&label.name)).with("kind", label.kind.as_str());
-        self.sandbox.record(entry.with("operation", operation))
+        let entry =
+            Entry::new(EventKind::UploadLook, redact(&label.name)).with(field::KIND, label.kind.as_str());
+        self.record(entry.with(field::OPERATION, operation))
     }
 }
 

@@ -7,17 +7,17 @@ use hyper::header::HeaderMap;
 use hyper::{Request, StatusCode};
 use outgate_brokers::storage_failed;
 use outgate_policy::{Reason, Refusal};
+use outgate_trace::{EventKind, create_folder_durably, field, reason};
 use tokio::task::block_in_place;
 
 use super::xml::Xml;
 use super::{S3Result, checksums_asked, echo_checksums, empty, object, set_header, with_status};
-use crate::artifact::make_folder;
 use crate::payload::{self, Algorithm, ChecksumChoice, Payload};
 use crate::quota::Usage;
+use crate::random_name;
 use crate::receive::{Label, Sink, Whole, name_and_record, stage};
 use crate::route::Query;
-use crate::unfinished::{BEGIN_EVENT, DROP_EVENT, PART_STORED, Part, Upload, no_such_upload};
-use crate::{REQUEST_EVENT, random_name};
+use crate::unfinished::{Part, Upload, no_such_upload};
 
 const MAX_PART_NUMBER: u16 = 10_000;
 
@@ -26,15 +26,19 @@ pub(super) fn begin(sink: &Sink, label: Label, headers: &HeaderMap) -> S3Result 
         Label { checksum: ChecksumChoice::from_headers(headers), ..object::described(sink, label, headers)? };
     let admit = || {
         label.check()?;
-        make_folder(&sink.unfinished.folder).map_err(storage_failed)?;
+        create_folder_durably(&sink.unfinished.folder).map_err(storage_failed)?;
         Ok((sink.quota.reserve(Usage::file(label.bytes()))?, random_name().map_err(storage_failed)?))
     };
     let (share, id) = admit().map_err(|refusal| sink.refuse(&label, refusal))?;
-    let entry =
-        label.entry(BEGIN_EVENT).with("upload", id.as_str()).with("metadata", label.metadata.to_detail());
-    let entry =
-        label.checksum.into_iter().fold(entry, |entry, choice| entry.with("checksum", choice.to_detail()));
-    sink.sandbox.record(entry.rule(sink.sandbox.profile.key("upload")))?;
+    let entry = label
+        .entry(EventKind::UploadBegin)
+        .with(field::UPLOAD, id.as_str())
+        .with(field::METADATA, label.metadata.to_detail());
+    let entry = label
+        .checksum
+        .into_iter()
+        .fold(entry, |entry, choice| entry.with(field::CHECKSUM, choice.to_detail()));
+    sink.record(entry.rule(sink.sandbox.profile.key("upload")))?;
     let answer = Xml::default().text("Bucket", &label.kind).text("Key", &label.name).text("UploadId", &id);
     let mut response = answer.answer("InitiateMultipartUploadResult");
     if let Some(choice) = label.checksum {
@@ -90,7 +94,8 @@ pub(super) async fn put_part(
     let mut room = sink.room(Usage::part(0)).map_err(refuse)?;
     let mut grow = |size| room.grow_to(size, |size| counted.grow_to(size, sink));
     grow(payload.declared_size().unwrap_or(0)).map_err(refuse)?;
-    let permit = sink.permit(label.entry(REQUEST_EVENT).with("upload", id).with("part", number))?;
+    let permit =
+        sink.permit(label.entry(EventKind::GrantRequest).with(field::UPLOAD, id).with(field::PART, number))?;
 
     let (folder, fail) = (&sink.unfinished.folder, |refusal| permit.fail(refusal));
     let Whole { file, size, sums } =
@@ -104,12 +109,12 @@ pub(super) async fn put_part(
 
     let mut contents = upload.contents.lock().await;
     let held = contents.as_mut().ok_or_else(no_such_upload).map_err(fail)?;
-    permit.note("upload", id);
-    permit.note("part", number);
-    permit.note("file", part.file.as_str());
-    permit.note("checksums", part.sums.to_detail());
+    permit.note(field::UPLOAD, id);
+    permit.note(field::PART, number);
+    permit.note(field::FILE, part.file.as_str());
+    permit.note(field::CHECKSUMS, part.sums.to_detail());
     block_in_place(|| {
-        name_and_record(file, folder, &part.file, &permit, PART_STORED)?;
+        name_and_record(file, folder, &part.file, &permit, reason::PART_STORED)?;
         room.claim.settle();
         held.last_part = Instant::now();
         let replaced = held.parts.insert(number, (part, room.share)).map(|(part, _)| part);
@@ -135,7 +140,7 @@ pub(super) async fn abort(sink: &Sink, label: &Label, id: &str) -> S3Result {
     if contents.is_none() {
         return Err(sink.refuse(label, no_such_upload()));
     }
-    sink.sandbox.record(label.entry(DROP_EVENT).reason("aborted").with("upload", id))?;
+    sink.record(label.entry(EventKind::UploadDrop).reason("aborted").with(field::UPLOAD, id))?;
     block_in_place(|| sink.unfinished.end(id, &mut contents, |_| false));
     Ok(with_status(StatusCode::NO_CONTENT, empty()))
 }

@@ -6,13 +6,13 @@ use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
 use outgate_brokers::http::{self, Body};
 use outgate_policy::Refusal;
+use outgate_trace::{EventKind, field};
 
 use super::xml::{self, Xml};
 use super::{
     S3Result, checksums_asked, echo_checksums, empty, folders, set_checksum, set_header, with_status,
 };
 use crate::condition::{self, Condition, no_such_key};
-use crate::history::RELABEL_EVENT;
 use crate::index::Stored;
 use crate::metadata::{self, Metadata};
 use crate::payload::{self, Algorithm, ChecksumChoice};
@@ -131,7 +131,7 @@ pub(super) fn relabel(sink: &Sink, label: Label, headers: &HeaderMap) -> S3Resul
     let refuse = |refusal| sink.refuse(&label, refusal);
     let stored = stored.ok_or_else(|| refuse(crate::write_only()))?;
     let share = sink.quota.reserve(Usage::bytes(label.metadata.bytes())).map_err(refuse)?;
-    sink.sandbox.record(label.entry(RELABEL_EVENT).with("metadata", label.metadata.to_detail()))?;
+    sink.record(label.entry(EventKind::UploadRelabel).with(field::METADATA, label.metadata.to_detail()))?;
     share.keep();
     index.relabel(label);
     let result =

@@ -11,8 +11,7 @@ use object_store::path::Path;
 use object_store::{
     Attribute, Attributes, MultipartUpload, ObjectStore, RetryConfig, StaticCredentialProvider,
 };
-use outgate_brokers::link::HostNetworkConfig;
-use outgate_brokers::{Dialler, Secrets, Vault};
+use outgate_net::{Dialler, HostNetworkConfig, Secrets, Vault};
 use outgate_policy::{Bucket, BucketLogin, Credential, Policy, Refusal, WebIdentity};
 use tokio::runtime::Runtime;
 
@@ -37,14 +36,14 @@ impl Remote {
     pub(crate) fn new(
         policy: Arc<Policy>,
         bucket: Bucket,
-        outside: HostNetworkConfig,
+        host_network: HostNetworkConfig,
         secrets: Secrets,
     ) -> io::Result<Self> {
         let value = |credential: &Credential| {
             let missing = || io::Error::other(format!("the credential `{}` is unavailable", credential.name));
             secrets.value(credential).ok_or_else(missing)
         };
-        let dialler = Arc::new(Dialler::new(policy, outside, Arc::new(Vault::new(secrets.clone()))));
+        let dialler = Arc::new(Dialler::new(policy, host_network, Arc::new(Vault::new(secrets.clone()))));
         let mut identity_keys = None;
         // Given either, the client never asks a metadata service for keys.
         let keys: AwsCredentialProvider = match &bucket.login {

@@ -11,7 +11,7 @@ use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
 };
-use outgate_brokers::{Dialler, HttpVersion, Recorded, upstream_failed};
+use outgate_net::{Dialler, HttpVersion, Recorded, upstream_failed};
 use outgate_policy::{Destination, Guard, Reason, Refusal, Scheme};
 
 /// For one request, which carries at most one part.
@@ -35,7 +35,7 @@ impl Transport {
         let (recorded, guard) =
             (Recorded::not_for_a_sandbox(), Guard::for_operator(self.dialler.own_addresses()));
         let mut connection =
-            self.dialler.open_http(&recorded, guard, (self.scheme, &self.server), HttpVersion::Http1).await?;
+            self.dialler.open_http(recorded, guard, (self.scheme, &self.server), HttpVersion::Http1).await?;
         let host = HeaderValue::try_from(self.server.authority(self.scheme))
             .map_err(|error| upstream_failed(&error))?;
         request.headers_mut().entry(HOST).or_insert(host);

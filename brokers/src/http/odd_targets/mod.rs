@@ -8,7 +8,6 @@ mod http1;
 mod http2;
 mod reader;
 
-use bytes::Bytes;
 use hyper::http::uri::PathAndQuery;
 use hyper::{Request, Uri};
 
@@ -17,13 +16,10 @@ pub(super) use self::http2::{
     ENDS_HEADERS, FRAME_HEADER_BYTES, HEADER_TABLE_BYTES, HEADERS, Http2Targets, STREAM_HEADER,
 };
 pub(super) use self::reader::Rewritten;
+use super::RawTarget;
 
 /// An odd byte's stand-in is this code point plus the byte.
 const FIRST_STAND_IN: u32 = 0x10_FE00;
-
-/// A request's path and query as the client sent them, where that differs from its `Uri`.
-#[derive(Clone)]
-pub struct RawTarget(pub(crate) Bytes);
 
 /// Whether `Uri` may reject the byte. It takes one above ASCII only as a part of UTF-8.
 fn is_odd(byte: u8) -> bool {

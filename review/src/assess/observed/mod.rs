@@ -4,6 +4,8 @@ mod boundary;
 mod files;
 mod resources;
 
+use outgate_trace::field;
+
 use super::{Finding, Inputs};
 use crate::Grade::{self, Fail, Pass, Unknown, Warn};
 use crate::observe::{Boundary, Files, Kernel, Search, Secrets};
@@ -62,7 +64,7 @@ fn from_the_trace(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
         return Some((Unknown, "no sandbox was named; add --sandbox ID".to_owned()));
     };
     let (is_run, ttl, expires) =
-        (opening.detail.contains_key("command"), opening.number("ttl_ms"), opening.text("expires"));
+        (opening.has(field::COMMAND), opening.get(field::TTL_MS), opening.get(field::EXPIRES));
     Some(match (id, ttl, expires) {
         ("audit.command", ..) if is_run => (Pass, "`run` records all four in the trace".to_owned()),
         ("audit.files", ..) if is_run => {

@@ -1,0 +1,381 @@
+//! The flags that every command takes, and the policy and state folder that they name.
+
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use outgate_control::{Actor, BadInput, Database, Record, State};
+use outgate_net::Secrets;
+use outgate_pkg_broker::{Listing, LockfileError, Package, Pins, Status};
+use outgate_policy::{Policy, Profile, decode_text};
+use outgate_trace::{Role, SandboxId};
+use outgate_workers::UploadPolicy;
+
+use crate::console::{self, count, quoted};
+use crate::options::{PinChoice, ProfileChoice};
+
+pub(crate) const DEFAULT_POLICY: &str = "outgate.toml";
+/// Where `pkg pin` writes, beside the policy.
+pub const PINS_FILE: &str = "outgate-pins.toml";
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Settings {
+    /// The policy file [default: outgate.toml, in this folder or the nearest above it]
+    #[arg(long = "policy", global = true, value_name = "FILE")]
+    pub named_policy: Option<PathBuf>,
+    /// The one that was named, or else the one that [`Settings::locate_policy`] found.
+    #[arg(skip)]
+    pub policy: PathBuf,
+    /// The folder for traces, packages and artifacts [default: $XDG_STATE_HOME/outgate]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub state: Option<PathBuf>,
+    /// Print JSON; a list is one object a line
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+/// A policy and where it came from.
+#[derive(Clone)]
+pub struct PolicyFile {
+    pub policy: Arc<Policy>,
+    pub text: String,
+    /// As they were read, whatever their encoding.
+    pub bytes: Vec<u8>,
+    /// It is the one that is in force, whatever its file holds by now. It has no `bytes`.
+    pub is_kept: bool,
+    /// Absolute, with its links unresolved.
+    pub path: PathBuf,
+}
+
+pub(crate) fn default_state_folder() -> Option<PathBuf> {
+    let from_variable =
+        std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    from_variable
+        .or_else(|| Some(std::env::home_dir()?.join(".local/state")))
+        .map(|base| base.join("outgate"))
+}
+
+/// Who is recorded as having made a decision.
+pub fn operator() -> String {
+    let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let user = variable("USER").or_else(|| variable("LOGNAME")).unwrap_or("unnamed".to_owned());
+    let behind = variable("SUDO_USER").map(|name| format!(", by sudo from {name}")).unwrap_or_default();
+    format!("{user} (uid {}{behind})", rustix::process::getuid().as_raw())
+}
+
+pub fn actor(note: Option<String>) -> Actor {
+    Actor { operator: operator(), note }
+}
+
+impl Settings {
+    /// With `looks_above`, a policy that this folder lacks is looked for in those above it.
+    pub fn locate_policy(&mut self, looks_above: bool) {
+        self.policy = self.named_policy.clone().unwrap_or(DEFAULT_POLICY.into());
+        if self.is_policy_named() || !looks_above || self.policy.symlink_metadata().is_ok() {
+            return;
+        }
+        let here = std::env::current_dir().unwrap_or_default();
+        // Anyone can put a file in /tmp, so it must be this user's, root's or that of this folder's owner.
+        let owners = [rustix::process::geteuid().as_raw(), 0, here.metadata().map_or(0, |found| found.uid())];
+        let mut above = here.ancestors().skip(1).map(|folder| folder.join(DEFAULT_POLICY));
+        if let Some(found) =
+            above.find(|path| path.symlink_metadata().is_ok_and(|found| owners.contains(&found.uid())))
+        {
+            self.policy = found;
+        }
+    }
+
+    pub fn is_policy_named(&self) -> bool {
+        self.named_policy.is_some()
+    }
+
+    /// The places nearer than the policy that was found, at which one would have been taken first.
+    pub(crate) fn policies_passed_over(&self) -> Vec<PathBuf> {
+        let Some(folder) =
+            self.policy.parent().filter(|folder| folder.is_absolute() && !self.is_policy_named())
+        else {
+            return Vec::new();
+        };
+        let here = std::env::current_dir().unwrap_or_default();
+        here.ancestors()
+            .take_while(|nearer| *nearer != folder)
+            .map(|nearer| nearer.join(DEFAULT_POLICY))
+            .collect()
+    }
+
+    /// Replaces `last` with the newest sandbox's ID, unless a sandbox has that name.
+    pub fn resolve_last(&self, id: &mut SandboxId) -> Result<()> {
+        if id.as_str() != "last" {
+            return Ok(());
+        }
+        let Some(database) = Database::existing(&self.read_state()?)? else { return Ok(()) };
+        if let (None, Some(newest)) = (database.find(id)?, database.newest()?) {
+            *id = newest.parse().map_err(anyhow::Error::msg)?;
+        }
+        Ok(())
+    }
+
+    /// Prints the policy's warnings.
+    pub fn read_policy(&self) -> Result<PolicyFile> {
+        let shown = self.policy.display().to_string();
+        let bytes = match std::fs::read(&self.policy) {
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                bail!(BadInput(format!(
+                    "there is no policy at {shown}; write one with `outgate init`, or name one with --policy"
+                )))
+            }
+            Err(error) => bail!(BadInput(format!("the policy {shown} can't be read: {error}"))),
+        };
+        let mut text = decode_text(&bytes);
+        let parse = |text: &str| Policy::parse(text).map_err(|error| BadInput(error.render(text, &shown)));
+        let mut policy = parse(&text)?;
+        while let Some(path) = &policy.gitleaks.missing {
+            let contents =
+                read_input("scan.gitleaks", &self.policy.parent().unwrap_or(Path::new("")).join(path))?;
+            text = Policy::text_with_file(&text, path, &contents);
+            policy = parse(&text)?;
+        }
+        for rule in policy.detector.custom_rules() {
+            rule.check()
+                .map_err(|why| BadInput(format!("scan.gitleaks: {why}; correct it, or remove it")))?;
+        }
+        policy.warnings.iter().for_each(|warning| console::block(&warning.render(&text, &shown)));
+        Ok(PolicyFile {
+            policy: Arc::new(policy),
+            text,
+            bytes,
+            is_kept: false,
+            path: std::path::absolute(&self.policy)?,
+        })
+    }
+
+    fn state_folder(&self) -> Result<PathBuf> {
+        let folder = self.state.clone().or_else(default_state_folder);
+        Ok(folder.ok_or_else(|| {
+            BadInput("there is no home folder to keep state in; name a folder with --state".to_owned())
+        })?)
+    }
+
+    pub fn read_state(&self) -> Result<State> {
+        State::at(&self.state_folder()?)
+    }
+
+    pub fn create_state(&self) -> Result<State> {
+        State::create(&self.state_folder()?)
+    }
+
+    /// The record is missing for evidence that was copied here without its database.
+    pub fn find_sandbox(&self, id: &SandboxId) -> Result<(State, Option<Record>)> {
+        let state = self.read_state()?;
+        let record = Database::look_up(&state, id)?;
+        let evidence = state.evidence();
+        if record.is_none() && !Role::ALL.iter().any(|role| evidence.file(*role, id).exists()) {
+            let folder = state.root().display();
+            bail!(BadInput(format!(
+                "there is no sandbox {id} in {folder}; `outgate sandbox list` shows those there are"
+            )));
+        }
+        Ok((state, record))
+    }
+
+    pub fn find_trace(&self, id: &SandboxId) -> Result<(State, Option<Record>)> {
+        let (state, record) = self.find_sandbox(id)?;
+        record.as_ref().map_or(Ok(()), |record| record.check_not_purged(&state)).map(|()| (state, record))
+    }
+
+    /// The file of the policy's `trace.signing_key`, if there is a policy and it has one.
+    pub fn signing_key_file(&self) -> Option<PathBuf> {
+        let file = self.read_policy().ok()?;
+        file.policy.signing_key.as_ref().map(|path| file.folder().join(path))
+    }
+
+    /// A command for the user to paste, with the state folder that they are using.
+    pub fn command(&self, words: &str) -> String {
+        let state = self.state.as_ref().map(|state| format!(" --state {}", quoted(&state.to_string_lossy())));
+        format!("outgate {words}{}", state.unwrap_or_default())
+    }
+
+    /// The same for a command that reads the policy.
+    pub(crate) fn policy_command(&self, words: &str) -> String {
+        let named =
+            self.named_policy.as_ref().map(|path| format!(" --policy {}", quoted(&path.to_string_lossy())));
+        self.command(&format!("{words}{}", named.unwrap_or_default()))
+    }
+}
+
+impl PolicyFile {
+    /// What the policy's paths are relative to.
+    pub fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(Path::new("/"))
+    }
+
+    /// A path of `[run]`, which may start with `~`.
+    pub fn resolve(&self, path: &Path) -> PathBuf {
+        match (path.strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => self.folder().join(path),
+        }
+    }
+
+    /// The roots, advisories, trusted roots and gitleaks configurations that it names. Some are folders.
+    pub fn rule_files(&self) -> Vec<PathBuf> {
+        let packages = self.policy.profiles.values().map(|profile| &profile.packages);
+        let rules = packages.flat_map(|packages| packages.advisories.iter().chain(&packages.trusted_root));
+        let rules = rules.chain(&self.policy.gitleaks.paths);
+        rules.chain(&self.policy.upstream.ca_files).map(|path| self.folder().join(path)).collect()
+    }
+
+    pub fn terms(&self) -> UploadPolicy {
+        UploadPolicy {
+            policy: self.policy.clone(),
+            text: self.text.clone(),
+            folder: self.folder().to_owned(),
+        }
+    }
+
+    pub fn profile(&self, choice: &ProfileChoice) -> Result<&Arc<Profile>> {
+        Ok(self.policy.profile(&choice.profile).map_err(BadInput)?)
+    }
+
+    /// Those that `role` sends. `control` holds them all.
+    pub fn secrets(&self, role: Role, profile: &Profile) -> Result<Secrets> {
+        outgate_control::read_secrets(
+            &outgate_control::credentials_of(role, &self.policy, profile),
+            self.folder(),
+        )
+    }
+
+    /// The proxy password of `up`, if it has one.
+    pub fn token(&self) -> Result<Option<String>> {
+        let Some(path) = self.policy.token_file.as_ref().map(|path| self.folder().join(path)) else {
+            return Ok(None);
+        };
+        let bad = |why: &dyn std::fmt::Display| {
+            let path = path.display();
+            BadInput(format!(
+                "listen.token_file, {path}: {why}; write one with `openssl rand -hex 16 > {path}`"
+            ))
+        };
+        let token = decode_text(&std::fs::read(&path).map_err(|error| bad(&error))?).trim().to_owned();
+        let is_plain = token.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        if !is_plain || !(16..=255).contains(&token.len()) {
+            bail!(bad(&"a token is 16 to 255 letters, digits, `-`, `_` and `.`"));
+        }
+        Ok(Some(token))
+    }
+
+    pub fn lockfiles(&self, profile: &Profile) -> Vec<PathBuf> {
+        profile.packages.lockfiles.iter().map(|path| self.folder().join(path)).collect()
+    }
+
+    pub fn lockfiles_of_every_profile(&self) -> impl Iterator<Item = PathBuf> {
+        self.policy.profiles.values().flat_map(|profile| self.lockfiles(profile))
+    }
+
+    pub fn names_lockfile(&self, path: &Path) -> bool {
+        self.lockfiles_of_every_profile().any(|named| is_same_file(&named, path))
+    }
+
+    pub fn listing(&self, profile: &Profile, extra: &[PathBuf]) -> Result<Listing> {
+        read_lockfiles(&[&self.lockfiles(profile), extra].concat(), Some(self.folder()))
+    }
+
+    /// Says what the lockfiles hold that will be refused.
+    pub fn pins(&self, choice: &PinChoice) -> Result<(Listing, Pins)> {
+        let profile = self.profile(&choice.choice)?;
+        let listing = self.listing(profile, &choice.lockfiles)?;
+        let pins = Pins::new(&listing, &profile.packages);
+        note_left_out(&listing, |package| {
+            let is_recorded = profile.packages.records_unpinned && package.can_be_pinned();
+            !package.is_usable(profile.packages.weak_hashes) && !is_recorded
+        });
+        missing_registries(&pins).for_each(console::note);
+        let written = self.folder().join(PINS_FILE);
+        if written.exists() && !listing.files.contains_key(&written) && !self.names_lockfile(&written) {
+            console::note(format_args!(
+                "{PINS_FILE} is not in use; add it to the policy's packages.lockfiles"
+            ));
+        }
+        Ok((listing, pins))
+    }
+}
+
+pub(crate) fn note_left_out(listing: &Listing, is_refused: impl Fn(&Package) -> bool) {
+    let mut left_out =
+        listing.packages.iter().filter(|package| package.status != Status::Local && is_refused(package));
+    if let Some(first) = left_out.next() {
+        let others = Some(left_out.count())
+            .filter(|others| *others > 0)
+            .map(|others| format!(" and {}", count(others, "other package")));
+        console::note(format_args!(
+            "not pinned, so refused: {}{}; `outgate pkg list` says why",
+            first.name,
+            others.unwrap_or_default()
+        ));
+    }
+}
+
+pub fn missing_registries(pins: &Pins) -> impl Iterator<Item = String> {
+    pins.without_registry().into_iter().map(|ecosystem| {
+        format!(
+            "the lockfiles pin {ecosystem} packages, but no registry supplies them; \
+             add [packages.registries.{ecosystem}], not an allow rule"
+        )
+    })
+}
+
+/// The folders that a sandbox is likely to have had, inside which includes must stay.
+pub fn projects(policy_folder: Option<&Path>) -> Vec<PathBuf> {
+    std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned)).collect()
+}
+
+/// One of the host's own programs. A project's `.venv/bin` or `node_modules/.bin` is often on the
+/// path, and a sandbox can have written anything there.
+pub fn host_tool(name: &str, policy_folder: Option<&Path>) -> Command {
+    let projects: Vec<_> =
+        projects(policy_folder).iter().filter_map(|folder| folder.canonicalize().ok()).collect();
+    let is_the_hosts = |folder: &PathBuf| {
+        let is_in_a_project = |path: &Path| {
+            projects.iter().any(|project| project.parent().is_some() && path.starts_with(project))
+        };
+        folder.is_absolute()
+            && !is_in_a_project(folder)
+            && folder.canonicalize().is_ok_and(|real| !is_in_a_project(&real))
+    };
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let mut command = Command::new(name);
+    // An empty path would mean the working folder.
+    let kept = std::env::split_paths(&path).filter(is_the_hosts);
+    command.env("PATH", std::env::join_paths(kept.chain(["/nonexistent".into()])).unwrap_or_default());
+    command
+}
+
+pub fn read_lockfiles(paths: &[PathBuf], policy_folder: Option<&Path>) -> Result<Listing> {
+    Ok(Listing::read(paths, &projects(policy_folder)).map_err(bad_lockfile)?)
+}
+
+pub fn bad_lockfile(error: LockfileError) -> BadInput {
+    BadInput(outgate_trace::escape(&error.to_string()).into_owned())
+}
+
+/// The file that `flag` names, where `-` is standard input.
+pub fn read_input(flag: &str, path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = match path.as_os_str() == "-" {
+        true => std::io::stdin().read_to_end(&mut bytes),
+        false => std::fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
+    };
+    read.map_err(|error| BadInput(format!("{flag} {}: {error}", path.display())))?;
+    Ok(decode_text(&bytes))
+}
+
+pub fn is_same_file(a: &Path, b: &Path) -> bool {
+    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    real(a) == real(b)
+}

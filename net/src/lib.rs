@@ -1,0 +1,23 @@
+//! The network code that the brokers, `control` and the workers share: the one dialler, the connection pool, the
+//! certificate authority and the credentials. It knows nothing of sandboxes.
+
+mod accept;
+mod body;
+mod certificate;
+mod credentials;
+mod dial;
+mod pool;
+mod tasks;
+mod thread_pool;
+
+pub use accept::AcceptFailures;
+pub use body::{Body, BoxError, RawTarget, full};
+pub use certificate::{Identity, Offer};
+pub use credentials::{Scrubber, Secrets, Vault};
+pub use dial::{
+    AbortCondition, Dialler, Family, Found, HostNetworkConfig, HttpConnection, HttpVersion, Recorded, Route,
+    Stream, bare_socket, out_of_descriptors, upstream_failed,
+};
+pub use pool::{ConnectionPool, PooledConnection};
+pub use tasks::Tasks;
+pub use thread_pool::ThreadPool;

@@ -1,0 +1,22 @@
+//! Reports errors that their caller can't act on to the operator's log. That log is not part of the evidence.
+
+use std::fmt::Display;
+
+/// Logs the error of a `Result` that is otherwise discarded.
+pub trait LogError<T> {
+    /// At the level `debug`, for an error that is expected now and then and does no harm.
+    fn or_log(self, what: &str) -> Option<T>;
+
+    /// At the level `warn`, for an error that the operator should hear of.
+    fn or_warn(self, what: &str) -> Option<T>;
+}
+
+impl<T, E: Display> LogError<T> for Result<T, E> {
+    fn or_log(self, what: &str) -> Option<T> {
+        self.inspect_err(|error| tracing::debug!("{what}: {error:#}")).ok()
+    }
+
+    fn or_warn(self, what: &str) -> Option<T> {
+        self.inspect_err(|error| tracing::warn!("{what}: {error:#}")).ok()
+    }
+}
