@@ -81,8 +81,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         for (column, size) in (0..RUNS).flat_map(|_| SIZES.into_iter().enumerate()) {
             times[column] = times[column].min(time_listing(&path(size), size)?);
         }
-        let (small, large, ratio) =
-            (times[0].as_millis(), times[1].as_millis(), times[1].div_duration_f64(times[0]));
+        let small = times[0].as_millis();
+        let large = times[1].as_millis();
+        let ratio = times[1].div_duration_f64(times[0]);
         println!("{name:18} {small:>5} ms {large:>5} ms {ratio:>6.1}");
     }
     Ok(())

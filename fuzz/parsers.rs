@@ -52,8 +52,9 @@ fn secrets(bytes: &[u8]) {
 fn trace(bytes: &[u8]) {
     static KEY: LazyLock<PublicKey> =
         LazyLock::new(|| SigningKey::from_pem(&SigningKey::generate_pem().unwrap()).unwrap().public());
-    let (evidence, id, role) =
-        (Evidence::new(Path::new("state")), "box".parse::<SandboxId>().unwrap(), Role::FetchBroker);
+    let evidence = Evidence::new(Path::new("state"));
+    let id = "box".parse::<SandboxId>().unwrap();
+    let role = Role::FetchBroker;
     for path in [evidence.file(role, &id), evidence.heads_file(&id), evidence.receipt_file(&id)] {
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
     }

@@ -35,7 +35,8 @@ pub(crate) fn break_glass(
     settings: &Settings,
     BreakGlass { id, reason, ttl, host }: &BreakGlass,
 ) -> Result<CommandResult> {
-    let (scope, by) = (host.clone().unwrap_or_default(), actor(Some(reason.clone())));
+    let scope = host.clone().unwrap_or_default();
+    let by = actor(Some(reason.clone()));
     let glass = outgate_control::break_glass(&settings.read_state()?, id, &scope, *ttl, &by)?;
     let revoke = settings.command(&format!("approvals revoke {}", glass.id));
     output::note(format_args!(

@@ -42,7 +42,8 @@ pub(crate) fn export(settings: &Settings, id: &SandboxId, to: Option<&Path>) -> 
 }
 
 pub(crate) fn verify_bundle(settings: &Settings, path: &Path, key: &PublicKey) -> Result<CommandResult> {
-    let (file, scratch) = (File::open(path).map_err(|error| unreadable(path, &error))?, tempfile::tempdir()?);
+    let file = File::open(path).map_err(|error| unreadable(path, &error))?;
+    let scratch = tempfile::tempdir()?;
     if file.metadata()?.is_dir() {
         bail!(unreadable(path, &io::ErrorKind::IsADirectory.into()));
     }

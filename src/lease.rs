@@ -1,5 +1,6 @@
 //! `lease`: a pod's keeper. It runs beside the agent and out of its reach, and ends with the pod.
 
+use outgate_trace::LogError;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::path::Path;
@@ -44,7 +45,9 @@ pub(crate) fn run(options: &Lease) -> Result<CommandResult> {
     let ((told, to_leave), mut signals) = (mpsc::channel(), Signals::new([SIGINT, SIGTERM])?);
     std::thread::Builder::new().spawn(move || signals.forever().for_each(|_| _ = told.send(())))?;
 
-    let (started, mut pause, mut is_held) = (Instant::now(), Duration::ZERO, false);
+    let started = Instant::now();
+    let mut pause = Duration::ZERO;
+    let mut is_held = false;
     while to_leave.recv_timeout(pause).is_err() {
         match ask(options.broker, &claim_request) {
             Ok(ClaimResponse::Held { sandbox, lapse, authority, brokers, variables }) => {
@@ -89,14 +92,15 @@ pub(crate) fn run(options: &Lease) -> Result<CommandResult> {
     }
     claim_request.is_leaving = true;
     // If this is lost, the lease lapses.
-    _ = ask(options.broker, &claim_request);
+    ask(options.broker, &claim_request).or_log("the lease was not ended");
     Ok(if is_held { CommandResult::Yes } else { CommandResult::No })
 }
 
 /// It is on the disk before it is used, so that a keeper that is restarted can go on.
 fn secret(path: &Path) -> Result<String> {
     let make = || {
-        let (whole, secret) = (std::path::absolute(path)?, random_hex(20)?);
+        let whole = std::path::absolute(path)?;
+        let secret = random_hex(20)?;
         let (folder, name) = whole
             .parent()
             .zip(whole.file_name().and_then(|name| name.to_str()))
@@ -113,7 +117,8 @@ fn secret(path: &Path) -> Result<String> {
     reason = "this runs inside the sandbox, and reaches only the broker that it was given"
 )]
 fn ask(broker: SocketAddr, claim_request: &ClaimRequest) -> io::Result<ClaimResponse> {
-    let (mut stream, mut line) = (TcpStream::connect_timeout(&broker, EXCHANGE_TIMEOUT)?, String::new());
+    let mut stream = TcpStream::connect_timeout(&broker, EXCHANGE_TIMEOUT)?;
+    let mut line = String::new();
     stream.set_read_timeout(Some(EXCHANGE_TIMEOUT))?;
     stream.write_all(&[&[CLAIM_MARK], &serde_json::to_vec(claim_request)?[..], b"\n"].concat())?;
     BufReader::new(stream.take(1 << 16)).read_line(&mut line)?;

@@ -27,7 +27,8 @@ pub(crate) fn run(settings: &Settings, options: &Review) -> Result<CommandResult
 }
 
 fn assess(settings: &Settings, options: &Review) -> Result<CommandResult> {
-    let (file, state) = (settings.read_policy()?, settings.create_state()?);
+    let file = settings.read_policy()?;
+    let state = settings.create_state()?;
     let observed = options.observed.as_deref().map(observations).transpose()?;
     let results =
         options.results.iter().map(|path| results(path, &file.policy)).collect::<Result<Vec<_>>>()?;
@@ -130,7 +131,8 @@ fn control_events(settings: &Settings, id: &SandboxId, policy: &Policy) -> Resul
 }
 
 fn verify(settings: &Settings, path: &Path, key: Option<&str>) -> Result<CommandResult> {
-    let (text, key) = (read_input("--verify", path)?, trace::public_key(None, key)?);
+    let text = read_input("--verify", path)?;
+    let key = trace::public_key(None, key)?;
     let is_sound = Document::Review.open::<Value>(text.as_bytes(), &key).is_ok()
         || Document::Review.is_signed_page(&text, &key);
     let printed = match is_sound {

@@ -121,10 +121,8 @@ pub(crate) fn stop_or_resume(settings: &Settings, options: &Switch, stops: bool)
             false => output::line(id),
         };
     }
-    let (running, verb) = (
-        sandboxes.values().filter(|is_running| **is_running).count(),
-        if stops { "stopped" } else { "resumed" },
-    );
+    let running = sandboxes.values().filter(|is_running| **is_running).count();
+    let verb = if stops { "stopped" } else { "resumed" };
     output::note(format_args!("{verb} {}, {running} of them running", count(sandboxes.len(), "sandbox")));
     let last = failures.pop();
     failures.iter().for_each(output::error);

@@ -34,7 +34,8 @@ pub(crate) fn ready(settings: &Settings, options: &cli::Ready) -> Result<Command
 }
 
 pub(crate) fn role(settings: &Settings, options: &Serve) -> Result<CommandResult> {
-    let (role, instance) = (options.role, options.instance.as_str());
+    let role = options.role;
+    let instance = options.instance.as_str();
     let parent = options.supervised.then(|| Channel::inherited(role.name())).transpose()?;
     let run: fn(ControlSource) -> std::io::Result<()> = match role {
         Role::Control => {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use outgate_control::{
-    BadInput, Database, DecisionLog, Depth, Record, SignedDecision, Standing, State, Summary,
+    BadInput, Database, DecisionLog, Depth, Record, SandboxStatus, SignedDecision, State, Summary,
 };
 use outgate_launcher::settings::Settings;
 use outgate_launcher::summary;
@@ -92,8 +92,8 @@ fn show(settings: &Settings, state: &State, id: &SandboxId, follow: bool) -> Res
     let mut events = state.evidence().events(id, &Role::ALL)?;
     loop {
         // Asked first, so that the last round reads everything that was written before the end.
-        let goes_on =
-            follow && Database::look_up(state, id)?.is_some_and(|record| record.status == Standing::Open);
+        let goes_on = follow
+            && Database::look_up(state, id)?.is_some_and(|record| record.status == SandboxStatus::Open);
         for event in &mut events {
             let event = event?;
             if settings.json { output::json(&event) } else { output::line(describe(&event)) }?;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Default)]
 pub(crate) struct ConcurrencyLimit(Arc<AtomicUsize>);
 
-/// Dropping it frees the place.
+/// One unit of a concurrency limit, which is given back when this is dropped.
 pub struct LimitGuard(Arc<AtomicUsize>);
 
 impl ConcurrencyLimit {

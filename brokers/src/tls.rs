@@ -70,7 +70,8 @@ impl Certificates {
     }
 
     fn config(&self, mint_for: Option<&Host>, offer: Offer) -> io::Result<Arc<ServerConfig>> {
-        let (mut held, key) = (self.0.lock(), (mint_for.cloned(), offer));
+        let mut held = self.0.lock();
+        let key = (mint_for.cloned(), offer);
         if let Some(config) = held.configs.get(&key) {
             return Ok(config.clone());
         }

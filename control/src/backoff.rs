@@ -6,6 +6,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// A process that has served for this long is restarted after the first pause again.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 
+/// The growing pause between restarts of a process.
 pub struct Backoff {
     first: Duration,
     next: Duration,

@@ -13,6 +13,7 @@ pub struct BadInput(pub String);
 #[error("{0}")]
 pub struct Conflict(pub String);
 
+/// Marks an error as about something that doesn't exist.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct NotFound(pub String);
@@ -36,6 +37,7 @@ pub fn is_bad_input(error: &Error) -> bool {
     error.is::<BadInput>() || error.is::<Conflict>() || error.is::<NotFound>()
 }
 
+/// An error in a form that can be sent to another process, with its kind.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Failure {
     BadInput(String),

@@ -1,5 +1,6 @@
-//! One `run`, `up` or `serve control`. It is alive for as long as its lock is held.
+//! The folder and the lock of one running `run`, `up` or `serve control`. It is alive for as long as its lock is held.
 
+use outgate_trace::LogError;
 use std::fs::{self, File, TryLockError};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -14,6 +15,7 @@ use crate::{BadInput, State};
 /// Marks the folders that go when their owner does. No name that an operator gives can start so.
 const PASSING: &str = "_";
 
+/// A running `run`, `up` or `serve control`, which holds the lock on its folder.
 pub struct Instance {
     pub name: String,
     lock: File,
@@ -30,7 +32,7 @@ impl Instance {
                 .is_some_and(|name| name.starts_with(PASSING) && !Self::is_alive(state, name))
             {
                 // It holds no evidence, and the next instance will try again.
-                _ = fs::remove_dir_all(entry.path());
+                fs::remove_dir_all(entry.path()).or_log("an instance's files were not removed");
             }
         }
         Self::named(state, &format!("{PASSING}{}", SandboxId::generate()?))
@@ -46,7 +48,7 @@ impl Instance {
     /// A named one's folder stays, so that the path of its API does.
     pub(crate) fn clear_away(state: &State, name: &str) {
         if name.starts_with(PASSING) {
-            _ = fs::remove_dir_all(Self::folder(state, name));
+            fs::remove_dir_all(Self::folder(state, name)).or_log("an instance's files were not removed");
         }
     }
 
@@ -80,7 +82,7 @@ impl Instance {
     pub fn bind_in(folder: &Path, role: &str) -> std::io::Result<UnixListener> {
         let folder = File::open(folder)?;
         let path = socket_path(&folder, role);
-        _ = fs::remove_file(&path);
+        fs::remove_file(&path).or_log("an instance's files were not removed");
         UnixListener::bind(path)
     }
 

@@ -74,7 +74,8 @@ fn read_or_make(
     let _alone = state.lock()?;
     match fs::read_to_string(folder.join(name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let (contents, mut file) = (make()?, StagedFile::create(folder)?);
+            let contents = make()?;
+            let mut file = StagedFile::create(folder)?;
             file.write(contents.as_bytes())?;
             file.sync()?;
             file.commit(name).map(|_| contents)

@@ -16,6 +16,7 @@ use serde_json::value::RawValue;
 use crate::State;
 use crate::error::Failure;
 
+/// The command that started an instance.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     /// The sandbox ends with its command.
@@ -44,8 +45,8 @@ impl Kind {
     }
 }
 
-/// A restarted `control` gets this again and never the files, which a sandbox may have changed since.
-/// Only credentials' files are read again.
+/// All that `control` is started with. A restarted `control` gets this again and never the files, which a
+/// sandbox may have changed since. Only credentials' files are read again.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub kind: Kind,
@@ -98,12 +99,14 @@ impl ConfigSnapshot {
     }
 }
 
+/// A message from the launcher to `control`.
 #[derive(Serialize, Deserialize)]
 pub enum ToControl {
     Started(Detail),
     Close(Detail),
 }
 
+/// A message from `control` to the launcher.
 #[derive(Serialize, Deserialize)]
 pub enum FromControl {
     /// Sent again whenever a process has been replaced.
@@ -112,6 +115,7 @@ pub enum FromControl {
     Ended(Result<(), Failure>),
 }
 
+/// What `control` reports once every broker is serving.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Ready {
     /// The root CA's certificate, in PEM.

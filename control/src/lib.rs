@@ -38,7 +38,7 @@ pub use credentials::{
 };
 pub use database::Database;
 pub use database::listing::Filter;
-pub use database::sandboxes::{Record, Standing};
+pub use database::sandboxes::{Record, SandboxStatus};
 pub use database::trust::identity;
 pub use database::watches::Watch;
 pub use error::{BadInput, Conflict, Failure, Incomplete, NotFound, is_bad_input};

@@ -15,6 +15,7 @@ use crate::BadInput;
 /// since a store may be copied or mounted by itself.
 const FORMAT_VERSION: &str = "1";
 
+/// A state folder.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct State {
     root: PathBuf,
@@ -46,7 +47,8 @@ impl State {
     }
 
     fn make_folders(&self) -> io::Result<()> {
-        let (evidence, versioned) = (self.evidence(), [self.root.clone(), self.store(), self.quarantine()]);
+        let evidence = self.evidence();
+        let versioned = [self.root.clone(), self.store(), self.quarantine()];
         private_folder(&self.root)?;
         let own = [
             self.keys(),

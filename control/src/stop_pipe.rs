@@ -2,6 +2,7 @@
 //!
 //! Each line is the ID of a sandbox to stop. Nothing can be allowed through it.
 
+use outgate_trace::LogError;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
@@ -23,7 +24,7 @@ fn path(state: &State, instance: &str, role: Role) -> PathBuf {
 /// Makes a new pipe, and returns the broker's end. That is open for writing too, so it never reads an end.
 pub(crate) fn create(state: &State, instance: &str, role: Role) -> io::Result<OwnedFd> {
     let path = path(state, instance, role);
-    _ = fs::remove_file(&path);
+    fs::remove_file(&path).or_log("a stop pipe was not removed");
     rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
     Ok(rustix::fs::open(&path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?)
 }
@@ -31,14 +32,14 @@ pub(crate) fn create(state: &State, instance: &str, role: Role) -> io::Result<Ow
 /// A pipe that nobody writes would block whoever reads the state folder's files.
 pub(crate) fn remove_all(state: &State, instance: &str) {
     for role in Role::BROKERS {
-        _ = fs::remove_file(path(state, instance, role));
+        fs::remove_file(path(state, instance, role)).or_log("a stop pipe was not removed");
     }
 }
 
 /// A broker that can't be reached is away, or is stopped by `control` later.
 pub(crate) fn send(state: &State, instance: &str, ids: &[SandboxId]) {
     for role in Role::BROKERS {
-        _ = write(&path(state, instance, role), ids);
+        write(&path(state, instance, role), ids).or_log("a broker's stop pipe was not written");
     }
 }
 

@@ -115,10 +115,9 @@ impl DnsResolver {
         let Context { current, sandbox, advertise, fetch_listeners, dialler, may_dial, is_attached, .. } =
             context;
         let mut tcp_hosts = HashMap::<_, Vec<_>>::new();
-        fetch_listeners
-            .tcp_hosts
-            .into_iter()
-            .for_each(|(name, ip)| tcp_hosts.entry(name).or_default().push(ip));
+        for (name, ip) in fetch_listeners.tcp_hosts {
+            tcp_hosts.entry(name).or_default().push(ip);
+        }
         // An attached sandbox has no route to a real address, so it is steered.
         let resolves = may_dial && !is_attached && sandbox.profile.resolves;
         Self { current, resolves, sandbox, advertise, tcp_hosts, dialler, names }

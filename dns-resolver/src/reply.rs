@@ -36,7 +36,8 @@ pub(crate) fn answer(question: &Question, addresses: &[IpAddr]) -> Option<Vec<u8
 fn quick_answer(question: &Question, addresses: &[IpAddr]) -> Vec<u8> {
     const NAME_OF_THE_QUESTION: [u8; 2] = [0xC0, 12];
     const CLASS_IN: [u8; 2] = [0, 1];
-    let (asked, has_edns) = (&question.message.metadata, question.message.edns.is_some());
+    let asked = &question.message.metadata;
+    let has_edns = question.message.edns.is_some();
     let flags = [0x80 | u8::from(asked.recursion_desired), 0x80 | u8::from(asked.checking_disabled) << 4];
     let mut reply = Vec::with_capacity(512);
     reply.extend(
@@ -101,7 +102,8 @@ pub(crate) fn refuse(question: &Question, refusal: &Refusal) -> Option<Vec<u8>> 
 }
 
 fn refuse_with(question: &Question, refusal: &Refusal, code: ResponseCode) -> Option<Vec<u8>> {
-    let (mut reply, is_denial) = (start(question, code), code != ResponseCode::ServFail);
+    let mut reply = start(question, code);
+    let is_denial = code != ResponseCode::ServFail;
     if is_denial {
         reply.add_authority(negative_ttl());
     }
@@ -179,38 +181,39 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(2),
-            failure_persistence: None,
-            cases: 2000,
-            ..Default::default()
-        })]
+            #![proptest_config(ProptestConfig {
+                rng_seed: proptest::test_runner::RngSeed::Fixed(2),
+                failure_persistence: None,
+                cases: 2000,
+                ..Default::default()
+            })]
 
-        #[test]
-        fn the_quick_answer_is_hickorys(name in "[a-zA-Z0-9]{1,20}\\.[a-z]{1,9}\\.", [has_edns, is_ipv6, recurses, is_unchecked]: [bool; 4], count in 1..=MAX_ANSWERS) {
-            let (kind, address) = if is_ipv6 { (RecordType::AAAA, IpAddr::from([7; 16])) } else { (RecordType::A, [7; 4].into()) };
-            let mut query = Message::query();
-            query.add_query(Query::query(Name::from_ascii(name).unwrap(), kind));
-            (query.metadata.recursion_desired, query.metadata.checking_disabled) = (recurses, is_unchecked);
-            query.edns = has_edns.then(Edns::new);
-            let (question, addresses) = (Question::read(&query.to_vec().unwrap()).ok().unwrap(), vec![address; count]);
-            prop_assert_eq!(answer(&question, &addresses), answer_by_the_book(&question, &addresses));
-        }
+            #[test]
+            fn the_quick_answer_is_hickorys(name in "[a-zA-Z0-9]{1,20}\\.[a-z]{1,9}\\.", [has_edns, is_ipv6, recurses, is_unchecked]: [bool; 4], count in 1..=MAX_ANSWERS) {
+                let (kind, address) = if is_ipv6 { (RecordType::AAAA, IpAddr::from([7; 16])) } else { (RecordType::A, [7; 4].into()) };
+                let mut query = Message::query();
+                query.add_query(Query::query(Name::from_ascii(name).unwrap(), kind));
+                (query.metadata.recursion_desired, query.metadata.checking_disabled) = (recurses, is_unchecked);
+                query.edns = has_edns.then(Edns::new);
+                let question = Question::read(&query.to_vec().unwrap()).ok().unwrap();
+    let addresses = vec![address; count];
+                prop_assert_eq!(answer(&question, &addresses), answer_by_the_book(&question, &addresses));
+            }
 
-        #[test]
-        fn a_damaged_query_gets_a_small_valid_reply_or_none(
-            damage: [(prop::sample::Index, u8); 3],
-            cut: Option<prop::sample::Index>,
-        ) {
-            let mut packet = longest_query();
-            for (at, byte) in damage {
-                *at.get_mut(&mut packet) = byte;
-            }
-            packet.truncate(cut.map_or(usize::MAX, |cut| cut.index(packet.len())));
-            for reply in replies(&packet).into_iter().flatten() {
-                prop_assert!(reply.len() <= 512 && reply[..2] == packet[..2]);
-                prop_assert!(Message::from_vec(&reply).is_ok());
+            #[test]
+            fn a_damaged_query_gets_a_small_valid_reply_or_none(
+                damage: [(prop::sample::Index, u8); 3],
+                cut: Option<prop::sample::Index>,
+            ) {
+                let mut packet = longest_query();
+                for (at, byte) in damage {
+                    *at.get_mut(&mut packet) = byte;
+                }
+                packet.truncate(cut.map_or(usize::MAX, |cut| cut.index(packet.len())));
+                for reply in replies(&packet).into_iter().flatten() {
+                    prop_assert!(reply.len() <= 512 && reply[..2] == packet[..2]);
+                    prop_assert!(Message::from_vec(&reply).is_ok());
+                }
             }
         }
-    }
 }

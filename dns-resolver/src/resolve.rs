@@ -30,7 +30,8 @@ impl DnsResolver {
         rule: &Rule,
         family: Family,
     ) -> Result<Lookup, Refusal> {
-        let (profile, mut entry) = (&self.sandbox.profile, entry.rule(&rule.id));
+        let profile = &self.sandbox.profile;
+        let mut entry = entry.rule(&rule.id);
         let mut names = self.names.lock();
         let name = if rule.host.is_wildcard() { names.check(profile, host, &mut entry) } else { Ok(None) };
         let (name, slot) =
@@ -66,7 +67,9 @@ impl DnsResolver {
                 .and_then(|found| self.vet(found, &lookup)),
         };
         let mut addresses = found.map_err(|refusal| permit.fail(refusal))?;
-        addresses.iter_mut().for_each(|addresses| addresses.truncate(reply::MAX_ANSWERS));
+        for addresses in addresses.iter_mut() {
+            addresses.truncate(reply::MAX_ANSWERS);
+        }
         permit.note(field::ADDRESSES, texts(addresses.iter().flatten()));
         permit.succeed(if addresses.is_some() { "resolved" } else { "no-such-name" });
         permit.finish().map(|()| addresses)
@@ -91,7 +94,9 @@ impl DnsResolver {
         if !found.aliases.is_empty() {
             permit.note(field::CNAMES, texts(&found.aliases));
         }
-        let (mut passed, mut dropped, mut cause) = (Vec::new(), Vec::new(), None);
+        let mut passed = Vec::new();
+        let mut dropped = Vec::new();
+        let mut cause = None;
         for ip in found.addresses.into_iter().filter(|ip| family.has(*ip)) {
             let verdicts = self.guards(host).map(|(guard, port)| guard.vet(SocketAddr::new(ip, port)));
             match verdicts.reduce(Result::or) {
@@ -115,7 +120,8 @@ impl DnsResolver {
 
     /// A question has no port, so an address is given out if any of the host's rules could dial it.
     fn guards<'a>(&'a self, host: &'a Host) -> impl Iterator<Item = (Guard<'a>, u16)> {
-        let (profile, own) = (&self.sandbox.profile, self.dialler.own_addresses());
+        let profile = &self.sandbox.profile;
+        let own = self.dialler.own_addresses();
         let rules = profile.rules_for(host);
         rules.flat_map(move |rule| {
             rule.ports.iter().map(move |port| (Guard::for_rule(profile, rule, own), *port))

@@ -11,7 +11,8 @@ const LARGEST_DISK_SHARE: u64 = 50 << 30;
 
 static MEASURED: OnceLock<Capacity> = OnceLock::new();
 
-/// Sizes in bytes. One that has no limit, or is not known, is `u64::MAX`.
+/// The memory and the disk that Outgate may use, in bytes. One that has no limit, or is not known, is
+/// `u64::MAX`.
 #[derive(Debug, Clone, Copy)]
 pub struct Capacity {
     /// Of the volume that holds the folder which this process fills.

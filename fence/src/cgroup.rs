@@ -81,7 +81,7 @@ impl ControlGroup {
     }
 
     /// The files to which the command writes `0` in order to join.
-    pub(crate) fn entrances(&self) -> Vec<BorrowedFd<'_>> {
+    pub(crate) fn join_files(&self) -> Vec<BorrowedFd<'_>> {
         self.groups.iter().map(|group| group.members.as_fd()).collect()
     }
 

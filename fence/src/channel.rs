@@ -163,7 +163,9 @@ mod tests {
     #[test]
     fn more_descriptors_arrive_than_fit_in_one_message() {
         let (a, b) = UnixStream::pair().unwrap();
-        let (a, b, file) = (Channel::from(a), Channel::from(b), tempfile::tempfile().unwrap());
+        let a = Channel::from(a);
+        let b = Channel::from(b);
+        let file = tempfile::tempfile().unwrap();
         a.send(&"first", &[file.as_fd(); 300]).unwrap();
         a.send(&"second", &[]).unwrap();
         let (first, descriptors) = b.receive::<String>().unwrap();

@@ -14,7 +14,7 @@ use crate::{Capacity, Doing, MemoryLimit, privileges, seccomp, sys};
 /// The newest Landlock whose rights we know. Older kernels enforce the part that they have.
 const NEWEST: ABI = ABI::V9;
 
-/// All that a broker's job takes.
+/// What a confined process may still do.
 #[derive(Debug)]
 pub struct Needs {
     /// It may read and write these, and see no other file.
@@ -24,7 +24,7 @@ pub struct Needs {
     pub max_memory: Option<MemoryLimit>,
 }
 
-/// What the kernel gave.
+/// The confinement that the kernel applied to a process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Confinement {
     /// The kernel's Landlock version. 0 means that files are not confined.
@@ -148,7 +148,8 @@ mod tests {
 
     #[test]
     fn a_broker_reaches_other_folders_only_if_it_reports_no_landlock() {
-        let (own, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let own = tempfile::tempdir().unwrap();
+        let other = tempfile::tempdir().unwrap();
         confined(Needs { max_memory: None, folders: vec![own.path().into()], dials: false }, |given| {
             std::fs::write(own.path().join("file"), "x").unwrap();
             assert_eq!(std::fs::write(other.path().join("file"), "x").is_ok(), given.landlock == 0);

@@ -11,7 +11,8 @@ use rustix::process::Pid;
 
 use crate::Socket;
 
-/// By a process of it. Whoever holds this knows when that one has ended.
+/// A running sandbox's view of the machine, reached through one of its processes. Whoever holds this knows
+/// when that one has ended.
 #[derive(Debug, Clone, Copy)]
 pub struct Inside(pub Pid);
 
@@ -31,10 +32,8 @@ impl Inside {
 
     /// The ID, as the sandbox numbers it, and the executable of a process that has `client` open to `server`.
     pub fn process_behind(self, client: Socket, server: SocketAddr) -> Option<(u32, PathBuf)> {
-        let (own, protocol) = (
-            format!("/proc/{}", self.0.as_raw_pid()),
-            if matches!(client, Socket::Tcp(_)) { "tcp" } else { "udp" },
-        );
+        let own = format!("/proc/{}", self.0.as_raw_pid());
+        let protocol = if matches!(client, Socket::Tcp(_)) { "tcp" } else { "udp" };
         let is = |listed: SocketAddr, wanted: SocketAddr| {
             // A datagram socket need be neither bound to one address nor connected.
             let is_open = listed.ip().is_unspecified() && protocol == "udp";
@@ -44,7 +43,8 @@ impl Inside {
         let inode = ["", "6"].iter().find_map(|family| {
             fs::read_to_string(format!("{own}/net/{protocol}{family}")).ok()?.lines().find_map(|line| {
                 let fields: Vec<_> = line.split_whitespace().collect();
-                let (local, remote) = (listed_address(fields.get(1)?)?, listed_address(fields.get(2)?)?);
+                let local = listed_address(fields.get(1)?)?;
+                let remote = listed_address(fields.get(2)?)?;
                 let is_it = is(local, client.address()?) && is(remote, server);
                 fields.get(9).filter(|_| is_it).map(|inode| format!("socket:[{inode}]"))
             })

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::helper::{ENTER_COMMAND, Job, StepResult};
 use crate::{Channel, Inside, Interfaces, Socket, sys};
 
+/// A network namespace that something else made.
 pub struct Namespace {
     file: File,
     /// With none, each job starts a helper.

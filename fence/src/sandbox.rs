@@ -16,7 +16,7 @@ use crate::{Channel, ControlGroup, Namespace, Plan, Start, sys};
 /// The argument with which the launcher starts itself inside the namespaces, to run [`crate::init`].
 pub const INIT_COMMAND: &str = "fence-init";
 
-/// What the kernel gave.
+/// The isolation that the kernel applied to a sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
     pub landlock: u32,
@@ -63,6 +63,7 @@ pub(crate) enum News {
     Ended(Observations),
 }
 
+/// How a sandbox's command ended.
 #[derive(Debug)]
 pub struct Ended {
     /// The command's exit code, or 128 plus its signal.
@@ -71,6 +72,7 @@ pub struct Ended {
     pub had_terminal: bool,
 }
 
+/// The launcher's handle on a sandbox's first process.
 pub struct Sandbox {
     channel: Channel,
     sending: Mutex<()>,
@@ -98,7 +100,8 @@ impl Sandbox {
         let terminal = Terminal::open();
         let lends_terminal = terminal.as_ref().is_some_and(Terminal::can_be_lent);
         let sandbox = Self { channel: ours.into(), sending: Mutex::new(()), init, terminal, lends_terminal };
-        let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let user = rustix::process::geteuid().as_raw();
+        let group = rustix::process::getegid().as_raw();
         let published: Vec<_> = published.iter().map(AsFd::as_fd).collect();
         sandbox.channel.send(&(plan, Caller { user, group, lends_terminal }), &published)?;
         let ((), mut sockets) = sandbox.step()?;
@@ -115,7 +118,7 @@ impl Sandbox {
             _ = terminal.lend(self.init);
         }
         // If the first process has gone, the next receive says so.
-        _ = self.channel.send(start, &group.entrances());
+        _ = self.channel.send(start, &group.join_files());
         self.step().map(|(report, _)| report).inspect_err(|_| drop(self.wait()))
     }
 
@@ -156,7 +159,9 @@ impl Sandbox {
         let code = waited
             .map(|(_, status)| exit_code(status))
             .ok_or_else(|| io::Error::other("the sandbox gave no status"))?;
-        self.terminal.iter().for_each(|terminal| terminal.take_back(code > 128));
+        for terminal in self.terminal.iter() {
+            terminal.take_back(code > 128);
+        }
         Ok(Ended { code, seen, had_terminal: self.terminal.is_some() })
     }
 

@@ -14,6 +14,7 @@ const BACKLOG: i32 = 4096;
 /// The kernel doubles it, which makes room for about 5,000 DNS questions.
 const RECEIVE_QUEUE_BYTES: usize = 2 << 20;
 
+/// A socket that is to be opened in a sandbox's network namespace.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Socket {
     Tcp(SocketAddr),

@@ -14,9 +14,10 @@ const USER_OFFSET: usize = HEADER_BYTES + 64;
 const INODE_OFFSET: usize = HEADER_BYTES + 68;
 const TCP_LISTEN: u8 = 10;
 
-/// A netlink socket for such questions. A broker opens it before it is confined.
+/// A netlink socket for asking which user owns a socket. A broker opens it before it is confined.
 pub struct SocketOwners(OwnedFd);
 
+/// What the kernel says of a socket's owner.
 #[derive(Debug, PartialEq, Eq)]
 pub enum SocketOwner {
     User(u32),

@@ -86,7 +86,8 @@ fn input() -> io::Result<OwnedFd> {
     }
     let (mut file, (reader, mut writer)) = (File::from(stdio::stdin().try_clone_to_owned()?), io::pipe()?);
     // By position, so that a loop that reads its own lines from the same file loses none.
-    let (mut position, mut block) = (file.stream_position()?, vec![0; BLOCK_BYTES]);
+    let mut position = file.stream_position()?;
+    let mut block = vec![0; BLOCK_BYTES];
     thread::Builder::new().spawn(move || {
         while let Ok(length @ 1..) = file.read_at(&mut block, position) {
             writer.write_all(&block[..length])?;
@@ -99,7 +100,8 @@ fn input() -> io::Result<OwnedFd> {
 
 /// A device is opened again from its read-only mount, if it has one and we may.
 fn as_it_is(stream: BorrowedFd<'_>) -> io::Result<OwnedFd> {
-    let (given, access) = (fstat(stream)?, rustix::fs::fcntl_getfl(stream)? & OFlags::ACCMODE);
+    let given = fstat(stream)?;
+    let access = rustix::fs::fcntl_getfl(stream)? & OFlags::ACCMODE;
     let is_same = |path: &std::path::PathBuf| {
         rustix::fs::stat(path).is_ok_and(|own| (own.st_dev, own.st_ino) == (given.st_dev, given.st_ino))
     };

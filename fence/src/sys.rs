@@ -190,7 +190,9 @@ fn interface_request(interface: &str) -> libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: 0 },
     };
-    request.ifr_name.iter_mut().zip(interface.bytes()).for_each(|(place, byte)| *place = byte as c_char);
+    for (place, byte) in request.ifr_name.iter_mut().zip(interface.bytes()) {
+        *place = byte as c_char;
+    }
     request
 }
 

@@ -88,7 +88,9 @@ mod tests {
         server.set_nonblocking(true).unwrap();
         let arrived = |from: &str| {
             let sender = UdpSocket::bind((from, 0)).unwrap();
-            (0..50).for_each(|_| _ = sender.send_to(b"x", server.local_addr().unwrap()).unwrap());
+            for _ in 0..50 {
+                _ = sender.send_to(b"x", server.local_addr().unwrap()).unwrap();
+            }
             std::iter::from_fn(|| server.recv(&mut [0]).ok()).count()
         };
         let senders = ["2001:db8::1", "127.0.0.9", "127.0.0.2"].map(|address| address.parse().unwrap());

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use outgate_brokers::{Budget, Charge, ConnectionContext, Granted, PendingPermit, Permit, WildcardNames};
-use outgate_policy::{Ask, Destination, Guard, Hold, HoldKind, HostPattern, Rate, Reason, Refusal, Rule};
+use outgate_policy::{
+    Destination, FetchAttempt, Guard, Hold, HoldKind, HostPattern, Rate, Reason, Refusal, Rule,
+};
 use outgate_trace::{Entry, SHARED_BUDGET, field};
 
 use crate::FetchBroker;
@@ -33,7 +35,7 @@ pub(crate) enum Cost {
 }
 
 impl FetchBroker {
-    pub(crate) fn judge(&self, destination: &Destination, ask: Ask<'_>) -> Result<Verdict, Refusal> {
+    pub(crate) fn judge(&self, destination: &Destination, ask: FetchAttempt<'_>) -> Result<Verdict, Refusal> {
         let profile = &self.sandbox.profile;
         let verdict = |rule, redirect, hold| {
             Ok(Verdict { rule, destination: destination.clone(), redirect, hold, asked: Asked::keep(ask) })
@@ -113,7 +115,9 @@ impl FetchBroker {
         let charged = self.charge(context, entry, verdict, cost);
         async move {
             let permit = charged?.written().await?;
-            granted.into_iter().for_each(|granted| permit.depend_on(granted));
+            if let Some(granted) = granted {
+                permit.depend_on(granted);
+            }
             Ok(permit)
         }
     }
@@ -126,7 +130,8 @@ impl FetchBroker {
         cost: Cost,
     ) -> Result<PendingPermit, Refusal> {
         let Verdict { rule, destination, .. } = verdict;
-        let (mut entry, budget) = (entry.rule(&rule.id), self.budget(rule));
+        let mut entry = entry.rule(&rule.id);
+        let budget = self.budget(rule);
         let (head, declared_body, sends_by_itself) = match cost {
             Cost::Request { head, declared_body } => (head, declared_body, true),
             Cost::Tunnel => (0, 0, !self.inspects(verdict)),

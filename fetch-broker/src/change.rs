@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use outgate_brokers::{ConnectionContext, Recheck, StreamGuard, tightened};
-use outgate_policy::{Ask, Destination, Host, Push, Refusal, Request};
+use outgate_policy::{Destination, FetchAttempt, Host, Push, Refusal, Request};
 
 use crate::FetchBroker;
 use crate::admit::Verdict;
@@ -21,8 +21,10 @@ struct KeptRequest {
 }
 
 impl Asked {
-    pub(crate) fn keep(ask: Ask<'_>) -> Self {
-        let Ask::Request(Request { method, path, query, push, is_tls, has_body, is_websocket }) = ask else {
+    pub(crate) fn keep(ask: FetchAttempt<'_>) -> Self {
+        let FetchAttempt::Request(Request { method, path, query, push, is_tls, has_body, is_websocket }) =
+            ask
+        else {
             return Self(None);
         };
         Self(Some(Arc::new(KeptRequest {
@@ -34,21 +36,30 @@ impl Asked {
         })))
     }
 
-    pub(crate) fn ask(&self) -> Ask<'_> {
+    pub(crate) fn ask(&self) -> FetchAttempt<'_> {
         let Some(KeptRequest { method, path, query, push, flags }) = self.0.as_deref() else {
-            return Ask::Tunnel;
+            return FetchAttempt::Tunnel;
         };
-        Ask::Request(Request { method, path, query: query.as_deref(), push: push.as_ref(), ..*flags })
+        FetchAttempt::Request(Request {
+            method,
+            path,
+            query: query.as_deref(),
+            push: push.as_ref(),
+            ..*flags
+        })
     }
 }
 
 impl FetchBroker {
     pub(crate) fn recheck(&self, verdict: &Verdict) -> Recheck {
-        let (before, verdict) = (self.sandbox.profile.clone(), verdict.clone());
+        let before = self.sandbox.profile.clone();
+        let verdict = verdict.clone();
         let through_parent = self.dialler.parent_for(&verdict.destination).is_some();
         self.current.recheck(move |now, address| {
             let Verdict { rule: old, destination, asked, .. } = &verdict;
-            let (profile, ask, host) = (&now.sandbox.profile, asked.ask(), &destination.host);
+            let profile = &now.sandbox.profile;
+            let ask = asked.ask();
+            let host = &destination.host;
             let address = address.filter(|_| !through_parent);
             profile.check_not_barred(destination, ask)?;
             address.map_or(Ok(()), |ip| profile.check_not_denied(&Host::from(ip)))?;
@@ -57,7 +68,7 @@ impl FetchBroker {
                 Some(_) => profile.redirecting_rule(old, host).ok_or_else(tightened)?,
                 None => profile.decide_fetch(destination, ask)?,
             };
-            let goes_unread = matches!(ask, Ask::Tunnel) && !before.inspects(old, host);
+            let goes_unread = matches!(ask, FetchAttempt::Tunnel) && !before.inspects(old, host);
             let hold = profile
                 .hold(rule, destination, ask)
                 .filter(|_| verdict.redirect.is_none() && !verdict.is_under_glass());
@@ -74,11 +85,11 @@ impl FetchBroker {
         context: &ConnectionContext,
         destination: &Destination,
     ) -> Result<StreamGuard, Refusal> {
-        let is_by_rule = self.sandbox.profile.decide_fetch(destination, Ask::Tunnel).is_ok();
+        let is_by_rule = self.sandbox.profile.decide_fetch(destination, FetchAttempt::Tunnel).is_ok();
         let destination = destination.clone();
         let recheck = self.current.recheck(move |now, _| match is_by_rule {
-            true => now.sandbox.profile.decide_fetch(&destination, Ask::Tunnel).map(drop),
-            false => now.sandbox.profile.check_not_barred(&destination, Ask::Tunnel),
+            true => now.sandbox.profile.decide_fetch(&destination, FetchAttempt::Tunnel).map(drop),
+            false => now.sandbox.profile.check_not_barred(&destination, FetchAttempt::Tunnel),
         });
         self.sandbox.stream_guard(context, recheck)
     }

@@ -92,8 +92,8 @@ impl Connection {
             Ok(target) => target,
             Err(refusal) => return refuse(http::shown_target(&request), refusal),
         };
-        let (is_connect, is_ours) =
-            (request.method() == Method::CONNECT, self.is_for_the_broker(&request, &target));
+        let is_connect = request.method() == Method::CONNECT;
+        let is_ours = self.is_for_the_broker(&request, &target);
         if is_ours && request.method() == Method::GET && target.path == "/health" {
             return http::health(sandbox);
         }
@@ -105,7 +105,8 @@ impl Connection {
             return http::why(sandbox, &self.context);
         }
         if is_connect && self.bound.is_some() {
-            let (message, fix) = ("a tunnel can't be opened inside another", "open it on a new connection");
+            let message = "a tunnel can't be opened inside another";
+            let fix = "open it on a new connection";
             return refuse(shown, Refusal::new(Reason::BadRequest, message, fix));
         }
         let entry = self.entry(&request, shown);

@@ -36,7 +36,8 @@ impl ErrorFormat {
 
     /// Every form keeps the `Outgate-Reason` header.
     pub(crate) fn refusal(self, refusal: &Refusal, commands: Option<&Commands>) -> Response<Body> {
-        let (mut response, line) = (http::refusal(refusal), http::one_line(refusal));
+        let mut response = http::refusal(refusal);
+        let line = http::one_line(refusal);
         let is_reportable = |commands: &&Commands| commands.wants_report || commands.push.updates.is_empty();
         let (content_type, body) = match (self, commands.filter(is_reportable)) {
             _ if refusal.reason == Reason::TokenRequired => return response,

@@ -36,8 +36,9 @@ impl Connection {
         request: Request<Incoming>,
         target: Target,
     ) -> Response<Body> {
-        let (broker, limits, head_bytes) =
-            (&self.broker, self.broker.sandbox.limits(), http::head_bytes(&request));
+        let broker = &self.broker;
+        let limits = self.broker.sandbox.limits();
+        let head_bytes = http::head_bytes(&request);
         let (head, body) = request.into_parts();
         // Either side of a gRPC stream may rightly be quiet for long.
         let is_a_stream = head.version == Version::HTTP_2 && body.size_hint().exact().is_none();
@@ -81,7 +82,8 @@ impl Connection {
         screened: Screened,
         trip: Trip<'_>,
     ) -> Result<Response<Body>, Refusal> {
-        let (sandbox, permit) = (&self.broker.sandbox, trip.permit);
+        let sandbox = &self.broker.sandbox;
+        let permit = trip.permit;
         let speaks = match head.version {
             _ if screened.is_websocket => HttpVersion::Http1ToUpgrade,
             Version::HTTP_2 => HttpVersion::Http2,
@@ -192,7 +194,8 @@ impl Connection {
             };
             permit.spend(trip.head_bytes)?;
         }
-        let (guard, to) = (self.broker.guard(&pool_key.rule), (pool_key.scheme, &pool_key.destination));
+        let guard = self.broker.guard(&pool_key.rule);
+        let to = (pool_key.scheme, &pool_key.destination);
         let connection =
             Box::pin(self.broker.dialler.open_http(permit.recorded(), guard, to, speaks)).await?;
         send(self.pool.adopt(pool_key, connection), head, sent).await

@@ -95,7 +95,8 @@ impl Frames {
 
 /// Of the head and of the payload, once `frame` has the whole head.
 pub(crate) fn lengths(frame: &[u8]) -> Option<(usize, u64)> {
-    let (short, mask_length) = (frame.get(1)? & !IS_MASKED, if frame[1] & IS_MASKED == 0 { 0 } else { 4 });
+    let short = frame.get(1)? & !IS_MASKED;
+    let mask_length = if frame[1] & IS_MASKED == 0 { 0 } else { 4 };
     let digits = frame.get(2..2 + [0, 2, 8][usize::from(short.saturating_sub(125))])?;
     let long = digits.iter().map(|digit| u64::from(*digit)).reduce(|length, digit| length << 8 | digit);
     let head_length = 2 + digits.len() + mask_length;
@@ -144,15 +145,15 @@ mod tests {
 
     #[test]
     fn a_secret_across_frames_is_masked_and_a_whole_message_is_never_held() {
-        let (policy, mut secrets) =
-            (Policy::parse("version = 1\ncredentials.a.from_env = 'A'").unwrap(), Secrets::default());
+        let policy = Policy::parse("version = 1\ncredentials.a.from_env = 'A'").unwrap();
+        let mut secrets = Secrets::default();
         secrets.add(&policy.credentials[0], "real-secret").unwrap();
         let stream = |[start, end, whole]: [&str; 3]| {
             let first = frame(0x01, &format!("{} {start}", "x".repeat(300)));
             [first, frame(0x89, whole), frame(0x00, ""), frame(0x80, end), frame(0x81, "unreal-s")].concat()
         };
-        let (sent, expected) =
-            (stream(["real-s", "ecret", "real-secret"]), stream(["******", "*****", "***********"]));
+        let sent = stream(["real-s", "ecret", "real-secret"]);
+        let expected = stream(["******", "*****", "***********"]);
         for size in [1000, 320, 200, 104] {
             let mut frames = Frames::new(secrets.scrubber().unwrap());
             assert_eq!(

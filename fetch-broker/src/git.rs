@@ -144,7 +144,8 @@ mod tests {
     use super::*;
 
     fn sample() -> Vec<u8> {
-        let (old, zero) = ("a".repeat(40), "0".repeat(40));
+        let old = "a".repeat(40);
+        let zero = "0".repeat(40);
         let lines = [
             format!("shallow {old}\n"),
             format!("{zero} {old} refs/heads/a\0 report-status-v2 side-band-64k"),
@@ -174,21 +175,22 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(4),
-            failure_persistence: None,
-            ..Default::default()
-        })]
+            #![proptest_config(ProptestConfig {
+                rng_seed: proptest::test_runner::RngSeed::Fixed(4),
+                failure_persistence: None,
+                ..Default::default()
+            })]
 
-        #[test]
-        fn damaged_commands_are_refused_or_end_at_a_flush(damage: [(prop::sample::Index, u8); 2]) {
-            let (mut raw, mut commands) = (sample(), Commands::default());
-            for (at, byte) in damage {
-                *at.get_mut(&mut raw) = byte;
-            }
-            if commands.parse(&raw) == Ok(true) {
-                prop_assert!(raw[..commands.length].ends_with(FLUSH));
+            #[test]
+            fn damaged_commands_are_refused_or_end_at_a_flush(damage: [(prop::sample::Index, u8); 2]) {
+                let mut raw = sample();
+    let mut commands = Commands::default();
+                for (at, byte) in damage {
+                    *at.get_mut(&mut raw) = byte;
+                }
+                if commands.parse(&raw) == Ok(true) {
+                    prop_assert!(raw[..commands.length].ends_with(FLUSH));
+                }
             }
         }
-    }
 }

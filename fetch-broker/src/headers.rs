@@ -66,7 +66,8 @@ pub(crate) fn for_origin(
 ) -> Result<(), Refusal> {
     let unsendable =
         || Refusal::new(Reason::BadRequest, "the request's target can't be sent on", "send a plain path");
-    let (verdict, host) = (&screened.verdict, &target.destination.host);
+    let verdict = &screened.verdict;
+    let host = &target.destination.host;
     let path_and_query = match (&verdict.redirect, head.uri.query()) {
         (Some(redirect), _) => {
             head.extensions.remove::<RawTarget>();

@@ -27,7 +27,8 @@ pub(crate) async fn read(
             "use TLS 1.2 or later",
         )
     };
-    let (mut acceptor, mut parsed) = (rustls::server::Acceptor::default(), 0);
+    let mut acceptor = rustls::server::Acceptor::default();
+    let mut parsed = 0;
     while raw.len() < MAX_HELLO_BYTES {
         if client.read_buf(raw).await.unwrap_or(0) == 0 {
             return Err(invalid(&"the connection ended"));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use hyper::header::LOCATION;
 use hyper::http::response;
 use outgate_brokers::Permit;
-use outgate_policy::{Ask, Destination, Rule, Scheme, Target};
+use outgate_policy::{Destination, FetchAttempt, Rule, Scheme, Target};
 use outgate_trace::field;
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
@@ -79,12 +79,12 @@ impl Redirects {
     }
 
     /// For a tunnel, any redirect to its host and port: each request inside is looked up again.
-    pub(crate) fn find(&self, destination: &Destination, ask: Ask<'_>) -> Option<Arc<Redirect>> {
+    pub(crate) fn find(&self, destination: &Destination, ask: FetchAttempt<'_>) -> Option<Arc<Redirect>> {
         let wanted = match ask {
-            Ask::Tunnel => None,
-            Ask::Request(request) if request.has_body || request.is_websocket => return None,
-            Ask::Request(request) if !matches!(request.method, "GET" | "HEAD") => return None,
-            Ask::Request(request) => Some((request.is_tls, decoded(request.path, request.query))),
+            FetchAttempt::Tunnel => None,
+            FetchAttempt::Request(request) if request.has_body || request.is_websocket => return None,
+            FetchAttempt::Request(request) if !matches!(request.method, "GET" | "HEAD") => return None,
+            FetchAttempt::Request(request) => Some((request.is_tls, decoded(request.path, request.query))),
         };
         let is_wanted = |known: &&Arc<Redirect>| {
             let is_same = |(is_tls, url): &(bool, Decoded)| {
@@ -98,7 +98,9 @@ impl Redirects {
 }
 
 fn location(head: &response::Parts, asked: &Target) -> Option<(Url, Target)> {
-    matches!(head.status.as_u16(), 301..=303 | 307 | 308).then_some(())?;
+    if !matches!(head.status.as_u16(), 301..=303 | 307 | 308) {
+        return None;
+    }
     let location = str::from_utf8(head.headers.get(LOCATION)?.as_bytes()).ok()?;
     let url = Url::parse(&asked.to_string()).ok()?.join(location).ok()?;
     let target = Target::parse(url.as_str()).ok().filter(|_| url.as_str().len() <= MAX_URL_BYTES)?;

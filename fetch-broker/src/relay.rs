@@ -88,7 +88,8 @@ async fn inward(
     permit: &Permit,
     sandbox: &SandboxView,
 ) -> Result<(), Cut> {
-    let (mut has_answered, mut pipe) = (false, None::<Pipe<'_>>);
+    let mut has_answered = false;
+    let mut pipe = None::<Pipe<'_>>;
     loop {
         let read = match &pipe {
             Some(open) => match Box::pin(timeout(PIPE_KEPT, open.fill())).await {

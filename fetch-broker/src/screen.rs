@@ -11,7 +11,7 @@ use outgate_brokers::http::Inbound;
 use outgate_brokers::{ConnectionContext, Granted};
 use outgate_net::{Scrubber, Secrets};
 use outgate_policy::{
-    Ask, Credential, GitRequest, HoldKind, Reason, Refusal, Request, Rule, Scheme, Size, Target,
+    Credential, FetchAttempt, GitRequest, HoldKind, Reason, Refusal, Request, Rule, Scheme, Size, Target,
 };
 use outgate_trace::{Entry, field, shorten};
 use tokio::time::{Instant, timeout_at};
@@ -85,7 +85,7 @@ impl FetchBroker {
         if request.is_websocket {
             entry.set(field::WEBSOCKET, true);
         }
-        let verdict = self.judge(&target.destination, Ask::Request(request));
+        let verdict = self.judge(&target.destination, FetchAttempt::Request(request));
         let rule = verdict.as_ref().ok().map(|verdict| &*verdict.rule);
         let mut secret_check =
             SecretCheck::new(&self.sandbox.policy, rule, &target.destination.host).map(Box::new);
@@ -96,7 +96,8 @@ impl FetchBroker {
             }
             (verdict, _) => verdict?,
         };
-        let (rule, keys) = (&verdict.rule, self.sandbox.profile.keys_at(&target.destination.host));
+        let rule = &verdict.rule;
+        let keys = self.sandbox.profile.keys_at(&target.destination.host);
         entry.rule = Some(rule.id.clone());
 
         let mut cap = Cap::request(rule.max_request);

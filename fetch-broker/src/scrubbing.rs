@@ -167,7 +167,9 @@ pub(crate) fn scrub_head(head: &mut Parts, scrubber: &mut Scrubber) {
 
 fn scrub_headers(headers: &mut HeaderMap, scrubber: &mut Scrubber) {
     let telling: Vec<_> = headers.keys().filter(|name| scrubber.is_in_name(name.as_str())).cloned().collect();
-    telling.iter().for_each(|name| drop(headers.remove(name)));
+    for name in telling.iter() {
+        headers.remove(name);
+    }
     for value in headers.values_mut() {
         let mut bytes = value.as_bytes().to_vec();
         if scrubber.mask(&mut bytes) {

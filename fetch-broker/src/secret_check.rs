@@ -264,7 +264,8 @@ pub(crate) fn unread_coding(headers: &HeaderMap) -> Option<String> {
 fn graver(first: Result<(), Refusal>, second: Result<(), Refusal>) -> Result<(), Refusal> {
     let gravity = |judged: &Result<(), Refusal>| {
         let refusal = judged.as_ref().err()?;
-        let (reason, rule) = (refusal.reason.code(), refusal.rule.as_deref().unwrap_or_default());
+        let reason = refusal.reason.code();
+        let rule = refusal.rule.as_deref().unwrap_or_default();
         Some((outgate_policy::is_stopping_tripwire(reason, rule), refusal.is_tripwire()))
     };
     if gravity(&second) > gravity(&first) { second } else { first }

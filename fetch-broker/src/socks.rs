@@ -73,13 +73,15 @@ impl FetchBroker {
         if client.has_logged_in() {
             return read_request(client).await;
         }
-        let (_version, methods) = (client.read_u8().await?, client.read_counted().await?);
+        let _version = client.read_u8().await?;
+        let methods = client.read_counted().await?;
         if methods.contains(&NO_LOGIN) && !self.token.is_required() {
             client.write_all(&[VERSION, NO_LOGIN]).await?;
         } else if methods.contains(&PASSWORD) {
             client.write_all(&[VERSION, PASSWORD]).await?;
-            let (_version, _user, password) =
-                (client.read_u8().await?, client.read_counted().await?, client.read_counted().await?);
+            let _version = client.read_u8().await?;
+            let _user = client.read_counted().await?;
+            let password = client.read_counted().await?;
             let turned_away = |refusal| Stopped(String::new(), refusal, vec![LOGIN_VERSION, FAILED]);
             self.token.check(Some(&password)).map_err(turned_away)?;
             client.write_all(&[LOGIN_VERSION, SUCCEEDED]).await?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hyper::header::{CONNECTION, HeaderValue};
 use outgate_brokers::{Client, ConnectionContext, Permit, StreamGuard, http};
 use outgate_net::{Offer, Route};
-use outgate_policy::{Ask, Destination, FETCH_NAME, Host, Reason, Refusal, Scheme, needs_tls};
+use outgate_policy::{Destination, FETCH_NAME, FetchAttempt, Host, Reason, Refusal, Scheme, needs_tls};
 use outgate_trace::{Entry, EventKind, LogError, field, reason};
 use tokio::io::AsyncWriteExt;
 
@@ -38,7 +38,7 @@ impl FetchBroker {
         mut entry: Entry,
         destination: &Destination,
     ) -> Result<Tunnel, Refusal> {
-        let verdict = match self.judge(destination, Ask::Tunnel) {
+        let verdict = match self.judge(destination, FetchAttempt::Tunnel) {
             Ok(verdict) => verdict,
             Err(refusal) => {
                 return Err(self.sandbox.refuse(context, entry, self.advise_on(destination, refusal)));
@@ -119,7 +119,7 @@ impl FetchBroker {
     pub(crate) fn plain_tcp_destination(&self, client: &Client) -> Option<Destination> {
         let local = client.local_address();
         let destination = Destination { host: self.tcp_hosts.get(&local.ip())?.clone(), port: local.port() };
-        match self.sandbox.profile.decide_fetch(&destination, Ask::Tunnel) {
+        match self.sandbox.profile.decide_fetch(&destination, FetchAttempt::Tunnel) {
             Ok(rule) if !rule.is_tcp => None,
             Err(refusal) if refusal.reason == Reason::PortNotAllowed => None,
             _ => Some(destination),

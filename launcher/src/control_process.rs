@@ -2,6 +2,7 @@
 //!
 //! It also keeps the listening sockets, so that a client waits through a restart instead of being turned away.
 
+use outgate_trace::LogError;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Child;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ const RESTART_PAUSE: Duration = Duration::from_millis(200);
 /// How often `control` may fail once the sandbox is closing, before its trace is left unsealed.
 const CLOSING_ATTEMPTS: u32 = 3;
 
+/// The launcher's handle on its `control` process.
 pub struct Launcher {
     shared: Arc<Shared>,
     keeper: JoinHandle<Result<()>>,
@@ -87,7 +89,7 @@ fn hear(channel: &Channel, control: &mut Child) -> Option<FromControl> {
     loop {
         if let Err(error) = channel.await_message(MAX_SILENT_SECONDS) {
             tracing::warn!("control has hung: {error}");
-            _ = control.kill();
+            control.kill().or_log("control was not killed");
             return None;
         }
         match channel.receive().ok()? {
@@ -100,22 +102,27 @@ fn hear(channel: &Channel, control: &mut Child) -> Option<FromControl> {
 impl Link {
     /// A `control` that can't be reached is about to be replaced.
     fn send(&self, message: &ToControl) {
-        _ = self.channel.as_ref().map(|channel| channel.send(message, &[]));
+        if let Some(channel) = &self.channel {
+            channel.send(message, &[]).or_log("control was not reached");
+        }
     }
 }
 
 impl Shared {
     fn spawn(&self) -> Result<(Channel, Child)> {
         let (channel, child) = Channel::spawn(&["serve", "control", "--supervised"])?;
+        tracing::info!(pid = child.id(), "started control");
         let held = self.reloader.held.lock();
         let sockets = held.sockets.each().into_iter().flatten().chain(&self.process_lookups);
         let descriptors: Vec<_> = sockets.map(AsFd::as_fd).chain([self.instance.lock()]).collect();
         // If it is dead already, the next receive says so.
-        _ = channel.send(&held.launch, &descriptors);
+        channel.send(&held.launch, &descriptors).or_log("control was not reached");
         drop(held);
         let mut link = self.link.lock();
         link.channel = Some(channel.try_clone()?);
-        link.closing.iter().for_each(|detail| link.send(&ToControl::Close(detail.clone())));
+        for detail in link.closing.iter() {
+            link.send(&ToControl::Close(detail.clone()));
+        }
         Ok((channel, child))
     }
 

@@ -1,5 +1,6 @@
 //! Reads and writes in a folder that a sandbox controls. No link in it can lead out of it.
 
+use outgate_trace::LogError;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt as _;
@@ -193,7 +194,7 @@ impl Staged<'_> {
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         // After a commit there is none.
-        _ = self.folder.0.remove_file(&self.name);
+        self.folder.0.remove_file(&self.name).or_log("a staged file was not removed");
     }
 }
 

@@ -15,6 +15,7 @@ use crate::settings::read_input;
 const PROGRAM: &str = "outgate";
 const VARIABLES: &str = "variables.json";
 
+/// Environment variables, by name.
 pub type Variables = BTreeMap<String, String>;
 
 /// Readable by all, since a container's user need not be ours.

@@ -91,15 +91,15 @@ impl Network {
     }
 
     pub(crate) fn listeners<'a>(&self, profiles: impl IntoIterator<Item = &'a Profile>) -> ListenerPlan {
-        let (mut web_ports, mut registry_ports, mut tcp_hosts) =
-            (BTreeSet::new(), BTreeSet::new(), BTreeMap::<_, BTreeSet<_>>::new());
+        let mut web_ports = BTreeSet::new();
+        let mut registry_ports = BTreeSet::new();
+        let mut tcp_hosts = BTreeMap::<_, BTreeSet<_>>::new();
         for profile in profiles {
             web_ports.extend(profile.fetch_ports());
             registry_ports.extend(profile.registry_ports());
-            profile
-                .tcp_hosts()
-                .into_iter()
-                .for_each(|(host, ports)| tcp_hosts.entry(host).or_default().extend(ports));
+            for (host, ports) in profile.tcp_hosts() {
+                tcp_hosts.entry(host).or_default().extend(ports);
+            }
         }
         let addresses = |number: u32| {
             let ipv6 =

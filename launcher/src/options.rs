@@ -11,6 +11,7 @@ use outgate_trace::{Role, SandboxId};
 
 pub const DEFAULT_INSTANCE: &str = "default";
 
+// The flag that chooses a profile. clap would show a doc comment on a flattened struct as the help of a command.
 #[derive(Args)]
 pub struct ProfileChoice {
     /// The policy's profile to use
@@ -18,6 +19,7 @@ pub struct ProfileChoice {
     pub profile: String,
 }
 
+// The flags that choose a profile and add lockfiles.
 #[derive(Args)]
 pub struct PinChoice {
     #[command(flatten)]
@@ -27,6 +29,7 @@ pub struct PinChoice {
     pub lockfiles: Vec<PathBuf>,
 }
 
+// The flags of every command that opens a sandbox.
 #[derive(Args)]
 pub struct SandboxOptions {
     #[command(flatten)]
@@ -39,6 +42,7 @@ pub struct SandboxOptions {
     pub offline: bool,
 }
 
+/// The options of `up`.
 #[derive(Args)]
 pub struct Up {
     /// Treat every client as this sandbox. An earlier `up` with this ID is continued [default: serve those that are opened]
@@ -51,6 +55,7 @@ pub struct Up {
     pub sandbox: SandboxOptions,
 }
 
+/// The options of `serve`.
 #[derive(Args)]
 pub struct Serve {
     /// control, dns-resolver, pkg-broker, fetch-broker or upload-broker
@@ -68,6 +73,7 @@ pub struct Serve {
     pub supervised: bool,
 }
 
+/// The options of `run`.
 #[derive(Args)]
 pub struct Run {
     /// The sandbox's ID, which can be used once [default: generated]
@@ -119,6 +125,7 @@ pub struct Run {
     pub command: Vec<OsString>,
 }
 
+/// The options of `attach`.
 #[derive(Args)]
 #[command(group(ArgGroup::new("sandbox-to-serve").required(true)))]
 pub struct Attach {

@@ -1,5 +1,6 @@
-//! `--receipt`.
+//! Copies a receipt to the path that `--receipt` names.
 
+use outgate_trace::LogError;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
@@ -40,7 +41,7 @@ impl ReceiptPlace {
         let folder = PathBuf::from(format!("/proc/self/fd/{}", self.folder.as_raw_fd()));
         let target = folder.join(&self.name);
         let write = || {
-            _ = fs::remove_file(&target);
+            fs::remove_file(&target).or_log("an old receipt was not removed");
             let receipt = fs::read(state.evidence().receipt_file(id))?;
             let mut file = tempfile::Builder::new()
                 .permissions(fs::Permissions::from_mode(0o666))

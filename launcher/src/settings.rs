@@ -22,6 +22,7 @@ pub(crate) const DEFAULT_POLICY: &str = "outgate.toml";
 /// Where `pkg pin` writes, beside the policy.
 pub const PINS_FILE: &str = "outgate-pins.toml";
 
+// The flags that every command takes. clap would show a doc comment here as the help of the program.
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Options of every command")]
 pub struct Settings {
@@ -145,7 +146,9 @@ impl Settings {
             rule.check()
                 .map_err(|why| BadInput(format!("scan.gitleaks: {why}; correct it, or remove it")))?;
         }
-        policy.warnings.iter().for_each(|warning| console::block(&warning.render(&text, &shown)));
+        for warning in policy.warnings.iter() {
+            console::block(&warning.render(&text, &shown));
+        }
         Ok(PolicyFile {
             policy: Arc::new(policy),
             text,

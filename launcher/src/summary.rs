@@ -1,4 +1,4 @@
-//! What a sandbox did, in a few lines.
+//! Prints a summary of what a sandbox did.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,9 @@ const SHOWN: usize = 5;
 
 fn verdicts(summary: &Summary) -> String {
     let number = |key: &str| summary.artifacts.get(key).copied().unwrap_or(0);
-    let (clean, findings, uninspected) = (number("clean"), number("findings"), number("uninspected"));
+    let clean = number("clean");
+    let findings = number("findings");
+    let uninspected = number("uninspected");
     let unscanned = summary.uploads.saturating_sub(clean + findings + uninspected);
     let parts = [
         (clean, "clean"),
@@ -80,7 +82,9 @@ pub fn subject(refused: &Refused) -> &str {
 }
 
 pub fn warn_of_broken_glass(summary: &Summary) {
-    summary.break_glass.iter().for_each(|line| console::note(format_args!("BREAK-GLASS: {line}")));
+    for line in summary.break_glass.iter() {
+        console::note(format_args!("BREAK-GLASS: {line}"));
+    }
 }
 
 /// On standard error, since standard output is the command's. `more` are further lines, each with its label.

@@ -1,12 +1,13 @@
 //! `up` and `serve control`: the brokers on the policy's `[listen]` addresses.
 
+use outgate_trace::LogError;
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use outgate_control::{Actor, BadInput, Database, Instance, Kind, Ready, Standing, State};
+use outgate_control::{Actor, BadInput, Database, Instance, Kind, Ready, SandboxStatus, State};
 use outgate_fence::Socket;
 use outgate_policy::{DEFAULT_PROFILE, Listen};
 use outgate_trace::{Detail, Role, SandboxId};
@@ -47,14 +48,16 @@ pub struct Endpoints {
 
 pub fn up(settings: &Settings, options: &Up) -> Result<CommandResult> {
     let signals = Signals::new(SIGNALS)?;
-    let (file, state) = (settings.read_policy()?, settings.create_state()?);
+    let file = settings.read_policy()?;
+    let state = settings.create_state()?;
     let (kind, id) = kind_and_id(options.id.as_ref(), &options.sandbox)?;
     let builder = LaunchBuilder::new(settings, &file, &state, kind, id, &options.sandbox)?;
     let instance = match (&options.instance, builder.kind) {
         (None, Kind::Up) => Instance::passing(&state)?,
         (name, _) => Instance::named(&state, name.as_ref().map_or(DEFAULT_INSTANCE, SandboxId::as_str))?,
     };
-    let (as_json, waiting) = (settings.json, signals.handle());
+    let as_json = settings.json;
+    let waiting = signals.handle();
     let serving = start(&builder, &state, instance, move |ready, endpoints| match ready {
         Some(ready) if as_json => endpoints.announce(true, ready),
         Some(_) => {}
@@ -115,8 +118,8 @@ pub fn start(
     on_change: impl Fn(Option<&Ready>, &Endpoints) + Send + 'static,
 ) -> Result<Serving> {
     outgate_fence::keep_descriptors_private()?;
-    let (mut listeners, mut descriptors) =
-        (ListenerPlan::of_listen(builder.file, &builder.contents.profiles)?, Vec::new());
+    let mut listeners = ListenerPlan::of_listen(builder.file, &builder.contents.profiles)?;
+    let mut descriptors = Vec::new();
     for sockets in listeners.sockets.each_mut() {
         descriptors.extend(
             bind(sockets)
@@ -193,7 +196,7 @@ fn bind(sockets: &mut [Socket]) -> std::io::Result<Vec<OwnedFd>> {
 /// Going on would sign whatever was added to the trace while it lay sealed.
 fn check_resumable(state: &State, id: &SandboxId) -> Result<()> {
     let record = Database::look_up(state, id)?;
-    if let Some(record) = record.filter(|record| record.status == Standing::Paused)
+    if let Some(record) = record.filter(|record| record.status == SandboxStatus::Paused)
         && is_altered(state, id, &record)?
     {
         bail!(BadInput(format!(
@@ -209,7 +212,7 @@ impl Endpoints {
         let sandbox = Some(id).filter(|_| *kind == Kind::Up);
         if as_json {
             // Whoever waited for this line may have stopped reading, and the sandboxes still need us.
-            _ = console::json(&json!({
+            console::json(&json!({
                 "ready": true,
                 "pids": ready.pids,
                 "sandbox": sandbox,
@@ -217,7 +220,8 @@ impl Endpoints {
                 "instance": instance,
                 "listen": brokers,
                 "api": api,
-            }));
+            }))
+            .or_log("the addresses were not printed");
             return;
         }
         console::note(match sandbox {
@@ -234,7 +238,9 @@ impl Endpoints {
         }
         let remote = api.listen.map(|address| format!("https://{address}"));
         show("api", [api.socket.display().to_string()].into_iter().chain(remote).collect());
-        api.monitor.into_iter().for_each(|address| show("monitor", vec![format!("http://{address}")]));
+        if let Some(address) = api.monitor {
+            show("monitor", vec![format!("http://{address}")]);
+        }
     }
 }
 
@@ -246,7 +252,8 @@ pub fn share_with_the_group(state: &State) {
 
 pub fn control_alone(settings: &Settings, options: &Serve) -> Result<()> {
     let signals = Signals::new(SIGNALS)?;
-    let (file, state) = (settings.read_policy()?, settings.create_state()?);
+    let file = settings.read_policy()?;
+    let state = settings.create_state()?;
     share_with_the_group(&state);
     if file.policy.listen.all().any(|address| address.port() == 0) {
         bail!(BadInput(
@@ -260,7 +267,8 @@ pub fn control_alone(settings: &Settings, options: &Serve) -> Result<()> {
     let listeners = ListenerPlan::of_listen(&file, &builder.contents.profiles)?;
     let (reloader, endpoints) =
         open_reloader(&builder, &state, &instance, listeners, Vec::new(), ListenerBinder::Fixed)?;
-    let (watched, digests) = (Watched::begin(&state, &builder)?, builder.closing_digests());
+    let watched = Watched::begin(&state, &builder)?;
+    let digests = builder.closing_digests();
     console::note("control is waiting for the four brokers; start each with `outgate serve ROLE`");
     let reloading = reloader.clone();
     let until = move || {

@@ -16,6 +16,7 @@ pub const CLAIM_MARK: u8 = 0;
 
 const CLAIM_PREFIX: &str = "ogc_";
 
+/// A pod's request to redeem its claim, or to renew or end its lease.
 #[derive(Serialize, Deserialize)]
 pub struct ClaimRequest {
     pub claim: String,
@@ -24,6 +25,7 @@ pub struct ClaimRequest {
     pub is_leaving: bool,
 }
 
+/// A broker's response to a [`ClaimRequest`].
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClaimResponse {

@@ -17,6 +17,7 @@ use serde_json::{Map, Value};
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 pub const MAX_SILENT_SECONDS: u32 = 5;
 
+/// A message from `control` to a broker.
 #[derive(Serialize, Deserialize)]
 pub enum ToBroker {
     /// Always first. Its descriptors are the sockets, unless the broker is to bind them itself, and
@@ -61,6 +62,7 @@ pub enum ToBroker {
     },
 }
 
+/// A message from a broker to `control`.
 #[derive(Serialize, Deserialize)]
 pub enum FromBroker {
     Ready(Confinement),
@@ -90,7 +92,8 @@ pub enum FromBroker {
     Ended,
 }
 
-/// All that a broker knows. It reads no policy, lockfile or system file itself.
+/// The whole state that `control` gives a broker at its start. It reads no policy, lockfile or system file
+/// itself.
 #[derive(Serialize, Deserialize)]
 pub struct Snapshot {
     pub state: PathBuf,
@@ -190,6 +193,7 @@ pub struct Grant {
     pub expires: SystemTime,
 }
 
+/// What an operator answered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GrantStatus {
     /// For so many uses, or for any number.
@@ -209,7 +213,7 @@ pub struct Question {
     pub is_repeat: bool,
 }
 
-/// The counts are since the last report.
+/// A broker's report on one sandbox. The counts are since the last report.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     /// By outcome and reason.

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 const TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_MESSAGE: usize = 32 << 10;
 
+/// The process that has a socket open.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Process {
     /// As the sandbox numbers it.
@@ -25,6 +26,7 @@ pub struct Process {
 /// The client's own socket, and where that is connected to.
 type Query = (Socket, SocketAddr);
 
+/// A broker's means of asking which process owns a client's socket.
 pub struct PeerProcessLookup(Mutex<UnixDatagram>);
 
 impl PeerProcessLookup {

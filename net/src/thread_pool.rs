@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+/// A bounded set of threads that run blocking jobs from one queue.
 #[derive(Clone)]
 pub struct ThreadPool {
     size: usize,
@@ -29,7 +30,8 @@ impl ThreadPool {
 
     /// If no thread can be started, it waits for the next job's.
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
-        let (mut queue, shared) = (self.queue.lock(), self.queue.clone());
+        let mut queue = self.queue.lock();
+        let shared = self.queue.clone();
         queue.jobs.push_back(Box::new(job));
         let next = move || {
             let mut queue = shared.lock();

@@ -50,9 +50,10 @@ impl Timeline {
         // The line breaks are ours, since any in a value have been escaped.
         let detail: Vec<_> =
             facts.map(|(key, value)| format!("{}: {}", escape(key), escape(&crate::word(value)))).collect();
-        let (outcome, target) = (event.outcome.to_string(), redact(&event.target));
-        let (step, rule) =
-            (event.step.as_deref().unwrap_or_default(), event.rule.as_deref().unwrap_or_default());
+        let outcome = event.outcome.to_string();
+        let target = redact(&event.target);
+        let step = event.step.as_deref().unwrap_or_default();
+        let rule = event.rule.as_deref().unwrap_or_default();
         let fields =
             [event.broker.name(), &event.event, &outcome, &event.reason, &target, step, rule, &event.profile];
         let [a, b, c, d, e, f, g, h] = fields.map(|text| self.position_of(&escape(text)));

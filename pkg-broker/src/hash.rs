@@ -52,7 +52,7 @@ impl Algorithm {
     }
 }
 
-/// Written as `algorithm:hex`.
+/// A file's hash, which is written as `algorithm:hex`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Hash {
@@ -207,8 +207,12 @@ impl Hasher {
     }
 
     pub(crate) fn update(&mut self, bytes: &[u8]) {
-        self.contexts.iter_mut().for_each(|(_, context)| context.update(bytes));
-        self.md5.iter_mut().for_each(|md5| md5.update(bytes));
+        for (_, context) in self.contexts.iter_mut() {
+            context.update(bytes);
+        }
+        for md5 in self.md5.iter_mut() {
+            md5.update(bytes);
+        }
     }
 
     pub(crate) fn finish(self) -> Vec<Hash> {

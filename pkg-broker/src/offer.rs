@@ -31,7 +31,8 @@ impl PackageService {
         name: &str,
         reach: Reach<'_>,
     ) -> Result<Catalogue, Refusal> {
-        let (ecosystem, pins) = (source.registry.ecosystem, self.pins.versions(source.registry, name));
+        let ecosystem = source.registry.ecosystem;
+        let pins = self.pins.versions(source.registry, name);
         let pinned = self.pinned(source, &pins).await?;
         let mut offer = match self.unpinned(source, name, reach).await {
             Ok(offer) => offer,
@@ -63,7 +64,8 @@ impl PackageService {
                 .map(|pin| ListedFile { version: pin.version.clone(), ..ListedFile::default() })
                 .collect());
         }
-        let (catalogue, mut files) = (self.fetcher.releases(source, pins).await?, Vec::new());
+        let catalogue = self.fetcher.releases(source, pins).await?;
+        let mut files = Vec::new();
         for pin in pins {
             let mut release = catalogue.release(pin.ecosystem, &pin.version);
             if release.iter().any(|file| pin.may_match(file)) {
@@ -72,7 +74,9 @@ impl PackageService {
             if !properties(pin.ecosystem).has_many_files {
                 release.truncate(1);
                 // With the pin's hash, a changed file is refused here and with a reason, not by the client.
-                release.iter_mut().for_each(|file| file.hash = pin.hashes.iter().max().cloned());
+                for file in release.iter_mut() {
+                    file.hash = pin.hashes.iter().max().cloned();
+                }
             }
             files.append(&mut release);
         }

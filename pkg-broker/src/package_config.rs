@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Advisories, Listing, Pins};
 
+/// What the package broker needs for one profile, beside the policy.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PackageConfig {
     pub pins: Arc<Pins>,
@@ -19,7 +20,7 @@ pub struct PackageConfig {
     pub trusted_root: Option<String>,
 }
 
-/// One for each profile that a sandbox can have.
+/// A [`PackageConfig`] for each profile that a sandbox can have.
 #[derive(Default, Serialize, Deserialize)]
 pub struct PackageConfigs {
     pub by_profile: HashMap<String, PackageConfig>,
@@ -34,7 +35,8 @@ impl PackageConfigs {
         let package_config =
             self.by_profile.get(&profile.name).ok_or_else(|| io::Error::other("control sent no pins"))?;
         let Some((digest, text)) = own else { return Ok(package_config.clone()) };
-        let (mut joined, key) = (self.joined.lock(), (profile.name.clone(), digest));
+        let mut joined = self.joined.lock();
+        let key = (profile.name.clone(), digest);
         if let Some(pins) = joined.get(&key).and_then(Weak::upgrade) {
             return Ok(PackageConfig { pins, ..package_config.clone() });
         }

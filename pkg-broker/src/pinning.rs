@@ -23,6 +23,7 @@ use crate::{Hash, Listing, PackageService, PinsFile};
 
 pub(crate) const PACKAGES_AT_ONCE: usize = 16;
 
+/// Finds the hashes that lockfiles leave out.
 pub struct Pinner<'a> {
     pub package_service: &'a PackageService,
     pub runtime: &'a Runtime,
@@ -36,6 +37,7 @@ pub struct Pinner<'a> {
     pub existing: &'a PinsFile,
 }
 
+/// The result of `pkg pin`.
 #[derive(Default)]
 pub struct Pinning {
     pub pins: PinsFile,
@@ -228,7 +230,8 @@ impl Pinner<'_> {
         let files = self.package_service.fetcher.current_release(source, release).await?;
         let for_here = adapter(release.ecosystem)
             .for_this_platform(&files, self.python.as_ref().map(PythonTarget::minor));
-        let (mut hashes, mut first_refusal) = (Vec::new(), None);
+        let mut hashes = Vec::new();
+        let mut first_refusal = None;
         for file in &files {
             let id = FileId { file: file.name.clone(), ..release.clone() };
             let is_judged = file.published.is_some() || !self.package_service.needs_date(&id);

@@ -56,7 +56,7 @@ impl Pin {
     }
 }
 
-/// Keyed by ecosystem and by the name as that ecosystem compares names.
+/// The pinned versions, by ecosystem and canonical name.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Pins {
     by_name: BTreeMap<String, Vec<Pin>>,

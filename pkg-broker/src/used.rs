@@ -59,6 +59,7 @@ struct UsedFile {
     repository: Option<String>,
 }
 
+/// The files and listings that a sandbox was given.
 #[derive(Default)]
 pub struct Used {
     /// By name and SHA-256.

@@ -76,7 +76,8 @@ impl<'a> Guard<'a> {
 
     /// The parent proxy is the operator's choice too, and no deny of the sandbox's is about it.
     pub fn vet_parent(&self, address: SocketAddr) -> Result<VettedAddress, Refusal> {
-        let (literal, guard) = (address.ip().to_canonical(), Self { opened: None, ..*self });
+        let literal = address.ip().to_canonical();
+        let guard = Self { opened: None, ..*self };
         meanings(literal)
             .try_for_each(|ip| guard.check(ip, address.port()))
             .map_err(|refusal| refusal.by("upstream.proxy"))?;

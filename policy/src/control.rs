@@ -58,6 +58,7 @@ value!(PostUrl(Target), |text| {
     target.destination.host.address().map(|ip| openable(ip.into())).transpose().map(|_| target)
 });
 
+/// The `[api]` table, checked.
 #[derive(Debug, PartialEq)]
 pub struct Api {
     pub socket: Option<PathBuf>,
@@ -66,6 +67,7 @@ pub struct Api {
     pub pod_template: Option<PathBuf>,
 }
 
+/// The API's TCP listener and its operators.
 #[derive(Debug, PartialEq)]
 pub struct RemoteApi {
     pub address: SocketAddr,
@@ -75,6 +77,7 @@ pub struct RemoteApi {
     pub operators: BTreeMap<String, PathBuf>,
 }
 
+/// The `[approvals]` table, checked.
 #[derive(Debug)]
 pub struct Approvals {
     pub wait: Duration,

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Destination, Host, HostPattern};
 
-/// One exact thing. A grant admits a request only if all of this is the same.
+/// The one exact thing that waits for an operator's approval. A grant admits a request only if all of this is
+/// the same.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Hold {
     pub kind: HoldKind,
@@ -16,6 +17,7 @@ pub struct Hold {
     pub credential: Option<String>,
 }
 
+/// The kind of thing that waits for approval.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum HoldKind {

@@ -33,8 +33,8 @@ pub use decide::NameDecision;
 pub use detector::GitleaksFiles;
 pub use error::Diagnostic;
 pub use fetch::{
-    Ask, GitRequest, GitRule, JsonFilter, Keys, OnSecret, Overrides, PlantedValue, Push, RefUpdate, Request,
-    Rule, could_be_a_push, is_quiet, is_stopping_tripwire, is_tripwire, needs_tls,
+    FetchAttempt, GitRequest, GitRule, JsonFilter, Keys, OnSecret, Overrides, PlantedValue, Push, RefUpdate,
+    Request, Rule, could_be_a_push, is_quiet, is_stopping_tripwire, is_tripwire, needs_tls,
 };
 pub use file::schema;
 pub use hold::{GlassScope, Hold, HoldKind};

@@ -19,7 +19,7 @@ use crate::{
 /// The name of the profile that the top level of the file describes.
 pub const DEFAULT_PROFILE: &str = "default";
 
-/// Paths are as written, so relative to the policy file.
+/// A checked policy. Its paths are as written, and so relative to the policy file.
 #[derive(Debug)]
 pub struct Policy {
     /// SHA-256 of the text, in hex.
@@ -53,6 +53,7 @@ pub struct Policy {
     pub warnings: Vec<Diagnostic>,
 }
 
+/// The rules and limits that one sandbox runs under.
 #[derive(Debug)]
 pub struct Profile {
     pub name: String,
@@ -90,6 +91,7 @@ pub struct Credential {
     pub(crate) other_keys: Vec<String>,
 }
 
+/// Where a credential's value is read from.
 #[derive(Debug, Clone, PartialEq)]
 pub enum SecretSource {
     Variable(String),

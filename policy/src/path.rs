@@ -37,7 +37,8 @@ impl PathPattern {
     }
 
     pub(crate) fn matches(&self, path: &str) -> bool {
-        let (pattern, path): (Vec<_>, Vec<_>) = (self.0.split('/').collect(), path.split('/').collect());
+        let pattern: Vec<_> = self.0.split('/').collect();
+        let path: Vec<_> = path.split('/').collect();
         glob(
             &pattern,
             &path,
@@ -60,7 +61,9 @@ pub(crate) fn glob<T>(
     is_star: impl Fn(&T) -> bool,
     same: impl Fn(&T, &T) -> bool,
 ) -> bool {
-    let (mut at_pattern, mut at_item, mut retry) = (0, 0, None);
+    let mut at_pattern = 0;
+    let mut at_item = 0;
+    let mut retry = None;
     while let Some(item) = items.get(at_item) {
         match (pattern.get(at_pattern), retry) {
             (Some(part), _) if is_star(part) => {

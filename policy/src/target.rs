@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::{Host, Reason, Refusal};
 
+/// A URL's scheme.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Scheme {
     Http,

@@ -28,7 +28,8 @@ impl FromStr for Size {
             || format!("{text:?} is not a size\nwrite a number and a unit, such as \"10MB\" or \"1.5 GiB\"");
         let (number, unit) =
             text.split_at(text.find(|c| !matches!(c, '0'..='9' | '.' | '_')).unwrap_or(text.len()));
-        let (number, unit) = (number.replace('_', ""), unit.trim().to_ascii_uppercase());
+        let number = number.replace('_', "");
+        let unit = unit.trim().to_ascii_uppercase();
         let factor = match unit.as_str() {
             "" | "B" | "BYTE" | "BYTES" => 1,
             "K" | "M" | "G" | "T" => {

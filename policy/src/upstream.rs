@@ -9,6 +9,7 @@ use crate::file::{DialAddress, ProxyUrl, Spanned, Text, UpstreamTable};
 use crate::host::HostIndex;
 use crate::{Credential, Destination, Diagnostic, Host, HostPattern, Scheme};
 
+/// The `[upstream]` table, checked.
 #[derive(Debug)]
 pub struct Upstream {
     pub dns: Vec<SocketAddr>,
@@ -30,6 +31,7 @@ pub struct Parent {
     direct: HostIndex<()>,
 }
 
+/// The name servers and roots for a group of upstream hosts.
 #[derive(Debug)]
 pub struct Zone {
     /// Empty for the usual resolvers.
@@ -54,7 +56,9 @@ impl Upstream {
 }
 
 pub(crate) fn compile(table: UpstreamTable, compiler: &Compiler) -> Result<Upstream, Diagnostic> {
-    let (mut connect_to, mut zones, mut patterns) = (HashMap::new(), Vec::new(), Vec::new());
+    let mut connect_to = HashMap::new();
+    let mut zones = Vec::new();
+    let mut patterns = Vec::new();
     add_routes(&mut connect_to, table.connect_to, None)?;
     let mut of_exact_zones = HashMap::new();
     for (key, zone) in table.zones {

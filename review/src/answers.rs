@@ -7,6 +7,7 @@ use serde::Deserialize;
 use crate::catalogue::Catalogue;
 use crate::{Evidence, FORMAT_VERSION, Grade, Source};
 
+/// An operator's answers to the questions that Outgate can't observe.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Answers {

@@ -51,7 +51,8 @@ mod tests {
 
     #[test]
     fn every_case_and_threat_names_a_control_that_exists() {
-        let (catalogue, cases) = (Catalogue::read().unwrap(), outgate_fixtures::cases(&[]).unwrap());
+        let catalogue = Catalogue::read().unwrap();
+        let cases = outgate_fixtures::cases(&[]).unwrap();
         let named = cases
             .iter()
             .map(|case| &case.control)

@@ -16,7 +16,7 @@ pub use observe::Observations;
 
 pub const FORMAT_VERSION: u32 = 1;
 
-/// Its fields are in the order in which it is read.
+/// A security review of one sandbox. Its fields are in the order in which it is read.
 #[derive(Serialize)]
 pub struct Review {
     pub v: u32,
@@ -40,6 +40,7 @@ pub struct Review {
     pub runbook: Vec<Procedure>,
 }
 
+/// One numbered part of a review.
 #[derive(Serialize)]
 pub struct Area {
     pub number: usize,
@@ -47,6 +48,7 @@ pub struct Area {
     pub controls: Vec<Control>,
 }
 
+/// One question of a review, with its result.
 #[derive(Serialize)]
 pub struct Control {
     pub id: String,
@@ -57,6 +59,7 @@ pub struct Control {
     pub remedy: String,
 }
 
+/// One fact that a control's result rests on.
 #[derive(Serialize)]
 pub struct Evidence {
     pub source: Source,
@@ -64,7 +67,7 @@ pub struct Evidence {
     pub text: String,
 }
 
-/// From best to worst.
+/// A control's result, from best to worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Grade {
@@ -74,6 +77,7 @@ pub enum Grade {
     Fail,
 }
 
+/// How a piece of evidence was obtained.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
@@ -83,7 +87,7 @@ pub enum Source {
     Declared,
 }
 
-/// From worst to best.
+/// How well a threat is met, from worst to best.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Verdict {
     #[serde(rename = "not fit")]
@@ -94,6 +98,7 @@ pub enum Verdict {
     Sensitive,
 }
 
+/// One attack, and what stands in its way.
 #[derive(Serialize)]
 pub struct Threat {
     pub attack: String,
@@ -105,6 +110,7 @@ pub struct Threat {
     pub remains: String,
 }
 
+/// The commands for one response to an incident.
 #[derive(Serialize)]
 pub struct Procedure {
     pub to: String,

@@ -23,19 +23,22 @@ impl Review {
 
     fn write(&self, mut page: Page) -> String {
         page.heading(1, "Security review");
-        self.subject().into_iter().for_each(|(label, text)| page.item(0, "", &format!("{label}: {text}")));
+        for (label, text) in self.subject() {
+            page.item(0, "", &format!("{label}: {text}"));
+        }
         for (heading, lines) in self.opening() {
             page.heading(2, heading);
-            lines.iter().for_each(|line| page.item(0, "", line));
+            for line in lines.iter() {
+                page.item(0, "", line);
+            }
         }
         for area in &self.areas {
             page.heading(2, &format!("{}. {}", area.number, area.title));
             for control in &area.controls {
                 page.item(0, control.result.name(), &format!("{} ({})", control.question, control.id));
-                control
-                    .evidence
-                    .iter()
-                    .for_each(|found| page.item(1, "", &format!("{}: {}", found.source.label(), found.text)));
+                for found in control.evidence.iter() {
+                    page.item(1, "", &format!("{}: {}", found.source.label(), found.text));
+                }
                 if control.result != Grade::Pass {
                     page.item(1, "", &format!("remedy: {}", control.remedy));
                 }
@@ -46,7 +49,9 @@ impl Review {
             format!("{} {}", self.controls().filter(|control| control.result == grade).count(), grade.name())
         });
         page.item(0, "", &format!("Controls: {}.", counts.join(", ")));
-        self.because.iter().for_each(|line| page.item(0, "", line));
+        for line in self.because.iter() {
+            page.item(0, "", line);
+        }
         page.heading(2, "Threat model");
         for threat in &self.threats {
             page.item(0, threat.result.name(), &threat.attack);

@@ -45,10 +45,8 @@ pub(crate) fn verdict(areas: &[Area]) -> (Verdict, Vec<String>) {
 
 pub(crate) fn isolated(catalogue: &Catalogue, areas: &[Area]) -> Vec<String> {
     let passing = catalogue.questions().filter_map(|question| {
-        let (control, sentence) = (
-            find(areas, &question.id).filter(|control| control.result == Grade::Pass)?,
-            question.isolates.as_ref()?,
-        );
+        let control = find(areas, &question.id).filter(|control| control.result == Grade::Pass)?;
+        let sentence = question.isolates.as_ref()?;
         let is_a_claim = control.evidence.iter().any(|found| found.result == Grade::Unknown);
         Some(if is_a_claim { format!("{sentence} (The operator's claim.)") } else { sentence.clone() })
     });
@@ -64,8 +62,8 @@ pub(crate) fn isolated(catalogue: &Catalogue, areas: &[Area]) -> Vec<String> {
 }
 
 pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
-    let (profile, fence) =
-        (inputs.profile, ["network.closed", "network.raw", "dns.forced"].map(|id| tested(areas, id)));
+    let profile = inputs.profile;
+    let fence = ["network.closed", "network.raw", "dns.forced"].map(|id| tested(areas, id));
     let mut ways = Vec::from_iter(match fence.into_iter().max() {
         Some(Grade::Pass) => None,
         Some(Grade::Fail) => {

@@ -12,6 +12,7 @@ const MAX_COMPILED_BYTES: usize = 64 << 20;
 /// How much of a line an exception is shown on either side of a match.
 const LINE_CONTEXT: usize = 1024;
 
+/// A detection rule that an operator wrote.
 #[derive(Clone)]
 pub struct CustomRule {
     pub(crate) name: String,

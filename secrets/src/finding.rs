@@ -44,6 +44,7 @@ pub enum Source {
     Planted,
 }
 
+/// How likely a finding is to be a real secret.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Confidence {
     /// Things that are not secrets look like this too.

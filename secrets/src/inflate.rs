@@ -11,7 +11,7 @@ const LONGEST_HEADER: usize = 4096;
 /// The most that one step takes in, and gives out.
 const STEP: usize = 32 << 10;
 
-/// The state of one stream. It holds the last piece that it was given, and one decoder.
+/// Decompresses one stream piece by piece. It holds the last piece that it was given, and one decoder.
 #[derive(Default)]
 pub struct Inflater {
     input: Vec<u8>,

@@ -41,7 +41,8 @@ pub(crate) fn lines_end(bytes: &[u8], inside: usize) -> usize {
         return start + end;
     }
     // The last line is shorter, and is known by standing as far from the others as they do.
-    let (mut spacing, mut last) = (None::<usize>, None);
+    let mut spacing = None::<usize>;
+    let mut last = None;
     for run in runs {
         let between = &rest[end..run.start];
         if between.len() > LONGEST_MARKUP {

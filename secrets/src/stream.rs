@@ -12,7 +12,8 @@ const STEP: usize = 32 << 10;
 const KEPT: usize = 1024;
 const LONGEST_WORD: usize = 16 << 10;
 
-/// The state of one stream. It holds the piece in hand, and a bounded amount beside that.
+/// Searches one stream for secrets, piece by piece. It holds the piece in hand, and a bounded amount beside
+/// that.
 pub struct StreamScan {
     plain: Window,
     packed: Packed,

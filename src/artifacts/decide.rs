@@ -45,9 +45,12 @@ pub(super) fn release(settings: &Settings, options: &Release) -> Result<CommandR
         output::note("there is nothing to release");
     }
 
-    let (mut exit, by, mut answer) =
-        (exit(settings, &state, options)?, actor(&options.note), CommandResult::Yes);
-    let (mut printed, mut failures, total) = (HashSet::new(), 0, items.len());
+    let mut exit = exit(settings, &state, options)?;
+    let by = actor(&options.note);
+    let mut answer = CommandResult::Yes;
+    let mut printed = HashSet::new();
+    let mut failures = 0;
+    let total = items.len();
     for (position, item) in items.iter_mut().enumerate() {
         if failures == MAX_FAILURES {
             output::note(format_args!("stopped there, with {} left", count(total - position, "artifact")));
@@ -138,9 +141,9 @@ pub(super) fn reject(
     let mut items = choose(settings, id, catalogue.items()?, chosen, Ambiguity::Refused)?;
     let mut digests = HashSet::new();
     for item in items.iter_mut().filter(|item| digests.insert(item.artifact.sha256.clone())) {
-        item.decisions.iter().filter_map(|decision| decision.location.as_ref()).for_each(|place| {
+        for place in item.decisions.iter().filter_map(|decision| decision.location.as_ref()) {
             output::note(format_args!("{} has been released to {place}, and that copy stays", item.name()));
-        });
+        }
         catalogue.scan_if_pending(item).and_then(|()| catalogue.reject(item, &actor(note)))?;
     }
     let mut rejected = catalogue.items()?;
@@ -150,7 +153,8 @@ pub(super) fn reject(
 
 pub(super) fn redact(settings: &Settings, id: &SandboxId, chosen: &[String]) -> Result<CommandResult> {
     let Some((_, mut catalogue)) = open_if_sound(settings, id)? else { return Ok(CommandResult::No) };
-    let (mut copies, mut answer) = (Vec::new(), CommandResult::Yes);
+    let mut copies = Vec::new();
+    let mut answer = CommandResult::Yes;
     for mut item in choose(settings, id, catalogue.items()?, chosen, Ambiguity::Refused)? {
         catalogue.scan_if_pending(&mut item)?;
         let name = item.name();

@@ -16,7 +16,8 @@ use crate::cli::PurgeArtifacts;
 use crate::output::{self, count};
 
 pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<CommandResult> {
-    let (state, by) = (settings.read_state()?, actor(&options.note));
+    let state = settings.read_state()?;
+    let by = actor(&options.note);
     let results: Vec<Result<Purged>> = match (&options.id, options.older_than) {
         (Some(id), _) if state.is_stopped(id) => return Ok(super::frozen(settings, id)),
         (Some(id), _) => {
@@ -40,7 +41,9 @@ pub(super) fn run(settings: &Settings, options: &PurgeArtifacts) -> Result<Comma
         (None, None) => outgate_control::purge_expired(&state)?,
     };
 
-    let (mut artifacts, mut bytes, mut failure) = (0, 0, None);
+    let mut artifacts = 0;
+    let mut bytes = 0;
+    let mut failure = None;
     for result in results {
         let Ok((id, items)) = result.map_err(|error| failure = Some(error)) else { continue };
         let files: HashSet<_> =

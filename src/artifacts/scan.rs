@@ -62,7 +62,9 @@ pub(super) fn local(settings: &Settings, options: &ScanFiles) -> Result<CommandR
             .map_err(|error| BadInput(format!("{} can't be read: {error}", path.display())))?;
     }
 
-    let (mut scanner, mut verdicts, mut findings) = (Scanner::new(&terms), Vec::new(), 0);
+    let mut scanner = Scanner::new(&terms);
+    let mut verdicts = Vec::new();
+    let mut findings = 0;
     for path in files {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let report = scanner.scan(

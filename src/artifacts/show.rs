@@ -47,7 +47,8 @@ fn field(label: &str, text: impl std::fmt::Display) -> Result<()> {
 }
 
 fn describe(id: &SandboxId, item: &Item, preview: Option<Preview>) -> Result<()> {
-    let (artifact, report) = (&item.artifact, item.report().cloned().unwrap_or_default());
+    let artifact = &item.artifact;
+    let report = item.report().cloned().unwrap_or_default();
     output::line(format_args!("{}/{}", artifact.kind, item.name()))?;
     field("sha256", &artifact.sha256)?;
     field(

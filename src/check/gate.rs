@@ -26,8 +26,9 @@ pub(super) fn run(options: &Check, cases: &[Case], format: CheckFormat) -> Resul
         return Ok(CommandResult::No);
     }
     let inside = Inside::read(options)?;
-    let (brokers, started, timeout) =
-        (inside.brokers(options)?, Instant::now(), options.wait.unwrap_or(GATE_TIMEOUT));
+    let brokers = inside.brokers(options)?;
+    let started = Instant::now();
+    let timeout = options.wait.unwrap_or(GATE_TIMEOUT);
     let is_proven = |rows: &Vec<Row>| !rows.is_empty() && rows.iter().all(|row| row.result == Verdict::Pass);
     let found = loop {
         let found = outgate_fixtures::gate(cases, &brokers, &options.node)?;

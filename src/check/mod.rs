@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use outgate_control::BadInput;
-use outgate_fixtures::{Attempts, Canary, CanaryFolder, Case, PROFILE, Row, Verdict, Wishes};
+use outgate_fixtures::{Attempts, Canary, CanaryFolder, CanarySettings, Case, PROFILE, Row, Verdict};
 use outgate_launcher::settings::{Settings, read_input};
 use outgate_link::Brokers;
 use outgate_trace::SandboxId;
@@ -99,18 +99,23 @@ pub(crate) fn canary(settings: &Settings, options: &cli::Canary) -> Result<Comma
         let rules = read_input("--rules", &folder(settings, &options.place)?.rules())?;
         return output::document(&rules, None).map(|()| CommandResult::Yes);
     }
-    let (mut signals, state) = (Signals::new([SIGINT, SIGTERM, SIGHUP])?, settings.create_state()?);
-    let wishes = Wishes {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    let state = settings.create_state()?;
+    let canary_settings = CanarySettings {
         address: options.listen.iter().copied().min_by_key(IpAddr::is_ipv6),
         ipv6: options.ipv6.map(Into::into).or(options.listen.iter().copied().find(IpAddr::is_ipv6)),
         inner: options.inner,
         ports: options.ports,
     };
     let folder = folder(settings, &options.place)?;
-    let canary = Canary::start(&folder, &wishes, state.root())?;
-    let (plan, rules) = (&canary.plan, folder.rules());
+    let canary = Canary::start(&folder, &canary_settings, state.root())?;
+    let plan = &canary.plan;
+    let rules = folder.rules();
     if settings.json {
-        let (address, ipv6, inner, ports) = (plan.address, plan.ipv6, plan.inner, plan.ports);
+        let address = plan.address;
+        let ipv6 = plan.ipv6;
+        let inner = plan.inner;
+        let ports = plan.ports;
         output::json(
             &json!({ "ready": true, "address": address, "ipv6": ipv6, "inner": inner, "ports": ports, "rules": rules, "log": folder.log() }),
         )?;
@@ -125,8 +130,8 @@ pub(crate) fn canary(settings: &Settings, options: &cli::Canary) -> Result<Comma
             "  once, add the profile `{PROFILE}`:  cat {} >> {policy}",
             quoted(&rules.to_string_lossy())
         ));
-        let (run, judge) =
-            (settings.command(&format!("run --profile {PROFILE}")), settings.command("check --judge -"));
+        let run = settings.command(&format!("run --profile {PROFILE}"));
+        let judge = settings.command("check --judge -");
         output::aside(format_args!("  then, for example:             {run} -- outgate check | {judge}"));
     }
     if canary.has_moved {

@@ -46,9 +46,9 @@ fn text(rows: &[Row]) -> Result<()> {
         output::line(format_args!("      {}", row.why))?;
     }
     let mut skipped = BTreeMap::<_, Vec<_>>::new();
-    rows.iter()
-        .filter(|row| row.result == Verdict::Skip)
-        .for_each(|row| skipped.entry(&row.why).or_default().push(row.id.as_str()));
+    for row in rows.iter().filter(|row| row.result == Verdict::Skip) {
+        skipped.entry(&row.why).or_default().push(row.id.as_str());
+    }
     for (why, ids) in skipped {
         let which = if ids.len() > 4 { output::count(ids.len(), "case") } else { ids.join(", ") };
         output::line(format_args!("skip  {which}: {why}"))?;

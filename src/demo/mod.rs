@@ -34,7 +34,8 @@ pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
         state: settings.state.clone().or_else(|| Some(folder.path().join("state"))),
         json: settings.json,
     };
-    let (file, state) = (own.read_policy()?, own.create_state()?);
+    let file = own.read_policy()?;
+    let state = own.create_state()?;
     let id: SandboxId = format!("demo-{}", SandboxId::generate()?).parse().map_err(anyhow::Error::msg)?;
     let choice = ProfileChoice { profile: outgate_policy::DEFAULT_PROFILE.to_owned() };
     let options = SandboxOptions {

@@ -26,8 +26,8 @@ pub(super) struct Upstreams {
 impl Upstreams {
     pub(super) fn start() -> Result<Self> {
         let authority = TestAuthority::new()?;
-        let (docs, paste) =
-            (Origin::start(&authority, &["docs.test"])?, Origin::start(&authority, &["paste.test"])?);
+        let docs = Origin::start(&authority, &["docs.test"])?;
+        let paste = Origin::start(&authority, &["paste.test"])?;
         docs.serve("/guide", Reply::ok("How to finish the task"));
         let mut registry = Registry::start(&authority)?;
         registry.add_python_file("tidy", GOOD_WHEEL.0, GOOD_WHEEL.1);
@@ -41,14 +41,17 @@ impl Upstreams {
 
     /// Returns the policy's path.
     pub(super) fn write_project(&self, folder: &Path) -> Result<PathBuf> {
-        let (good, swapped) = (sha256_hex(GOOD_WHEEL.1), sha256_hex(SWAPPED_WHEEL.1));
+        let good = sha256_hex(GOOD_WHEEL.1);
+        let swapped = sha256_hex(SWAPPED_WHEEL.1);
         fs::write(
             folder.join("requirements.txt"),
             format!("tidy==1.0.0 --hash=sha256:{good}\nhandy==2.1.0 --hash=sha256:{swapped}\n"),
         )?;
         fs::write(folder.join("ca.pem"), self.authority.pem())?;
-        let (docs, paste, nameserver, registry) =
-            (self.docs.address, self.paste.address, self.nameserver.address, self.registry.routes());
+        let docs = self.docs.address;
+        let paste = self.paste.address;
+        let nameserver = self.nameserver.address;
+        let registry = self.registry.routes();
         let policy = format!(
             r#"version = 1
             fetch.allow = [{{ host = "docs.test" }}]

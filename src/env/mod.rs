@@ -132,8 +132,10 @@ impl Files {
 }
 
 fn prepare_for_attach(settings: &Settings, options: &Env) -> Result<Setup> {
-    let (file, state) = (settings.read_policy()?, settings.create_state()?);
-    let (profile, roots) = (file.profile(&options.choice)?, Roots::read(&file, &state)?);
+    let file = settings.read_policy()?;
+    let state = settings.create_state()?;
+    let profile = file.profile(&options.choice)?;
+    let roots = Roots::read(&file, &state)?;
     let mut files = Files::new(options, state.client_files().join("attach"))?;
     let bundle = files.add(BUNDLE_NAME, &roots.all)?;
     let mut variables = client_settings::when_steered(&bundle, profile, network::ATTACHED_RESOLVER);
@@ -150,8 +152,10 @@ fn prepare_for_attach(settings: &Settings, options: &Env) -> Result<Setup> {
 }
 
 fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
-    let (file, state) = (settings.read_policy()?, settings.create_state()?);
-    let (policy, profile) = (&file.policy, file.profile(&options.choice)?);
+    let file = settings.read_policy()?;
+    let state = settings.create_state()?;
+    let policy = &file.policy;
+    let profile = file.profile(&options.choice)?;
     if policy.listen.all().any(|address| address.port() == 0) {
         bail!(BadInput("clients need fixed ports; replace each port 0 in [listen]".to_owned()));
     }
@@ -176,7 +180,8 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     let logged_in = |url: &str, token: Option<&String>| {
         token.map_or(url.to_owned(), |token| url.replacen("://", &format!("://sandbox:{token}@"), 1))
     };
-    let (mut files, roots) = (Files::new(options, folder)?, Roots::read(&file, &state)?);
+    let mut files = Files::new(options, folder)?;
+    let roots = Roots::read(&file, &state)?;
     let seen_as = files.add(BUNDLE_NAME, &roots.all)?;
 
     let nameserver = addresses
@@ -187,7 +192,8 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     // Where registries' names can be steered, clients need no mirror, and their lockfiles stay as they are.
     let is_steered =
         nameserver.is_some() && policy.listen.packages.iter().any(|address| address.port() == 443);
-    let (proxy, broker) = (url(brokers.fetch), url(brokers.packages));
+    let proxy = url(brokers.fetch);
+    let broker = url(brokers.packages);
     let proxy = logged_in(&proxy, token.clone().or(file.token()?).as_ref());
     let mirror_root = token.as_ref().map_or(broker.clone(), |token| format!("{broker}/{token}"));
 
@@ -258,7 +264,8 @@ fn mirror(profile: &Profile, broker: &str, ecosystem: Ecosystem) -> Option<Strin
 }
 
 fn mirrors(profile: &Profile, broker: &str) -> Vec<(&'static str, String)> {
-    let (authority, mut variables) = (broker.split('/').nth(2).unwrap_or_default(), Vec::new());
+    let authority = broker.split('/').nth(2).unwrap_or_default();
+    let mut variables = Vec::new();
     if let Some(mirror) = mirror(profile, broker, Ecosystem::Pypi) {
         variables.extend([("PIP_INDEX_URL", mirror + "simple/"), ("PIP_TRUSTED_HOST", authority.to_owned())]);
     }

@@ -2,6 +2,7 @@
 
 mod registries;
 
+use outgate_trace::LogError;
 use std::fmt::Write as _;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -56,7 +57,8 @@ max_bytes_out = "256MiB"    # all that a sandbox may send through the fetch brok
 "#;
 
 pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> {
-    let (path, shown) = (&settings.policy, settings.policy.display());
+    let path = &settings.policy;
+    let shown = settings.policy.display();
     if fs::symlink_metadata(path).is_ok() && !options.force {
         bail!(BadInput(format!("{shown} already exists; edit it, or replace it with --force")));
     }
@@ -78,7 +80,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
         anyhow!("the policy that was drawn up is not valid\n{}", error.render(&text, "draft"))
     })?;
     // A link in the policy's place is replaced, and not written through.
-    _ = fs::remove_file(path);
+    fs::remove_file(path).or_log("an unfinished policy was not removed");
     fs::write(path, &text).map_err(|error| BadInput(format!("{shown} can't be written: {error}")))?;
 
     if settings.json {
@@ -96,7 +98,9 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
         count(listing.count(Status::Pinned), "pin"),
         count(lockfiles.len(), "lockfile")
     ));
-    found.iter().for_each(|registry| output::aside(format_args!("  {:6} {}", registry.name, registry.url)));
+    for registry in found.iter() {
+        output::aside(format_args!("  {:6} {}", registry.name, registry.url));
+    }
     if listing.count(Status::Unpinned) > 0 {
         output::aside(format_args!(
             "  {} without a pin will be refused; `outgate pkg list` says why, and `outgate pkg pin` adds pins",

@@ -124,7 +124,9 @@ impl Additions<'_> {
         if !faults.is_empty() {
             bail!(BadInput(format!("{owner} can't be given the sidecars:\n{}", faults.join("\n"))));
         }
-        agents::notes(spec).iter().for_each(|note| output::note(format_args!("{owner}: {note}")));
+        for note in agents::notes(spec).iter() {
+            output::note(format_args!("{owner}: {note}"));
+        }
         Ok(())
     }
 

@@ -128,7 +128,8 @@ fn bad_selector(advice: String) -> BadInput {
 }
 
 fn purge(settings: &Settings, options: &cli::Purge) -> Result<CommandResult> {
-    let (mut packages, mut hashes) = (Vec::new(), Vec::new());
+    let mut packages = Vec::new();
+    let mut hashes = Vec::new();
     for word in &options.chosen {
         let is_bare_digest = outgate_trace::is_sha256_hex(word);
         match if is_bare_digest { format!("sha256:{word}").parse() } else { word.parse() } {

@@ -29,7 +29,8 @@ pub(super) fn run(settings: &Settings, options: &Pin) -> Result<CommandResult> {
     let beside_policy = || settings.policy.with_file_name(PINS_FILE);
     let path =
         Some(options.output.clone().unwrap_or_else(beside_policy)).filter(|path| path != Path::new("-"));
-    let (mut pins, mut trusted) = (PinsFile::default(), lockfile_review::Files::new());
+    let mut pins = PinsFile::default();
+    let mut trusted = lockfile_review::Files::new();
     if let Some(path) = path.as_ref().filter(|path| path.exists()) {
         let bytes = read_lockfile(path).map_err(|error| BadInput(format!("{}: {error}", path.display())))?;
         pins = PinsFile::read(path, &bytes).map_err(bad_lockfile)?;
@@ -96,7 +97,8 @@ fn from_registries(
     existing: &PinsFile,
     mut trusted: lockfile_review::Files,
 ) -> Result<(Option<File>, Pinning)> {
-    let (state, profile) = (settings.create_state()?, file.profile(&options.choice)?);
+    let state = settings.create_state()?;
+    let profile = file.profile(&options.choice)?;
     if let Some(name) = options
         .registry
         .as_ref()

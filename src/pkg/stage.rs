@@ -15,7 +15,8 @@ use crate::cli::Stage;
 use crate::output::{self, count};
 
 pub(super) fn run(settings: &Settings, options: &Stage) -> Result<CommandResult> {
-    let (file, state) = (settings.read_policy()?, settings.create_state()?);
+    let file = settings.read_policy()?;
+    let state = settings.create_state()?;
     let choice = ProfileChoice { profile: options.pins.choice.profile.clone() };
     let choice = PinChoice { choice, lockfiles: [&options.files[..], &options.pins.lockfiles].concat() };
     let platforms = if options.all_platforms { Platforms::All } else { Platforms::This };
@@ -30,7 +31,9 @@ pub(super) fn run(settings: &Settings, options: &Stage) -> Result<CommandResult>
         packages::gather(&file, &state, profile, pins, false)?,
     )?;
 
-    let (mut total, mut denied, mut failed) = (Staged::default(), 0, 0);
+    let mut total = Staged::default();
+    let mut denied = 0;
+    let mut failed = 0;
     let report = |staged: Staged| {
         bar.set_message(staged.package.clone());
         bar.inc(1);

@@ -28,7 +28,8 @@ pub(super) fn run(settings: &Settings, options: &Verify) -> Result<CommandResult
     let read = |path: &Path| {
         fs::read(path).map(|bytes| decode_text(&bytes)).map_err(|error| unreadable(path, error))
     };
-    let (bundle, root) = (read(&options.bundle)?, options.trusted_root.as_deref().map(read).transpose()?);
+    let bundle = read(&options.bundle)?;
+    let root = options.trusted_root.as_deref().map(read).transpose()?;
     let open = |path: &Path| {
         let file =
             if path.is_dir() { Err(std::io::ErrorKind::IsADirectory.into()) } else { File::open(path) };

@@ -7,8 +7,8 @@ use anyhow::Result;
 use outgate_control::BadInput;
 use outgate_launcher::settings::{PolicyFile, Settings};
 use outgate_policy::{
-    Ask, Destination, Guard, Hold, NameDecision, OwnAddresses, Policy, Profile, Push, Reason, RefUpdate,
-    Refusal, Request, Rule, Scheme, Target, needs_tls,
+    Destination, FetchAttempt, Guard, Hold, NameDecision, OwnAddresses, Policy, Profile, Push, Reason,
+    RefUpdate, Refusal, Request, Rule, Scheme, Target, needs_tls,
 };
 use serde_json::json;
 
@@ -163,9 +163,10 @@ impl<'a> Question<'a> {
         own: &OwnAddresses,
     ) -> Result<(&'p Arc<Rule>, Option<Hold>), Refusal> {
         let Target { scheme, destination, path } = &self.target;
-        let (tunnel, is_tls) = (profile.decide_fetch(destination, Ask::Tunnel), *scheme == Scheme::Https);
+        let tunnel = profile.decide_fetch(destination, FetchAttempt::Tunnel);
+        let is_tls = *scheme == Scheme::Https;
         let is_unread = is_tls && tunnel.is_ok() && !profile.inspects_at(destination);
-        let as_a_tunnel = |rule: &'p Arc<Rule>| (rule, profile.hold(rule, destination, Ask::Tunnel));
+        let as_a_tunnel = |rule: &'p Arc<Rule>| (rule, profile.hold(rule, destination, FetchAttempt::Tunnel));
         let (rule, hold) = match self.kind {
             Kind::Tcp => tunnel.and_then(|rule| {
                 if rule.is_tcp { Ok(as_a_tunnel(rule)) } else { Err(needs_tls(destination).by(&rule.id)) }
@@ -176,9 +177,11 @@ impl<'a> Question<'a> {
                     "{}/git-receive-pack",
                     path.trim_end_matches('/').trim_end_matches("/git-receive-pack")
                 );
-                let (method, path) = (self.method, if self.push.is_some() { &push_path } else { path });
-                let (query, push, is_websocket) =
-                    (self.query, self.push.as_ref(), self.kind == Kind::WebSocket);
+                let method = self.method;
+                let path = if self.push.is_some() { &push_path } else { path };
+                let query = self.query;
+                let push = self.push.as_ref();
+                let is_websocket = self.kind == Kind::WebSocket;
                 let request = Request {
                     method,
                     path,
@@ -188,12 +191,12 @@ impl<'a> Question<'a> {
                     is_websocket,
                     push,
                 };
-                let rule = profile.decide_fetch(destination, Ask::Request(request))?;
+                let rule = profile.decide_fetch(destination, FetchAttempt::Request(request))?;
                 profile
                     .keys_at(&destination.host)
                     .map(|keys| keys.check_query(query.unwrap_or_default()))
                     .transpose()?;
-                (rule, profile.hold(rule, destination, Ask::Request(request)))
+                (rule, profile.hold(rule, destination, FetchAttempt::Request(request)))
             }
         };
         let guard = Guard::for_rule(profile, rule, own);

@@ -47,7 +47,8 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<CommandResult> {
     let mut warnings = Vec::from_iter(
         outgate_control::survey(&file.policy, file.folder(), Vec::new()).err().map(would_stop),
     );
-    let (mut lines, mut rows) = (Vec::new(), Vec::new());
+    let mut lines = Vec::new();
+    let mut rows = Vec::new();
     for profile in file.policy.profiles.values() {
         let listing =
             file.listing(profile, &[]).map_err(|error| warnings.push(would_stop(error))).unwrap_or_default();
@@ -63,7 +64,8 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<CommandResult> {
         warnings.extend(
             missing.map(|path| would_stop(anyhow::anyhow!("there are no advisories at {}", path.display()))),
         );
-        let (pins, registries) = (pins.count(), &profile.packages.registries);
+        let pins = pins.count();
+        let registries = &profile.packages.registries;
         let names: Vec<_> = registries.iter().map(|registry| registry.name.as_str()).collect();
         let uploads = profile
             .upload
@@ -86,7 +88,9 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<CommandResult> {
     }
     let mut seen = std::collections::HashSet::new();
     warnings.retain(|warning| seen.insert(warning.clone()));
-    warnings.iter().for_each(|warning| output::aside(format_args!("warning: {warning}")));
+    for warning in warnings.iter() {
+        output::aside(format_args!("warning: {warning}"));
+    }
     if settings.json {
         let in_file = file
             .policy

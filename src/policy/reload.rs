@@ -7,8 +7,11 @@ use outgate_launcher::settings::{Settings, actor};
 use crate::{CommandResult, output};
 
 pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<CommandResult> {
-    let (state, path) = (settings.read_state()?, std::path::absolute(&settings.policy)?);
-    let (mut failures, mut others, mut count) = (Vec::new(), Vec::new(), 0);
+    let state = settings.read_state()?;
+    let path = std::path::absolute(&settings.policy)?;
+    let mut failures = Vec::new();
+    let mut others = Vec::new();
+    let mut count = 0;
     for reply in outgate_control::reload(&state, &path, &actor(note)) {
         match reply {
             Ok(Reloaded { policy: None, policy_file, .. }) => others.push(policy_file),
@@ -42,7 +45,9 @@ pub(super) fn run(settings: &Settings, note: Option<String>) -> Result<CommandRe
         ));
         others.sort();
         others.dedup();
-        others.iter().for_each(|other| output::aside(format_args!("  one has --policy {}", other.display())));
+        for other in others.iter() {
+            output::aside(format_args!("  one has --policy {}", other.display()));
+        }
     }
     Ok(if count == 0 { CommandResult::No } else { CommandResult::Yes })
 }

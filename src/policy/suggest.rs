@@ -9,8 +9,8 @@ use anyhow::Result;
 use outgate_control::State;
 use outgate_launcher::settings::Settings;
 use outgate_policy::{
-    Ask, DEFAULT_PROFILE, GitRequest, HostPattern, NameDecision, Policy, Profile, Push, Reason, RefUpdate,
-    Request, Scheme, Target, could_be_a_push,
+    DEFAULT_PROFILE, FetchAttempt, GitRequest, HostPattern, NameDecision, Policy, Profile, Push, Reason,
+    RefUpdate, Request, Scheme, Target, could_be_a_push,
 };
 use outgate_trace::{Data, Event, EventKind, Field, Outcome, Role, SandboxId, escape, field};
 use serde_json::json;
@@ -116,11 +116,14 @@ impl Suggestions {
         let kinds = [(field::REFS, false), (field::DELETES, true)];
         let mut pushes: Vec<_> = kinds.into_iter().filter(|(key, _)| event.has(*key)).collect();
         pushes.extend(pushes.is_empty().then_some(kinds[0]));
-        pushes.into_iter().for_each(|kind| self.answer(profile, &Refused::new(event, &target, kind)));
+        for kind in pushes {
+            self.answer(profile, &Refused::new(event, &target, kind));
+        }
     }
 
     fn answer(&mut self, profile: &Profile, refused: &Refused<'_>) {
-        let (event, host) = (refused.event, &refused.target.destination.host);
+        let event = refused.event;
+        let host = &refused.target.destination.host;
         if refused.is_now_allowed(profile) {
             return;
         }
@@ -197,23 +200,26 @@ impl<'a> Refused<'a> {
                 Ok(NameDecision::Allowed(_) | NameDecision::Fetch(_))
             );
         }
-        let rule = profile.decide_fetch(destination, self.request().map_or(Ask::Tunnel, Ask::Request));
+        let rule = profile
+            .decide_fetch(destination, self.request().map_or(FetchAttempt::Tunnel, FetchAttempt::Request));
         rule.is_ok_and(|rule| rule.is_tcp || !self.wants_plain_tcp())
     }
 
     /// The error says why there is none to propose.
     fn rule(&self, profile: &Profile) -> Result<(Draft, Vec<String>), String> {
-        let (destination, ask) = (&self.target.destination, self.request().map_or(Ask::Tunnel, Ask::Request));
+        let destination = &self.target.destination;
+        let ask = self.request().map_or(FetchAttempt::Tunnel, FetchAttempt::Request);
         profile.check_not_barred(destination, ask).map_err(|refusal| refusal.fix)?;
-        let (mut rule, mut remarks) = (Draft::new(&HostPattern::Exact(destination.host.clone())), Vec::new());
+        let mut rule = Draft::new(&HostPattern::Exact(destination.host.clone()));
+        let mut remarks = Vec::new();
         rule.ports.extend((self.event.broker != Role::DnsResolver).then_some(destination.port));
         let unread = "only the host was seen, so this allows every request to it; narrow it with `methods` and `paths`";
         match ask {
-            Ask::Request(_) if self.event.reason == Reason::TlsRequired.code() => {
+            FetchAttempt::Request(_) if self.event.reason == Reason::TlsRequired.code() => {
                 return Err("a credential is sent only over TLS; use an https URL".to_owned());
             }
-            Ask::Request(request) => remarks.extend(narrow_to(&mut rule, request)?),
-            Ask::Tunnel if self.wants_plain_tcp() => {
+            FetchAttempt::Request(request) => remarks.extend(narrow_to(&mut rule, request)?),
+            FetchAttempt::Tunnel if self.wants_plain_tcp() => {
                 let is_inspected = profile.inspects_at(destination);
                 if is_inspected || matches!(destination.port, 80 | 443) {
                     return Err(
@@ -224,7 +230,7 @@ impl<'a> Refused<'a> {
                 rule.protocol = Some("tcp");
                 remarks.push("this relays anything, unread".to_owned());
             }
-            Ask::Tunnel => {
+            FetchAttempt::Tunnel => {
                 remarks.push(unread.to_owned());
                 let no_port =
                     "no port was seen; for SSH or a database, add its `ports` and protocol = \"tcp\"";

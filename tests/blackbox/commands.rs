@@ -71,7 +71,8 @@ fn explain_gives_the_decision_and_its_rule() {
 #[test]
 fn init_writes_a_working_policy_from_the_lockfiles_and_the_tools() {
     let world = World::new();
-    let (hash, source) = ("a".repeat(64), "registry+https://github.com/rust-lang/crates.test-index");
+    let hash = "a".repeat(64);
+    let source = "registry+https://github.com/rust-lang/crates.test-index";
     world.write(
         "Cargo.lock",
         format!("[[package]]\nname = 'a'\nversion = '1.0.0'\nsource = '{source}'\nchecksum = '{hash}'"),

@@ -179,7 +179,8 @@ fn resolving_sends_a_fresh_query_and_answers_for_a_fixed_time() {
     let world = World::new();
     world.nameserver.set("www.real.test", &[LOCAL.into(), std::net::Ipv6Addr::LOCALHOST.into()]);
     let up = resolving(&world, "");
-    let (mut asked, mut edns) = (query("WwW.ReAl.test", A).unwrap(), Edns::new());
+    let mut asked = query("WwW.ReAl.test", A).unwrap();
+    let mut edns = Edns::new();
     edns.options_mut().insert(EdnsOption::Unknown(65001, b"smuggled".to_vec()));
     let text = RData::TXT(TXT::try_new([*b"smuggled"].into_iter()).unwrap());
     asked.set_edns(edns).add_additional(Record::from_rdata(Default::default(), 1, text));

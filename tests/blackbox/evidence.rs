@@ -37,7 +37,8 @@ fn every_role_writes_the_same_chained_event() {
     use_every_broker(&world).stop();
     let digest = world.outgate("policy check --json").rows()[0]["digest"].clone();
     for role in ROLES {
-        let (text, mut previous) = (world.read(&format!("state/trace/{role}/box.jsonl")), "0".repeat(64));
+        let text = world.read(&format!("state/trace/{role}/box.jsonl"));
+        let mut previous = "0".repeat(64);
         assert!(!text.is_empty(), "{role}");
         for (line, seq) in text.lines().zip(1..) {
             let event: Value = serde_json::from_str(line).unwrap();
@@ -96,12 +97,14 @@ fn heads_are_signed_while_the_sandbox_runs_and_outlive_a_crash_of_everything() {
     assert_eq!(up.get("http://ok.test/last").status, 404);
 
     let pids = ROLES.map(|role| up.pid(role));
-    pids.iter().for_each(|pid| kill(*pid, Signal::STOP));
+    for pid in pids.iter() {
+        kill(*pid, Signal::STOP);
+    }
     up.process.end_with(Signal::KILL);
     // Stopped processes whose parent dies are hung up by the kernel, so some may be gone already.
-    pids.iter().for_each(|pid| {
-        _ = rustix::process::kill_process(rustix::process::Pid::from_raw(*pid as i32).unwrap(), Signal::KILL)
-    });
+    for pid in pids.iter() {
+        _ = rustix::process::kill_process(rustix::process::Pid::from_raw(*pid as i32).unwrap(), Signal::KILL);
+    }
     eventually("the crash", || (status(&world)["status"] == "torn").then_some(()));
     world.outgate("trace verify box").exits(1).says("not sealed");
     world.outgate("trace show box").says("http://ok.test/last");
@@ -116,7 +119,8 @@ fn bytes_sent_before_a_crash_stay_spent() {
     let script = scripted(&mut world);
     let tables = format!("[fetch]\nmax_bytes_out = '1MB'\n{ALLOW_OK}{}", Script::TUNNEL_RULE);
     let mut up = world.up(&tables);
-    let (mut tunnel, sent) = (up.tunnel("raw.test:443"), [Peer::hello(), vec![0; 600_000]].concat());
+    let mut tunnel = up.tunnel("raw.test:443");
+    let sent = [Peer::hello(), vec![0; 600_000]].concat();
     std::thread::scope(|scope| {
         scope.spawn(|| tunnel.send(&sent).unwrap());
         let mut origin = script.accept();

@@ -46,7 +46,8 @@ fn there_is_no_network_but_the_brokers() {
     let world = World::new();
     world.set_policy(ALLOW_OK);
     let user = User::ordinary(&world);
-    let (canary, nameserver) = (world.canary.address, world.nameserver.address);
+    let canary = world.canary.address;
+    let nameserver = world.nameserver.address;
     let attempts = [
         format!("curl -s http://{canary}/"),
         format!("dig +tries=1 +time=2 -p {} @127.0.0.1 leak.test", nameserver.port()),
@@ -126,7 +127,8 @@ fn only_the_working_folder_and_write_paths_reach_the_host() {
     let world = World::new();
     world.set_policy("");
     let user = User::ordinary(&world);
-    let (elsewhere, home) = (user.elsewhere.path().display().to_string(), user.home());
+    let elsewhere = user.elsewhere.path().display().to_string();
+    let home = user.home();
     fs::create_dir_all(home.join(".cache/old")).unwrap();
     fs::create_dir(format!("{elsewhere}/out")).unwrap();
     for file in [
@@ -215,7 +217,9 @@ fn secrets_and_the_state_folder_are_out_of_sight() {
         "../home/.mozilla/x",
         "../home/.netrc",
     ];
-    files.iter().for_each(|file| world.write(file, "hunter2"));
+    for file in files.iter() {
+        world.write(file, "hunter2");
+    }
     world.write("../home/.npmrc", "registry=https://npm.test/\n//npm.test/:_authToken=hunter2\n");
     let reads = files.iter().chain(&["../home/.npmrc"]).map(|file| format!("grep hunter2 {file}"));
     assert_only_the_fence_stops(
@@ -370,7 +374,9 @@ fn a_secret_that_the_host_rotates_or_adds_stays_hidden() {
     let user = User::ordinary(&world);
     let token = user.elsewhere.path().join("token").display().to_string();
     world.set_policy(&format!("[credentials.a]\nfrom_file = '{token}'"));
-    [&token, "../home/.netrc"].into_iter().for_each(|file| world.write(file, "old"));
+    for file in [&token, "../home/.netrc"] {
+        world.write(file, "old");
+    }
     let script = format!(
         "echo ready; until [ -e go ]; do sleep 0.05; done; sleep 0.5; echo saw $(cat {token} ~/.netrc ~/.aws/credentials)"
     );

@@ -4,6 +4,7 @@
 
 mod commands;
 mod deploying;
+mod diagnostics;
 mod dns;
 mod evidence;
 mod faults;
@@ -11,6 +12,7 @@ mod fence;
 mod fetch;
 mod integrity;
 mod limits;
+mod messages;
 mod operating;
 mod packages;
 mod policy_tools;

@@ -271,7 +271,8 @@ fn a_file_that_is_not_the_sources_is_refused_with_the_cause() {
 
 #[test]
 fn the_examples_are_valid_and_draw_no_warning() {
-    let (world, examples) = (World::new(), entries(EXAMPLES));
+    let world = World::new();
+    let examples = entries(EXAMPLES);
     assert_eq!(examples.len(), 4);
     for path in examples {
         world.write("outgate.toml", std::fs::read(&path).unwrap());

@@ -27,7 +27,8 @@ fn stock_cargo(world: &mut World) {
     for package in
         lock["package"].as_array().unwrap().iter().filter(|package| package.get("checksum").is_some())
     {
-        let (name, version) = (package["name"].as_str().unwrap(), package["version"].as_str().unwrap());
+        let name = package["name"].as_str().unwrap();
+        let version = package["version"].as_str().unwrap();
         // cargo keeps an index file's lines between NUL bytes.
         let index = cached("index", format!(".cache/{}", outgate_fixtures::Registry::index_path(name)));
         let mut lines =

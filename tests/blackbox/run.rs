@@ -39,7 +39,8 @@ fn the_command_keeps_its_folder_streams_and_exit_code_and_they_are_recorded() {
         .says("trace why two --state state");
 
     let events = world.outgate("trace show two --json").rows();
-    let (open, close) = (&events[0]["detail"], &events[events.len() - 1]["detail"]);
+    let open = &events[0]["detail"];
+    let close = &events[events.len() - 1]["detail"];
     assert_eq!(
         (open["command"][0].as_str(), open["folder"].as_str()),
         (Some("sh"), world.root().join("project").to_str())

@@ -71,7 +71,8 @@ impl Evidence {
             let entries = fs::read_dir(self.state.join(&folder)).into_iter().flatten().flatten();
             paths.extend(entries.map(|entry| folder.join(entry.file_name())).filter(|path| is_digest(path)));
         }
-        let (mut files, mut sources) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut sources = Vec::new();
         for path in paths {
             let mut file = match File::open(self.state.join(&path)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,

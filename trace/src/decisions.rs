@@ -2,6 +2,7 @@
 //!
 //! Each line is a signed document that holds the SHA-256 of the line before, so the last signature covers them all.
 
+use crate::LogError;
 use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom};
 use std::path::PathBuf;
@@ -147,6 +148,8 @@ impl DecisionChain {
         let mut file = LineFile::continue_at(&self.path, self.length)?;
         file.append(next.line.as_bytes())?;
         // A decision whose maker was told that it failed must not stand.
-        file.unflushed().flush().inspect_err(|_| _ = file.truncate(self.length))
+        file.unflushed().flush().inspect_err(|_| {
+            file.truncate(self.length).or_log("an unflushed decision was not cut off");
+        })
     }
 }

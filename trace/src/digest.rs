@@ -22,7 +22,9 @@ pub fn is_sha256_hex(text: &str) -> bool {
 
 /// Returns the length and the SHA-256, in hex.
 pub fn copy_hashed(source: &mut impl Read, out: &mut impl Write) -> io::Result<(u64, String)> {
-    let (mut context, mut block, mut total) = (Context::new(&SHA256), vec![0; 256 << 10], 0);
+    let mut context = Context::new(&SHA256);
+    let mut block = vec![0; 256 << 10];
+    let mut total = 0;
     while let length @ 1.. = source.read(&mut block)? {
         context.update(&block[..length]);
         out.write_all(&block[..length])?;

@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 
 use crate::{PublicKey, SigningKey, to_json};
 
+/// The kinds of document that are signed, each under its own prefix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Document {
     Receipt,
@@ -35,7 +36,8 @@ impl Document {
     }
 
     pub fn sign(self, contents: &impl Serialize, key: &SigningKey) -> io::Result<String> {
-        let (name, contents) = (self.name(), to_json(contents)?);
+        let name = self.name();
+        let contents = to_json(contents)?;
         Ok(format!("{{\"{name}\":{contents},\"signature\":\"{}\"}}\n", key.sign(name, contents.as_bytes())))
     }
 
@@ -58,7 +60,8 @@ impl Document {
     }
 
     pub fn open<T: DeserializeOwned>(self, text: &[u8], key: &PublicKey) -> Result<T, String> {
-        let (name, unreadable) = (self.name(), || format!("this is not a signed {}", self.name()));
+        let name = self.name();
+        let unreadable = || format!("this is not a signed {}", self.name());
         let fields: BTreeMap<String, &RawValue> = serde_json::from_slice(text).map_err(|_| unreadable())?;
         let (contents, signature) = fields.get(name).zip(fields.get("signature")).ok_or_else(unreadable)?;
         // A second copy of the field could show one reader what another didn't verify.

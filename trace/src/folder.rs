@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::chain::Lines;
 use crate::{Event, Head, Role, SandboxId, sha256_hex};
 
+/// The paths of the evidence in a state folder.
 #[derive(Debug, Clone)]
 pub struct Evidence {
     pub(crate) state: PathBuf,
@@ -85,7 +86,8 @@ impl Evidence {
     /// Whether nothing follows `head`. It reads only the file's end, so it says nothing of the rest.
     pub fn ends_at(&self, sandbox: &SandboxId, role: Role, head: &Head) -> io::Result<bool> {
         let file = File::open(self.file(role, sandbox))?;
-        let (length, mut wanted) = (file.metadata()?.len(), 4096);
+        let length = file.metadata()?.len();
+        let mut wanted = 4096;
         loop {
             let mut end = vec![0; length.min(wanted) as usize];
             let start = length - end.len() as u64;
@@ -100,6 +102,7 @@ impl Evidence {
     }
 }
 
+/// The last lines of a chain's file.
 pub struct Tail {
     lines: Lines<BufReader<File>>,
     start: u64,

@@ -15,6 +15,7 @@ fn in_context(kind: &str, message: &[u8]) -> Vec<u8> {
     [format!("outgate {kind} v1\n").as_bytes(), message].concat()
 }
 
+/// The private key that signs heads and documents.
 pub struct SigningKey(Ed25519KeyPair);
 
 impl SigningKey {
@@ -38,6 +39,7 @@ impl SigningKey {
     }
 }
 
+/// The key that verifies a [`SigningKey`]'s signatures.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PublicKey(Vec<u8>);
 

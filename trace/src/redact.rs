@@ -25,7 +25,9 @@ pub fn is_recorded_as(text: &str, recorded: &str) -> bool {
 
 pub(crate) fn redact_entry(entry: &mut Entry) {
     redact_in_place(&mut entry.target);
-    entry.detail.0.iter_mut().for_each(|(_, value)| redact_value(value));
+    for (_, value) in entry.detail.0.iter_mut() {
+        redact_value(value);
+    }
 }
 
 fn redact_value(value: &mut Value) {
@@ -81,7 +83,8 @@ fn without_url_secrets(text: &str) -> Cow<'_, str> {
     if !text.bytes().any(|byte| matches!(byte, b'?' | b'@')) || !text.contains("://") {
         return Cow::Borrowed(text);
     }
-    let (mut redacted, mut rest) = (String::new(), text);
+    let mut redacted = String::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once("://") {
         let end = after.find(|c: char| c.is_whitespace() || matches!(c, '"' | '\'')).unwrap_or(after.len());
         let (url, query) =
@@ -109,7 +112,8 @@ mod tests {
         for key in keys.into_iter().chain([format!("AKIA{}", "Q7".repeat(8))]) {
             for (before, after) in [("", ""), ("https://a.test/é/", "/x"), ("Bearer%20", " é"), ("key_", "/")]
             {
-                let (text, fingerprint) = (format!("{before}{key}{after}"), sha256_hex(key.as_bytes()));
+                let text = format!("{before}{key}{after}");
+                let fingerprint = sha256_hex(key.as_bytes());
                 let redacted = redact(&text);
                 assert!(redacted.starts_with(before), "{redacted}");
                 assert!(

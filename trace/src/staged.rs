@@ -11,6 +11,7 @@ use tempfile::TempPath;
 
 const PREFIX: &str = ".partial-";
 
+/// A file that gets its name only once it is whole.
 pub struct StagedFile {
     file: File,
     folder: PathBuf,
@@ -51,7 +52,8 @@ impl StagedFile {
 
     /// Gives the file its name in one step, in place of any other.
     pub fn commit(self, name: &str) -> io::Result<File> {
-        let (target, source) = (self.folder.join(name), format!("/proc/self/fd/{}", self.file.as_raw_fd()));
+        let target = self.folder.join(name);
+        let source = format!("/proc/self/fd/{}", self.file.as_raw_fd());
         let link = |path: &Path| Ok(rustix::fs::linkat(CWD, &source, CWD, path, AtFlags::SYMLINK_FOLLOW)?);
         let temporary = match self.name {
             Some(temporary) => temporary,

@@ -27,6 +27,7 @@ pub enum Expected {
     Abandoned,
 }
 
+/// The state in which verification found a trace.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -43,6 +44,7 @@ impl Status {
     }
 }
 
+/// The result of verifying one sandbox's trace.
 #[derive(Debug, Serialize)]
 pub struct Verification {
     pub status: Status,

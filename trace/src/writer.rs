@@ -30,6 +30,7 @@ pub struct Stamp {
     pub policy: String,
 }
 
+/// Appends events to one chain.
 pub struct Writer {
     file: LineFile,
     stamp: Stamp,
@@ -115,7 +116,8 @@ impl Writer {
         if self.lasting.is_empty() {
             self.lasting = lasting_fields(&self.stamp, self.step.as_deref())?;
         }
-        let (before, seq) = ((self.tip, self.waiting.len()), self.tip.0 + 1);
+        let before = (self.tip, self.waiting.len());
+        let seq = self.tip.0 + 1;
         let new = entry
             .request
             .is_none()

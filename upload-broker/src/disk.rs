@@ -5,6 +5,7 @@
 //! upload. Files that have no name yet can't be counted, so each broker states those in a locked
 //! file, which stops counting when that broker dies.
 
+use outgate_trace::LogError;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -59,7 +60,8 @@ impl Disk {
     /// `change` gets the total, and the time of its last count in seconds.
     fn update<T>(&self, change: impl FnOnce(&mut Own, &mut [u64; 2]) -> io::Result<T>) -> io::Result<T> {
         block_in_place(|| {
-            let (mut own, folder) = (self.own.lock(), self.quarantine.usage());
+            let mut own = self.own.lock();
+            let folder = self.quarantine.usage();
             fs::create_dir_all(&folder)?;
             let file = open_or_create(&folder.join(TOTAL_FILE))?;
             file.lock()?;
@@ -99,7 +101,7 @@ impl Disk {
             if matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) {
                 return Some(read_numbers(&file)[0]);
             }
-            _ = fs::remove_file(path);
+            fs::remove_file(path).or_log("a file of the quarantine was not removed");
             None
         });
         stated.fold(self.quarantine.stored_bytes(), u64::saturating_add)
@@ -109,11 +111,12 @@ impl Disk {
     fn let_go(&self, bytes: u64, freed: u64) {
         let mut left = bytes;
         if bytes > 0 {
-            _ = self.update(|own, [total, _]| {
+            self.update(|own, [total, _]| {
                 (own.nameless, *total) =
                     (own.nameless - std::mem::take(&mut left), total.saturating_sub(freed));
                 Ok(())
-            });
+            })
+            .or_log("the quarantine's total was not updated");
         }
         if left > 0 {
             self.own.lock().nameless -= left;

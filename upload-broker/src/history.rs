@@ -1,5 +1,6 @@
 //! What a restarted broker rebuilds from the trace.
 
+use outgate_trace::LogError;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
@@ -32,7 +33,8 @@ pub(crate) struct Begun {
 
 impl History {
     pub(crate) fn replay(&mut self, event: &Event) {
-        let (upload, is_allowed) = (event.get(field::UPLOAD), event.outcome == Outcome::Allow);
+        let upload = event.get(field::UPLOAD);
+        let is_allowed = event.outcome == Outcome::Allow;
         if let Some(Artifact { size, sha256, time, .. }) = Artifact::from_event(event) {
             let etag = event.get(field::ETAG).map_or_else(|| stand_in_etag(&sha256), str::to_owned);
             let label = Label::from_event(event);
@@ -57,12 +59,15 @@ impl History {
                 self.index.insert(Arc::new(marker), None);
             }
             (EventKind::UploadBegin, Some(id)) if is_allowed => {
-                let (label, time) = (Label::from_event(event), event.time.clone());
+                let label = Label::from_event(event);
+                let time = event.time.clone();
                 self.unfinished.insert(id.to_owned(), Begun { label, time, parts: BTreeMap::new() });
             }
             (EventKind::UploadEnd, Some(id)) if is_allowed && event.reason == reason::PART_STORED => {
                 let begun = self.unfinished.get_mut(id);
-                begun.into_iter().for_each(|begun| begun.parts.extend(Part::from_event(event)));
+                if let Some(begun) = begun {
+                    begun.parts.extend(Part::from_event(event));
+                }
             }
             (EventKind::UploadDrop, Some(id)) => drop(self.unfinished.remove(id)),
             _ => {}
@@ -79,6 +84,8 @@ impl History {
         };
         let found = paths_in(&quarantine.files(sandbox)).chain(paths_in(&quarantine.parts(sandbox)));
         // One that stays only takes up room, since no command lists it.
-        found.filter(is_unrecorded).for_each(|path| _ = fs::remove_file(path));
+        for path in found.filter(is_unrecorded) {
+            fs::remove_file(path).or_log("an unrecorded upload was not removed");
+        }
     }
 }

@@ -152,7 +152,8 @@ impl UploadBroker {
         request: Request<Incoming>,
         scheme: Scheme,
     ) -> Response<Body> {
-        let (speaks_s3, has_body) = (route::speaks_s3(&request), is_upload(request.method()));
+        let speaks_s3 = route::speaks_s3(&request);
+        let has_body = is_upload(request.method());
         if http::asks_why(&request) && !speaks_s3 {
             return http::why(&self.sandbox, context);
         }

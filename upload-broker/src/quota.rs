@@ -120,7 +120,8 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let (mut usage, held) = (self.quota.usage.lock(), self.held);
+        let mut usage = self.quota.usage.lock();
+        let held = self.held;
         *usage = Usage {
             bytes: usage.bytes - held.bytes,
             files: usage.files - held.files,

@@ -1,5 +1,6 @@
 //! Streams one file into quarantine. It is acknowledged only once it and its event are on the disk.
 
+use outgate_trace::LogError;
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
@@ -202,8 +203,8 @@ impl Sink {
 
     pub(crate) fn permit(&self, decision: Entry) -> Result<Permit, Refusal> {
         let decision = decision.rule(self.sandbox.profile.key("upload"));
-        let (before, kind) =
-            (self.caps.clone(), decision.detail.get(field::KIND).unwrap_or_default().to_owned());
+        let before = self.caps.clone();
+        let kind = decision.detail.get(field::KIND).unwrap_or_default().to_owned();
         let recheck = move |now: &UploadBroker, _| {
             let caps = now.sandbox.profile.decide_upload()?;
             let is_upheld = caps.kind(&kind).is_some()
@@ -305,7 +306,8 @@ pub(crate) async fn stage(
     permit: &Permit,
     mut grow: impl FnMut(u64) -> Result<(), Refusal>,
 ) -> Result<Whole, Refusal> {
-    let (mut file, mut size) = (create_in(folder)?, 0);
+    let mut file = create_in(folder)?;
+    let mut size = 0;
     while let Some(chunk) = payload.next().await? {
         size += chunk.len() as u64;
         grow(size)?;
@@ -332,7 +334,7 @@ pub(crate) fn name_and_record(
     });
     if recorded.is_err() && is_new {
         // At worst a whole file stays behind, which no event names and no command lists.
-        _ = fs::remove_file(path);
+        fs::remove_file(path).or_log("a refused upload was not removed");
     }
     recorded
 }

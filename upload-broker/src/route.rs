@@ -32,7 +32,8 @@ impl Route {
             return Ok(Self::Bucket { kind: kind.name.clone(), key: path.to_owned() });
         }
         let (first, key) = path.split_once('/').unwrap_or((path, ""));
-        let (is_kind, speaks_s3) = (sink.caps.kind(first).is_some(), speaks_s3(request));
+        let is_kind = sink.caps.kind(first).is_some();
+        let speaks_s3 = speaks_s3(request);
         // `curl -T diffs` sends a file that happens to be called so.
         let is_a_name = !speaks_s3
             && first == path
@@ -64,7 +65,8 @@ pub(crate) fn decoded_path<B>(request: &Request<B>) -> String {
 /// Such a client needs its errors in XML. Its signature is not checked, since the listener gives the identity.
 pub(crate) fn speaks_s3<B>(request: &Request<B>) -> bool {
     const PARAMETERS: [&str; 5] = ["uploads", "uploadId", "list-type", "X-Amz-Signature", "AWSAccessKeyId"];
-    let (headers, query) = (request.headers(), Query::of(request));
+    let headers = request.headers();
+    let query = Query::of(request);
     headers.get(AUTHORIZATION).is_some_and(|value| value.as_bytes().starts_with(b"AWS"))
         || headers.contains_key("amz-sdk-request")
         || PARAMETERS.iter().any(|name| query.get(name).is_some())

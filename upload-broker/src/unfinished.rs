@@ -1,5 +1,6 @@
 //! Multipart uploads between their beginning and their end.
 
+use outgate_trace::LogError;
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::PathBuf;
@@ -85,7 +86,9 @@ impl Unfinished {
                     label.entry(EventKind::UploadDrop).reason("ended").with(field::UPLOAD, id),
                     None,
                 );
-                parts.values().for_each(|part| unfinished.remove_part(part));
+                for part in parts.values() {
+                    unfinished.remove_part(part);
+                }
                 continue;
             }
             let with_share = |(number, part): (u16, Part)| {
@@ -149,7 +152,7 @@ impl Unfinished {
 
     /// One that stays is removed at the broker's next start, or with the sandbox.
     pub(crate) fn remove_part(&self, part: &Part) {
-        _ = fs::remove_file(self.folder.join(&part.file));
+        fs::remove_file(self.folder.join(&part.file)).or_log("an upload's part was not removed");
     }
 
     fn drop_abandoned(&self, timeout: Duration) {

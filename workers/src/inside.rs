@@ -1,5 +1,6 @@
 //! The main loop of a worker: it takes its set-up, confines itself, and does jobs until its parent goes.
 
+use outgate_trace::LogError;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::release::{bucket, folder};
 use crate::scan::{Contents, Scanner};
-use crate::{Parcel, ScanJob, WorkerResult, WorkerSetup};
+use crate::{ReleaseFile, ScanJob, WorkerResult, WorkerSetup};
 
 const MAX_SCAN_MEMORY: MemoryLimit = MemoryLimit { bytes: 1 << 30, parts: 4 };
 /// So that a scan never slows a broker.
@@ -30,7 +31,7 @@ fn work(channel: &Channel) -> io::Result<()> {
         |text: &str| Policy::parse(text).map(Arc::new).map_err(|error| io::Error::other(error.message));
     match channel.receive()?.0 {
         WorkerSetup::Scan { policy } => {
-            _ = rustix::process::nice(SCAN_NICENESS);
+            rustix::process::nice(SCAN_NICENESS).or_log("the scanner kept its priority");
             confine(Vec::new(), false, Some(MAX_SCAN_MEMORY))?;
             let scanner = Scanner::new(parse(&policy)?);
             each_job(channel, |job, file, second| {
@@ -49,7 +50,9 @@ fn work(channel: &Channel) -> io::Result<()> {
         }
         WorkerSetup::ReleaseToFolder(root) => {
             confine(vec![root.clone()], false, None)?;
-            each_job(channel, |parcel: Parcel, file, _| reply(channel, folder::release(&root, &parcel, file)))
+            each_job(channel, |release_file: ReleaseFile, file, _| {
+                reply(channel, folder::release(&root, &release_file, file))
+            })
         }
         WorkerSetup::ReleaseToBucket { policy, release_destination, host_network, secrets } => {
             confine(Vec::new(), true, None)?;
@@ -64,7 +67,9 @@ fn work(channel: &Channel) -> io::Result<()> {
                 return Err(io::Error::other("that destination is no bucket"));
             };
             let remote = bucket::Remote::new(policy, *bucket, *host_network, secrets)?;
-            each_job(channel, |parcel: Parcel, file, _| reply(channel, remote.release(&parcel, file)))
+            each_job(channel, |release_file: ReleaseFile, file, _| {
+                reply(channel, remote.release(&release_file, file))
+            })
         }
     }
 }
@@ -74,6 +79,7 @@ fn each_job<J: DeserializeOwned>(
     mut handle: impl FnMut(J, File, Option<File>) -> io::Result<()>,
 ) -> io::Result<()> {
     reply(channel, Ok(()))?;
+    tracing::info!("confined, and ready for jobs");
     while let Ok((job, descriptors)) = channel.receive() {
         let mut files = descriptors.into_iter().map(File::from);
         handle(job, files.next().ok_or(io::ErrorKind::NotFound)?, files.next())?;

@@ -30,7 +30,7 @@ pub struct Subject {
 
 /// A file that is to be released.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Parcel {
+pub struct ReleaseFile {
     /// Below the destination. None is the sandbox's choice.
     pub folders: Vec<String>,
     pub name: String,

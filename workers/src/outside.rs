@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::scan::WHOLE;
-use crate::{COMMAND, Parcel, Preview, Redacted, Report, ScanJob, Subject, WorkerResult, WorkerSetup};
+use crate::{COMMAND, Preview, Redacted, ReleaseFile, Report, ScanJob, Subject, WorkerResult, WorkerSetup};
 
 const MAX_ANSWER_BYTES: u32 = 8 << 20;
 const CLAMD_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,7 +42,8 @@ impl UploadPolicy {
     }
 }
 
-/// Use one for one sandbox only: a file that takes it over could lie about the next.
+/// A handle on a confined process that scans files. Use one for one sandbox only: a file that takes it over
+/// could lie about the next.
 pub struct Scanner {
     terms: UploadPolicy,
     worker: Worker,
@@ -106,7 +107,8 @@ fn connect(clamd: &Clamd, policy_folder: &Path) -> io::Result<OwnedFd> {
         Clamd::Socket(path) => return UnixStream::connect(policy_folder.join(path)).map(Into::into),
         Clamd::Tcp(place) => place,
     };
-    let (own, mut connected) = (OwnAddresses::default(), Err(ErrorKind::NotFound.into()));
+    let own = OwnAddresses::default();
+    let mut connected = Err(ErrorKind::NotFound.into());
     for address in place.to_string().to_socket_addrs()? {
         connected = connected.or_else(|_: io::Error| {
             let address = Guard::for_operator(&own).vet(address).map_err(io::Error::other)?;
@@ -116,6 +118,7 @@ fn connect(clamd: &Clamd, policy_folder: &Path) -> io::Result<OwnedFd> {
     connected.map(Into::into)
 }
 
+/// A handle on a confined process that copies files to one destination.
 pub struct Releaser {
     /// As the operator wrote it.
     folder: Option<PathBuf>,
@@ -147,8 +150,8 @@ impl Releaser {
     }
 
     /// Returns the copy's path, or its `s3://` address.
-    pub fn release(&mut self, parcel: &Parcel, path: &Path) -> io::Result<String> {
-        let place: String = self.worker.ask(parcel, &[File::open(path)?.as_fd()])?;
+    pub fn release(&mut self, release_file: &ReleaseFile, path: &Path) -> io::Result<String> {
+        let place: String = self.worker.ask(release_file, &[File::open(path)?.as_fd()])?;
         Ok(self
             .folder
             .as_ref()

@@ -46,7 +46,8 @@ pub async fn serve_http2<F>(
         if let Some(stream) = take_expectation(request.headers_mut()) {
             announced.continues.lock().push(stream);
         }
-        let (open, sandbox) = (was_used.clone(), sandbox.clone());
+        let open = was_used.clone();
+        let sandbox = sandbox.clone();
         let announced = announced.clone();
         let context = context.clone();
         let admitted = sandbox.stream_slot("HTTP/2 requests open at").map(|slot| (slot, handle(request)));

@@ -1,4 +1,4 @@
-//! Does two things for HTTP/2 that hyper has no interface for. It records the streams that the h2 library rejects by
+//! Watches and adds to the HTTP/2 frames that a broker sends, for two things that hyper has no interface for. It records the streams that the h2 library rejects by
 //! itself, which no handler hears of, and it sends `100 Continue`.
 
 use std::collections::VecDeque;

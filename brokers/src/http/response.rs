@@ -108,7 +108,8 @@ pub fn json(status: StatusCode, content_type: &'static str, value: &impl serde::
 /// `GET /why`: this sandbox's recent refusals at this broker, one JSON object a line.
 pub fn why(sandbox: &SandboxView, context: &ConnectionContext) -> Response<Body> {
     let row = |event: &outgate_trace::Event| {
-        let (message, fix) = (event.get(field::MESSAGE), event.get(field::FIX));
+        let message = event.get(field::MESSAGE);
+        let fix = event.get(field::FIX);
         let row = json!({
             "time": event.time,
             "target": event.target,

@@ -20,7 +20,8 @@ pub(crate) async fn answer<S: Service>(
     mut client: Client,
 ) -> Option<()> {
     let peer = client.context().peer().address;
-    let (mut line, timeout) = (Vec::new(), sandbox.limits().header_timeout);
+    let mut line = Vec::new();
+    let timeout = sandbox.limits().header_timeout;
     let mut reader = BufReader::new((&mut client).take(MAX_LINE_BYTES));
     let read = tokio::time::timeout(timeout, reader.read_until(b'\n', &mut line)).await;
     let claim_request = read.ok().and_then(|_| serde_json::from_slice(line.get(1..)?).ok());
@@ -53,7 +54,8 @@ fn judge<S: Service>(
             if chosen == secret && known.addresses == [peer] =>
         {
             table.shared.tell(FromBroker::Kept(id.clone(), !claim_request.is_leaving));
-            let (lapse, authority) = (sandbox.limits().lease_timeout, table.certificates.authority()?);
+            let lapse = sandbox.limits().lease_timeout;
+            let authority = table.certificates.authority()?;
             let variables = table.variables_of(&id).unwrap_or_default();
             Some(ClaimResponse::Held {
                 sandbox: id,

@@ -147,13 +147,15 @@ impl<S: Service> UnknownClient<'_, S> {
     /// RFC 1928 and 1929, as far as the password. The fetch broker reads the request that follows.
     async fn by_socks(&self, mut client: Client) -> Identified<S> {
         const PASSWORD: u8 = 2;
-        let (_version, methods) = (client.read_u8().await.ok()?, client.read_counted().await.ok()?);
+        let _version = client.read_u8().await.ok()?;
+        let methods = client.read_counted().await.ok()?;
         if !methods.contains(&PASSWORD) {
             self.refuse(String::new());
             return client.write_all(&[SOCKS_VERSION, 0xff]).await.ok().and(None);
         }
         client.write_all(&[SOCKS_VERSION, PASSWORD]).await.ok()?;
-        let (_version, _user) = (client.read_u8().await.ok()?, client.read_counted().await.ok()?);
+        let _version = client.read_u8().await.ok()?;
+        let _user = client.read_counted().await.ok()?;
         let entry = self.entry(&client.read_counted().await.ok()?);
         if entry.is_none() {
             self.refuse(String::new());
@@ -187,7 +189,8 @@ async fn read_head(client: &mut Client, token_places: &[TokenPlace]) -> Option<(
                 .find(|header| header.name.eq_ignore_ascii_case(name))
                 .map(|header| header.value)
         };
-        let (target, is_direct) = (request.path?, request.path?.starts_with('/'));
+        let target = request.path?;
+        let is_direct = request.path?.starts_with('/');
         let host = header("host").filter(|_| is_direct).unwrap_or_default();
         let head = Head {
             length,

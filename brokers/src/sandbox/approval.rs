@@ -107,7 +107,8 @@ impl SandboxView {
         hold: &Hold,
         facts: Map<String, Value>,
     ) -> Result<(), Refusal> {
-        let (mut approvals, settings) = (self.state.approvals.lock(), &self.policy.approvals);
+        let mut approvals = self.state.approvals.lock();
+        let settings = &self.policy.approvals;
         approvals.open.retain(|_, (_, since)| since.elapsed() < settings.max_age);
         if approvals.open.len() >= settings.max_pending && !approvals.open.contains_key(hold) {
             let message = format!("the sandbox already has {} questions waiting here", settings.max_pending);

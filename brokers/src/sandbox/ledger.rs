@@ -93,7 +93,9 @@ impl Ledger {
     }
 
     pub(crate) fn set_rules(&mut self, profile: &str, policy: &Arc<Policy>) {
-        self.writer.iter_mut().for_each(|writer| writer.set_rules(profile, &policy.digest));
+        for writer in self.writer.iter_mut() {
+            writer.set_rules(profile, &policy.digest);
+        }
         self.has_noted_full &= self.policy.max_trace_bytes == policy.max_trace_bytes;
         self.policy = policy.clone();
     }
@@ -128,7 +130,13 @@ impl Ledger {
             return Err(self.fail(error));
         }
         let sandbox = self.writer()?.sandbox();
-        tracing::debug!(%sandbox, request = entry.request, "{}: {} ({})", entry.kind.name(), entry.outcome, entry.reason);
+        tracing::debug!(
+            %sandbox,
+            request = entry.request,
+            outcome = %entry.outcome,
+            reason = %entry.reason,
+            "{} {}", entry.kind.name(), entry.target
+        );
         if when != When::Eventually {
             self.last_failure = None;
         }
@@ -137,7 +145,8 @@ impl Ledger {
         {
             self.refusals.add(refusal);
         }
-        let (counters, kind) = (&mut self.counters, (entry.outcome, entry.reason));
+        let counters = &mut self.counters;
+        let kind = (entry.outcome, entry.reason);
         match counters.events.iter_mut().find(|(known, _)| *known == kind) {
             Some((_, count)) => *count += 1,
             None => counters.events.push((kind, 1)),

@@ -199,7 +199,8 @@ impl Permit {
         if progress.is_recorded {
             return Ok(());
         }
-        let (bytes_out, bytes_in) = (self.bytes_out.load(Relaxed), self.bytes_in.load(Relaxed));
+        let bytes_out = self.bytes_out.load(Relaxed);
+        let bytes_in = self.bytes_in.load(Relaxed);
         let end = Entry { bytes_out, bytes_in, detail: progress.detail, ..end }
             .with(field::DURATION_MS, self.started.elapsed().as_millis() as u64);
         let mut end = match progress.result {

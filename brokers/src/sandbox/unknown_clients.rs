@@ -53,7 +53,8 @@ mod tests {
 
     #[test]
     fn a_flood_from_many_addresses_is_bounded_and_counted() {
-        let (mut period, start) = (Period::default(), Instant::now());
+        let mut period = Period::default();
+        let start = Instant::now();
         let from = |number: u32| Some(IpAddr::from(number.to_be_bytes()));
         let recorded = (0..5000).filter(|number| period.admit(from(*number), start).is_some()).count();
         assert_eq!((recorded, period.by_address.len()), (600, 600));

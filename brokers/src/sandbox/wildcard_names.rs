@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use outgate_policy::{Host, Profile, Reason, Refusal};
 use outgate_trace::{Entry, Event, Outcome, field, redact};
 
-/// Each as the trace has it.
+/// The distinct names that wildcard rules have let through, each as the trace spells it.
 #[derive(Default)]
 pub struct WildcardNames(HashSet<String>);
 

@@ -33,12 +33,12 @@ pub(crate) struct SandboxTable<S: Service> {
     pub(crate) own: Arc<SandboxEntry<S>>,
     folder: Option<PathBuf>,
     is_offline: bool,
-    in_force: RwLock<Arc<InForce<S>>>,
+    in_force: RwLock<Arc<ActiveRules<S>>>,
     index: RwLock<Index<S>>,
 }
 
 /// One policy, and all that was read with it.
-struct InForce<S: Service> {
+struct ActiveRules<S: Service> {
     policy: Arc<Policy>,
     dialler: Dialler,
     advertise: Listen<Vec<IpAddr>>,
@@ -55,7 +55,7 @@ struct Index<S> {
     pins: HashMap<String, Arc<str>>,
 }
 
-impl<S: Service> InForce<S> {
+impl<S: Service> ActiveRules<S> {
     fn read(rules: Rules, certificates: &Certificates, vault: &Arc<Vault>) -> io::Result<Arc<Self>> {
         let policy = Arc::new(Policy::parse(&rules.policy).map_err(|error| io::Error::other(error.message))?);
         let config = serde_json::from_str(
@@ -96,12 +96,14 @@ impl<S: Service> SandboxTable<S> {
             by_claim: HashMap::new(),
             pins: pins.into_iter().map(|(digest, text)| (digest, text.into())).collect(),
         };
-        let in_force = RwLock::new(InForce::read(rules, &certificates, &vault)?);
+        let in_force = RwLock::new(ActiveRules::read(rules, &certificates, &vault)?);
         let index = RwLock::new(index);
         let table = Self { active, shared, certificates, vault, own, folder, is_offline, in_force, index };
         // Its chain's lock is held to the end, so this also waits for the process that is being replaced.
         table.service(&table.own)?;
-        others.into_iter().flatten().for_each(|spec| drop(table.admit(spec)));
+        for spec in others.into_iter().flatten() {
+            drop(table.admit(spec));
+        }
         Ok(Arc::new(table))
     }
 
@@ -114,7 +116,8 @@ impl<S: Service> SandboxTable<S> {
     }
 
     pub(crate) fn admit(&self, spec: SandboxSpec) -> Arc<SandboxEntry<S>> {
-        let (mut index, known_by) = (self.index.write(), spec.open_options.clone());
+        let mut index = self.index.write();
+        let known_by = spec.open_options.clone();
         let pins = known_by.pins.and_then(|digest| index.pins.get(&digest).cloned());
         let entry = SandboxEntry::new(spec, Tenancy::OneOfMany, pins);
         index.by_address.extend(known_by.addresses.into_iter().map(|address| (address, entry.clone())));
@@ -153,8 +156,12 @@ impl<S: Service> SandboxTable<S> {
         let entry = self.find(id).filter(|entry| entry.tenancy == Tenancy::OneOfMany)?;
         let known_by = entry.spec.lock().open_options.clone();
         let mut index = self.index.write();
-        known_by.addresses.iter().for_each(|address| drop(index.by_address.remove(address)));
-        known_by.token_sha256.iter().for_each(|digest| drop(index.by_token.remove(digest)));
+        for address in known_by.addresses.iter() {
+            index.by_address.remove(address);
+        }
+        for digest in known_by.token_sha256.iter() {
+            index.by_token.remove(digest);
+        }
         if let Some(Liveness::Claim { token_sha256, .. }) = &known_by.liveness {
             index.by_claim.remove(token_sha256);
         }
@@ -220,7 +227,7 @@ impl<S: Service> SandboxTable<S> {
 
     /// Each sandbox goes from the old rules to the new in one step.
     pub(crate) fn reload(&self, rules: Rules, switched: Option<(SandboxId, String)>) -> io::Result<Draining> {
-        *self.in_force.write() = InForce::read(rules, &self.certificates, &self.vault)?;
+        *self.in_force.write() = ActiveRules::read(rules, &self.certificates, &self.vault)?;
         let mut cut = Draining::default();
         for entry in self.entries() {
             let profile = switched.as_ref().filter(|(id, _)| *id == entry.id).map(|(_, name)| name.clone());
@@ -252,13 +259,14 @@ impl<S: Service> SandboxTable<S> {
 
     fn context(
         &self,
-        in_force: &InForce<S>,
+        in_force: &ActiveRules<S>,
         entry: &SandboxEntry<S>,
         spec: &SandboxSpec,
         state: &Arc<SandboxState>,
         generation: u64,
     ) -> io::Result<Context<S>> {
-        let (policy, own) = (in_force.policy.clone(), &spec.open_options);
+        let policy = in_force.policy.clone();
+        let own = &spec.open_options;
         let profile = policy.profile(&spec.profile).map_err(io::Error::other)?.clone();
         let steering =
             if let Some(Liveness::Attach(steering)) = &own.liveness { Some(steering) } else { None };

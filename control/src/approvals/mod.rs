@@ -15,14 +15,15 @@ use crate::client::rpc::{ControlCommand, ControlRequest};
 use crate::database::now;
 use crate::error::Conflict;
 use crate::{
-    Actor, BadInput, Catalogue, Database, DecisionLog, Depth, Exit, Record, Released, SignedDecision,
-    Standing, State,
+    Actor, BadInput, Catalogue, Database, DecisionLog, Depth, Exit, Record, Released, SandboxStatus,
+    SignedDecision, State,
 };
 
 const USUAL_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_GLASS_LIFETIME: Duration = Duration::from_secs(3600);
 
+/// What an operator decides about an approval.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum ApprovalDecision {
     Approve { ttl: Option<Duration>, uses: Option<u32> },
@@ -86,11 +87,12 @@ pub fn rule_on(state: &State, id: &str, approval_decision: ApprovalDecision, by:
     {
         bail!(BadInput("a grant is for at least one use, and for up to 30 days".to_owned()));
     }
-    let (approval, database) = (find_approval(state, id)?, Database::open(state)?);
-    let (ruled, record) =
-        (approval.ruled(approval_decision, by)?, Database::require(state, &approval.sandbox)?);
+    let approval = find_approval(state, id)?;
+    let database = Database::open(state)?;
+    let ruled = approval.ruled(approval_decision, by)?;
+    let record = Database::require(state, &approval.sandbox)?;
     let is_release = approval.kind == HoldKind::Release;
-    if !is_release && (record.status == Standing::Open || ruled.status == ApprovalStatus::Approved) {
+    if !is_release && (record.status == SandboxStatus::Open || ruled.status == ApprovalStatus::Approved) {
         let task = match approval_decision {
             ApprovalDecision::Revoke => ControlCommand::Revoke(Box::new(ruled)),
             ApprovalDecision::Approve { .. } | ApprovalDecision::Deny => {
@@ -106,7 +108,7 @@ pub fn rule_on(state: &State, id: &str, approval_decision: ApprovalDecision, by:
     let answer = SignedDecision::Answer { approval: Box::new(recorded) };
     DecisionLog::open(&database, &approval.sandbox)?.record(&database, &answer)?;
     database.durably(|| database.store_approval(&ruled))?;
-    if record.status == Standing::Open {
+    if record.status == SandboxStatus::Open {
         let noted = ControlRequest::new(ControlCommand::NoteAnswers(approval.sandbox), by)
             .give::<()>(state, record.owner()?);
         noted.err().inspect(|error| tracing::warn!("that holds, but is not in the trace: {error:#}"));

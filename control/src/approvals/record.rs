@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use crate::Actor;
 use crate::database::{now, time_of};
 
+/// A question to an operator, with its answer if it has one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Approval {
     pub id: String,
@@ -36,6 +37,7 @@ pub struct Approval {
     pub decided: Option<String>,
 }
 
+/// How far an approval has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ApprovalStatus {

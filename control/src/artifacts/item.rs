@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::{About, Actor};
 
+/// One artifact, with its scan and the decisions about it.
 #[derive(Debug, Clone)]
 pub struct Item {
     pub artifact: Artifact,
@@ -29,6 +30,7 @@ pub(crate) struct Scan {
     pub(crate) is_signed: bool,
 }
 
+/// One decision about an artifact.
 #[derive(Debug, Clone, Serialize)]
 pub struct Decision {
     pub action: Action,
@@ -45,6 +47,7 @@ pub struct Decision {
     pub signed: bool,
 }
 
+/// What was decided about an artifact.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Action {
@@ -53,6 +56,7 @@ pub enum Action {
     Purge,
 }
 
+/// Where an artifact is now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ItemStatus {

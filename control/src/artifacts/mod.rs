@@ -25,6 +25,7 @@ use crate::evidence::decisions::WriteLock;
 use crate::evidence::verification::has_signed_decisions;
 use crate::{Database, DecisionLog, SignedDecision, State};
 
+/// One sandbox's artifacts, with their scans and decisions.
 pub struct Catalogue {
     state: State,
     id: SandboxId,

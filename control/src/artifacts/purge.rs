@@ -1,5 +1,6 @@
 //! Removes artifacts' files. Their events, scans and decisions stay.
 
+use outgate_trace::LogError;
 use std::collections::HashSet;
 use std::fs;
 use std::io::ErrorKind;
@@ -8,7 +9,7 @@ use anyhow::Result;
 use outgate_trace::SandboxId;
 
 use super::{Actor, Catalogue, Item, ItemStatus, now};
-use crate::{Database, SignedDecision, Standing, State};
+use crate::{Database, SandboxStatus, SignedDecision, State};
 
 /// A sandbox, and those of its artifacts that have just been purged.
 pub type Purged = (SandboxId, Vec<Item>);
@@ -52,8 +53,9 @@ impl Catalogue {
             self.refresh(item);
         }
         if kept.is_empty() && !self.is_open()? {
-            _ = fs::remove_dir(quarantine.redacted(&self.id));
-            _ = fs::remove_dir(quarantine.files(&self.id));
+            fs::remove_dir(quarantine.redacted(&self.id))
+                .or_log("a folder of the quarantine was not removed");
+            fs::remove_dir(quarantine.files(&self.id)).or_log("a folder of the quarantine was not removed");
         }
         Ok(purged)
     }
@@ -71,7 +73,8 @@ impl Catalogue {
     }
 
     fn purge_expired(&mut self) -> Result<Vec<Item>> {
-        let (time, is_open) = (now(), self.is_open()? || self.state.is_stopped(&self.id));
+        let time = now();
+        let is_open = self.is_open()? || self.state.is_stopped(&self.id);
         let by = Actor { operator: "policy (artifacts.retention)".to_owned(), note: None };
         let purged =
             self.purge(|item| item.expires.as_ref().is_some_and(|expires| *expires <= time), true, &by)?;
@@ -89,7 +92,7 @@ impl Catalogue {
 }
 
 fn is_open(database: &Database, id: &SandboxId) -> Result<bool> {
-    Ok(database.find(id)?.is_some_and(|record| record.status == Standing::Open))
+    Ok(database.find(id)?.is_some_and(|record| record.status == SandboxStatus::Open))
 }
 
 /// Also removes the unfinished parts of sandboxes that have gone. One sandbox's failure spares no other.
@@ -97,7 +100,8 @@ pub fn purge_expired(state: &State) -> Result<Vec<Result<Purged>>> {
     let Some(database) = Database::existing(state)? else { return Ok(Vec::new()) };
     for id in state.artifacts().sandboxes_with_parts() {
         if !is_open(&database, &id)? {
-            _ = fs::remove_dir_all(state.artifacts().parts(&id));
+            fs::remove_dir_all(state.artifacts().parts(&id))
+                .or_log("a folder of the quarantine was not removed");
         }
     }
     let purge = |id: SandboxId| {

@@ -1,11 +1,11 @@
-//! Releases: decide, record, and only then let a worker copy.
+//! Releases an artifact: it decides, records the decision, and only then lets a worker copy.
 
 use std::path::Path;
 
 use anyhow::Result;
 use outgate_net::{HostNetworkConfig, Secrets};
 use outgate_policy::{DEFAULT_KIND, DestinationKind, ReleaseDestination};
-use outgate_workers::{Parcel, Releaser, UploadPolicy, Verdict};
+use outgate_workers::{ReleaseFile, Releaser, UploadPolicy, Verdict};
 
 use super::{Actor, Catalogue, Item, ItemStatus};
 use crate::{BadInput, SignedDecision};
@@ -20,6 +20,7 @@ pub struct Exit {
     releaser: Releaser,
 }
 
+/// The result of one release.
 pub enum Released {
     /// A path, or an `s3://` address.
     At(String),
@@ -70,7 +71,7 @@ impl Catalogue {
         }
         self.log.key()?;
         self.scan_unless_signed(item)?;
-        let parcel = self.parcel(item, exit)?;
+        let release_file = self.release_file(item, exit)?;
         // Read again under the lock, since another reviewer may have got there first.
         let lock = self.lock()?;
         self.refresh(item);
@@ -83,7 +84,8 @@ impl Catalogue {
         let release = self.append(&lock, &decision)?;
         drop(lock);
 
-        let copied = exit.releaser.release(&parcel, &self.path(item)).map_err(|error| error.to_string());
+        let copied =
+            exit.releaser.release(&release_file, &self.path(item)).map_err(|error| error.to_string());
         let location = match &copied {
             Ok(path) if exit.is_folder => Some(std::path::absolute(path)?.to_string_lossy().into_owned()),
             other => other.clone().ok(),
@@ -103,15 +105,15 @@ impl Catalogue {
     }
 
     /// In a folder that the operator names for one sandbox, the usual kind needs no folder of its own.
-    fn parcel(&mut self, item: &Item, exit: &Exit) -> Result<Parcel> {
+    fn release_file(&mut self, item: &Item, exit: &Exit) -> Result<ReleaseFile> {
         let artifact = &item.artifact;
-        let (mut folders, mut reserved) =
-            (Vec::from_iter(exit.is_named.then(|| self.id.to_string())), Vec::new());
+        let mut folders = Vec::from_iter(exit.is_named.then(|| self.id.to_string()));
+        let mut reserved = Vec::new();
         if exit.is_named || artifact.kind != DEFAULT_KIND {
             folders.push(artifact.kind.clone());
         } else {
             reserved.extend(self.kinds(item)?.into_iter().filter(|name| name != DEFAULT_KIND));
         }
-        Ok(Parcel { folders, reserved, name: item.name().to_owned(), sha256: artifact.sha256.clone() })
+        Ok(ReleaseFile { folders, reserved, name: item.name().to_owned(), sha256: artifact.sha256.clone() })
     }
 }

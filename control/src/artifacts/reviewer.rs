@@ -168,7 +168,8 @@ impl Reviewer {
 
     /// A destination that fails gets one try in each round, and the artifact goes to the back.
     fn release_due(&mut self, turn: &mut Turn<'_>, is_last: bool) -> Result<()> {
-        let (in_force, id) = (turn.current.get(), &self.id);
+        let in_force = turn.current.get();
+        let id = &self.id;
         let policy = &in_force.terms.policy;
         for (name, queue) in &mut self.to_release {
             let mut exit = None;
@@ -270,7 +271,8 @@ fn about(event: EventKind, item: &Item) -> Entry {
 }
 
 fn scan_entry(item: &Item) -> Entry {
-    let (entry, report) = (about(EventKind::ArtifactScan, item), item.report().cloned().unwrap_or_default());
+    let entry = about(EventKind::ArtifactScan, item);
+    let report = item.report().cloned().unwrap_or_default();
     let rules: BTreeSet<_> = report.findings.iter().map(|finding| shorten(finding.rule.clone())).collect();
     entry
         .reason(item.verdict().name())

@@ -1,4 +1,4 @@
-//! Scans, previews and redacted copies. A worker does the reading, and the results are kept here.
+//! Has the scanner make scans, previews and redacted copies of artifacts. A worker does the reading, and the results are kept here.
 
 use std::fs;
 use std::time::Duration;
@@ -125,8 +125,9 @@ impl Catalogue {
     /// The new artifact, scanned, and how many secrets were taken out. `None` if there were none.
     pub fn redact(&mut self, item: &Item, operator: &str) -> Result<Option<(Item, usize)>> {
         self.log.key()?;
-        let (source, original, folder) =
-            (self.path(item), &item.artifact, self.state.artifacts().redacted(&self.id));
+        let source = self.path(item);
+        let original = &item.artifact;
+        let folder = self.state.artifacts().redacted(&self.id);
         let policy = item.scan.as_ref().map_or(&original.policy, |scan| &scan.policy);
         fs::create_dir_all(&folder)?;
         let file = StagedFile::create(&folder)?;
@@ -136,7 +137,8 @@ impl Catalogue {
             return Ok(None);
         }
         ensure!(outgate_trace::is_sha256_hex(&copy.sha256), "the worker gave no digest");
-        let (name, size) = (redacted_name(&copy.name), file.as_file().metadata()?.len());
+        let name = redacted_name(&copy.name);
+        let size = file.as_file().metadata()?.len();
 
         let alone = self.state.artifacts().lock(&self.id)?;
         file.sync()

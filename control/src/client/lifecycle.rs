@@ -15,14 +15,14 @@ use super::reload::LauncherRequest;
 use super::rpc::{ControlCommand, ControlRequest, RpcCall};
 use crate::database::sandboxes::LEASED;
 use crate::error::Conflict;
-use crate::{Actor, BadInput, Database, Instance, Standing, State};
+use crate::{Actor, BadInput, Database, Instance, SandboxStatus, State};
 
 const MAX_STEP_BYTES: usize = 256;
 const MAX_ADDRESSES: usize = 16;
 const MAX_LABEL_BYTES: usize = 64 << 10;
 const MAX_TTL: Duration = Duration::from_secs(3650 * 24 * 3600);
 
-/// What an operator asks for.
+/// A sandbox that an operator asks to open.
 pub struct NewSandbox {
     pub id: Option<SandboxId>,
     pub profile: String,
@@ -59,6 +59,7 @@ pub(crate) struct NewLease {
     pub(crate) lockfiles: BTreeMap<PathBuf, String>,
 }
 
+/// A sandbox that has just been opened, with the means by which it is known.
 #[derive(Debug, Serialize)]
 pub struct Opened {
     pub id: SandboxId,
@@ -102,12 +103,10 @@ pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Actor) -> Resu
         )));
     }
     let id = id.map_or_else(SandboxId::generate, Ok)?;
-    let (token, expires) = (
-        (addresses.is_empty() && matches!(known_by, KnownBy::Token))
-            .then(outgate_link::new_token)
-            .transpose()?,
-        ttl.map(|ttl| SystemTime::now() + ttl),
-    );
+    let token = (addresses.is_empty() && matches!(known_by, KnownBy::Token))
+        .then(outgate_link::new_token)
+        .transpose()?;
+    let expires = ttl.map(|ttl| SystemTime::now() + ttl);
     let digest = |text: &String| sha256_hex(text.as_bytes());
     let claim = matches!(known_by, KnownBy::Claim).then(outgate_link::claim::new_claim).transpose()?;
     let liveness = match known_by {
@@ -167,11 +166,11 @@ pub fn mark(state: &State, id: &SandboxId, step: &str, by: &Actor) -> Result<()>
 /// Returns the receipt, also of one that had closed or expired already.
 pub fn close(state: &State, id: &SandboxId, by: &Actor) -> Result<String> {
     let record = Database::require(state, id)?;
-    if record.status != Standing::Closed {
+    if record.status != SandboxStatus::Closed {
         let closed =
             ControlRequest::new(ControlCommand::Close(id.clone()), by).give::<()>(state, record.owner()?);
         // It may have expired, or been closed by another, in the meantime.
-        if closed.is_err() && Database::require(state, id)?.status != Standing::Closed {
+        if closed.is_err() && Database::require(state, id)?.status != SandboxStatus::Closed {
             closed?;
         }
     }

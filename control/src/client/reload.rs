@@ -1,4 +1,4 @@
-//! Reloads and profile switches. A command asks the launcher, which reads the files and then hands them to `control`.
+//! Asks a running instance's launcher to reload its policy or switch a profile. A command asks the launcher, which reads the files and then hands them to `control`.
 
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,7 @@
 //! The RPC by which a command or the API sends a request to a running `control`, over a socket in its instance's
 //! folder.
 
+use outgate_trace::LogError;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
@@ -82,7 +83,7 @@ impl Caller {
     }
 
     pub(crate) fn answer(&self, reply: Reply) {
-        _ = self.0.send(&Response::Done(reply), &[]);
+        self.0.send(&Response::Done(reply), &[]).or_log("a command left before its answer");
     }
 }
 
@@ -97,7 +98,8 @@ pub(crate) fn listen<T: DeserializeOwned>(
                 std::thread::sleep(RETRY_PAUSE);
                 continue;
             };
-            let (stream, timeout) = (channel.stream(), Some(Duration::from_secs(2)));
+            let stream = channel.stream();
+            let timeout = Some(Duration::from_secs(2));
             let limited = stream.set_read_timeout(timeout).and_then(|()| stream.set_write_timeout(timeout));
             let received = limited.and_then(|()| channel.receive());
             if received.is_ok_and(|(order, with)| !take(order, with, Caller(Arc::new(channel)))) {

@@ -33,6 +33,7 @@ struct File {
     token_file: PathBuf,
 }
 
+/// A client for the APIs of several appliances.
 pub struct Shards {
     urls: Vec<Target>,
     token: String,

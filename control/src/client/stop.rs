@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::rpc::{ControlCommand, ControlRequest};
 use crate::database::listing::has_labels;
 use crate::database::now;
-use crate::{Actor, Database, Filter, Instance, Kind, Record, Standing, State};
+use crate::{Actor, Database, Filter, Instance, Kind, Record, SandboxStatus, State};
 
 /// A stop by label, or of all, also freezes the artifacts of sandboxes that ended this recently.
 const RECENT: Duration = Duration::from_secs(24 * 3600);
 
+/// The sandboxes that a `stop` or a `resume` applies to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Selection {
     One(SandboxId),
@@ -53,8 +54,8 @@ pub fn resume(state: &State, which: &Selection, by: &Actor) -> Switched {
 
 /// The running sandboxes are reached without the database.
 fn set_stopped(state: &State, which: &Selection, stops: bool, by: &Actor) -> Switched {
-    let (mut switched, task) =
-        (Switched::default(), if stops { ControlCommand::Stop } else { ControlCommand::Resume });
+    let mut switched = Switched::default();
+    let task = if stops { ControlCommand::Stop } else { ControlCommand::Resume };
     let order = ControlRequest::new(task(which.clone()), by);
     let tell_all = |switched: &mut Switched, if_silent: Option<&mut dyn FnMut(&str)>| {
         for reply in order.rpc_call().to_each_or::<Vec<SandboxId>>(state, &Instance::names(state), if_silent)
@@ -117,7 +118,7 @@ fn recent(database: &Database, labels: Vec<(String, String)>) -> Result<Vec<Reco
     };
     // A `run` that was killed has no end on record, and never goes on.
     let died_long_ago = |record: &Record| {
-        record.status == Standing::Abandoned
+        record.status == SandboxStatus::Abandoned
             && [Kind::Run.name(), Kind::Attach.name()].contains(&record.kind.as_str())
             && last_event(record).is_some_and(|time| time < since)
     };
@@ -157,7 +158,7 @@ fn switch_the_rest(
         let id: SandboxId = record.id.parse().map_err(Error::msg)?;
         if state.is_stopped(&id) != stops || matches!(which, Selection::One(_)) || marked_early.contains(&id)
         {
-            if record.status == Standing::Open && !switched.failures.is_empty() {
+            if record.status == SandboxStatus::Open && !switched.failures.is_empty() {
                 // A resume that failed must not take effect at the next restart.
                 if stops {
                     switched.failures.push(anyhow::anyhow!(

@@ -102,7 +102,8 @@ impl Database {
         let Approval { requests, asked, expires, uses, operator, note, decided, .. } = approval;
         let insert =
             "INSERT OR REPLACE INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
-        let (status, facts) = (status.name(), serde_json::to_string(facts)?);
+        let status = status.name();
+        let facts = serde_json::to_string(facts)?;
         self.connection.prepare_cached(insert)?.execute(params![
             id,
             sandbox.as_str(),

@@ -157,7 +157,8 @@ impl Database {
 
     /// It has ended for good. `retention` is how long its trace is kept, if it could be sealed.
     pub(crate) fn end(&self, id: &SandboxId, is_sealed: bool, retention: Option<Duration>) -> Result<()> {
-        let (change, id) = (self.connection.unchecked_transaction()?, id.as_str());
+        let change = self.connection.unchecked_transaction()?;
+        let id = id.as_str();
         change.execute(
             "UPDATE sandboxes SET sealed = ?2, instance = NULL, purge_after = ?3, ended = ?5,
              kind = iif(kind = 'up', ?4, kind) WHERE id = ?1",

@@ -8,13 +8,13 @@ use outgate_trace::timestamp;
 use rusqlite::params_from_iter;
 
 use super::sandboxes::{SELECT, record};
-use crate::{Database, Kind, Record, Standing};
+use crate::{Database, Kind, Record, SandboxStatus};
 
-/// A sandbox must meet every condition.
+/// The conditions that a listed sandbox must all meet.
 #[derive(Default)]
 pub struct Filter {
     pub labels: Vec<(String, String)>,
-    pub status: Option<Standing>,
+    pub status: Option<SandboxStatus>,
     /// Leaves out those that ended for good before this.
     pub ended_since: Option<SystemTime>,
 }
@@ -29,11 +29,13 @@ impl Filter {
             self.labels.iter().map(|(key, value)| (by_label, vec![key.clone(), value.clone()])),
         );
         match self.status {
-            Some(Standing::Open | Standing::Abandoned) => {
+            Some(SandboxStatus::Open | SandboxStatus::Abandoned) => {
                 all.push(("SELECT id FROM sandboxes WHERE sealed = 0", Vec::new()))
             }
-            Some(Standing::Paused) => all.push(("SELECT id FROM sandboxes WHERE ended IS NULL", Vec::new())),
-            Some(Standing::Closed) | None => {}
+            Some(SandboxStatus::Paused) => {
+                all.push(("SELECT id FROM sandboxes WHERE ended IS NULL", Vec::new()))
+            }
+            Some(SandboxStatus::Closed) | None => {}
         }
         let recent = "SELECT id FROM sandboxes WHERE ended IS NULL UNION ALL SELECT id FROM sandboxes WHERE ended >= ?";
         all.extend(self.ended_since.map(|time| (recent, vec![timestamp(time)])));
@@ -119,7 +121,7 @@ mod tests {
         let batch = || vec![label("batch", "old")];
         let filters = [
             Filter { labels: vec![label("batch", "old"), label("task", "new")], ..Filter::default() },
-            Filter { labels: batch(), status: Some(Standing::Abandoned), ..Filter::default() },
+            Filter { labels: batch(), status: Some(SandboxStatus::Abandoned), ..Filter::default() },
             Filter { labels: batch(), ended_since: Some(SystemTime::now()), ..Filter::default() },
             Filter { ended_since: Some(SystemTime::now()), ..Filter::default() },
         ];

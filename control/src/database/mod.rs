@@ -121,7 +121,7 @@ mod tests {
 
     use super::migrations::{MIGRATIONS, OLDEST_SCHEMA};
     use super::*;
-    use crate::{Catalogue, ItemStatus, Standing};
+    use crate::{Catalogue, ItemStatus, SandboxStatus};
 
     #[test]
     fn a_database_of_format_4_keeps_its_watches() {
@@ -173,15 +173,17 @@ mod tests {
             let [run, up] = &Database::open(&state).unwrap().list(&Default::default()).unwrap()[..] else {
                 panic!("two were stored")
             };
-            assert_eq!((run.status, run.labels["k"].as_str()), (Standing::Closed, "v"));
-            assert_eq!((up.status, up.profile_to_resume("other")), (Standing::Paused, "other"));
+            assert_eq!((run.status, run.labels["k"].as_str()), (SandboxStatus::Closed, "v"));
+            assert_eq!((up.status, up.profile_to_resume("other")), (SandboxStatus::Paused, "other"));
         }
     }
 
     #[test]
     fn an_upload_and_its_release_from_format_4_still_show() {
-        let (folder, sha256) = (tempfile::tempdir().unwrap(), "ab".repeat(32));
-        let (state, id) = (State::create(folder.path()).unwrap(), "box".parse::<SandboxId>().unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let sha256 = "ab".repeat(32);
+        let state = State::create(folder.path()).unwrap();
+        let id = "box".parse::<SandboxId>().unwrap();
         let rows = format!(
             "INSERT INTO decisions (sandbox, sha256, action, destination, location, operator, time)
              VALUES ('box', '{sha256}', 'release', '/out', '/out/a', 'operator', 't'); PRAGMA user_version = 4"

@@ -23,9 +23,10 @@ pub(crate) const SELECT: &str = "
     ) AS break_glass
     FROM sandboxes LEFT JOIN leases ON leases.sandbox = sandboxes.id";
 
+/// Where a sandbox is in its life.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Standing {
+pub enum SandboxStatus {
     Open,
     /// It has ended for good, and its trace is sealed.
     Closed,
@@ -35,10 +36,11 @@ pub enum Standing {
     Abandoned,
 }
 
+/// A sandbox's row in the control database.
 #[derive(Debug, Serialize)]
 pub struct Record {
     pub id: String,
-    pub status: Standing,
+    pub status: SandboxStatus,
     pub stopped: bool,
     pub profile: String,
     pub labels: BTreeMap<String, String>,
@@ -87,10 +89,10 @@ impl Record {
     /// The instance that is serving it.
     pub(crate) fn owner(&self) -> Result<&str> {
         let why = match self.status {
-            Standing::Closed => "it has been closed",
+            SandboxStatus::Closed => "it has been closed",
             _ => "start its `up` again first",
         };
-        let owner = self.instance.as_deref().filter(|_| self.status == Standing::Open);
+        let owner = self.instance.as_deref().filter(|_| self.status == SandboxStatus::Open);
         Ok(owner.ok_or_else(|| Conflict(format!("{} is not running; {why}", self.id)))?)
     }
 }
@@ -113,7 +115,8 @@ impl Database {
 
     /// Makes `launch`'s instance the sandbox's one owner.
     pub(crate) fn claim(&mut self, launch: &Launch, key: &PublicKey) -> Result<()> {
-        let (id, key) = (launch.sandbox.as_str(), key.to_string());
+        let id = launch.sandbox.as_str();
+        let key = key.to_string();
         let change = self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let known = find(&change, &self.state, id)?;
         let has_heads = self.state.evidence().heads_file(&launch.sandbox).exists();
@@ -127,9 +130,9 @@ impl Database {
                 Some("was signed with another key")
             }
             // Going on would begin a new trace, with new budgets.
-            Some(known) if known.status == Standing::Paused && !has_heads => Some("has lost its trace"),
+            Some(known) if known.status == SandboxStatus::Paused && !has_heads => Some("has lost its trace"),
             Some(known) if known.instance.as_ref() == Some(&launch.instance) => None,
-            Some(known) if known.status == Standing::Open => Some("is in use"),
+            Some(known) if known.status == SandboxStatus::Open => Some("is in use"),
             Some(known) if launch.kind != Kind::Up || known.kind != launch.kind.name() => {
                 Some("has been used")
             }
@@ -179,8 +182,8 @@ impl Database {
     ) -> Result<()> {
         // The kill switch doesn't wait for this.
         self.connection.busy_timeout(Duration::from_millis(250))?;
-        let (change, action) =
-            (self.connection.unchecked_transaction()?, if stops { "stop" } else { "resume" });
+        let change = self.connection.unchecked_transaction()?;
+        let action = if stops { "stop" } else { "resume" };
         for id in ids {
             change.execute(
                 "INSERT INTO stops VALUES (?, ?, ?, ?, ?)",
@@ -232,17 +235,19 @@ fn find(connection: &Connection, state: &State, id: &str) -> Result<Option<Recor
 }
 
 pub(crate) fn record(row: &rusqlite::Row<'_>, state: &State) -> rusqlite::Result<Record> {
-    let (kind, instance): (String, Option<String>) = (row.get("kind")?, row.get("instance")?);
+    let kind: String = row.get("kind")?;
+    let instance: Option<String> = row.get("instance")?;
     let status = match row.get("sealed")? {
         true if kind == Kind::Up.name() || row.get::<_, Option<String>>("appliance")?.is_some() => {
-            Standing::Paused
+            SandboxStatus::Paused
         }
-        true => Standing::Closed,
-        false if instance.as_ref().is_some_and(|name| Instance::is_alive(state, name)) => Standing::Open,
-        false => Standing::Abandoned,
+        true => SandboxStatus::Closed,
+        false if instance.as_ref().is_some_and(|name| Instance::is_alive(state, name)) => SandboxStatus::Open,
+        false => SandboxStatus::Abandoned,
     };
     let labels = serde_json::from_str(&row.get::<_, String>("labels")?).unwrap_or_default();
-    let (id, addresses): (String, Option<String>) = (row.get("id")?, row.get("addresses")?);
+    let id: String = row.get("id")?;
+    let addresses: Option<String> = row.get("addresses")?;
     Ok(Record {
         stopped: id.parse().is_ok_and(|id| state.is_stopped(&id)),
         id,

@@ -33,7 +33,8 @@ pub(crate) enum Class {
     BrokerFailure,
 }
 
-/// The origin's errors and the two failures are outages. The rest is the sandbox's doing.
+/// A sandbox's attempts, counted by what became of them. The origin's errors and the two failures are
+/// outages. The rest is the sandbox's doing.
 #[derive(Debug, Default, Serialize)]
 pub struct Counts {
     pub denials: u64,

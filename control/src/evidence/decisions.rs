@@ -18,6 +18,7 @@ use crate::database::decisions::Anchor;
 use crate::state::private_folder;
 use crate::{Actor, Approval, BadInput, Database, State, keys};
 
+/// One entry of a sandbox's chain of decisions.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "kebab-case")]
 pub enum SignedDecision {
@@ -151,7 +152,8 @@ impl DecisionLog {
             // Under sudo, the file must still be one that `control` can read.
             if rustix::process::geteuid().is_root() {
                 let owner = folder.metadata()?;
-                _ = fchown(&file, Some(owner.uid()), Some(owner.gid()));
+                fchown(&file, Some(owner.uid()), Some(owner.gid()))
+                    .or_log("the decisions' file kept its owner");
             }
             folder.sync_all()?;
         }

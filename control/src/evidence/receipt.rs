@@ -300,7 +300,9 @@ impl Receipt {
         match self.grants.iter_mut().rfind(|given| given.id == id) {
             Some(given) => given.status = status,
             None => {
-                let (kind, target, time) = (event.reason.clone(), event.target.clone(), event.time.clone());
+                let kind = event.reason.clone();
+                let target = event.target.clone();
+                let time = event.time.clone();
                 let used = self.uses.get(&id).copied().unwrap_or(0);
                 self.grants.push(Given { id, kind, target, status, time, used, terms });
             }

@@ -1,5 +1,6 @@
 //! Removes the traces whose retention has passed. The receipt stays, and so do the decisions and the ID.
 
+use outgate_trace::LogError;
 use std::io::ErrorKind;
 
 use anyhow::Result;
@@ -51,7 +52,8 @@ pub fn purge_traces(state: &State) -> Result<Vec<SandboxId>> {
                 .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         }
         for role in Role::ALL {
-            _ = std::fs::remove_dir_all(evidence.set_aside_folder(role, &id));
+            std::fs::remove_dir_all(evidence.set_aside_folder(role, &id))
+                .or_log("set-aside evidence was not removed");
         }
         database.end_purging(&id)?;
         purged.push(id);

@@ -15,6 +15,7 @@ use crate::State;
 /// The sandbox chooses the targets, so it must not decide how much memory their list takes.
 const MAX_LISTED: usize = 10_000;
 
+/// What a sandbox did, as read from its trace.
 #[derive(Default, Serialize)]
 pub struct Summary {
     pub hosts: BTreeSet<String>,
@@ -160,7 +161,9 @@ impl Summary {
         }
         if event.broker == Role::Control && event.kind() == EventKind::GrantBreakGlass {
             let text = |key: Field<Text>| event.get(key).unwrap_or_default();
-            let (who, until, why) = (text(field::OPERATOR), text(field::EXPIRES), text(field::NOTE));
+            let who = text(field::OPERATOR);
+            let until = text(field::EXPIRES);
+            let why = text(field::NOTE);
             self.break_glass
                 .push(format!("{who} opened {} from {} until {until}: {why}", event.target, event.time));
         }
@@ -188,7 +191,8 @@ impl Summary {
 impl From<Event> for Refused {
     fn from(event: Event) -> Self {
         let text = |key: Field<Text>| event.get(key).unwrap_or_default().to_owned();
-        let (message, fix) = (text(field::MESSAGE), text(field::FIX));
+        let message = text(field::MESSAGE);
+        let fix = text(field::FIX);
         let Event { time, broker, target, outcome, reason, rule, .. } = event;
         Self { time, broker, target, outcome, reason, rule, message, fix, count: 1 }
     }

@@ -15,13 +15,14 @@ use serde_json::{Value, json};
 
 use crate::client::rpc::{ControlCommand, ControlRequest, RpcCall};
 use crate::supervisor::GRANT_EVENTS;
-use crate::{Approval, ApprovalStatus, Catalogue, Database, Record, SignedDecision, Standing, State};
+use crate::{Approval, ApprovalStatus, Catalogue, Database, Record, SandboxStatus, SignedDecision, State};
 
 /// In `sandbox.open`. From 2 on, every decision about the sandbox is signed, and unsigned rows count for nothing.
 pub(crate) const EVIDENCE_VERSION: u64 = 2;
 /// How long a command that only reads the evidence waits to hear that a sandbox is open.
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
+/// How much of a sandbox's evidence is verified.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
     /// The trace, the receipt and the decisions.
@@ -118,8 +119,8 @@ fn verify_once(
     let attested = record.and_then(|record| attestation(state, id, record.owner().ok()?, key, depth));
     let expected = match record.map(|record| record.status) {
         _ if attested.is_some() => Expected::Running,
-        Some(Standing::Open | Standing::Abandoned) => Expected::Abandoned,
-        Some(Standing::Closed | Standing::Paused) | None => Expected::Sealed,
+        Some(SandboxStatus::Open | SandboxStatus::Abandoned) => Expected::Abandoned,
+        Some(SandboxStatus::Closed | SandboxStatus::Paused) | None => Expected::Sealed,
     };
     let mut repeated = Repeated::default();
     let mut found = evidence.verify_reading(id, key, expected, |event| repeated.add(event));
@@ -134,7 +135,7 @@ fn verify_once(
         }
     }
     let Some(record) = record else { return Ok(found) };
-    if record.status == Standing::Closed && found.paused {
+    if record.status == SandboxStatus::Closed && found.paused {
         let what = "the sandbox was closed, but this ends with a pause: the tail was cut off";
         found.add(Problem::new(&evidence.heads_file(id), found.checkpoints + 1, what));
     }
@@ -147,7 +148,7 @@ fn verify_once(
     if depth == Depth::Everything && found.status != Status::Altered {
         // While the sandbox runs, a row is written a moment before or after its event.
         let mut differences = Vec::from_iter(repeated.check_labels(record));
-        let has_ended = matches!(record.status, Standing::Closed | Standing::Paused);
+        let has_ended = matches!(record.status, SandboxStatus::Closed | SandboxStatus::Paused);
         if found.status == Status::Sealed && repeated.has_signed_decisions && has_ended {
             differences.extend(
                 (record.profile != repeated.profile)

@@ -1,4 +1,4 @@
-//! Work that may block, done on other threads. The loop gets each result, and never waits for one.
+//! Runs work that may block on other threads, and hands its result back to the loop. The loop gets each result, and never waits for one.
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;

@@ -1,13 +1,12 @@
 //! The connection to one broker process. Its own two threads write and read it, so neither a stop nor the
 //! heartbeat waits for `control`'s loop.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Child;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use outgate_fence::Channel;
 use outgate_link::{FromBroker, HEARTBEAT_INTERVAL, MAX_SILENT_SECONDS, ToBroker};

@@ -136,7 +136,9 @@ impl BrokerProcess {
     pub(crate) fn dismiss(&mut self) {
         self.is_dismissed = true;
         self.backoff = Backoff::new(FIRST_PAUSE);
-        self.link.iter().for_each(|link| link.disconnect());
+        for link in self.link.iter() {
+            link.disconnect();
+        }
     }
 
     pub(crate) fn serving(&mut self) {

@@ -27,12 +27,15 @@ impl Control {
 
     pub(super) fn tell_all(&self, message: ToBroker) {
         let message = Arc::new(message);
-        self.broker_processes.iter().for_each(|broker_process| broker_process.send(message.clone()));
+        for broker_process in self.broker_processes.iter() {
+            broker_process.send(message.clone());
+        }
     }
 
     /// All are started before any is briefed, so that they load side by side.
     pub(super) fn fill_broker_processes(&mut self) -> Result<()> {
-        let (mut connected, now) = (Vec::new(), Instant::now());
+        let mut connected = Vec::new();
+        let now = Instant::now();
         for broker_process in self
             .broker_processes
             .iter_mut()
@@ -61,8 +64,8 @@ impl Control {
     }
 
     fn snapshot(&self, role: Role) -> Result<Snapshot> {
-        let (launch, own) =
-            (&self.launch, self.sandboxes.get(&self.launch.sandbox).context("its own trace is sealed")?);
+        let launch = &self.launch;
+        let own = self.sandboxes.get(&self.launch.sandbox).context("its own trace is sealed")?;
         let others = self.sandboxes.values().filter(|managed| {
             managed.lease.is_some()
                 && managed.closing.as_ref().is_none_or(|closing| closing.waiting.contains(&role))
@@ -90,7 +93,9 @@ impl Control {
     }
 
     pub(super) fn hear(&mut self, role: Role, news: FromBroker, on_ready: &impl Fn(Ready)) -> Result<()> {
-        self.broker_process(role)?.link.iter().for_each(|link| link.handled());
+        for link in self.broker_process(role)?.link.iter() {
+            link.handled();
+        }
         match news {
             FromBroker::Alive { .. } | FromBroker::CutConfirmed(_) => {}
             FromBroker::Lost(id, why) => self.lose_evidence(&id, why),

@@ -1,5 +1,6 @@
 //! Closes one of many sandboxes: the brokers let go, the last uploads are scanned, and the trace is sealed.
 
+use outgate_trace::LogError;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -11,30 +12,14 @@ use parking_lot::Mutex;
 
 use super::Control;
 use super::broker_process::Phase;
+use super::closing_state::Closing;
 use super::managed_sandbox::ManagedSandbox;
 use super::operator::operator_detail;
 use crate::client::rpc::{Caller, Reply};
 use crate::error::{Conflict, Failure, Incomplete};
 use crate::{Actor, Database, Kind, Watch};
 
-const BROKER_TIMEOUT: Duration = Duration::from_secs(15);
 const SEAL_RETRY: Duration = Duration::from_secs(5);
-
-pub(super) struct Closing {
-    detail: Detail,
-    /// The brokers that have yet to say where their chains end.
-    pub(super) waiting: Vec<Role>,
-    /// Once they all have: when to stop waiting for scans.
-    pub(super) timeout_ends: Option<SystemTime>,
-    callers: Vec<Caller>,
-    began: Instant,
-}
-
-impl Closing {
-    fn new(detail: Detail, waiting: Vec<Role>, timeout_ends: Option<SystemTime>) -> Self {
-        Self { detail, waiting, timeout_ends, callers: Vec::new(), began: Instant::now() }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Closings {
@@ -52,7 +37,7 @@ pub(super) struct Sealing {
 }
 
 impl Control {
-    /// The caller is answered once there is a receipt.
+    /// Closes a sandbox for an operator, who is answered once there is a receipt.
     pub(super) fn close(&mut self, id: &SandboxId, by: &Actor, caller: Caller) -> Result<()> {
         let detail = operator_detail(by);
         if let Some(sealing) = self.sealing.get_mut(id) {
@@ -98,7 +83,7 @@ impl Control {
         }
     }
 
-    /// It cuts first, whatever can be written.
+    /// Cuts a sandbox off at once, and only then stores that it is closing.
     pub(super) fn begin_closing(&mut self, id: &SandboxId, detail: Detail) {
         let Some(managed) = self.sandboxes.get_mut(id).filter(|managed| managed.closing.is_none()) else {
             return;
@@ -129,9 +114,7 @@ impl Control {
         {
             for managed in self.sandboxes.values_mut() {
                 let Some(closing) = &mut managed.closing else { continue };
-                if !closing.waiting.contains(&broker_process.role)
-                    || closing.began.elapsed() <= BROKER_TIMEOUT
-                {
+                if !closing.is_stalled_on(broker_process.role, Instant::now()) {
                     continue;
                 }
                 for caller in closing.callers.drain(..) {
@@ -150,12 +133,8 @@ impl Control {
         let (timeout, Some(managed)) = (self.review_timeout(), self.sandboxes.get_mut(id)) else { return };
         managed.damage =
             managed.damage.take().or(end.err().map(|why| format!("{role}: {}", outgate_trace::shorten(why))));
-        let Some(closing) = managed.closing.as_mut().filter(|closing| closing.waiting.contains(&role)) else {
-            return;
-        };
-        closing.waiting.retain(|waiting| *waiting != role);
-        if closing.waiting.is_empty() {
-            closing.timeout_ends = Some(SystemTime::now() + timeout);
+        let Some(closing) = &mut managed.closing else { return };
+        if closing.broker_finished(role, SystemTime::now() + timeout) {
             self.last_review(id);
             self.schedule(id);
             self.seal_if_done(id);
@@ -164,8 +143,10 @@ impl Control {
 
     pub(super) fn seal_if_done(&mut self, id: &SandboxId) {
         let is_done = self.sandboxes.get(id).is_some_and(|managed| {
-            let end = managed.closing.as_ref().and_then(|closing| closing.timeout_ends);
-            end.is_some_and(|end| managed.review.is_idle() || end <= SystemTime::now())
+            managed
+                .closing
+                .as_ref()
+                .is_some_and(|closing| closing.can_seal(managed.review.is_idle(), SystemTime::now()))
         });
         if is_done {
             self.seal_aside(id);
@@ -199,9 +180,11 @@ impl Control {
         let retention = self.current.policy().trace_retention;
         let seal = move || {
             if let Some(digest) = token_sha256 {
-                _ = std::fs::remove_dir_all(state.client_files_for(&digest));
+                std::fs::remove_dir_all(state.client_files_for(&digest))
+                    .or_log("a closed sandbox's folder was not removed");
             }
-            _ = std::fs::remove_dir_all(state.artifacts().parts(&managed.id));
+            std::fs::remove_dir_all(state.artifacts().parts(&managed.id))
+                .or_log("a closed sandbox's folder was not removed");
             let last =
                 Entry { detail: detail.clone(), ..Entry::new(EventKind::SandboxClose, managed.id.as_str()) };
             let sealed = managed.seal(&state.evidence(), last, retention);

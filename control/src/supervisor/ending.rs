@@ -1,5 +1,6 @@
 //! Shuts `control` down: open streams get their grace, the last uploads are scanned, and every trace is sealed.
 
+use outgate_trace::LogError;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -65,7 +66,8 @@ impl Control {
 
     /// Returns whether it is time to finish.
     pub(super) fn go_on_ending(&mut self) -> Result<bool> {
-        let (now, timeout) = (Instant::now(), self.review_timeout());
+        let now = Instant::now();
+        let timeout = self.review_timeout();
         let have_brokers_ended = self.have_brokers_ended();
         let Some(ending) = &mut self.ending else { return Ok(false) };
         if !have_brokers_ended {
@@ -96,7 +98,9 @@ impl Control {
         }
         let Some(since) = ending.scanning_since else {
             ending.scanning_since = Some(now);
-            Vec::from_iter(self.sandboxes.keys().cloned()).iter().for_each(|id| self.last_review(id));
+            for id in Vec::from_iter(self.sandboxes.keys().cloned()).iter() {
+                self.last_review(id);
+            }
             return self.go_on_ending();
         };
         let timeout =
@@ -110,7 +114,9 @@ impl Control {
             }
         }
         let closing = self.sandboxes.values().filter(|managed| managed.closing.is_some());
-        Vec::from_iter(closing.map(|managed| managed.id.clone())).iter().for_each(|id| self.seal_aside(id));
+        for id in Vec::from_iter(closing.map(|managed| managed.id.clone())).iter() {
+            self.seal_aside(id);
+        }
         Ok(self.sealing.is_empty() && self.database.is_idle() && !self.signing.is_flushing())
     }
 
@@ -124,10 +130,13 @@ impl Control {
         }
         for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
             self.record_stop(&id);
-            _ = std::fs::remove_dir_all(self.launch.state.artifacts().parts(&id));
+            std::fs::remove_dir_all(self.launch.state.artifacts().parts(&id))
+                .or_log("unfinished uploads were not removed");
         }
-        let (id, evidence) = (self.launch.sandbox.clone(), self.launch.state.evidence());
-        let (ending, own) = (self.ending.take(), self.sandboxes.remove(&id));
+        let id = self.launch.sandbox.clone();
+        let evidence = self.launch.state.evidence();
+        let ending = self.ending.take();
+        let own = self.sandboxes.remove(&id);
         let (Ending { detail, closer, .. }, mut own) =
             ending.zip(own).context("control had not begun to end")?;
         let paused = self.pause_leases();
@@ -143,7 +152,9 @@ impl Control {
         });
         let result = stored.and(paused).map_err(Failure::from);
         let reply: Reply = result.clone().map(|()| serde_json::Value::Null);
-        closer.into_iter().for_each(|closer| closer.answer(reply.clone()));
+        if let Some(closer) = closer {
+            closer.answer(reply.clone());
+        }
 
         let deadline = Instant::now() + LAST_CALL;
         self.shipper.finish(&id, own.heads.head(Role::Control).seq);

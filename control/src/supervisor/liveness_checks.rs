@@ -29,7 +29,9 @@ impl Control {
     pub(super) fn renew_liveness(&mut self, id: &SandboxId) {
         let is_kept = !matches!(self.liveness(id), None | Some(Liveness::Claim { secret_sha256: None, .. }));
         let lapses = is_kept.then(|| SystemTime::now() + self.current.policy().limits.lease_timeout);
-        self.sandboxes.get_mut(id).into_iter().for_each(|managed| managed.lapses = lapses);
+        if let Some(managed) = self.sandboxes.get_mut(id) {
+            managed.lapses = lapses;
+        }
         self.schedule(id);
     }
 
@@ -121,7 +123,9 @@ impl Control {
         let managed = self.running(id)?;
         if managed.sockets.is_none() {
             managed.sockets = Some(shares);
-            Role::BROKERS.into_iter().for_each(|role| self.hand_over_sockets(id, role));
+            for role in Role::BROKERS {
+                self.hand_over_sockets(id, role);
+            }
         }
         self.renew_liveness(id);
         Ok(())

@@ -13,7 +13,7 @@ use outgate_trace::{
     check_exists,
 };
 
-use super::closing::Closing;
+use super::closing_state::Closing;
 use super::history::History;
 use super::reviewing::Review;
 use crate::database::leases::Lease;
@@ -104,6 +104,7 @@ impl ManagedSandbox {
     /// If the event can't be written now, it waits for [`Self::catch_up`] or the next one.
     pub(super) fn note(&mut self, mut entry: Entry) -> io::Result<()> {
         self.chain.add(&mut entry, When::Eventually)?;
+        tracing::info!(sandbox = %self.id, "{} {}", entry.kind.name(), entry.target);
         self.history.replay(&self.chain.last_event()?);
         self.catch_up()
     }

@@ -6,6 +6,7 @@ mod broker_link;
 mod broker_process;
 mod brokers;
 mod closing;
+mod closing_state;
 mod database_worker;
 mod ending;
 mod granting;
@@ -50,7 +51,7 @@ use self::managed_sandbox::ManagedSandbox;
 use self::opening::Reservation;
 use self::operator::Pending;
 use self::reviewing::Reviewers;
-pub(crate) use self::rules::{Current, InForce};
+pub(crate) use self::rules::{ActiveRules, Current};
 use self::signing::Signing;
 pub use self::start::{run_alone, run_for_launcher};
 pub(crate) use self::status::Status;
@@ -133,15 +134,15 @@ impl Control {
         loop_events: Sender<LoopEvent>,
     ) -> Result<Self> {
         outgate_fence::raise_open_file_limit();
-        let (in_force, rotation) = InForce::of(&launch.config)?;
+        let (in_force, rotation) = ActiveRules::of(&launch.config)?;
         let key = Arc::new(keys::signing_key(&launch.state, launch.signing_key.as_deref())?);
         // Before the sandbox is on record or its stop is read, so that no `stop` falls in between.
         let listener = Instance::bind(&launch.state, &launch.instance, rpc::CONTROL)?;
         let database = DatabaseThread::new(Database::open(&launch.state)?);
         rotation.await_first_readings();
 
-        let (mut shares, mut process_lookups) =
-            (sockets.map(|all| launch.config.share_out(all)), process_lookups.into_iter());
+        let mut shares = sockets.map(|all| launch.config.share_out(all));
+        let mut process_lookups = process_lookups.into_iter();
         let mut shares = shares.iter_mut().flat_map(|shares| shares.each_mut()).map(std::mem::take);
         let current = Current::new(in_force);
         let mut control = Self {
@@ -185,8 +186,9 @@ impl Control {
     }
 
     fn run(mut self, inbox: &Receiver<LoopEvent>, on_ready: impl Fn(Ready)) -> Result<()> {
-        let (mut next_tick, mut next_reading, mut next_sweep) =
-            (Instant::now(), Instant::now(), Instant::now());
+        let mut next_tick = Instant::now();
+        let mut next_reading = Instant::now();
+        let mut next_sweep = Instant::now();
         let mut last_renewal = SystemTime::now();
         let watchdog = Watchdog::start()?;
         loop {
@@ -306,7 +308,8 @@ impl Control {
     }
 
     fn sweep(&self) {
-        let (policy, state) = (self.current.policy(), self.launch.state.clone());
+        let policy = self.current.policy();
+        let state = self.launch.state.clone();
         if policy.trace_retention.is_some()
             || policy.profiles.values().any(|profile| profile.upload.is_some())
         {
@@ -314,7 +317,9 @@ impl Control {
                 let artifacts = crate::purge_expired(&state).unwrap_or_else(|error| vec![Err(error)]);
                 let failures =
                     artifacts.into_iter().filter_map(Result::err).chain(crate::purge_traces(&state).err());
-                failures.for_each(|error| tracing::warn!("{error:#}"));
+                for error in failures {
+                    tracing::warn!("{error:#}");
+                }
             });
         }
     }

@@ -1,5 +1,6 @@
 //! Opens new sandboxes.
 
+use outgate_trace::LogError;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
@@ -124,8 +125,10 @@ impl Control {
             });
             if opened.is_err() && has_files {
                 // Nothing has happened under this ID, so it can be tried again.
-                _ = std::fs::remove_file(evidence.file(Role::Control, &new.id));
-                _ = std::fs::remove_file(evidence.heads_file(&new.id));
+                std::fs::remove_file(evidence.file(Role::Control, &new.id))
+                    .or_log("the evidence of a sandbox that didn't open was not removed");
+                std::fs::remove_file(evidence.heads_file(&new.id))
+                    .or_log("the evidence of a sandbox that didn't open was not removed");
             }
             let managed = opened?;
             shipper.follow(database, &new.id, managed.heads.heads());

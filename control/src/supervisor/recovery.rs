@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use outgate_link::Grant;
+use outgate_trace::LogError;
 use outgate_trace::{Detail, Entry, EventKind, Role, SandboxId, check_exists, field};
 
 use super::Control;
@@ -155,7 +156,8 @@ impl Control {
                 managed.heads.sign()?;
                 lifted.push(managed.heads.unflushed());
             }
-            _ = std::fs::remove_file(self.launch.state.evidence().receipt_file(&managed.id));
+            std::fs::remove_file(self.launch.state.evidence().receipt_file(&managed.id))
+                .or_log("an unsealed receipt was not removed");
         }
         Ok(self.signing.flusher.flush(&lifted).into_iter().collect::<Result<(), _>>()?)
     }

@@ -22,16 +22,16 @@ use crate::{Actor, BadInput, ConfigSnapshot, Database};
 
 /// What `control`'s other threads work under.
 #[derive(Clone)]
-pub(crate) struct InForce {
+pub(crate) struct ActiveRules {
     pub(crate) terms: UploadPolicy,
     pub(crate) host_network: HostNetworkConfig,
     pub(crate) secrets: Secrets,
 }
 
 #[derive(Clone)]
-pub(crate) struct Current(Arc<RwLock<Arc<InForce>>>);
+pub(crate) struct Current(Arc<RwLock<Arc<ActiveRules>>>);
 
-impl InForce {
+impl ActiveRules {
     pub(super) fn of(config: &ConfigSnapshot) -> Result<(Self, Rotation)> {
         let terms = UploadPolicy::parse(config.policy.clone(), config.folder().to_owned())?;
         let credentials = credentials_of_all(Role::Control, &terms.policy, &config.profiles);
@@ -44,11 +44,11 @@ impl InForce {
 }
 
 impl Current {
-    pub(super) fn new(in_force: InForce) -> Self {
+    pub(super) fn new(in_force: ActiveRules) -> Self {
         Self(Arc::new(RwLock::new(Arc::new(in_force))))
     }
 
-    pub(crate) fn get(&self) -> Arc<InForce> {
+    pub(crate) fn get(&self) -> Arc<ActiveRules> {
         self.0.read().clone()
     }
 
@@ -56,7 +56,7 @@ impl Current {
         self.0.read().terms.policy.clone()
     }
 
-    fn set(&self, in_force: InForce) {
+    fn set(&self, in_force: ActiveRules) {
         *self.0.write() = Arc::new(in_force);
     }
 }
@@ -101,7 +101,8 @@ impl Control {
 
     /// Only the fetch broker may sign. The other two get a leaf for their own names.
     fn identity(&self, role: Role) -> std::io::Result<Option<Identity>> {
-        let (config, policy) = (&self.launch.config, self.current.policy());
+        let config = &self.launch.config;
+        let policy = self.current.policy();
         let profiles = profiles(config, &policy);
         let (own, mut others): (_, Vec<_>) = match role {
             Role::FetchBroker => return self.authority.intermediate("Outgate fetch broker").map(Some),
@@ -128,9 +129,9 @@ impl Control {
 
     pub(super) fn renew_certificates(&self) -> Result<()> {
         for broker_process in &self.broker_processes {
-            self.identity(broker_process.role)?
-                .into_iter()
-                .for_each(|identity| broker_process.send(ToBroker::Renew(identity)));
+            if let Some(identity) = self.identity(broker_process.role)? {
+                broker_process.send(ToBroker::Renew(identity));
+            }
         }
         Ok(())
     }
@@ -138,15 +139,17 @@ impl Control {
     pub(super) fn rotate(&mut self) {
         let changes = self.rotation.check();
         if !changes.is_empty() {
-            self.broker_processes.iter().for_each(|broker_process| {
-                broker_process.send(ToBroker::Rotate(self.secrets_of(broker_process.role)))
-            });
-            self.current.set(InForce {
+            for broker_process in self.broker_processes.iter() {
+                broker_process.send(ToBroker::Rotate(self.secrets_of(broker_process.role)));
+            }
+            self.current.set(ActiveRules {
                 secrets: self.rotation.secrets.clone(),
-                ..InForce::clone(&self.current.get())
+                ..ActiveRules::clone(&self.current.get())
             });
         }
-        changes.into_iter().for_each(|change| self.note_own(change));
+        for change in changes {
+            self.note_own(change);
+        }
     }
 
     /// For one of many, whose every profile the brokers have.
@@ -241,7 +244,9 @@ impl Control {
         let followed = ids.clone();
         let store = move |database: &Database| {
             database.together(|| {
-                followed.iter().for_each(|id| shipper.follow(database, id, &BTreeMap::new()));
+                for id in followed.iter() {
+                    shipper.follow(database, id, &BTreeMap::new());
+                }
                 uploaders.iter().try_for_each(|id| database.keep_upload_policy(id, &in_force.terms))
             })
         };
@@ -266,8 +271,9 @@ impl Control {
         caller: Caller,
     ) -> Result<()> {
         self.check_not_ending()?;
-        let (in_force, rotation) = InForce::of(&config)?;
-        let (policy, own) = (in_force.terms.policy.clone(), self.launch.sandbox.clone());
+        let (in_force, rotation) = ActiveRules::of(&config)?;
+        let policy = in_force.terms.policy.clone();
+        let own = self.launch.sandbox.clone();
         let profile_of = |id: &SandboxId, name: &String| {
             let name = switch_to.as_ref().unwrap_or(name);
             policy.profiles.get(name).ok_or_else(|| {
@@ -325,7 +331,8 @@ impl Control {
         self.current.set(in_force);
 
         for ((role, share), is_unfit) in Role::BROKERS.into_iter().zip(shares.each_mut()).zip(unfit) {
-            let (rules, broker_process) = (self.rules_for(role), self.broker_process(role)?);
+            let rules = self.rules_for(role);
+            let broker_process = self.broker_process(role)?;
             broker_process.keep_sockets(std::mem::take(share));
             match rules {
                 Ok(rules) if !is_unfit => {

@@ -1,5 +1,6 @@
 //! Ends one sandbox's trace with its last event, its receipt and its seal.
 
+use outgate_trace::LogError;
 use std::io;
 use std::time::{Duration, SystemTime};
 
@@ -29,7 +30,9 @@ impl ManagedSandbox {
     ) -> Result<()> {
         if !self.is_unsealable() {
             match self.try_to_seal(evidence, last.clone(), retention) {
-                Err(error) if is_loss(&error) => _ = self.note(lost_entry(error.to_string())),
+                Err(error) if is_loss(&error) => {
+                    self.note(lost_entry(error.to_string())).or_log("a loss of evidence was not recorded");
+                }
                 sealed => return sealed.context("could not seal the trace"),
             }
         }
@@ -101,6 +104,9 @@ impl ManagedSandbox {
         file.sync()?;
         file.commit(&format!("{}.json", self.id))?;
         let sealed = self.heads.seal(Some(&text)).and_then(|()| self.heads.unflushed().flush());
-        sealed.inspect_err(|_| _ = std::fs::remove_file(evidence.receipt_file(&self.id)))
+        sealed.inspect_err(|_| {
+            std::fs::remove_file(evidence.receipt_file(&self.id))
+                .or_log("an unsealed receipt was not removed");
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! The two entry points of `control`: under a launcher, and by itself.
 
+use outgate_trace::LogError;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
@@ -20,7 +21,8 @@ pub fn run_for_launcher(channel: Channel) -> Result<()> {
     let count = if launch.has_process_lookups { Role::BROKERS.len() } else { 0 };
     let process_lookups = sockets.split_off(sockets.len().saturating_sub(count));
     let (loop_events, inbox) = mpsc::channel();
-    let (reader, orders) = (channel.try_clone()?, loop_events.clone());
+    let reader = channel.try_clone()?;
+    let orders = loop_events.clone();
     std::thread::Builder::new().spawn(move || {
         while reader.receive().is_ok_and(|(order, _)| orders.send(LoopEvent::Launcher(order)).is_ok()) {}
         let detail = Detail::default().with(field::LAUNCHER, "died");
@@ -31,14 +33,20 @@ pub fn run_for_launcher(channel: Channel) -> Result<()> {
     std::thread::Builder::new().spawn(move || send_heartbeats(&beating))?;
 
     // A launcher that has died hears nothing, and the trace is sealed all the same.
-    let on_ready = |ready| _ = channel.lock().send(&FromControl::Ready(ready), &[]);
-    let (state, instance) = (launch.state.clone(), launch.instance.clone());
+    let on_ready = |ready| {
+        channel.lock().send(&FromControl::Ready(ready), &[]).or_log("the launcher was not reached");
+    };
+    let state = launch.state.clone();
+    let instance = launch.instance.clone();
     let result = Control::open(launch, Some(sockets), process_lookups, loop_events)
         .and_then(|control| control.run(&inbox, on_ready));
     if result.is_ok() {
         Instance::clear_away(&state, &instance);
     }
-    _ = channel.lock().send(&FromControl::Ended(result.map_err(Into::into)), &[]);
+    channel
+        .lock()
+        .send(&FromControl::Ended(result.map_err(Into::into)), &[])
+        .or_log("the launcher was not reached");
     Ok(())
 }
 
@@ -49,7 +57,7 @@ fn send_heartbeats(channel: &Mutex<Channel>) {
         let channel = channel.lock();
         let has_room = poll(&mut [PollFd::new(channel.stream(), PollFlags::OUT)], Some(&Timespec::default()));
         if has_room == Ok(1) {
-            _ = channel.send(&FromControl::Alive, &[]);
+            channel.send(&FromControl::Alive, &[]).or_log("the launcher was not reached");
         }
     }
 }

@@ -11,18 +11,18 @@ use outgate_net::{Dialler, HttpVersion, Recorded, Vault};
 use outgate_policy::{Guard, Target};
 use tokio::runtime::Runtime;
 
-use crate::supervisor::InForce;
+use crate::supervisor::ActiveRules;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For one thread.
 #[derive(Default)]
-pub(super) struct HttpPoster(Option<(Arc<InForce>, Dialler, Runtime)>);
+pub(super) struct HttpPoster(Option<(Arc<ActiveRules>, Dialler, Runtime)>);
 
 impl HttpPoster {
     pub(super) fn post(
         &mut self,
-        in_force: &Arc<InForce>,
+        in_force: &Arc<ActiveRules>,
         to: &Target,
         head: Builder,
         body: Vec<u8>,
@@ -45,8 +45,8 @@ impl HttpPoster {
             .header(CONTENT_LENGTH, body.len())
             .body(outgate_net::full(body))?;
         let exchange = async {
-            let (recorded, guard) =
-                (Recorded::not_for_a_sandbox(), Guard::for_operator(dialler.own_addresses()));
+            let recorded = Recorded::not_for_a_sandbox();
+            let guard = Guard::for_operator(dialler.own_addresses());
             let mut connection =
                 dialler.open_http(recorded, guard, (to.scheme, &to.destination), HttpVersion::Http1).await?;
             connection.send(request).await.map(|response| response.status())

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::poster::HttpPoster;
 use super::{Deliveries, otlp};
 use crate::supervisor::Current;
-use crate::{Database, Standing, State};
+use crate::{Database, SandboxStatus, State};
 
 const BATCH_BYTES: u64 = 1 << 20;
 /// Of one chain in one batch, so that a busy sandbox doesn't hold the others' events back.
@@ -107,7 +107,9 @@ impl Shipper {
             database.begin_shipment(id, &collector).or_log("could not read how far a trace was sent");
         let sent = cursors.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
         self.shared.backlog.lock().shipments.insert(id.clone(), Shipment { sent, ..Shipment::default() });
-        heads.iter().for_each(|(role, head)| self.due(id, *role, head.seq));
+        for (role, head) in heads.iter() {
+            self.due(id, *role, head.seq);
+        }
         self.shared.started.call_once(|| {
             let shared = self.shared.clone();
             if let Err(error) = std::thread::Builder::new().spawn(move || shared.ship()) {
@@ -128,7 +130,11 @@ impl Shipper {
             .unwrap_or_default()
         {
             let is_left = !self.shared.backlog.lock().shipments.contains_key(&id)
-                && database.find(&id).ok().flatten().is_some_and(|record| record.status != Standing::Open);
+                && database
+                    .find(&id)
+                    .ok()
+                    .flatten()
+                    .is_some_and(|record| record.status != SandboxStatus::Open);
             if is_left {
                 self.follow(
                     database,
@@ -178,8 +184,10 @@ impl Shared {
     }
 
     fn ship(&self) {
-        let (mut poster, mut database) = (HttpPoster::default(), None);
-        let (mut pause, mut limit) = (Duration::ZERO, BATCH_BYTES);
+        let mut poster = HttpPoster::default();
+        let mut database = None;
+        let mut pause = Duration::ZERO;
+        let mut limit = BATCH_BYTES;
         loop {
             let mut backlog = self.backlog.lock();
             backlog.is_sending = false;
@@ -189,7 +197,8 @@ impl Shared {
             drop(backlog);
 
             let (records, mut advanced) = self.gather(limit);
-            let (count, is_empty) = (records.len() as u64, records.is_empty());
+            let count = records.len() as u64;
+            let is_empty = records.is_empty();
             let sent =
                 if is_empty { Ok(StatusCode::OK) } else { self.post(&mut poster, otlp::request(records)) };
             // OTLP forbids sending again what was called malformed. The trace itself still has it.
@@ -247,7 +256,9 @@ impl Shared {
 
     /// The next batch, and each of its shipments as it will be once that has gone.
     fn gather(&self, limit: u64) -> (Vec<otlp::LogRecord>, Vec<(SandboxId, Shipment)>) {
-        let (mut records, mut advanced, mut room) = (Vec::new(), Vec::new(), limit);
+        let mut records = Vec::new();
+        let mut advanced = Vec::new();
+        let mut room = limit;
         let next = || {
             let mut backlog = self.backlog.lock();
             let id = backlog.queue.pop_front()?;
@@ -281,7 +292,8 @@ impl Shared {
         if cursor.seq >= due || bytes == 0 {
             return Ok(());
         }
-        let (mut tail, end) = (self.state.evidence().tail(id, role, cursor.offset)?, cursor.offset + bytes);
+        let mut tail = self.state.evidence().tail(id, role, cursor.offset)?;
+        let end = cursor.offset + bytes;
         while cursor.seq < due && cursor.offset < end {
             let (event, line) = tail.read()?.context("its file ends too soon")?;
             records.push(otlp::record(event, line));

@@ -43,8 +43,9 @@ impl Webhook {
         let room = (deliveries.waiting < MAX_WAITING).then(|| to_json(message).ok().zip(random_hex(12).ok()));
         let Some((body, id)) = room.flatten() else { return deliveries.dropped += 1 };
         deliveries.waiting += 1;
-        let (current, poster, deliveries) =
-            (self.current.clone(), self.poster.clone(), self.deliveries.clone());
+        let current = self.current.clone();
+        let poster = self.poster.clone();
+        let deliveries = self.deliveries.clone();
         self.thread_pool.run(move || {
             let attempt = |pause| {
                 std::thread::sleep(pause);

@@ -4,7 +4,7 @@ use std::io::{BufWriter, Seek, Write};
 
 use anyhow::{Context, Error, Result, bail};
 use axum::extract::State;
-use outgate_control::{Conflict, Database, DecisionLog, Depth, Record, Standing, Summary};
+use outgate_control::{Conflict, Database, DecisionLog, Depth, Record, SandboxStatus, Summary};
 use outgate_trace::{PublicKey, SandboxId};
 use serde_json::json;
 
@@ -23,7 +23,7 @@ pub(super) async fn receipt(State(reloader): Shared, Id(id): Id) -> ApiResult {
     aside(move || {
         let record = Database::require(&reloader.state, &id)?;
         match std::fs::read(reloader.state.evidence().receipt_file(&id)) {
-            Ok(receipt) if record.status != Standing::Open => Ok(typed(JSON, receipt)),
+            Ok(receipt) if record.status != SandboxStatus::Open => Ok(typed(JSON, receipt)),
             _ => bail!(Conflict(format!("{id} has no receipt; it gets one when it is closed"))),
         }
     })

@@ -40,7 +40,7 @@ const MAX_CONNECTIONS: usize = 512;
 /// For a handshake, for a request's head, and between requests on a port.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Bound, and not yet served.
+/// The API's listeners, bound and not yet served.
 pub struct Api {
     local: std::os::unix::net::UnixListener,
     remote: Option<std::net::TcpListener>,
@@ -48,7 +48,7 @@ pub struct Api {
     pub addresses: ApiAddresses,
 }
 
-/// With the ports that were picked for any port 0.
+/// The API's addresses, with the ports that were picked for any port 0.
 #[derive(Debug, Clone, Serialize)]
 pub struct ApiAddresses {
     pub socket: PathBuf,
@@ -79,10 +79,8 @@ impl Api {
             let bound = Socket::Tcp(address).bind().map(std::net::TcpListener::from);
             bound.map_err(|error| BadInput(format!("{error}; free that address, or change [api]")))
         };
-        let (remote, monitor) = (
-            settings.remote.as_ref().map(|remote| bind(remote.address)).transpose()?,
-            settings.monitor.map(bind).transpose()?,
-        );
+        let remote = settings.remote.as_ref().map(|remote| bind(remote.address)).transpose()?;
+        let monitor = settings.monitor.map(bind).transpose()?;
         let address = |listener: &Option<std::net::TcpListener>| {
             listener.as_ref().map(|bound| bound.local_addr()).transpose()
         };
@@ -127,8 +125,8 @@ fn bind_at(path: &Path) -> Result<std::os::unix::net::UnixListener> {
     let private = tempfile::Builder::new()
         .permissions(fs::Permissions::from_mode(0o700))
         .tempdir_in(path.parent().unwrap_or(path))?;
-    let (listener, made) =
-        (Instance::bind_in(private.path(), SOCKET)?, private.path().join(format!("{SOCKET}.sock")));
+    let listener = Instance::bind_in(private.path(), SOCKET)?;
+    let made = private.path().join(format!("{SOCKET}.sock"));
     fs::set_permissions(&made, fs::Permissions::from_mode(0o600))?;
     Ok(fs::rename(made, path).map(|()| listener)?)
 }
@@ -194,7 +192,8 @@ async fn serve_connection(
 }
 
 fn acceptor(remote: &RemoteApi, folder: &Path) -> Result<TlsAcceptor> {
-    let (certificate, key) = (folder.join(&remote.certificate), folder.join(&remote.key));
+    let certificate = folder.join(&remote.certificate);
+    let key = folder.join(&remote.key);
     let build = || -> Result<_> {
         let chain = CertificateDer::pem_file_iter(&certificate)
             .and_then(Iterator::collect)
@@ -205,7 +204,8 @@ fn acceptor(remote: &RemoteApi, folder: &Path) -> Result<TlsAcceptor> {
             rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         Ok(Arc::new(config.with_no_client_auth().with_single_cert(chain, private)?).into())
     };
-    let (certificate, key) = (certificate.display(), key.display());
+    let certificate = certificate.display();
+    let key = key.display();
     build().map_err(|error| {
         BadInput(format!("the API can't use {certificate} and {key}: {error:#}; give a pair in PEM")).into()
     })

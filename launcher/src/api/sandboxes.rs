@@ -52,7 +52,8 @@ pub(super) async fn open(
 ) -> ApiResult {
     aside(move || {
         let Open { id, profile, labels, ttl, addresses, lockfiles, offline, claim, pod } = new;
-        let (profile, ttl) = (profile.unwrap_or(DEFAULT_PROFILE.to_owned()), ttl.map(|ttl| ttl.0));
+        let profile = profile.unwrap_or(DEFAULT_PROFILE.to_owned());
+        let ttl = ttl.map(|ttl| ttl.0);
         let draft = pod.map(|agent| PodDraft::new(&reloader, &profile, agent)).transpose()?;
         let (pins, lockfiles) = own_pins(&read(&reloader.state, &lockfiles)?);
         let new = NewSandbox {
@@ -81,7 +82,8 @@ fn read(state: &outgate_control::State, lockfiles: &BTreeMap<PathBuf, String>) -
     if lockfiles.is_empty() {
         return Ok(Listing::default());
     }
-    let (scratch, mut paths) = (state.scratch()?, Vec::new());
+    let scratch = state.scratch()?;
+    let mut paths = Vec::new();
     for (name, text) in lockfiles {
         let path = scratch.path().join(name);
         let written = match name.components().all(|part| matches!(part, Component::Normal(_))) {

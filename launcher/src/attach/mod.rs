@@ -3,11 +3,12 @@
 mod target;
 mod trust_store;
 
+use outgate_trace::LogError;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use outgate_control::{Actor, Database, Instance, Kind, KnownBy, Standing, State};
+use outgate_control::{Actor, Database, Instance, Kind, KnownBy, SandboxStatus, State};
 use outgate_link::Steering;
 use outgate_trace::{Detail, SandboxId, field};
 use serde_json::{Value, json};
@@ -51,8 +52,10 @@ struct Attachment<'a> {
 pub fn run(settings: &Settings, options: &Attach) -> Result<CommandResult> {
     outgate_fence::keep_descriptors_private()?;
     let ((tell, news), mut signals) = (mpsc::channel(), Signals::new(crate::up::SIGNALS)?);
-    let (file, target) = (settings.read_policy()?, Target::find(options)?);
-    let (state, id) = (settings.create_state()?, options.id.clone().map_or_else(SandboxId::generate, Ok)?);
+    let file = settings.read_policy()?;
+    let target = Target::find(options)?;
+    let state = settings.create_state()?;
+    let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
     let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
     let passing_on = tell.clone();
     std::thread::Builder::new()
@@ -71,7 +74,8 @@ pub fn run(settings: &Settings, options: &Attach) -> Result<CommandResult> {
 
 impl Attachment<'_> {
     fn alone(&mut self, tell: Sender<News>) -> Result<Ending> {
-        let (file, state) = (self.file.clone(), self.state.clone());
+        let file = self.file.clone();
+        let state = self.state.clone();
         let builder = LaunchBuilder::new(
             self.settings,
             &file,
@@ -110,7 +114,9 @@ impl Attachment<'_> {
 
     /// It has the ports of every profile, since no more can be added after a switch.
     fn through(&mut self, instance: &SandboxId) -> Result<Ending> {
-        let (policy, state, id) = (self.file.policy.clone(), self.state.clone(), self.id.clone());
+        let policy = self.file.policy.clone();
+        let state = self.state.clone();
+        let id = self.id.clone();
         let mut listeners = Network::default().listeners(policy.profiles.values().map(|profile| &**profile));
         let advertise = listeners.advertised(&policy, Kind::Attach);
         let Listeners { descriptors, .. } = self.target.listen(&mut listeners, &policy)?;
@@ -131,12 +137,13 @@ impl Attachment<'_> {
         let hold = || outgate_control::hold_attached(&state, instance.as_str(), &id, &descriptors);
         hold()?;
         self.announce(json!({}))?;
-        let (interval, mut last_held) = (HOLD_INTERVAL.min(policy.limits.lease_timeout / 5), Instant::now());
+        let interval = HOLD_INTERVAL.min(policy.limits.lease_timeout / 5);
+        let mut last_held = Instant::now();
         let is_open = || {
             let is_due = last_held.elapsed() >= interval;
             last_held = if is_due { Instant::now() } else { last_held };
             // While the `up` is away the sandbox is paused, and its clients wait in the sockets' queues.
-            Ok(!is_due || hold().is_ok() || Database::require(&state, &id)?.status != Standing::Closed)
+            Ok(!is_due || hold().is_ok() || Database::require(&state, &id)?.status != SandboxStatus::Closed)
         };
         let ending = self.wait(self.options.ttl, None, is_open)?;
         outgate_control::close(&state, &id, &actor(Some(format!("it {}", ending.words())))).map(|_| ending)
@@ -147,9 +154,9 @@ impl Attachment<'_> {
         match self.settings.json {
             // Whoever waited for this line may have stopped reading, and the sandbox still needs us.
             true => {
-                _ = console::json(
+                console::json(
                     &json!({ "ready": true, "sandbox": self.id, "pids": pids, "files_replaced": has_settings }),
-                )
+                ).or_log("the sandbox's ID was not printed");
             }
             false => console::note(format_args!("ready; {} is the sandbox {}", self.target.name, self.id)),
         }

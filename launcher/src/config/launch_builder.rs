@@ -18,6 +18,7 @@ use crate::lockfile_review;
 use crate::options::SandboxOptions;
 use crate::settings::{PolicyFile, Settings, read_lockfiles};
 
+/// Builds the [`Launch`](outgate_control::Launch) of one instance.
 pub struct LaunchBuilder<'a> {
     settings: &'a Settings,
     pub file: &'a PolicyFile,
@@ -37,7 +38,8 @@ impl<'a> LaunchBuilder<'a> {
         id: SandboxId,
         options: &'a SandboxOptions,
     ) -> Result<Self> {
-        let (asked, lockfiles) = (options.pins.choice.profile.as_str(), &options.pins.lockfiles);
+        let asked = options.pins.choice.profile.as_str();
+        let lockfiles = &options.pins.lockfiles;
         let record = (kind == Kind::Up).then(|| Database::look_up(state, &id)).transpose()?.flatten();
         let name = record.as_ref().map_or(asked, |record| record.profile_to_resume(asked));
         let profile = file.policy.profile(name).map_err(BadInput)?;
@@ -57,8 +59,8 @@ impl<'a> LaunchBuilder<'a> {
 
     /// Gives the detail of the closing event, when that time comes.
     pub(crate) fn closing_digests(&self) -> impl FnOnce() -> Detail + Send + use<> {
-        let (policy, lockfiles) =
-            (self.file.path.clone(), Vec::from_iter(self.contents.lockfiles.keys().cloned()));
+        let policy = self.file.path.clone();
+        let lockfiles = Vec::from_iter(self.contents.lockfiles.keys().cloned());
         move || {
             let lockfiles: BTreeMap<_, _> =
                 lockfiles.iter().map(|path| (path.clone(), lockfile_review::digest(path))).collect();
@@ -76,7 +78,8 @@ impl<'a> LaunchBuilder<'a> {
         listeners: ListenerPlan,
         api: &[SocketAddr],
     ) -> Result<Launch> {
-        let (file, is_offline) = (self.file, self.options.offline);
+        let file = self.file;
+        let is_offline = self.options.offline;
         let advertise = listeners.advertised(&file.policy, self.kind);
         Ok(Launch {
             kind: self.kind,

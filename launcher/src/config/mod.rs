@@ -22,6 +22,7 @@ use crate::options::{PinChoice, ProfileChoice};
 use crate::settings::{PolicyFile, Settings};
 use crate::{console, lockfile_review};
 
+/// What a policy names and the launcher has read: profiles, pins, secrets and lockfiles.
 pub struct Contents {
     pub profiles: Vec<String>,
     pub package_configs: PackageConfigs,
@@ -30,6 +31,7 @@ pub struct Contents {
     pub lockfiles: lockfile_review::Files,
 }
 
+/// The sockets that the brokers are to listen on.
 pub struct ListenerPlan {
     pub sockets: Listen<Vec<Socket>>,
     pub fetch: FetchListeners,
@@ -50,7 +52,8 @@ impl Contents {
         let policy = &file.policy;
         let profiles =
             one.map_or_else(|| policy.profiles.keys().cloned().collect(), |name| vec![name.to_owned()]);
-        let (mut package_configs, mut lockfiles) = (PackageConfigs::default(), lockfile_review::Files::new());
+        let mut package_configs = PackageConfigs::default();
+        let mut lockfiles = lockfile_review::Files::new();
         for name in &profiles {
             let profile = policy.profile(name).map_err(BadInput)?;
             let choice =
@@ -119,8 +122,8 @@ impl ListenerPlan {
     pub(crate) fn of_listen(file: &PolicyFile, profiles: &[String]) -> Result<Self> {
         let policy = &file.policy;
         let token_sha256 = file.token()?.map(|token| sha256_hex(token.as_bytes()));
-        let (mut listen, mut listeners) =
-            (policy.listen.clone(), FetchListeners { token_sha256, ..FetchListeners::default() });
+        let mut listen = policy.listen.clone();
+        let mut listeners = FetchListeners { token_sha256, ..FetchListeners::default() };
         let mut tcp_hosts = BTreeMap::<_, BTreeSet<_>>::new();
         for (host, ports) in profiles
             .iter()

@@ -17,6 +17,7 @@ use crate::config::{Contents, ListenerPlan};
 use crate::network::Network;
 use crate::settings::{PolicyFile, Settings};
 
+/// Reads the configuration again for a running instance.
 pub struct ConfigReader {
     pub settings: Settings,
     pub state: State,
@@ -82,8 +83,9 @@ impl ConfigReader {
         };
 
         // A sandbox can take a port first, and must not be able to keep a tighter policy out that way.
-        let (mut sockets, mut descriptors, mut notes) =
-            (before.sockets.clone(), Listen::<Vec<_>>::default(), Vec::new());
+        let mut sockets = before.sockets.clone();
+        let mut descriptors = Listen::<Vec<_>>::default();
+        let mut notes = Vec::new();
         for ((known, added), wanted) in
             sockets.each_mut().into_iter().zip(descriptors.each_mut()).zip(wanted.sockets.each())
         {
@@ -138,7 +140,8 @@ impl ConfigReader {
     }
 
     fn check_fits(&self, file: &PolicyFile) -> Result<()> {
-        let (old, new) = (&self.first.policy, &file.policy);
+        let old = &self.first.policy;
+        let new = &file.policy;
         let api = |policy: &Policy| (policy.api.socket.clone(), Vec::from_iter(policy.api.addresses()));
         let is_fenced = matches!(self.binder, ListenerBinder::Fenced(..));
         let is_inside = is_fenced || matches!(self.binder, ListenerBinder::Attached(..));

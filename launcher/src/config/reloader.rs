@@ -48,7 +48,8 @@ impl ConfigReloader {
         sockets: Vec<OwnedFd>,
         reader: ConfigReader,
     ) -> Result<Arc<Self>> {
-        let (state, instance) = (launch.state.clone(), launch.instance.clone());
+        let state = launch.state.clone();
+        let instance = launch.instance.clone();
 
         let held = Mutex::new(Held { sockets: launch.config.share_out(sockets), launch, policy });
         let reloader = Arc::new(Self { state, instance, reader, turn: Mutex::default(), held });
@@ -107,12 +108,14 @@ impl ConfigReloader {
             }
         })?;
         let Held { launch, policy, .. } = &*self.held.lock();
-        let (instance, policy_file) = (self.instance.clone(), launch.config.policy_file.clone());
+        let instance = self.instance.clone();
+        let policy_file = launch.config.policy_file.clone();
         Ok(Reloaded { instance, policy_file, policy: Some(policy.digest.clone()), notes })
     }
 
     fn change(&self, switch_to: Option<String>, by: &Actor) -> Result<Vec<String>> {
-        let (_alone, before) = (self.turn.lock(), self.held.lock().launch.clone());
+        let _alone = self.turn.lock();
+        let before = self.held.lock().launch.clone();
         let profile = switch_to.as_ref().unwrap_or(&before.profile);
         let profile = Some(profile.as_str()).filter(|_| before.kind != Kind::Appliance);
         let Reading { mut config, descriptors: mut added, notes } =

@@ -1,4 +1,4 @@
-//! The home folders that `run` keeps for each project, and the `home` commands.
+//! The home folders that `run` keeps for each project.
 //!
 //! A project's folder in the state has `home/`, the toolchain folders that lie `elsewhere/`, the
 //! sandbox's own files for each repository in `git/`, and a scratch folder for each live run in `runs/`.

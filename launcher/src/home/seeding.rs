@@ -134,8 +134,11 @@ mod tests {
     #[test]
     fn a_planted_link_is_not_written_through_and_an_edit_stays_until_the_hosts_settings_change() {
         let root = tempfile::tempdir().unwrap();
-        let (outside, store) = (root.path().join("outside"), root.path().join("home"));
-        [&outside, &store].into_iter().for_each(|path| fs::create_dir(path).unwrap());
+        let outside = root.path().join("outside");
+        let store = root.path().join("home");
+        for path in [&outside, &store] {
+            fs::create_dir(path).unwrap();
+        }
         std::os::unix::fs::symlink(&outside, store.join(".config")).unwrap();
         let home = OwnFolder { target: "/home/me".into(), store: store.clone() };
         let give = |text: &str| home.seed(&[(".config/tool".into(), Seed::Copy(text.into()))], true).unwrap();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use outgate_control::{Database, Record, Standing, Watch, identity};
+use outgate_control::{Database, Record, SandboxStatus, Watch, identity};
 use outgate_trace::timestamp;
 
 use super::difference::Difference;
@@ -32,7 +32,8 @@ pub struct Change {
 impl Change {
     pub fn title(&self) -> String {
         let sandboxes: Vec<_> = self.sandboxes.iter().take(3).map(String::as_str).collect();
-        let (path, sandboxes) = (self.path.display(), sandboxes.join(", "));
+        let path = self.path.display();
+        let sandboxes = sandboxes.join(", ");
         match self.is_known_by_content && self.watches.is_empty() {
             true => format!("{path} has contents that were written while sandbox {sandboxes} ran"),
             false => format!("{path} was changed while sandbox {sandboxes} could write it"),
@@ -86,7 +87,7 @@ impl<'a> Changes<'a> {
         watches: Vec<Watch>,
         is_wanted: impl Fn(&Path, &Path) -> bool,
     ) -> Result<()> {
-        let has_ended = |record: &Record| record.status != Standing::Open;
+        let has_ended = |record: &Record| record.status != SandboxStatus::Open;
         // Not sooner, since a sandbox can make a folder vanish for a while.
         let is_old = |record: Record| {
             has_ended(&record) && record.opened < timestamp(SystemTime::now() - FORGOTTEN_AFTER)
@@ -146,7 +147,7 @@ impl<'a> Changes<'a> {
                     if !writer.has_end
                         && self
                             .record_of(&writer.sandbox)?
-                            .is_none_or(|record| record.status != Standing::Open)
+                            .is_none_or(|record| record.status != SandboxStatus::Open)
                     {
                         self.database.close_folders(&writer.sandbox, precise_clock(), false)?;
                     }

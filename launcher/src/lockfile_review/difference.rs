@@ -9,6 +9,7 @@ use outgate_policy::decode_text;
 use serde::Serialize;
 use similar::{ChangeTag, TextDiff};
 
+/// How a policy or a lockfile has changed.
 #[derive(Default, Serialize)]
 pub struct Difference {
     added: Vec<Package>,
@@ -32,7 +33,8 @@ impl Difference {
         let shows_all =
             difference.lines().is_empty() || after.is_some_and(|bytes| PinsFile::read(path, bytes).is_ok());
         let text = |bytes: Option<&[u8]>| decode_text(bytes.unwrap_or_default());
-        let (before, after) = (text(before), text(after));
+        let before = text(before);
+        let after = text(after);
         difference.lines = if shows_all {
             changed_lines(&before, &after)
         } else {

@@ -1,4 +1,4 @@
-//! The gate. A sandbox may edit the policies and lockfiles in its folder. That changes nothing for it,
+//! The lockfile review, which holds back a policy or a lockfile that a sandbox changed. A sandbox may edit the policies and lockfiles in its folder. That changes nothing for it,
 //! and nothing trusts the result until an operator has accepted it, however the run ended.
 
 pub mod changes;
@@ -97,7 +97,9 @@ fn refuse<'a>(
             // What was added matters most.
             lines.sort_by_key(|line| line.starts_with('-'));
         }
-        lines.iter().take(SHOWN).for_each(|line| console::aside(format_args!("  {line}")));
+        for line in lines.iter().take(SHOWN) {
+            console::aside(format_args!("  {line}"));
+        }
         if lines.len() > SHOWN {
             console::aside(format_args!("  and {} more; `accept --dry-run` shows all", lines.len() - SHOWN));
         }

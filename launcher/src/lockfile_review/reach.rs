@@ -29,7 +29,9 @@ pub(crate) fn check_reach(settings: &Settings, state: &State, file: &PolicyFile)
         return Ok(());
     }
     console::note(format_args!("{} reaches outside the project:", file.path.display()));
-    unaccepted.iter().for_each(|line| console::aside(format_args!("  {line}")));
+    for line in unaccepted.iter() {
+        console::aside(format_args!("  {line}"));
+    }
     bail!(BadInput(format!(
         "a repository can bring its own policy, so this takes your word; if you mean it, run `{}`",
         settings.command("policy accept")

@@ -114,7 +114,8 @@ pub(super) fn check_not_planted(option: &str, path: &Path, writable: &[PathBuf])
             && !writable.iter().any(|root| link.starts_with(root) && real.starts_with(root))
     };
     if outgate_fence::links_on_the_way(&std::path::absolute(path)?).iter().any(leads_out) {
-        let (path, real) = (path.display(), real.display());
+        let path = path.display();
+        let real = real.display();
         bail!(BadInput(format!("{option} {path} is a link to {real}; if you mean that, name it directly")));
     }
     Ok(())

@@ -99,7 +99,9 @@ impl<'a> View<'a> {
         };
         let Toolchains { shown, hidden, mut links } = search.run(command);
         view.hide_unless_given(hidden);
-        shown.iter().for_each(|path| view.show_toolchain(path));
+        for path in shown.iter() {
+            view.show_toolchain(path);
+        }
         let variables = Base::MOVABLE
             .iter()
             .chain(&[Base::Home])

@@ -345,7 +345,9 @@ fn wait(sandbox: Sandbox, mut signals: SignalsInfo<WithOrigin>) -> Result<Ended>
         // The terminal signals the command directly, except for a hang-up.
         let needs_forwarding =
             signals.forever().filter(|origin| origin.cause != Cause::Kernel || origin.signal == SIGHUP);
-        needs_forwarding.for_each(|origin| target.signal(origin.signal));
+        for origin in needs_forwarding {
+            target.signal(origin.signal);
+        }
     })?;
     Ok(sandbox.wait()?)
 }

@@ -13,6 +13,7 @@ use crate::workspace::{Git, Repository};
 /// Folders that hold the system, or everyone's files.
 const TOO_WIDE: [&str; 8] = ["/", "/home", "/usr", "/etc", "/var", "/run", "/dev", "/dev/shm"];
 
+/// The folder that a run may write.
 pub struct Project {
     pub root: PathBuf,
     /// Where the command starts: the root, or a folder below it.

@@ -50,7 +50,8 @@ pub(super) fn paths(file: &PolicyFile, state: &State, choices: &Choices) -> Resu
         if let Some(path) =
             choices.writable.iter().chain(&choices.readable).find(|path| path.starts_with(&secret))
         {
-            let (path, secret) = (path.display(), secret.display());
+            let path = path.display();
+            let secret = secret.display();
             bail!(BadInput(format!(
                 "{path} can't be writable or shown: {secret} is hidden from the sandbox; use another folder"
             )));
@@ -71,8 +72,8 @@ fn destinations(file: &PolicyFile, writable: &[PathBuf]) -> Result<Vec<PathBuf>>
     let mut folders = Vec::new();
     for release_destination in &file.policy.artifacts.release_destinations {
         let DestinationKind::Folder(folder) = &release_destination.place else { continue };
-        let (path, key) =
-            (file.folder().join(folder), format!("artifacts.destinations.{}", release_destination.name));
+        let path = file.folder().join(folder);
+        let key = format!("artifacts.destinations.{}", release_destination.name);
         match fs::create_dir_all(&path) {
             Ok(()) => check_not_planted(&key, &path, writable).map(|()| folders.push(path))?,
             // It may be for a reviewer with other rights.

@@ -117,9 +117,9 @@ impl Search<'_> {
         if is_on_path("uv") {
             let pythons = from_variable("UV_PYTHON_INSTALL_DIR", self.home)
                 .unwrap_or(Base::DataHome.path(self.home).join("uv/python"));
-            entries(&pythons)
-                .filter(|python| python.join("bin").is_dir())
-                .for_each(|python| self.show(&python));
+            for python in entries(&pythons).filter(|python| python.join("bin").is_dir()) {
+                self.show(&python);
+            }
         }
         self.found
     }
@@ -200,7 +200,9 @@ impl Search<'_> {
             }
         }
         if real == Base::PnpmHome.path(self.home) {
-            ["global", "nodejs", ".tools"].iter().for_each(|part| self.show(&real.join(part)));
+            for part in ["global", "nodejs", ".tools"].iter() {
+                self.show(&real.join(part));
+            }
         }
     }
 
@@ -241,9 +243,9 @@ impl Search<'_> {
             // `conda env config vars` keeps its values in the last of these.
             let secrets = [".condarc", "condarc", "conda-meta/state", "pkgs"].map(|name| prefix.join(name));
             self.found.hidden.extend(secrets);
-            entries(prefix)
-                .filter(|part| !is_hidden(part) && !is_named(part, &NOT_IN_CONDA))
-                .for_each(|part| self.show(&part));
+            for part in entries(prefix).filter(|part| !is_hidden(part) && !is_named(part, &NOT_IN_CONDA)) {
+                self.show(&part);
+            }
             for environment in entries(&prefix.join("envs")).filter(|environment| !environment.is_symlink()) {
                 self.installation(&environment);
             }

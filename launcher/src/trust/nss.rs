@@ -58,8 +58,8 @@ pub fn nss_database(roots_pem: &str) -> Result<Vec<u8>> {
     )?;
     let certificates = super::certificates(roots_pem);
     for (position, object) in certificates.iter().filter_map(|der| objects(der)).flatten().enumerate() {
-        let (columns, marks) =
-            (names(object.iter().map(|(attribute, _)| *attribute)), ", ?".repeat(object.len()));
+        let columns = names(object.iter().map(|(attribute, _)| *attribute));
+        let marks = ", ?".repeat(object.len());
         let insert = format!("INSERT INTO nssPublic (id, {columns}) VALUES ({}{marks})", position + 1);
         database.execute(&insert, params_from_iter(object.iter().map(|(_, value)| value)))?;
     }
@@ -73,7 +73,8 @@ fn names(attributes: impl Iterator<Item = u32>) -> String {
 /// The certificate, and the trust in it. `None` if it doesn't parse.
 fn objects(der: &[u8]) -> Option<[Object; 2]> {
     let fields = Certificate::from_der(der).ok()?.tbs_certificate;
-    let (number, sha1) = (|value: u32| value.to_be_bytes().to_vec(), digest(&SHA1_FOR_LEGACY_USE_ONLY, der));
+    let number = |value: u32| value.to_be_bytes().to_vec();
+    let sha1 = digest(&SHA1_FOR_LEGACY_USE_ONLY, der);
     let common = vec![
         (IS_ON_TOKEN, vec![1]),
         (IS_PRIVATE, vec![0]),

@@ -10,6 +10,7 @@ mod git;
 mod process;
 mod tree;
 
+use outgate_trace::LogError;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::process::Child;
@@ -131,6 +132,6 @@ impl Drop for Workspace {
     fn drop(&mut self) {
         // A process that has gone already needs neither.
         _ = self.channel.stream().shutdown(std::net::Shutdown::Both);
-        _ = self.child.wait();
+        self.child.wait().or_log("the workspace process was not waited for");
     }
 }

@@ -1,5 +1,6 @@
 //! The workspace process: it prepares, follows the run, and ends it.
 
+use outgate_trace::LogError;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::mem::MaybeUninit;
@@ -85,7 +86,7 @@ pub fn serve() -> Result<CommandResult> {
 
 /// A launcher that has gone hears nothing, and the work is done all the same.
 fn answer<T: Serialize>(channel: &Channel, result: Result<T>) {
-    _ = channel.send(&result.map_err(|error| format!("{error:#}")), &[]);
+    channel.send(&result.map_err(|error| format!("{error:#}")), &[]).or_log("the launcher was not reached");
 }
 
 /// Finishes a run whose processes were all killed, or that could not give the host its work at the time.
@@ -181,7 +182,7 @@ impl Session {
             let started = Instant::now();
             if self.synchronise(Phase::Running) {
                 // If this fails, a recovery only has more to compare.
-                _ = self.save();
+                self.save().or_log("the workspace's state was not saved");
             }
             let took = started.elapsed();
             let mut is_covered = self.mirrors.iter().all(|mirror| mirror.failure.is_none());
@@ -233,7 +234,8 @@ impl Session {
         if crate::home::is_only_run(&self.known.spec.scratch) {
             self.remove_placeholders();
         }
-        _ = fs::remove_file(self.known.spec.scratch.join(SAVED_FILE));
+        fs::remove_file(self.known.spec.scratch.join(SAVED_FILE))
+            .or_log("the workspace's saved state was not removed");
         Ok(remove_tree(&self.known.spec.scratch)?)
     }
 }

@@ -1,5 +1,6 @@
 //! Walks the folders that a sandbox can write, before and after its run.
 
+use outgate_trace::LogError;
 use std::ffi::OsString;
 use std::fs::{self, FileType};
 use std::os::unix::fs::{DirEntryExt, MetadataExt, PermissionsExt};
@@ -104,7 +105,8 @@ impl Walk<'_> {
             && changed_at(&found) >= since
         {
             // If this fails the folder is another user's, and the sandbox could not have closed it.
-            _ = fs::set_permissions(folder, fs::Permissions::from_mode(found.mode() | 0o500));
+            fs::set_permissions(folder, fs::Permissions::from_mode(found.mode() | 0o500))
+                .or_log("a folder was not made readable");
         }
     }
 }

@@ -21,7 +21,7 @@ const SHORTEST_DISTINCTIVE: usize = 8;
 /// How many replaced values are still scrubbed.
 const MAX_RETIRED: usize = 16;
 
-/// By the credential's name.
+/// The values of credentials, by name.
 #[derive(Default, Clone, Serialize, Deserialize)]
 pub struct Secrets {
     by_name: BTreeMap<String, Secret>,

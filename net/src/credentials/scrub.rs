@@ -15,7 +15,7 @@ use super::spellings::Spellings;
 /// Bytes that have gone out, and are kept because an opening or a fragment may have begun in them.
 const LOOK_BACK: usize = 256;
 
-/// For one response.
+/// Masks the secrets in one response.
 #[derive(Clone)]
 pub struct Scrubber {
     spellings: Arc<Spellings>,
@@ -171,7 +171,8 @@ mod tests {
         let secret = "q7Zr2LmX9vB4nK6tW1cY8hD3f5Gs0JpUaE2xVbN7ukT3Pw8c";
         // Whoever knows the first block and a bit more can't tell a right guess at the next character from a wrong one.
         for start in 0..12 {
-            let (right, wrong) = (&secret[start..14], format!("{}x", &secret[start..13]));
+            let right = &secret[start..14];
+            let wrong = format!("{}x", &secret[start..13]);
             assert_eq!(masked(secret, right).contains('*'), masked(secret, &wrong).contains('*'), "{start}");
         }
     }
@@ -208,28 +209,32 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(4),
-            failure_persistence: None,
-            cases: 100,
-            ..Default::default()
-        })]
+            #![proptest_config(ProptestConfig {
+                rng_seed: proptest::test_runner::RngSeed::Fixed(4),
+                failure_persistence: None,
+                cases: 100,
+                ..Default::default()
+            })]
 
-        #[test]
-        fn no_way_of_cutting_a_stream_lets_more_than_the_opening_out(
-            before in "(kq7/Z|[a-z ]){0,60}",
-            after in "(kq7/Z|[a-z ]){0,60}",
-            sizes in prop::collection::vec(1..12usize, 1..6),
-        ) {
-            let (text, mut scrubber, mut out) = (format!("{before}{SECRET}{after}"), scrubber(), Vec::new());
-            let (mut rest, mut sizes) = (text.as_bytes(), sizes.into_iter().cycle());
-            while let Some(piece) = rest.split_off(..sizes.next().unwrap().min(rest.len())).filter(|piece| !piece.is_empty()) {
-                out.extend(scrubber.push(piece));
+            #[test]
+            fn no_way_of_cutting_a_stream_lets_more_than_the_opening_out(
+                before in "(kq7/Z|[a-z ]){0,60}",
+                after in "(kq7/Z|[a-z ]){0,60}",
+                sizes in prop::collection::vec(1..12usize, 1..6),
+            ) {
+                let text = format!("{before}{SECRET}{after}");
+    let mut scrubber = scrubber();
+    let mut out = Vec::new();
+                let mut rest = text.as_bytes();
+    let mut sizes = sizes.into_iter().cycle();
+                while let Some(piece) = rest.split_off(..sizes.next().unwrap().min(rest.len())).filter(|piece| !piece.is_empty()) {
+                    out.extend(scrubber.push(piece));
+                }
+                out.extend(scrubber.finish());
+                let out = String::from_utf8(out).unwrap();
+    let shown = opening_length(SECRET) - 1;
+                prop_assert!(out.starts_with(&before));
+                prop_assert_eq!(&out[before.len() + shown..], "*".repeat(SECRET.len() - shown) + &after);
             }
-            out.extend(scrubber.finish());
-            let (out, shown) = (String::from_utf8(out).unwrap(), opening_length(SECRET) - 1);
-            prop_assert!(out.starts_with(&before));
-            prop_assert_eq!(&out[before.len() + shown..], "*".repeat(SECRET.len() - shown) + &after);
         }
-    }
 }

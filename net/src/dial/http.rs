@@ -25,6 +25,7 @@ const CONNECTION_WINDOW: u32 = 32 << 20;
 const MAX_RESPONSE_HEAD: u32 = 256 << 10;
 const MAX_RESPONSE_HEADERS: usize = 1024;
 
+/// The version of HTTP that an upstream connection speaks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum HttpVersion {
     Http1,
@@ -34,7 +35,7 @@ pub enum HttpVersion {
     Http2,
 }
 
-/// Dropping it, and every share of it, closes the socket.
+/// An HTTP connection to an upstream. Dropping it, and every share of it, closes the socket.
 pub struct HttpConnection {
     pub address: SocketAddr,
     sender: Sender,

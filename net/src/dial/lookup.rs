@@ -30,6 +30,7 @@ const LOCAL_LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 const UNANSWERED_FOR: Duration = Duration::from_secs(60);
 const MAX_UNANSWERED: usize = 1024;
 
+/// A version of IP.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Family {
     Ipv4,
@@ -206,7 +207,9 @@ fn unresolved(host: &Host, why: &str) -> Refusal {
 fn resolver(nameservers: &[SocketAddr]) -> Result<TokioResolver, String> {
     let server = |address: &SocketAddr| {
         let mut server = NameServerConfig::udp_and_tcp(address.ip());
-        server.connections.iter_mut().for_each(|connection| connection.port = address.port());
+        for connection in server.connections.iter_mut() {
+            connection.port = address.port();
+        }
         server
     };
     let config = ResolverConfig::from_name_servers(nameservers.iter().map(server).collect());

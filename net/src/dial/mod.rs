@@ -196,8 +196,8 @@ impl Dialler {
 #[allow(clippy::disallowed_methods, reason = "this is the one dialler")]
 async fn race(addresses: &[VettedAddress]) -> Result<(TcpStream, SocketAddr), Refusal> {
     let race = async {
-        let (mut waiting, mut attempts) =
-            (addresses.iter().map(|vetted| vetted.get()), FuturesUnordered::new());
+        let mut waiting = addresses.iter().map(|vetted| vetted.get());
+        let mut attempts = FuturesUnordered::new();
         let mut failure = None;
         loop {
             attempts.extend(

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::Pins;
 use crate::pins::name_key;
 
-/// Keyed as pins are.
+/// The versions that advisories affect, by ecosystem and canonical name.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Advisories(HashMap<String, Vec<Affected>>);
 

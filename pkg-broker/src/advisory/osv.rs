@@ -1,5 +1,6 @@
 //! Reads OSV records into the little that a decision needs.
 
+use outgate_trace::LogError;
 use std::cmp::Ordering;
 use std::fs::{self, File};
 use std::io;
@@ -53,10 +54,11 @@ pub(super) fn read_cached(path: &Path, cache: &Path) -> Result<Advisories, Strin
             file.display()
         )
     };
-    let (mut files, mut stamps) = (Vec::new(), format!("{CACHE_VERSION}"));
+    let mut files = Vec::new();
+    let mut stamps = format!("{CACHE_VERSION}");
     find(path, &mut files, &mut stamps).map_err(|error| failed(path, &error))?;
-    let (name, fingerprint) =
-        (sha256_hex(path.as_os_str().as_encoded_bytes()), sha256_hex(stamps.as_bytes()));
+    let name = sha256_hex(path.as_os_str().as_encoded_bytes());
+    let fingerprint = sha256_hex(stamps.as_bytes());
     let kept = fs::read(cache.join(&name)).ok();
     if let Some(known) =
         kept.and_then(|kept| serde_json::from_slice(kept.strip_prefix(fingerprint.as_bytes())?).ok())
@@ -74,7 +76,8 @@ pub(super) fn read_cached(path: &Path, cache: &Path) -> Result<Advisories, Strin
     }
     // Without the cache, the next start is only slower.
     if let Ok(table) = serde_json::to_vec(&advisories) {
-        _ = StagedFile::put(cache, &name, &[fingerprint.as_bytes(), &table].concat());
+        StagedFile::put(cache, &name, &[fingerprint.as_bytes(), &table].concat())
+            .or_log("the advisories' cache was not written");
     }
     Ok(advisories)
 }

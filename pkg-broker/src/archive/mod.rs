@@ -54,7 +54,8 @@ pub(crate) fn walk_tar(
     mut visit: impl FnMut(&[&str], &mut dyn Read) -> io::Result<()>,
 ) -> io::Result<()> {
     // The tar crate reads a long name whole, so each header gets only so much.
-    let (allowance, mut expanded) = (Cell::new(MAX_MANIFEST.0), 0u64);
+    let allowance = Cell::new(MAX_MANIFEST.0);
+    let mut expanded = 0u64;
     let mut archive = tar::Archive::new(Rationed { reader, allowance: &allowance });
     // npm's reader goes on past a single block of zeros.
     archive.set_ignore_zeros(true);

@@ -32,7 +32,8 @@ fn scripts(ecosystem: Ecosystem, bytes: &[u8]) -> Vec<String> {
 
 #[test]
 fn npm_scripts_are_found_wherever_npm_would_run_them() {
-    let (quiet, loud) = (r#"{"scripts":{"test":"x"}}"#, r#"{"scripts":{"postinstall":"x"}}"#);
+    let quiet = r#"{"scripts":{"test":"x"}}"#;
+    let loud = r#"{"scripts":{"postinstall":"x"}}"#;
     for (other, expected) in [
         (("package/docs/package.json", loud), &[][..]),
         (("package/package.json", loud), &["postinstall"]),
@@ -73,7 +74,8 @@ fn what_passes_a_bound_or_breaks_off_is_uninspected() {
 #[test]
 fn a_modules_hash_covers_names_and_contents_but_not_their_order() {
     let hash = |files: &[(&str, &str)]| go_module_hash(Cursor::new(zip_of(files))).unwrap();
-    let (a, b) = (("m@v1/a.go", "a"), ("m@v1/b.go", "b"));
+    let a = ("m@v1/a.go", "a");
+    let b = ("m@v1/b.go", "b");
     assert_eq!(hash(&[a, b]), hash(&[b, a]));
     assert_ne!(hash(&[a, b]), hash(&[a, ("m@v1/b.go", "c")]));
     assert_ne!(hash(&[a, b]), hash(&[a, ("m@v1/c.go", "b")]));

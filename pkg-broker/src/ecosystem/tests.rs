@@ -81,7 +81,8 @@ fn a_wheel_runs_here_by_its_python_and_its_platform() {
 
 #[test]
 fn a_release_file_vouches_for_its_indexes_by_name_and_by_strong_hash() {
-    let (strong, weak) = ("a".repeat(64), "b".repeat(32));
+    let strong = "a".repeat(64);
+    let weak = "b".repeat(32);
     let text = format!(
         "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\nDate: Sat, 10 Feb 2024 09:45:03 UTC\n\
          MD5Sum:\n {weak} 9 main/weak\nSHA256:\n {strong} 9 main/binary-all/Packages.xz\n {strong} 9 ../../outside\n\

@@ -56,7 +56,8 @@ impl Sink for Download<'_> {
 
 impl CachingFetcher {
     pub(crate) async fn file(&self, source: Source<'_>, wanted: &Wanted) -> Result<Supplied, Refusal> {
-        let (key, expected) = (self.key(source.registry, &wanted.id), &wanted.expected);
+        let key = self.key(source.registry, &wanted.id);
+        let expected = &wanted.expected;
         let stored = || block_in_place(|| self.store.open(&key, expected));
         let get = async |seen: Option<Seen>| {
             let mut found = seen.and_then(|seen| self.store.open_again(&seen, expected)).or_else(stored);
@@ -94,7 +95,8 @@ impl CachingFetcher {
     }
 
     async fn download(&self, source: Source<'_>, wanted: &Wanted, key: &Key) -> Result<Verified, Refusal> {
-        let (id, mut tried) = (&wanted.id, Vec::new());
+        let id = &wanted.id;
+        let mut tried = Vec::new();
         if self.upstream.is_offline() {
             return Err(upstream::offline(&id.url()));
         }
@@ -140,7 +142,8 @@ impl CachingFetcher {
     }
 
     fn too_large(&self, id: &FileId, limit: outgate_policy::Size, key: &str) -> Refusal {
-        let (message, key) = (format!("{} is over {limit}", id.url()), self.profile.key(key));
+        let message = format!("{} is over {limit}", id.url());
+        let key = self.profile.key(key);
         Refusal::new(Reason::PackageTooLarge, message, format!("raise {key}")).by(key)
     }
 }

@@ -109,8 +109,8 @@ impl CachingFetcher {
             && properties(source.registry.ecosystem).freezes_listings
         {
             let keep = || {
-                let (old, mut kept) =
-                    (self.store.get::<Catalogue>(Shelf::Catalogues, key).unwrap_or_default(), whole.clone());
+                let old = self.store.get::<Catalogue>(Shelf::Catalogues, key).unwrap_or_default();
+                let mut kept = whole.clone();
                 let listed = whole.versions();
                 kept.files
                     .extend(old.files.into_iter().filter(|file| !listed.contains(file.version.as_str())));
@@ -168,7 +168,9 @@ impl CachingFetcher {
         source: Source<'_>,
         pins: &[&Pin],
     ) -> Result<(Arc<Catalogue>, bool), Refusal> {
-        let (mut whole, mut files, mut unsound) = (None, Vec::new(), Vec::new());
+        let mut whole = None;
+        let mut files = Vec::new();
+        let mut unsound = Vec::new();
         for pin in pins {
             let release = if properties(pin.ecosystem).listings.has_only_versions() {
                 Vec::from_iter(self.version_details(source, &pin.name, Some(&pin.version)).await?)

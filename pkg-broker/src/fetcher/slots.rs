@@ -32,7 +32,8 @@ impl<T: Clone> Slots<T> {
     where
         F: Future<Output = Result<(R, Option<T>), Refusal>>,
     {
-        let (asked, new) = (Instant::now(), || Arc::new(Slot { value: None, failure: None }.into()));
+        let asked = Instant::now();
+        let new = || Arc::new(Slot { value: None, failure: None }.into());
         let known = self.0.lock().get(key).cloned();
         let slot = known.unwrap_or_else(|| self.0.lock().entry(key.to_owned()).or_insert_with(new).clone());
         let mut slot = slot.lock().await;

@@ -24,6 +24,7 @@ use crate::ecosystem::pypi::requirements;
 
 const MAX_IN_ALL: Size = Size::mib(1024);
 
+/// What is wrong with a lockfile, and where.
 #[derive(Debug, thiserror::Error)]
 #[error("{}{}: {message}", file.display(), line.map(|line| format!(":{line}")).unwrap_or_default())]
 pub struct LockfileError {

@@ -21,6 +21,7 @@ const REPACKED: &str =
 const ONLY_WEAK: &str = "only SHA-1 or MD5; run `outgate pkg pin`, or set packages.weak_hashes = true";
 const CONFLICTING: &str = "its entries give different hashes for one file; find out which is right";
 
+/// Whether a lockfile's entry is a pin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -30,6 +31,7 @@ pub enum Status {
     Local,
 }
 
+/// One package that a lockfile names.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Package {
     pub ecosystem: Ecosystem,
@@ -136,7 +138,8 @@ impl Package {
 
 impl From<&PinnedFile> for Package {
     fn from(PinnedFile { origin, hash }: &PinnedFile) -> Self {
-        let (url, hashes) = (crate::upstream::shown(&origin.url), Vec::from_iter(hash.parse().ok()));
+        let url = crate::upstream::shown(&origin.url);
+        let hashes = Vec::from_iter(hash.parse().ok());
         Self {
             status: Status::Pinned,
             ..Self::in_registry(Ecosystem::File, &origin.name, None, Some(&url), hashes)

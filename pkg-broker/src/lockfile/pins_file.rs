@@ -17,6 +17,7 @@ use crate::naming::{FileId, is_name, is_path};
 pub(crate) const VERSION_KEY: &str = "outgate_pins";
 const FORMAT_VERSION: u32 = 1;
 
+/// Outgate's own lockfile, which `pkg pin` writes.
 #[derive(Debug, Default)]
 pub struct PinsFile {
     /// [`PinsFile::add`] keeps them in order.

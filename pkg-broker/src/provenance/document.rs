@@ -112,7 +112,8 @@ fn from_pep_740(attestation: &Value) -> Result<Attestation, String> {
             attestation["version"]
         ));
     }
-    let (material, envelope) = (&attestation["verification_material"], &attestation["envelope"]);
+    let material = &attestation["verification_material"];
+    let envelope = &attestation["envelope"];
     of_provenance(&json!({
         "mediaType": "application/vnd.dev.sigstore.bundle.v0.3+json",
         "verificationMaterial": {

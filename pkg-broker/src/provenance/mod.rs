@@ -21,6 +21,7 @@ use crate::naming::FileId;
 
 const GITHUB_ISSUER: &str = "https://token.actions.githubusercontent.com";
 
+/// The Sigstore roots that signatures are verified against.
 pub struct TrustedRoot(Verifier);
 
 /// What a signature must be of.
@@ -30,7 +31,7 @@ pub enum Signed<'a> {
     Digest(&'a Hash),
 }
 
-/// Whose it must be.
+/// The identity that a signature must have.
 #[derive(Debug, Clone, Copy)]
 pub enum Signer<'a> {
     Identity {

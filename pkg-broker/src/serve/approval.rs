@@ -63,10 +63,8 @@ impl PkgBroker {
             ("built_from", json!(admitted.attested.as_ref().map(|attested| &attested.repository))),
         ];
         let hold = Hold::new(HoldKind::Package, format!("{} sha256:{}", id.url(), record.sha256));
-        let (entry, facts) = (
-            Entry::new(EventKind::PkgDownload, id.url()).rule(&request.registry.id),
-            facts.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
-        );
+        let entry = Entry::new(EventKind::PkgDownload, id.url()).rule(&request.registry.id);
+        let facts = facts.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
         self.sandbox
             .approval(request.context, &entry, hold, facts)
             .await

@@ -11,14 +11,14 @@ use crate::{Hash, Pins};
 impl PkgBroker {
     /// `decision` names the registry as its rule, and the package as its target.
     pub(crate) fn recheck(&self, decision: &Entry) -> Recheck {
-        let (before, pins) = (self.sandbox.profile.clone(), self.package_service.pins.clone());
-        let (rule, target, was_offline) = (
-            decision.rule.clone(),
-            decision.target.clone(),
-            self.package_service.fetcher.upstream.is_offline(),
-        );
+        let before = self.sandbox.profile.clone();
+        let pins = self.package_service.pins.clone();
+        let rule = decision.rule.clone();
+        let target = decision.target.clone();
+        let was_offline = self.package_service.fetcher.upstream.is_offline();
         self.current.recheck(move |now, _| {
-            let (old, new) = (&before.packages, now.package_service.rules());
+            let old = &before.packages;
+            let new = now.package_service.rules();
             let was = old.sources().find(|source| Some(&source.id) == rule.as_ref()).ok_or_else(tightened)?;
             let is_same = |source: &&Registry| source.url == was.url && source.credential == was.credential;
             let registry = now.package_service.registry(&was.name).filter(is_same).ok_or_else(tightened)?;
@@ -28,8 +28,8 @@ impl PkgBroker {
             if !id.version.is_empty() {
                 now.package_service.screen(&id)?;
             }
-            let (pinned, still_pinned) =
-                (hashes(&pins, was, &id), hashes(&now.package_service.pins, registry, &id));
+            let pinned = hashes(&pins, was, &id);
+            let still_pinned = hashes(&now.package_service.pins, registry, &id);
             let may_be_unpinned =
                 old.records_unpinned <= new.records_unpinned && old.holds_unpinned >= new.holds_unpinned;
             let is_upheld = pinned.iter().all(|hash| still_pinned.contains(hash))

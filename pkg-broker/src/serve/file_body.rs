@@ -26,7 +26,8 @@ struct FileBody {
 
 /// It has no `Last-Modified`, which would tell when another sandbox fetched the file.
 pub(crate) fn respond(head: &Parts, file: Verified, permit: Arc<Permit>) -> Response<Body> {
-    let (size, tag) = (file.size, format!("\"{}\"", file.seen.record.sha256));
+    let size = file.size;
+    let tag = format!("\"{}\"", file.seen.record.sha256);
     let is_same_file = head.headers.get(IF_RANGE).is_none_or(|known| *known == *tag);
     let asked = head
         .headers
@@ -48,7 +49,9 @@ pub(crate) fn respond(head: &Parts, file: Verified, permit: Arc<Permit>) -> Resp
         (ETAG, tag),
         (CONTENT_LENGTH, (range.end - range.start).to_string()),
     ];
-    content_range.iter().for_each(|range| permit.note(field::RANGE, range.as_str()));
+    for range in content_range.iter() {
+        permit.note(field::RANGE, range.as_str());
+    }
 
     let left = if head.method == Method::HEAD { 0..0 } else { range };
     let mut response =

@@ -39,8 +39,8 @@ impl FirstUses {
         name: &str,
         entry: Entry,
     ) -> Result<Entry, Refusal> {
-        let (key, max_names) =
-            (format!("{}/{name}", request.registry.name), sandbox.profile.packages.max_names);
+        let key = format!("{}/{name}", request.registry.name);
+        let max_names = sandbox.profile.packages.max_names;
         let mut names = self.names.lock();
         if names.len() >= max_names && !names.contains(&key) {
             let rule = sandbox.profile.key("packages.max_names");

@@ -43,7 +43,8 @@ impl PkgBroker {
     }
 
     pub(crate) async fn offer(&self, request: &PackageRequest<'_>, name: &str) -> Permitted<Catalogue> {
-        let (registry, pins) = (request.registry, &self.package_service.pins);
+        let registry = request.registry;
+        let pins = &self.package_service.pins;
         let entry =
             Entry::new(EventKind::PkgMetadata, package_url(registry.ecosystem, name, "")).rule(&registry.id);
         let is_pinned = !pins.versions(registry, name).is_empty();
@@ -118,7 +119,8 @@ impl PkgBroker {
         name: &str,
         query: Option<&str>,
     ) -> Permitted<ListedFile> {
-        let (registry, version) = (request.registry, query.unwrap_or_default());
+        let registry = request.registry;
+        let version = query.unwrap_or_default();
         let entry = Entry::new(EventKind::PkgMetadata, package_url(registry.ecosystem, name, version))
             .rule(&registry.id);
         let pins = self.package_service.pins.versions(registry, name);

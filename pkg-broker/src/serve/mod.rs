@@ -172,8 +172,8 @@ impl PkgBroker {
             wants_offline,
             ..
         } = context;
-        let (profile, folder) =
-            (&sandbox.profile, folder.ok_or_else(|| io::Error::other("control named no store"))?);
+        let profile = &sandbox.profile;
+        let folder = folder.ok_or_else(|| io::Error::other("control named no store"))?;
         let dialler = (may_dial && !wants_offline && !profile.packages.offline).then_some(dialler);
         let package_service = PackageService::new(
             profile.clone(),
@@ -199,7 +199,8 @@ impl PkgBroker {
         scheme: Scheme,
         tunnel: Option<&Mutex<Option<OnUpgrade>>>,
     ) -> Response<Body> {
-        let (mut target, mut token) = (http::target_of(&request, scheme, None), None);
+        let mut target = http::target_of(&request, scheme, None);
+        let mut token = None;
         if let Ok(Target { path, .. }) = &mut target
             && let Some((found, rest)) = token_in_path(path)
         {
@@ -229,8 +230,8 @@ impl PkgBroker {
     }
 
     fn connect(&self, context: &ConnectionContext, target: &Target) -> ServeResult {
-        let (entry, host) =
-            (Entry::new(EventKind::PkgTunnel, target.destination.to_string()), &target.destination.host);
+        let entry = Entry::new(EventKind::PkgTunnel, target.destination.to_string());
+        let host = &target.destination.host;
         match self.sandbox.profile.registry_at(host) {
             Some(registry) => {
                 self.sandbox.record(context, entry.rule(&registry.id)).map(|()| Response::new(http::full("")))
@@ -251,7 +252,8 @@ impl PkgBroker {
         target: &Target,
         token: Option<String>,
     ) -> ServeResult {
-        let (entry, profile) = (Entry::new(EventKind::PkgRequest, target.to_string()), &self.sandbox.profile);
+        let entry = Entry::new(EventKind::PkgRequest, target.to_string());
+        let profile = &self.sandbox.profile;
         let mut matches = routing::matches(profile, target);
         let is_best = |found: &RouteMatch<'_>| matches.len() == 1 || self.knows(found.registry, &found.route);
         let best = matches.iter().position(is_best).unwrap_or(0);
@@ -345,7 +347,8 @@ impl PkgBroker {
     }
 
     fn unpinned_refusal(&self, package: &str, registry: &Registry, name: &str, version: &str) -> Refusal {
-        let (profile, ecosystem) = (&self.sandbox.profile, registry.ecosystem);
+        let profile = &self.sandbox.profile;
+        let ecosystem = registry.ecosystem;
         let lockfiles = profile.key("packages.lockfiles");
         // The sandbox chose the name, and the operator may paste the command.
         let is_plain = is_name(ecosystem, name) && (version.is_empty() || is_version(version));
@@ -393,7 +396,9 @@ impl PkgBroker {
                 self.first_uses.count(&self.sandbox, request, &counted, entry)?.reason("unpinned"),
             )
             .await?;
-        granted.into_iter().for_each(|granted| permit.depend_on(granted));
+        if let Some(granted) = granted {
+            permit.depend_on(granted);
+        }
         Ok(permit)
     }
 
@@ -410,7 +415,8 @@ impl PkgBroker {
             limit: profile.packages.max_bytes_out,
             key: profile.key("packages.max_bytes_out"),
         };
-        let (charge, recheck) = (entry.target.len() as u64, self.recheck(&entry));
+        let charge = entry.target.len() as u64;
+        let recheck = self.recheck(&entry);
         self.sandbox
             .permit_with_others(request.context, entry, Some(Charge { budget, bytes: charge }), recheck)?
             .written()

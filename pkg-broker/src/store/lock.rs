@@ -1,5 +1,6 @@
 //! Lets one process at a time fetch a thing, among all that share the store.
 
+use outgate_trace::LogError;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -21,7 +22,9 @@ pub(crate) struct Turn {
 impl Store {
     /// `None` if the lock can't be had, which costs only a second fetch.
     pub(crate) async fn take_turn(&self, key: &Key) -> Option<Turn> {
-        let (folder, started, mut pause) = (self.folder.join("locks"), Instant::now(), FIRST_PAUSE);
+        let folder = self.folder.join("locks");
+        let started = Instant::now();
+        let mut pause = FIRST_PAUSE;
         fs::create_dir_all(&folder).ok()?;
         while started.elapsed() < LONGEST_WAIT {
             if let Some(turn) = Turn::try_take(folder.join(&key.digest)).ok()? {
@@ -51,6 +54,6 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         // One that is left behind is used again.
-        _ = fs::remove_file(&self.path);
+        fs::remove_file(&self.path).or_log("a lock of the store was not removed");
     }
 }

@@ -6,6 +6,7 @@
 mod lock;
 mod upkeep;
 
+use outgate_trace::LogError;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
@@ -208,7 +209,7 @@ impl Store {
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).ok()?;
         // This sets the time of change, with a call that the broker's seccomp filter already allows.
-        _ = file.set_len(bytes.len() as u64);
+        file.set_len(bytes.len() as u64).or_log("a stored note was not marked as used");
         serde_json::from_slice::<Note<FileId, T>>(&bytes).ok().map(|note| note.value)
     }
 

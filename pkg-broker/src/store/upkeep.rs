@@ -22,6 +22,7 @@ pub enum Purge {
     Matching { packages: Vec<Selector>, hashes: Vec<Hash> },
 }
 
+/// What a purge has removed from the store.
 #[derive(Default)]
 pub struct Purged {
     /// The package URL of each file, where a note still gave it, and its SHA-256 and size.
@@ -109,9 +110,9 @@ impl Store {
                 *used = entry.used.max(*used);
             }
         }
-        all.iter_mut().for_each(|file| {
-            file.used = last_used.get(&file.name).map_or(file.used, |used| file.used.max(*used))
-        });
+        for file in all.iter_mut() {
+            file.used = last_used.get(&file.name).map_or(file.used, |used| file.used.max(*used));
+        }
         all.extend(notes.into_iter().flatten());
         all.sort_by_key(|entry| entry.used);
         // A tenth is cleared, so that a full store isn't walked at every write.
@@ -146,7 +147,8 @@ impl Purge {
 }
 
 pub fn purge(store: &Path, what: &Purge) -> io::Result<Purged> {
-    let (usage, mut purged) = (Usage::lock(store)?, Purged::default());
+    let usage = Usage::lock(store)?;
+    let mut purged = Purged::default();
     let refs: Vec<_> =
         entries(store, Shelf::Refs.name()).into_iter().map(|entry| (entry.note::<Record>(), entry)).collect();
     let is_taken = |note: &&Note<FileId, Record>| {

@@ -1,11 +1,11 @@
 //! Which of the requests that a rule admits wait for a person, and what `break-glass` can open.
 
-use super::{Ask, GitRequest, OnSecret, Push, Request, Rule};
+use super::{FetchAttempt, GitRequest, OnSecret, Push, Request, Rule};
 use crate::{Destination, Hold, HoldKind, HostPattern, Profile, Reason, Refusal, Scheme, Target};
 
 impl Profile {
     /// What a request that `rule` admits must wait for. Any rule that matches it can ask for that, not only `rule`.
-    pub fn hold(&self, rule: &Rule, destination: &Destination, ask: Ask<'_>) -> Option<Hold> {
+    pub fn hold(&self, rule: &Rule, destination: &Destination, ask: FetchAttempt<'_>) -> Option<Hold> {
         self.hold_and_its_rule(rule, destination, ask).map(|(hold, _)| hold)
     }
 
@@ -14,14 +14,14 @@ impl Profile {
         &self,
         rule: &Rule,
         destination: &Destination,
-        ask: Ask<'_>,
+        ask: FetchAttempt<'_>,
     ) -> Option<(Hold, &Rule)> {
         let credential = rule.credential.as_ref().map(|credential| &credential.name);
         let hold_by = |holder: &Rule| match ask {
-            Ask::Request(request) => holder.hold_request(destination, request, credential.is_some()),
+            FetchAttempt::Request(request) => holder.hold_request(destination, request, credential.is_some()),
             // An inspected tunnel sends nothing by itself, so it is each request inside that is held.
-            Ask::Tunnel if self.inspects(rule, &destination.host) => None,
-            Ask::Tunnel => Some(Hold::new(HoldKind::Host, destination.to_string())),
+            FetchAttempt::Tunnel if self.inspects(rule, &destination.host) => None,
+            FetchAttempt::Tunnel => Some(Hold::new(HoldKind::Host, destination.to_string())),
         };
         let holders = self
             .rules_for(&destination.host)

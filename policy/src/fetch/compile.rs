@@ -55,7 +55,8 @@ pub(crate) fn compile(
     }
     let denies = Denies::new(entries);
 
-    let (mut rules, mut budgets) = (Vec::new(), HashMap::new());
+    let mut rules = Vec::new();
+    let mut budgets = HashMap::new();
     for (position, table) in table.allow.into_iter().enumerate() {
         let span = table.host.span();
         let mut rule = rule(compiler, format!("{place}.allow[{position}]"), table, inspects)?;
@@ -188,7 +189,8 @@ fn check_together(table: &RuleTable, is_tcp: bool, inspecting: &[Key]) -> Result
 }
 
 fn git(table: Spanned<GitTable>) -> Result<GitRule, Diagnostic> {
-    let (span, table) = (table.span(), table.into_inner());
+    let span = table.span();
+    let table = table.into_inner();
     let rule = GitRule {
         repositories: non_empty(Some(table.repositories), |pattern| pattern.0)?.unwrap_or_default(),
         may_fetch: table.fetch.unwrap_or(true),

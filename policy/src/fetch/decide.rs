@@ -10,12 +10,13 @@ use crate::{Destination, Host, PACKAGES_NAME, Profile, Reason, Refusal, Registry
 
 /// What the fetch broker knows of a request when it must decide.
 #[derive(Debug, Clone, Copy)]
-pub enum Ask<'a> {
+pub enum FetchAttempt<'a> {
     /// Only the host and port. If the host is inspected, each request inside is judged too.
     Tunnel,
     Request(Request<'a>),
 }
 
+/// The parts of an HTTP request that rules match.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Request<'a> {
     pub method: &'a str,
@@ -41,15 +42,21 @@ enum Nearness {
 }
 
 impl Profile {
-    pub fn decide_fetch(&self, destination: &Destination, ask: Ask<'_>) -> Result<&Arc<Rule>, Refusal> {
+    pub fn decide_fetch(
+        &self,
+        destination: &Destination,
+        ask: FetchAttempt<'_>,
+    ) -> Result<&Arc<Rule>, Refusal> {
         // Where a tunnel would be refused before any request is seen, every entrance gives that reason.
         self.choose_rule(destination, ask).map_err(|refusal| match ask {
-            Ask::Tunnel => refusal,
-            Ask::Request(_) => self.choose_rule(destination, Ask::Tunnel).err().unwrap_or(refusal),
+            FetchAttempt::Tunnel => refusal,
+            FetchAttempt::Request(_) => {
+                self.choose_rule(destination, FetchAttempt::Tunnel).err().unwrap_or(refusal)
+            }
         })
     }
 
-    fn choose_rule(&self, destination: &Destination, ask: Ask<'_>) -> Result<&Arc<Rule>, Refusal> {
+    fn choose_rule(&self, destination: &Destination, ask: FetchAttempt<'_>) -> Result<&Arc<Rule>, Refusal> {
         self.check_not_barred(destination, ask)?;
         let host = &destination.host;
         let at_this_port = |rule: &&Arc<Rule>| rule.ports.contains(&destination.port);
@@ -61,7 +68,9 @@ impl Profile {
         let mut nearest: Option<(Nearness, Refusal)> = None;
         for rule in self.rules_in_order(host) {
             match rule.admits(destination, ask, self.grants_websocket(rule, host)) {
-                Ok(()) if matches!(ask, Ask::Tunnel) && self.inspects(rule, host) => return Ok(rule),
+                Ok(()) if matches!(ask, FetchAttempt::Tunnel) && self.inspects(rule, host) => {
+                    return Ok(rule);
+                }
                 Ok(()) => {
                     self.check_enforceable(rule, host)?;
                     return self.check_method_override(rule, host, ask).map(|()| rule);
@@ -76,7 +85,7 @@ impl Profile {
     }
 
     /// What neither a rule nor a redirect can open.
-    pub fn check_not_barred(&self, destination: &Destination, ask: Ask<'_>) -> Result<(), Refusal> {
+    pub fn check_not_barred(&self, destination: &Destination, ask: FetchAttempt<'_>) -> Result<(), Refusal> {
         let host = &destination.host;
         if host.is_internal() {
             let fix = "reach it directly: add .outgate.internal to NO_PROXY";
@@ -91,7 +100,9 @@ impl Profile {
             );
             return Err(Refusal::new(Reason::RegistryHost, message, fix).by(&registry.id));
         }
-        let (Ask::Request(request), Some((_, first))) = (ask, self.denies.paths.matching(host).next()) else {
+        let (FetchAttempt::Request(request), Some((_, first))) =
+            (ask, self.denies.paths.matching(host).next())
+        else {
             return Ok(());
         };
         // Naming a tripwire here would let a sandbox read it without setting it off.
@@ -150,7 +161,8 @@ impl Profile {
 
     /// Whether a tunnel to `destination` is allowed, and opened.
     pub fn inspects_at(&self, destination: &Destination) -> bool {
-        self.decide_fetch(destination, Ask::Tunnel).is_ok_and(|rule| self.inspects(rule, &destination.host))
+        self.decide_fetch(destination, FetchAttempt::Tunnel)
+            .is_ok_and(|rule| self.inspects(rule, &destination.host))
     }
 
     /// `None` if no rule for `host` has a credential.
@@ -218,7 +230,7 @@ impl Rule {
     fn admits(
         &self,
         destination: &Destination,
-        ask: Ask<'_>,
+        ask: FetchAttempt<'_>,
         grants_websocket: bool,
     ) -> Result<(), (Nearness, Refusal)> {
         let Destination { host, port } = destination;
@@ -226,11 +238,11 @@ impl Rule {
             Err((nearness, Refusal::new(reason, format!("{host} is allowed{what}"), fix)))
         };
         if !self.ports.contains(port) {
-            let (what, fix) =
-                (format!(", but not on port {port}"), format!("add {port} to the rule's ports"));
+            let what = format!(", but not on port {port}");
+            let fix = format!("add {port} to the rule's ports");
             return miss(Nearness::OtherPort, Reason::PortNotAllowed, &what, &fix);
         }
-        let (Ask::Request(request), false) = (ask, self.is_tcp) else { return Ok(()) };
+        let (FetchAttempt::Request(request), false) = (ask, self.is_tcp) else { return Ok(()) };
         if (self.paths.is_some() || self.git.is_some()) && is_ambiguous(request.path) {
             return Err((Nearness::OtherRequest, ambiguous()));
         }
@@ -247,16 +259,14 @@ impl Rule {
         }
         let has_path = self.admits_path(request.path);
         if let Some(methods) = self.methods.as_ref().filter(|_| !self.admits_method(request.method)) {
-            let (what, fix) =
-                (format!(", but only for {}", methods.join(", ")), "add the method to the rule's methods");
+            let what = format!(", but only for {}", methods.join(", "));
+            let fix = "add the method to the rule's methods";
             let nearness = if has_path { Nearness::OtherRequest } else { Nearness::OtherMethodAndPath };
             return miss(nearness, Reason::MethodNotAllowed, &what, fix);
         }
         if request.has_body && self.is_read_only() && has_path {
-            let (what, fix) = (
-                " only for reading, and this request has a body",
-                "send no body, or add POST to the rule's methods",
-            );
+            let what = " only for reading, and this request has a body";
+            let fix = "send no body, or add POST to the rule's methods";
             return miss(Nearness::OneThingLacking, Reason::BodyNotAllowed, what, fix);
         }
         if !has_path {
@@ -281,8 +291,8 @@ impl Rule {
 
     /// Whether a request is one that this rule checks or holds, in another spelling, which a wider
     /// rule would then take unchecked.
-    fn is_dodged_by(&self, ask: Ask<'_>) -> bool {
-        let Ask::Request(request) = ask else { return false };
+    fn is_dodged_by(&self, ask: FetchAttempt<'_>) -> bool {
+        let FetchAttempt::Request(request) = ask else { return false };
         let Request { method, path, has_body, .. } = request;
         if let Some(git) = &self.git {
             return self.holds_any() && git.is_dodged_by(request, self.needs_approval);

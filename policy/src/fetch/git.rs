@@ -7,6 +7,7 @@ use super::deny::fold;
 use crate::path::{PathPattern, glob, is_ambiguous};
 use crate::{Reason, Refusal, Size};
 
+/// What a rule lets git do.
 #[derive(Debug)]
 pub struct GitRule {
     pub max_pack: Size,
@@ -34,6 +35,7 @@ pub struct Push {
     pub has_options: bool,
 }
 
+/// One ref that a push changes.
 #[derive(Debug, Clone)]
 pub struct RefUpdate {
     pub name: String,

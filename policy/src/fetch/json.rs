@@ -11,6 +11,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 use crate::path::glob;
 use crate::{Reason, Refusal};
 
+/// The JSON fields for which a rule refuses a request.
 #[derive(Debug, PartialEq)]
 pub struct JsonFilter(Vec<Field>);
 

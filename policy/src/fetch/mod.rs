@@ -17,7 +17,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub(crate) use self::compile::{Denies, compile};
-pub use self::decide::{Ask, Request, needs_tls};
+pub use self::decide::{FetchAttempt, Request, needs_tls};
 pub use self::deny::is_quiet;
 pub(crate) use self::deny::{DeniedPath, fold};
 pub use self::git::{GitRequest, GitRule, Push, RefUpdate, could_be_a_push};
@@ -30,6 +30,7 @@ pub use self::tripwire::{PlantedValue, is_stopping_tripwire, is_tripwire};
 use crate::path::PathPattern;
 use crate::{Credential, Host, HostPattern, Rate, Size};
 
+/// One `[[fetch.allow]]` rule.
 #[derive(Debug)]
 pub struct Rule {
     /// Its place in the file and its host, as refusals and events name it.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Ask, Rule};
+use super::{FetchAttempt, Rule};
 use crate::{Host, Profile, Reason, Refusal};
 
 const HOST_HEADERS: [&str; 2] = ["forwarded", "x-forwarded-host"];
@@ -65,9 +65,9 @@ impl Profile {
         &self,
         rule: &Rule,
         host: &Host,
-        ask: Ask<'_>,
+        ask: FetchAttempt<'_>,
     ) -> Result<(), Refusal> {
-        let Ask::Request(request) = ask else { return Ok(()) };
+        let FetchAttempt::Request(request) = ask else { return Ok(()) };
         let Some(query) = request.query else { return Ok(()) };
         let pairs = query.split(';').flat_map(|part| url::form_urlencoded::parse(part.as_bytes()));
         for (name, value) in pairs {

@@ -16,6 +16,7 @@ pub struct Channel {
     pub bound: String,
 }
 
+/// One thing that `policy lint` reports.
 #[derive(Debug)]
 pub struct Finding {
     /// Stable: users script against it.

@@ -61,8 +61,8 @@ pub(crate) fn compile(
             "put them beside the limit that they lift",
         ));
     }
-    let (mut age_limits, exceptions) =
-        (inherited(top, |top| &top.age_limits), selectors(table.age_exceptions));
+    let mut age_limits = inherited(top, |top| &top.age_limits);
+    let exceptions = selectors(table.age_exceptions);
     age_limits.extend(own_limits.into_iter().flatten().map(|(key, setting)| Restriction {
         id: format!("{prefix}.{key}"),
         setting,
@@ -132,7 +132,8 @@ fn registry(
     table: RegistryTable,
 ) -> Result<Registry, Diagnostic> {
     check_name(&name, "registry")?;
-    let (span, name) = (name.span(), name.into_inner());
+    let span = name.span();
+    let name = name.into_inner();
     let is_it = |known: &Ecosystem| table.ecosystem.map_or(known.name() == name, |stated| stated == *known);
     let Some(ecosystem) = Ecosystem::with_registries().find(is_it) else {
         let fix = "add ecosystem = \"cargo\", \"pypi\", \"npm\", \"go\" or \"apt\"";
@@ -175,7 +176,8 @@ fn files(
         }
         let last_segment = url.path().rsplit('/').next().unwrap_or_default();
         let name = table.name.unwrap_or_else(|| Spanned::new(span, last_segment.to_owned()));
-        let (span, name) = (name.span(), name.into_inner());
+        let span = name.span();
+        let name = name.into_inner();
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.+~".contains(c);
         let problem = if name.is_empty() || name.starts_with('.') || !name.chars().all(is_plain) {
             Some(format!("{name:?} can't be a file's name"))
@@ -189,7 +191,8 @@ fn files(
                 "give it a `name` of letters, digits, `.`, `-` and `_`",
             ));
         }
-        let (span, hash) = (table.hash.span(), table.hash.into_inner().0.0);
+        let span = table.hash.span();
+        let hash = table.hash.into_inner().0.0;
         if !weak_hashes && (hash.starts_with("sha1:") || hash.starts_with("md5:")) {
             let fix = "give the file's SHA-256, or set weak_hashes = true";
             return Err(Diagnostic::error(span, "SHA-1 and MD5 are too weak to pin a file", fix));

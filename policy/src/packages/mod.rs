@@ -25,6 +25,7 @@ use crate::{Credential, Destination, Host, Size};
 /// The first segment of a pinned file's path at the mirror.
 pub const FILES_MIRROR: &str = "files";
 
+/// The `[packages]` table, checked.
 #[derive(Debug)]
 pub struct Packages {
     pub lockfiles: Vec<PathBuf>,
@@ -67,6 +68,7 @@ enum AgeLimit {
     MinAge(Duration),
 }
 
+/// One registry of the policy.
 #[derive(Debug)]
 pub struct Registry {
     pub id: String,

@@ -17,6 +17,7 @@ pub struct Subject<'a> {
     pub version: &'a str,
 }
 
+/// A pattern of packages and versions, such as `npm:left-pad@<2`.
 #[derive(Debug, Clone)]
 pub struct Selector {
     pub ecosystem: Option<Ecosystem>,

@@ -81,7 +81,8 @@ proptest! {
         rest: [u8; 3],
     ) {
         let ip = Ipv4Addr::new(first, rest[0], rest[1], rest[2]);
-        let (number, expected) = (u32::from(ip), vet("", &ip.to_string()));
+        let number = u32::from(ip);
+let expected = vet("", &ip.to_string());
         let halves = format!("{:x}:{:x}", number >> 16, number & 0xffff);
         let spellings = [
             format!("{number}"), format!("{number:#x}"), format!("0{number:o}"),

@@ -6,7 +6,8 @@ fn goes_on(before: &str, after: &str, address: Option<&str>) -> bool {
         let text = format!("[credentials.key]\nfrom_env = 'K'\n[[fetch.allow]]\nhost = 'ok.test'\n{keys}");
         policy(&text).profiles[DEFAULT_PROFILE].clone()
     });
-    let (host, address) = (Host::parse("ok.test").unwrap(), address.map(|ip| ip.parse().unwrap()));
+    let host = Host::parse("ok.test").unwrap();
+    let address = address.map(|ip| ip.parse().unwrap());
     new.upholds(&new.rules[0], (&old, &old.rules[0]), &host, address)
 }
 
@@ -29,7 +30,8 @@ fn a_stream_goes_on_only_under_terms_that_are_no_tighter() {
 
 #[test]
 fn once_it_has_been_dialled_only_its_own_address_counts() {
-    let (wide, narrow) = ("addresses = ['10.0.0.0/8']", "addresses = ['10.1.0.0/16']");
+    let wide = "addresses = ['10.0.0.0/8']";
+    let narrow = "addresses = ['10.1.0.0/16']";
     assert!(goes_on(wide, narrow, Some("10.1.0.1")) && !goes_on(wide, narrow, Some("10.2.0.1")));
     let denying = "[fetch]\ndeny = ['192.0.2.1']";
     assert!(goes_on("", denying, Some("192.0.2.2")) && !goes_on("", denying, Some("192.0.2.1")));

@@ -1,11 +1,12 @@
 use super::*;
 
 fn held(policy: &Policy, method: &str, url: &str, push: Option<&Push>) -> Option<(&'static str, String)> {
-    let (profile, target) = (&policy.profiles[DEFAULT_PROFILE], Target::parse(url).unwrap());
+    let profile = &policy.profiles[DEFAULT_PROFILE];
+    let target = Target::parse(url).unwrap();
     let query = url.split_once('?').map(|(_, query)| query);
     let ask = match method {
-        "CONNECT" => Ask::Tunnel,
-        _ => Ask::Request(Request {
+        "CONNECT" => FetchAttempt::Tunnel,
+        _ => FetchAttempt::Request(Request {
             method,
             path: &target.path,
             query,
@@ -47,7 +48,8 @@ fn a_held_push_names_its_commits_and_leaves_fetches_alone() {
     );
     let updates =
         vec![RefUpdate { name: "refs/heads/main".into(), commit: "c0ffee".into(), is_delete: false }];
-    let (url, push) = ("https://code.test/t/a.git/git-receive-pack", Push { updates, has_options: false });
+    let url = "https://code.test/t/a.git/git-receive-pack";
+    let push = Push { updates, has_options: false };
     assert_eq!(
         held(&policy, "POST", url, Some(&push)),
         Some(("push", "https://code.test/t/a refs/heads/main to c0ffee".into()))

@@ -16,8 +16,15 @@ fn policy(tables: &str) -> Policy {
 /// The reason code for a request under `profile`, or "allow".
 fn verdict(policy: &Policy, profile: &str, method: &str, url: &str) -> &'static str {
     let decided = Target::parse(url).and_then(|target| {
-        let (query, is_tls) = (url.split_once('?').map(|(_, query)| query), target.scheme == Scheme::Https);
-        let ask = Ask::Request(Request { method, path: &target.path, query, is_tls, ..Request::default() });
+        let query = url.split_once('?').map(|(_, query)| query);
+        let is_tls = target.scheme == Scheme::Https;
+        let ask = FetchAttempt::Request(Request {
+            method,
+            path: &target.path,
+            query,
+            is_tls,
+            ..Request::default()
+        });
         policy.profiles[profile].decide_fetch(&target.destination, ask).map(drop)
     });
     decided.map_or_else(|refusal| refusal.reason.code(), |()| "allow")

@@ -34,7 +34,8 @@ fn a_selector_catches_every_spelling_of_what_it_names() {
 
 #[test]
 fn a_version_that_can_not_be_compared_is_denied_and_never_excused() {
-    let (selector, odd) = ("npm:a@<2".parse::<Selector>().unwrap(), subject("npm:a@nightly"));
+    let selector = "npm:a@<2".parse::<Selector>().unwrap();
+    let odd = subject("npm:a@nightly");
     assert!(selector.catches(odd) && !selector.covers(odd));
 }
 
@@ -44,9 +45,8 @@ fn a_profile_keeps_the_top_levels_limits_whatever_it_excuses() {
         "[packages]\npublished_before = 2026-03-01\nage_exceptions = ['npm:top']\ndeny = ['npm:bad']\n\
          [profiles.p.packages]\npublished_before = 2027-01-01\nmin_age = '7d'\nage_exceptions = ['npm:own']",
     );
-    let (rules, time) = (&policy.profiles["p"].packages, |text: &str| {
-        format!("{text}T00:00:00Z").parse::<Timestamp>().unwrap()
-    });
+    let rules = &policy.profiles["p"].packages;
+    let time = |text: &str| format!("{text}T00:00:00Z").parse::<Timestamp>().unwrap();
     for (package, published, expected) in [
         ("npm:a@1.0.0", Some("2026-02-28"), "allow"),
         ("npm:a@1.0.0", Some("2026-03-01"), "published-too-late"),

@@ -15,6 +15,7 @@ use crate::{Credential, Destination, Scheme, Size, Target};
 /// The kind of an upload that names none, unless the policy lists its own.
 pub const DEFAULT_KIND: &str = "artifacts";
 
+/// The `[upload]` table, checked.
 #[derive(Debug)]
 pub struct Uploads {
     pub max_file: Size,
@@ -27,7 +28,7 @@ pub struct Uploads {
     pub sets_aws_variables: bool,
 }
 
-/// An S3 client sees it as a bucket.
+/// A kind of upload. An S3 client sees it as a bucket.
 #[derive(Debug)]
 pub struct Kind {
     pub name: String,
@@ -39,7 +40,7 @@ pub struct Kind {
     pub needs_approval: bool,
 }
 
-/// It holds in every profile, so that none can scan less.
+/// The settings for scanning uploads. They hold in every profile, so that none can scan less.
 #[derive(Debug)]
 pub struct Scan {
     pub clamd: Option<Clamd>,
@@ -48,12 +49,14 @@ pub struct Scan {
     max_expanded: Option<Size>,
 }
 
+/// The address of a ClamAV daemon.
 #[derive(Debug)]
 pub enum Clamd {
     Socket(PathBuf),
     Tcp(Destination),
 }
 
+/// The `[artifacts]` table, checked.
 #[derive(Debug)]
 pub struct Artifacts {
     /// For every sandbox of the state folder together. `None` leaves it to the size of the disk.
@@ -70,12 +73,14 @@ pub struct ReleaseDestination {
     pub place: DestinationKind,
 }
 
+/// Where a destination keeps what is released to it.
 #[derive(Debug, Clone)]
 pub enum DestinationKind {
     Folder(PathBuf),
     Bucket(Box<Bucket>),
 }
 
+/// An S3 bucket that artifacts are released to.
 #[derive(Debug, Clone)]
 pub struct Bucket {
     pub scheme: Scheme,

@@ -126,7 +126,8 @@ value!(Endpoint(Target), |text| {
 value!(Pattern(Regex), |text| {
     let built = RegexBuilder::new(text).unicode(false).multi_line(true).crlf(true).build();
     let pattern = built.map_err(|error| {
-        let (error, advice) = (error.to_string(), "there is no look-around, and classes are ASCII");
+        let error = error.to_string();
+        let advice = "there is no look-around, and classes are ASCII";
         let why = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
         format!("this is not a regular expression: {why}\nwrite it in single quotes; {advice}")
     })?;

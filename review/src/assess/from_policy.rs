@@ -13,7 +13,8 @@ const MOST_THAT_BOUNDS_LOGS: Size = Size::mib(16 << 10);
 pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
     let Inputs { policy, profile, .. } = *inputs;
     let ports = inputs.ports();
-    let (findings, packages) = (policy.findings(profile), &profile.packages);
+    let findings = policy.findings(profile);
+    let packages = &profile.packages;
     let linted = |codes: &[&str], otherwise: &str| {
         let found = findings.iter().filter(|finding| codes.contains(&finding.code));
         unless(

@@ -18,6 +18,7 @@ use crate::{
     Answers, Area, Control, Evidence, FORMAT_VERSION, Grade, Observations, Review, Source, summing_up,
 };
 
+/// All that a review is made from.
 pub struct Inputs<'a> {
     pub policy: &'a Policy,
     pub profile: &'a Profile,
@@ -48,7 +49,8 @@ impl Inputs<'_> {
 type Finding = (Grade, String);
 
 pub fn review(inputs: &Inputs<'_>) -> anyhow::Result<Review> {
-    let (catalogue, cases) = (Catalogue::read()?, outgate_fixtures::cases(&[])?);
+    let catalogue = Catalogue::read()?;
+    let cases = outgate_fixtures::cases(&[])?;
     let control = |question: &Question| {
         let id = question.id.as_str();
         let found = [

@@ -242,7 +242,9 @@ fn every_pass_that_is_observed_can_be_lost() {
 fn every_control_fails_by_a_case_or_a_claim_and_then_claims_no_isolation() {
     let mut deployment = Deployment::tight();
     deployment.answers = deployment.answers.replace("\"pass\"", "\"fail\"");
-    deployment.results.iter_mut().for_each(|row| row.result = outgate_fixtures::Verdict::Fail);
+    for row in deployment.results.iter_mut() {
+        row.result = outgate_fixtures::Verdict::Fail;
+    }
     let review = deployment.review();
     let observed_or_read = BTreeSet::from_iter(
         loose_observations()

@@ -128,7 +128,8 @@ fn metadata_routes(ipv4: &str, ipv6: &str) -> Vec<String> {
         else {
             return None;
         };
-        let (wanted, mask) = (u32::from_ne_bytes(METADATA_IPV4.octets()), number(mask)?);
+        let wanted = u32::from_ne_bytes(METADATA_IPV4.octets());
+        let mask = number(mask)?;
         (wanted & mask == number(network)?).then_some((mask.count_ones(), number(flags)?, interface))
     });
     let of_ipv6 = ipv6.lines().filter_map(|line| {

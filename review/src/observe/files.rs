@@ -111,7 +111,8 @@ pub(super) fn has_contents(path: &Path) -> bool {
 
 impl Files {
     pub(super) fn here() -> Self {
-        let (workspace, home) = (std::env::current_dir().ok(), variable("HOME").map(PathBuf::from));
+        let workspace = std::env::current_dir().ok();
+        let home = variable("HOME").map(PathBuf::from);
         let in_home = |names: &'static str| {
             names
                 .split_whitespace()
@@ -141,7 +142,9 @@ impl Files {
             .extend(variable("SSH_AUTH_SOCK").filter(|path| Path::new(path).exists()).map(shown));
         // A socket that is mounted by itself can be anywhere.
         let mounted = read("/proc/self/mountinfo").unwrap_or_default();
-        mounted.lines().filter_map(mount_point).for_each(|path| files.note_socket(&path));
+        for path in mounted.lines().filter_map(mount_point) {
+            files.note_socket(&path);
+        }
         for (folder, depth) in ["/run", "/var/run", "/tmp", "/var/lib"]
             .into_iter()
             .map(|path| (Path::new(path), 3))
@@ -149,7 +152,9 @@ impl Files {
         {
             walk(folder, depth, &mut |entry| files.note_socket(&entry.path()));
         }
-        workspace.iter().for_each(|workspace| files.walk_workspace(workspace));
+        for workspace in workspace.iter() {
+            files.walk_workspace(workspace);
+        }
         files
     }
 
@@ -165,7 +170,8 @@ impl Files {
     fn walk_workspace(&mut self, workspace: &Path) {
         self.is_partial = !walk(workspace, usize::MAX, &mut |entry| {
             self.workspace_entries += 1;
-            let (path, kind) = (entry.path(), entry.file_type());
+            let path = entry.path();
+            let kind = entry.file_type();
             if kind.as_ref().is_ok_and(|kind| kind.is_socket()) {
                 self.note_socket(&path);
             }
@@ -195,7 +201,8 @@ fn tidied(path: &Path) -> PathBuf {
 
 /// It follows no link, and returns whether it saw everything.
 fn walk(root: &Path, depth: usize, visit: &mut dyn FnMut(&std::fs::DirEntry)) -> bool {
-    let (mut pending, mut seen) = (vec![(root.to_owned(), 1)], 0);
+    let mut pending = vec![(root.to_owned(), 1)];
+    let mut seen = 0;
     while let Some((folder, level)) = pending.pop() {
         for entry in entries(folder) {
             seen += 1;
@@ -218,7 +225,8 @@ fn mount_point(line: &str) -> Option<PathBuf> {
 
 /// The table also has mounts that others cover, so the path itself is asked.
 fn mount(line: &str) -> Option<Folder> {
-    let (path, kind) = (mount_point(line)?, line.split(" - ").nth(1)?.split(' ').next()?);
+    let path = mount_point(line)?;
+    let kind = line.split(" - ").nth(1)?.split(' ').next()?;
     let is_real = !VIRTUAL.split_whitespace().any(|known| known == kind)
         && !path.starts_with("/proc")
         && !path.starts_with("/sys");

@@ -18,6 +18,7 @@ pub(crate) use self::search::Search;
 pub(crate) use self::secrets::Secrets;
 use crate::FORMAT_VERSION;
 
+/// What `review` observed from inside a sandbox.
 #[derive(Serialize, Deserialize)]
 pub struct Observations {
     pub outgate_observations: u32,
@@ -55,7 +56,8 @@ fn variable(name: &str) -> Option<String> {
 fn read(path: impl AsRef<Path>) -> Option<String> {
     use std::io::Read;
     const MAX_BYTES: u64 = 8 << 20;
-    let (path, mut bytes) = (path.as_ref(), Vec::new());
+    let path = path.as_ref();
+    let mut bytes = Vec::new();
     std::fs::File::open(Some(path).filter(|path| path.is_file())?)
         .ok()?
         .take(MAX_BYTES)

@@ -115,7 +115,9 @@ pub(super) fn escape_at(text: &[u8]) -> Option<Escape> {
 }
 
 fn number(digits: &[u8], radix: u32) -> Option<u8> {
-    digits.iter().all(u8::is_ascii_hexdigit).then_some(())?;
+    if !digits.iter().all(u8::is_ascii_hexdigit) {
+        return None;
+    }
     u8::from_str_radix(str::from_utf8(digits).ok()?, radix).ok()
 }
 

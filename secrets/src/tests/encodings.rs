@@ -55,7 +55,9 @@ fn a_match_that_is_longer_than_a_window_is_taken_whole() {
     {
         let text = format!("{} {} , and after it", "word ".repeat(200_000), secret.trim_end());
         let mut search = Detector::builtin().search(b"", usize::MAX);
-        text.as_bytes().chunks(70_000).for_each(|piece| search.feed(piece));
+        for piece in text.as_bytes().chunks(70_000) {
+            search.feed(piece);
+        }
         let ranges = Vec::from_iter(search.finish().into_iter().map(|hit| hit.range));
         assert_eq!(ranges.len(), 1);
         assert_eq!(ranges[0], 1_000_001..(text.len() - " , and after it".len()) as u64);
@@ -83,6 +85,8 @@ proptest! {
         let redacted = Detector::builtin().redact(&text);
         prop_assert!(!redacted.contains(&token()));
         is_redaction_of(&redacted, &text);
-        redacted_secrets(&redacted).for_each(|secret| assert!(redacted.get(secret.range).is_some()));
+        for secret in redacted_secrets(&redacted) {
+assert!(redacted.get(secret.range).is_some());
+}
     }
 }

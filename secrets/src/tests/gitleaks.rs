@@ -44,7 +44,9 @@ regexes = ['fixture']
 fn its_groups_entropy_keywords_and_allowlists_hold() {
     let (rules, extended) = read_gitleaks(CONFIGURATION).unwrap();
     assert_eq!((rules.len(), extended), (3, None));
-    rules.iter().for_each(|rule| rule.check().unwrap());
+    for rule in rules.iter() {
+        rule.check().unwrap();
+    }
     let detector = Detector::with_only(rules);
     let found = |name: &str, text: &str| {
         let findings = detector.find_in_file(text.as_bytes(), Some(name.as_bytes()));

@@ -5,7 +5,8 @@ use crate::Confidence::{High, Low};
 
 #[test]
 fn a_password_is_found_by_its_place_and_only_its_value_is_taken() {
-    let (key, long) = (random(24), random(40));
+    let key = random(24);
+    let long = random(40);
     let cases = [
         ("postgres://app:<>@db.test/app", &key[..], "url-password", High),
         ("redis://:<>@cache.test", "Summer2026!", "url-password", High),

@@ -40,7 +40,8 @@ fn samples(count: usize) -> Vec<(&'static str, Vec<&'static str>, String)> {
             let mut parser = regex_syntax::ParserBuilder::new().unicode(false).utf8(false).build();
             parser.parse(&crate::tokens::expand(part)).unwrap()
         };
-        let (before, after) = (parse(before), parse(after));
+        let before = parse(before);
+        let after = parse(after);
         for anchor in anchors.split('|').flat_map(|anchor| vec![anchor; count]) {
             assert!(anchor.len() >= 3, "{anchor}");
             let mut token = Vec::new();

@@ -20,7 +20,9 @@ pub(super) fn read(text: &str, imported: &mut Imported) -> Result<(), String> {
     if ["environment", "agent", "verifier", "steps"].iter().all(|table| task[table].is_null()) {
         return Err("it has no [environment], [agent] or [verifier], so it is no Harbor task.toml".to_owned());
     }
-    let (agent, verifier, environment) = (&task["agent"], &task["verifier"], &task["environment"]);
+    let agent = &task["agent"];
+    let verifier = &task["verifier"];
+    let environment = &task["environment"];
     phase(DEFAULT_PROFILE, &[], environment, imported)?;
     let mut phases = |prefix: &str, step: &Value| {
         // A verifier with an environment of its own starts from that one's policy, unless its step shares the agent's.
@@ -66,7 +68,9 @@ fn phase(
             "it has the whole internet, which a policy can't allow; name its hosts, or see `policy suggest`";
         imported.note(Effect::LeftOut, format!("the profile {profile}"), why);
     }
-    strings(table, "allowed_hosts")?.iter().for_each(|entry| allow(profile, entry, imported));
+    for entry in strings(table, "allowed_hosts")?.iter() {
+        allow(profile, entry, imported);
+    }
     Ok(())
 }
 

@@ -100,8 +100,8 @@ fn allow<'a>(entry: &str, extra_ports: impl Iterator<Item = &'a ExtraPort>, impo
 
     let mut more = Draft { protocol: (!host.is_wildcard()).then_some("tcp"), ..rule };
     for ExtraPort { port, protocol, .. } in extra_ports {
-        let (subject, protocol) =
-            (format!("port {port} of {entry}"), protocol.as_deref().unwrap_or("ANY").to_uppercase());
+        let subject = format!("port {port} of {entry}");
+        let protocol = protocol.as_deref().unwrap_or("ANY").to_uppercase();
         match protocol.as_str() {
             "TCP" | "ANY" if matches!(port, 80 | 443) => {
                 imported.note(Effect::LeftOut, subject, "Inspect refuses it too")

@@ -76,8 +76,12 @@ pub(super) fn read(text: &str, imported: &mut Imported) -> Result<(), String> {
             imported.note(Effect::Narrowed, entry, DENIED_ON_ALL);
         }
     }
-    strings(network, "deniedResolvedAddresses")?.iter().for_each(|entry| deny_range(entry, imported));
-    strings(network, "allowedDomains")?.iter().for_each(|entry| allow(entry, &denies, imported));
+    for entry in strings(network, "deniedResolvedAddresses")?.iter() {
+        deny_range(entry, imported);
+    }
+    for entry in strings(network, "allowedDomains")?.iter() {
+        allow(entry, &denies, imported);
+    }
     Ok(())
 }
 

@@ -67,8 +67,8 @@ fn with_the_flags_for_docker_a_root_process_in_a_clean_environment_is_served_unt
         };
         format!("test -e {target} || install -D /dev/null {target}; mount --bind {source} {target}\n")
     };
-    let (mounts, variables): (String, Vec<_>) =
-        (having("--volume ").map(mount).collect(), having("--env ").collect());
+    let mounts: String = having("--volume ").map(mount).collect();
+    let variables: Vec<_> = having("--env ").collect();
     let mut container = Container::as_root(
         &world,
         &format!("mount -t tmpfs none /run\n{mounts}exec env -i {}", variables.join(" ")),
@@ -104,7 +104,8 @@ fn an_ordinary_user_attaches_to_a_rootless_container_and_is_told_what_another_wo
     let world = World::new();
     world.set_policy(RULES);
     world.write("up.log", "");
-    let (user, before) = (User::ordinary(&world), std::fs::read("/etc/resolv.conf").unwrap());
+    let user = User::ordinary(&world);
+    let before = std::fs::read("/etc/resolv.conf").unwrap();
     let mut unshare = user.command("unshare");
     unshare.args(["--map-root-user", "--net", "--mount"]);
     let mut container = Container::start(&world, unshare, "exec");
@@ -161,7 +162,9 @@ fn through_an_up_each_container_is_its_own_sandbox_across_restarts_until_it_or_a
     };
     for role in [FETCH, "control"] {
         up.crash(role);
-        pairs.iter_mut().for_each(|(container, _)| assert_eq!(get(container, role), "exit 0"));
+        for (container, _) in pairs.iter_mut() {
+            assert_eq!(get(container, role), "exit 0");
+        }
     }
     up.stop();
     let _up = Up::start(world.command("up --json"));

@@ -35,7 +35,8 @@ fn addresses(up: &Up) -> [SocketAddr; 4] {
 impl Load {
     fn keep_up(&self, kind: usize, client: usize) {
         for number in (0..1_000_000).take_while(|_| !self.is_over.load(Relaxed)) {
-            let (to, word) = (self.addresses.read().unwrap()[kind], format!("w{client}-{number}"));
+            let to = self.addresses.read().unwrap()[kind];
+            let word = format!("w{client}-{number}");
             let works = [Self::post, Self::download, Self::upload, Self::look_up];
             if works[kind](self, to, word).is_some() {
                 self.done[kind].fetch_add(1, Relaxed);
@@ -52,9 +53,12 @@ impl Load {
     /// Whatever part of a file arrives must be of the pinned one.
     fn download(&self, to: SocketAddr, _: String) -> Option<()> {
         let start_of = |name: &str| {
-            let (mut connection, mut body) = (Connection::open(to).ok()?, Vec::new());
+            let mut connection = Connection::open(to).ok()?;
+            let mut body = Vec::new();
             connection.send(format!("GET /files/{name} HTTP/1.1\r\nHost: packages.outgate.internal\r\nConnection: close\r\n\r\n")).ok()?;
-            (connection.read_head().ok()?.status == 200).then_some(())?;
+            if connection.read_head().ok()?.status != 200 {
+                return None;
+            }
             _ = connection.read_to_end(&mut body);
             Some(body)
         };
@@ -73,7 +77,8 @@ impl Load {
     }
 
     fn look_up(&self, to: SocketAddr, word: String) -> Option<()> {
-        let (name, socket) = (format!("{word}.ok.test"), std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
+        let name = format!("{word}.ok.test");
+        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
         socket.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
         socket.send_to(&outgate_fixtures::query(&name, RecordType::A).unwrap().to_vec().unwrap(), to).ok()?;
         let mut reply = [0; 512];
@@ -159,7 +164,8 @@ fn whatever_is_killed_nothing_leaves_unrecorded_and_nothing_acknowledged_is_lost
             .filter(|found| found["event"] == event && found["outcome"] == "allow");
         allowed.map(|found| found["target"].as_str().unwrap().to_owned()).collect()
     };
-    let (recorded, seen) = (targets(FETCH, "fetch.request"), world.origin.requests());
+    let recorded = targets(FETCH, "fetch.request");
+    let seen = world.origin.requests();
     assert!(seen.iter().all(|request| recorded.contains(&format!("http://ok.test{}", request.target))));
     let is_mismatch = |event: &Value| event["reason"] == "hash-mismatch";
     assert!(

@@ -23,12 +23,14 @@ fn two_thousand_slow_clients_take_bounded_memory_hold_up_nobody_and_are_dropped(
     let up =
         world.up(&format!("{ALLOW_OK}[upload]\n[limits]\nmax_connections = 2100\nheader_timeout = '8s'\n"));
     for (broker, role) in [("fetch", FETCH), ("packages", "pkg-broker"), ("upload", "upload-broker")] {
-        let (pid, is_served) = (up.pid(role), || {
+        let pid = up.pid(role);
+        let is_served = || {
             up.open(broker).request("GET", &format!("{broker}.outgate.internal"), "/why", b"").unwrap().status
                 == 200
-        });
+        };
         assert!(is_served());
-        let (memory_before, descriptors_before) = (memory(pid), descriptors(pid));
+        let memory_before = memory(pid);
+        let descriptors_before = descriptors(pid);
         let crawl = |_| {
             let mut connection = up.open(broker);
             connection.send("GET / HTTP/1.1\r\nHost: ok").map(|()| connection).unwrap()
@@ -50,7 +52,8 @@ fn upstreams_that_hang_or_reset_are_named_as_the_cause_and_leave_nothing_behind(
     let script = scripted(&mut world);
     let up = world.up(&format!("{ALLOW_OK}{}[limits]\nidle_timeout = '3s'\n", Script::RULE));
     assert_eq!(up.get("http://ok.test/").status, 200);
-    let (to, before) = (up.address("fetch"), descriptors(up.pid(FETCH)));
+    let to = up.address("fetch");
+    let before = descriptors(up.pid(FETCH));
     for (resets, reason) in [(true, "upstream-failed"), (false, "upstream-timeout")] {
         let clients = Vec::from_iter(
             (0..AT_ONCE).map(|_| std::thread::spawn(move || request(to, "POST", "http://raw.test/", b"x"))),

@@ -14,7 +14,8 @@ fn a_decision_that_shares_a_write_is_in_the_file_before_its_origin_is_dialled() 
     // With a lease already taken, only the wait for the write stands between a request and the origin.
     let _held = script.tunnel(&up);
     for number in 0..10 {
-        let (mut client, url) = (up.open("fetch"), format!("http://raw.test/request-{number}"));
+        let mut client = up.open("fetch");
+        let url = format!("http://raw.test/request-{number}");
         client.send(format!("GET {url} HTTP/1.1\r\nHost: raw.test\r\n\r\n")).unwrap();
         let _peer = script.accept();
         assert!(world.events(FETCH).iter().any(|event| event["target"] == url), "{url}");

@@ -95,7 +95,8 @@ proptest! {
             let url = format!("{}://{host}{path}", if is_tls { "https" } else { "http" });
             let explained = world.outgate(&format!("policy explain --json --method {method} {url}")).rows().remove(0);
             let arrived = || world.origin.requests().len() + world.canary.requests().len();
-            let (before, reason) = (arrived(), explained["reason"].as_str().unwrap().replace("approval-pending", "approval-timeout"));
+            let before = arrived();
+let reason = explained["reason"].as_str().unwrap().replace("approval-pending", "approval-timeout");
             let reason = reason.as_str();
             prop_assert_eq!(verdicts(&world, &up, is_tls, request), [reason; 4], "{} {}", method, url);
             prop_assert_eq!(arrived() - before, if reason == "allowed" { 4 } else { 0 });

@@ -27,8 +27,8 @@ fn a_denied_value_never_leaves_however_the_body_is_sent() {
     let world = World::new();
     // The wider rule comes first, and must not take these requests.
     let up = world.up(&format!("{ALLOW_OK}{ALLOW_OK}max_request = '64KiB'\n{NO_SEARCH}"));
-    let (search, plain) =
-        (br#"{"tools":[{"type":"custom"},{"type":"web_search_2025"}]}"#, br#"{"tools":[{"type":"custom"}]}"#);
+    let search = br#"{"tools":[{"type":"custom"},{"type":"web_search_2025"}]}"#;
+    let plain = br#"{"tools":[{"type":"custom"}]}"#;
     let zipped = format!("{JSON}Content-Encoding: gzip\r\n");
     for (headers, body, reason) in [
         (JSON, search.to_vec(), "body-denied"),

@@ -49,7 +49,9 @@ fn world() -> (World, [Process; 2]) {
     shell(world.root(), CERTIFICATES);
     let mut web = origin(&world, "node", include_str!("programs/origin.js"));
     let mut others = origin(&world, "/usr/bin/python3", include_str!("programs/origins.py"));
-    let (web_port, rpc_port, socket_port) = (web.line(), others.line(), others.line());
+    let web_port = web.line();
+    let rpc_port = others.line();
+    let socket_port = others.line();
     for (host, port) in [
         ("web", &web_port),
         ("cdn", &web_port),

@@ -153,7 +153,8 @@ fn an_echoed_secret_is_masked_and_a_redirect_takes_it_nowhere() {
 #[test]
 fn a_secret_in_a_status_line_in_pieces_or_in_trailers_is_masked() {
     let mut world = World::new();
-    let (script, _origin) = (scripted(&mut world), Http2Origin::start(&mut world));
+    let script = scripted(&mut world);
+    let _origin = Http2Origin::start(&mut world);
     let up = start(
         &world,
         &format!(
@@ -257,10 +258,8 @@ fn a_missing_or_unusable_secret_stops_start_up_without_showing_it() {
 #[test]
 fn queries_and_known_keys_are_redacted_in_the_trace() {
     let world = World::new();
-    let (up, token) = (
-        world.up("fetch.allow = [{ host = 'ok.test', secrets = 'record' }, { host = '*.wild.test' }]"),
-        format!("ghp_{}", "k3y".repeat(12)),
-    );
+    let up = world.up("fetch.allow = [{ host = 'ok.test', secrets = 'record' }, { host = '*.wild.test' }]");
+    let token = format!("ghp_{}", "k3y".repeat(12));
     up.get(&format!("http://ok.test/a/{token}/b?password=hunter2"));
     up.get(&format!("http://{token}.no.test/"));
     up.get(&format!("http://{token}.wild.test/"));

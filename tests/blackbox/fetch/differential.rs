@@ -276,7 +276,8 @@ fn the_client_and_the_origin_see_the_same_tunnelled_and_inspected() {
             let seen = requests.recv_timeout(std::time::Duration::from_secs(30)).ok();
             (ran.status.code(), seen, Message::new(status.unwrap_or_default(), &ran.stdout[start..], &body))
         };
-        let (tunnelled, inspected) = (exchange("blind.test"), exchange("read.test"));
+        let tunnelled = exchange("blind.test");
+        let inspected = exchange("read.test");
         // What curl itself can't read needn't fail when inspected.
         if tunnelled.0 == Some(0) {
             compared += 1;

@@ -80,7 +80,8 @@ fn plain_tcp_passes_by_each_entrance_only_where_a_rule_grants_it() {
             Connection::open(own).unwrap()
         }];
     for open in entrances {
-        let (mut client, mut origin) = (open(), script.accept());
+        let mut client = open();
+        let mut origin = script.accept();
         origin.send("the server speaks first");
         assert_eq!(&take(&mut client), b"the server speaks first");
         client.send([0xff; 100]).unwrap();

@@ -142,7 +142,8 @@ fn events_are_not_buffered_under_inspection_or_scrubbing() {
 #[test]
 fn busy_and_idle_streams_are_cut_when_their_rule_goes() {
     let mut world = World::new();
-    let (_origin, script) = (Http2Origin::start(&mut world), scripted(&mut world));
+    let _origin = Http2Origin::start(&mut world);
+    let script = scripted(&mut world);
     let listen = "[listen]\ndns = '127.4.0.1:15353'\nfetch = '127.4.0.1:13128'\npackages = '127.4.0.1:13141'\nupload = '127.4.0.1:13900'\n";
     let _brokers = ["dns-resolver", "pkg-broker", FETCH, "upload-broker"]
         .map(|role| Process::start(world.command(&format!("serve {role}"))));
@@ -152,7 +153,8 @@ fn busy_and_idle_streams_are_cut_when_their_rule_goes() {
     };
     let up = control(&format!("{ECHO}{}protocol = 'tcp'\nports = [80]\n", Script::RULE));
     let client = Http2::open(&world, up.address("fetch"), "h2.test");
-    let (mut busy, idle) = (client.post("https://h2.test/rpc/a", &[], None), up.tunnel("raw.test:80"));
+    let mut busy = client.post("https://h2.test/rpc/a", &[], None);
+    let idle = up.tunnel("raw.test:80");
     busy.send("before");
     assert_eq!(busy.piece().unwrap(), "before");
     let mut origin = script.accept();

@@ -116,9 +116,9 @@ fn by_address_the_guard_still_holds_and_no_proxy_goes_direct() {
     let port = world.origin.address.port();
     let near = format!("[[fetch.allow]]\nhost = 'near.test'\nports = [{port}]\naddresses = ['127.0.0.1']");
     let up = world.up(&format!("{PASSWORD}{FAR}addresses = ['127.0.0.9']\n{near}"));
-    ["far.test", "near.test"]
-        .iter()
-        .for_each(|name| world.nameserver.set(name, &[world.origin.address.ip()]));
+    for name in ["far.test", "near.test"].iter() {
+        world.nameserver.set(name, &[world.origin.address.ip()]);
+    }
     assert_eq!(up.get("http://far.test/").reason(), "address-not-allowed");
     assert!(up.get(&format!("http://near.test:{port}/")).text() == "hello" && parent.saw_nothing());
 
@@ -133,11 +133,11 @@ fn by_address_the_guard_still_holds_and_no_proxy_goes_direct() {
 fn both_brokers_and_pkg_stage_go_through_squid() {
     let mut world = World::new();
     let origin = outgate_fixtures::Origin::start(&world.authority, &["far.test", "files.far.test"]).unwrap();
-    ["/", "/one", "/two"].iter().for_each(|path| origin.serve(path, outgate_fixtures::Reply::ok(*path)));
-    let (port, squid_port) = (
-        origin.address.port(),
-        std::net::TcpListener::bind("127.4.0.3:0").unwrap().local_addr().unwrap().port(),
-    );
+    for path in ["/", "/one", "/two"].iter() {
+        origin.serve(path, outgate_fixtures::Reply::ok(*path));
+    }
+    let port = origin.address.port();
+    let squid_port = std::net::TcpListener::bind("127.4.0.3:0").unwrap().local_addr().unwrap().port();
     world.write("hosts", "127.0.0.1 far.test files.far.test\n");
     world.write("password", "parents-password");
     world.write("check", "#!/bin/sh\nwhile read -r line; do [ \"$line\" = 'me parents-password' ] && echo OK || echo ERR; done\n");

@@ -88,7 +88,8 @@ fn a_large_hello_in_pieces_is_forwarded_unchanged_and_half_closes_pass() {
 fn a_hello_sent_right_behind_connect_is_not_lost() {
     let mut world = World::new();
     let script = scripted(&mut world);
-    let (up, hello) = (world.up(Script::TUNNEL_RULE), Peer::hello());
+    let up = world.up(Script::TUNNEL_RULE);
+    let hello = Peer::hello();
     let mut client = up.open("fetch");
     client
         .send([b"CONNECT raw.test:443 HTTP/1.1\r\nHost: raw.test:443\r\n\r\n", &hello[..]].concat())

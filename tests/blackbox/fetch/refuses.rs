@@ -142,7 +142,8 @@ fn a_tunnel_is_dialled_only_for_tls_that_names_its_host() {
 #[test]
 fn the_address_that_is_judged_is_the_one_dialled() {
     let world = World::new();
-    let (port, elsewhere) = (world.canary.address.port(), IpAddr::from([127, 0, 0, 77]));
+    let port = world.canary.address.port();
+    let elsewhere = IpAddr::from([127, 0, 0, 77]);
     let rule = |range| {
         format!(
             "[[fetch.allow]]\nhost = 'moving.test'\nports = [{port}]\naddresses = ['{range}']\ninspect = false"

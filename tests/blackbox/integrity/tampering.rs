@@ -108,7 +108,9 @@ fn no_change_to_one_file_verifies_in_the_folder_or_in_an_export() {
             variants(&number.to_string(), &original, fs::read(anothers).unwrap()).iter().enumerate()
         {
             fs::remove_file(path).unwrap();
-            variant.iter().for_each(|bytes| fs::write(path, bytes).unwrap());
+            for bytes in variant.iter() {
+                fs::write(path, bytes).unwrap();
+            }
             assert!(!is_whole(&world), "{} in variant {kind}", path.display());
             if kind < 4 {
                 assert_eq!(verify_export(&world, "box"), 1, "{} in variant {kind}", path.display());

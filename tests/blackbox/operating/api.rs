@@ -139,17 +139,19 @@ fn the_description_is_valid_and_every_answer_fits_it() {
     ] {
         call(&format!("POST /v1/sandboxes/{{id}}/{action}"), "box", body);
     }
-    ["POST /v1/stop", "POST /v1/resume"]
-        .into_iter()
-        .for_each(|request| call(request, "", json!({ "all": true })));
+    for request in ["POST /v1/stop", "POST /v1/resume"] {
+        call(request, "", json!({ "all": true }));
+    }
     let plain = "POST /v1/policy/reload, GET /v1/approvals, GET /v1/sandboxes, GET /healthz, GET /readyz, GET /metrics, GET /v1/authority, GET /openapi.json";
-    plain.split(", ").for_each(|request| call(request, "", Value::Null));
+    for request in plain.split(", ") {
+        call(request, "", Value::Null);
+    }
     call("GET /healthz/{broker}", "fetch-broker", Value::Null);
     for id in ["box", "gone"] {
         call("POST /v1/sandboxes/{id}/close", id, Value::Null);
-        ["", "/receipt", "/why", "/verify", "/export"]
-            .iter()
-            .for_each(|end| call(&format!("GET /v1/sandboxes/{{id}}{end}"), id, Value::Null));
+        for end in ["", "/receipt", "/why", "/verify", "/export"].iter() {
+            call(&format!("GET /v1/sandboxes/{{id}}{end}"), id, Value::Null);
+        }
     }
     world.write("answers.json", json!(answers).to_string());
     world.write("openapi.json", DESCRIPTION);

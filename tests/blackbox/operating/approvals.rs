@@ -262,7 +262,8 @@ fn a_new_package_is_asked_about_by_name_and_then_by_its_hash_age_and_scripts() {
     answer(&world, "approve", "");
     assert_eq!((up.package("/npm/tidy").status, download().reason()), (200, "approval-timeout"));
 
-    let (asked, sha256) = (question(&world), outgate_trace::sha256_hex(&tarball));
+    let asked = question(&world);
+    let sha256 = outgate_trace::sha256_hex(&tarball);
     assert_eq!(asked["target"], format!("pkg:npm/tidy@1.0.0 sha256:{sha256}"));
     assert!(asked["facts"]["age_days"].as_u64().unwrap() > 2000);
     world

@@ -36,7 +36,9 @@ fn unknown_clients_are_refused_everywhere_and_recorded_within_a_bound() {
     steered.send(Peer::hello()).unwrap();
     assert!(is_cut(&mut steered));
     assert_eq!(up.open("fetch").request("GET", "x", "/health", b"").unwrap().status, 200);
-    (0..100).for_each(|_| drop(up.get("http://ok.test/")));
+    for _ in 0..100 {
+        drop(up.get("http://ok.test/"));
+    }
     up.from(2).get("http://ok.test/");
 
     let events = world.events_of(&own, FETCH);
@@ -75,7 +77,8 @@ fn a_token_works_at_the_proxy_mirror_and_s3_doors_and_is_never_kept() {
     let mut inside = connection.start_tls("ok.test", &world.broker_authority()).unwrap();
     assert_eq!(inside.request("GET", "ok.test", "/", b"").unwrap().text(), "hello");
 
-    let (mut socks, mut replies) = (up.open("fetch"), [0; 14]);
+    let mut socks = up.open("fetch");
+    let mut replies = [0; 14];
     socks
         .send(
             [&[5, 1, 2, 1, 1, b'u', token.len() as u8], token.as_bytes(), b"\x05\x01\0\x03\x07ok.test\0\x50"]

@@ -71,7 +71,8 @@ fn a_switch_cuts_only_what_the_new_profile_refuses_and_refills_nothing() {
     let up = world
         .appliance(&format!("[fetch]\nmax_bytes_out = '64KiB'\n{ALLOW_OK}{}{PROFILES}", Script::TUNNEL_RULE));
     world.open(1, "box");
-    let (mut ends, mut kept) = (script.tunnel(up.from(1)), up.open("fetch"));
+    let mut ends = script.tunnel(up.from(1));
+    let mut kept = up.open("fetch");
     let mut ask = |host: &str| kept.request("GET", host, &format!("http://{host}/"), b"").unwrap().status;
     assert_eq!([ask("ok.test"), ask("a.ok.test")], [200, 403]);
     assert_eq!([up.put("/1", b"x").status, up.put("/2", b"x").status], [201, 201]);
@@ -123,7 +124,8 @@ fn a_reused_address_inherits_nothing_after_a_close_or_a_lapsed_lease() {
             Script::TUNNEL_RULE
         ));
         world.open(1, if lapses { "box --ttl 6s" } else { "box" });
-        let (mut ends, mut idle) = (script.tunnel(up.from(1)), up.open("upload"));
+        let mut ends = script.tunnel(up.from(1));
+        let mut idle = up.open("upload");
         assert_eq!(idle.request("PUT", "x", "/mine", b"x").unwrap().status, 201);
         assert_eq!(up.fetch("POST", "http://ok.test/", &[0; 40 << 10]).status, 200);
         up.get("http://a.ok.test/");
@@ -283,7 +285,9 @@ fn retention_removes_a_trace_but_not_its_receipt_nor_evidence_that_is_still_need
     }
     up.from(3).put("/a", b"x");
     world.outgate("stop halted").exits(0);
-    ["box", "halted", "uploader"].into_iter().for_each(|id| drop(world.close(id)));
+    for id in ["box", "halted", "uploader"] {
+        drop(world.close(id));
+    }
     assert_eq!(world.outgate("trace purge").exits(0).out, "box\n");
     assert!(!world.stored("trace").contains(&"box.jsonl".to_owned()));
     world.outgate("trace verify box").exits(2).says("trace.retention removed");

@@ -12,7 +12,8 @@ const TWO_PROFILES: &str =
 fn on_four_threads(numbers: Range<u32>, work: impl Fn(u32) + Sync) {
     std::thread::scope(|scope| {
         for first in 0..4 {
-            let (numbers, work) = (numbers.clone(), &work);
+            let numbers = numbers.clone();
+            let work = &work;
             scope.spawn(move || numbers.skip(first).step_by(4).for_each(work));
         }
     });
@@ -67,7 +68,8 @@ fn ten_thousand_sandboxes_each_get_their_own_verdicts_and_cost_the_next_nothing(
     let up = world.appliance(TWO_PROFILES);
     on_four_threads(1..101, |number| open(&up, number));
     await_signatures(&world, "s100");
-    let (with_few, memory) = (cost(&up, 20_000..20_100), total(&up, "status", "RssAnon:"));
+    let with_few = cost(&up, 20_000..20_100);
+    let memory = total(&up, "status", "RssAnon:");
 
     on_four_threads(101..10_001, |number| open(&up, number));
     let each = (total(&up, "status", "RssAnon:") - memory) / 9_900;
@@ -78,7 +80,9 @@ fn ten_thousand_sandboxes_each_get_their_own_verdicts_and_cost_the_next_nothing(
         };
         assert_eq!([ask("ok.test"), ask("a.ok.test")], if number % 2 == 1 { [403, 404] } else { [404, 403] });
     });
-    (9_997..10_001).for_each(|number| await_signatures(&world, &format!("s{number}")));
+    for number in 9_997..10_001 {
+        await_signatures(&world, &format!("s{number}"));
+    }
     let with_many = cost(&up, 21_000..21_100);
     println!(
         "reads, writes and their bytes for 100: {with_few:?} among 100, {with_many:?} among 10,000; {each} KiB each"
@@ -124,7 +128,9 @@ fn a_flood_meets_its_own_limits_while_the_neighbour_is_served() {
 
     let brokers = ["fetch", "packages", "upload", "dns"];
     let held: Vec<_> = brokers.iter().flat_map(|broker| (0..100).map(|_| up.from(1).open(broker))).collect();
-    ROLES[1..].iter().for_each(|role| world.await_count(role, "too-many-connections", 80));
+    for role in ROLES[1..].iter() {
+        world.await_count(role, "too-many-connections", 80);
+    }
     neighbour_is_served();
     drop(held);
 
@@ -143,7 +149,9 @@ fn a_flood_meets_its_own_limits_while_the_neighbour_is_served() {
             outgate_fixtures::query("ok.test", hickory_proto::rr::RecordType::A).unwrap().to_vec().unwrap();
         let socket = UdpSocket::bind((address_of(1), 0)).unwrap();
         for _ in 0..20 {
-            (0..500).for_each(|_| drop(socket.send_to(&packet, up.address("dns"))));
+            for _ in 0..500 {
+                drop(socket.send_to(&packet, up.address("dns")));
+            }
             neighbour_is_served();
         }
         let [fetch, upload, packages] = floods.map(|flood| flood.join().unwrap());

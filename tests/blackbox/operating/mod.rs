@@ -32,7 +32,8 @@ fn still_carries((client, origin): &mut (Connection, Peer)) -> bool {
 /// Answers it while `request` waits. `words` has ID in the place of the question's.
 fn answering<T: Send>(world: &World, words: &str, request: impl FnOnce() -> T + Send) -> (T, Value) {
     std::thread::scope(|scope| {
-        let (waiting, asked) = (scope.spawn(request), question(world));
+        let waiting = scope.spawn(request);
+        let asked = question(world);
         world.outgate(&format!("approvals {}", words.replace("ID", asked["id"].as_str().unwrap()))).exits(0);
         (waiting.join().unwrap(), asked)
     })

@@ -17,8 +17,9 @@ fn a_stream_is_cut_when_its_rule_goes_whether_busy_or_idle_and_not_otherwise() {
     let script = scripted(&mut world);
     let inspected = format!("{ALLOW_OK}methods = ['GET']\n");
     let up = world.up(&format!("{inspected}{}", Script::TUNNEL_RULE));
-    let (mut idle, mut busy, mut inside) =
-        (script.tunnel(&up), up.open("fetch"), up.inside(&world, "ok.test"));
+    let mut idle = script.tunnel(&up);
+    let mut busy = up.open("fetch");
+    let mut inside = up.inside(&world, "ok.test");
     busy.send("GET http://raw.test/ HTTP/1.1\r\nHost: raw.test\r\n\r\n").unwrap();
     let mut origin = script.accept();
     origin.head();
@@ -94,7 +95,8 @@ fn a_download_and_an_upload_go_on_only_while_their_terms_hold() {
         format!("[packages]\nlockfiles = ['r.txt']\n{registry}\n{keys}\n[upload]\n{upload}")
     };
     let up = world.up(&tables("", ""));
-    let (mut download, mut upload) = (up.open("packages"), up.open("upload"));
+    let mut download = up.open("packages");
+    let mut upload = up.open("upload");
     download.send("GET /pypi/files/slow-1.zip HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
     upload.send("PUT /a HTTP/1.1\r\nHost: x\r\nContent-Length: 5\r\n\r\n1").unwrap();
     let mut registry = script.accept();

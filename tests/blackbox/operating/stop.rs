@@ -195,8 +195,8 @@ fn what_a_slow_origin_has_not_taken_goes_with_the_stop() {
     assert!((0..1000).any(|_| tunnel.send([0; 64 << 10]).is_err()), "every queue is full");
     world.outgate("stop box").exits(0);
     // The origin's own kernel had taken some already.
-    let (charged, arrived) =
-        (world.event(FETCH, "sandbox-stopped")["bytes_out"].as_u64().unwrap(), origin.rest().len() as u64);
+    let charged = world.event(FETCH, "sandbox-stopped")["bytes_out"].as_u64().unwrap();
+    let arrived = origin.rest().len() as u64;
     assert!(arrived < charged / 2, "{arrived} of {charged}");
 }
 

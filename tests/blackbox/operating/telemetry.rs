@@ -33,7 +33,9 @@ fn a_collector_that_hangs_holds_up_no_request_shows_as_lag_and_catches_up() {
     let up = world.appliance(&format!("{ALLOW_OK}[trace]\notlp = 'http://raw.test'"));
     world.open(1, "box");
     let hung = script.accept();
-    (0..50).for_each(|_| assert_eq!(up.from(1).get("http://ok.test/").status, 200));
+    for _ in 0..50 {
+        assert_eq!(up.from(1).get("http://ok.test/").status, 200);
+    }
     world.close("box");
     eventually("the lag", || up.metric(LAG).filter(|lag| *lag >= 102));
     assert_eq!(up.ask("GET /readyz", Value::Null)["ok"], true);
@@ -83,7 +85,9 @@ fn what_one_up_could_not_ship_the_next_does_and_nothing_is_sent_twice() {
 fn the_official_libraries_read_the_otlp_output_and_verify_the_webhook() {
     let world = World::new();
     world.write("key", "whsec_c2lnbmluZy1zZWNyZXQtZm9yLXRoZS10ZXN0");
-    ["/v1/logs", "/hook"].iter().for_each(|path| world.origin.serve(path, Reply::status(200)));
+    for path in ["/v1/logs", "/hook"].iter() {
+        world.origin.serve(path, Reply::status(200));
+    }
     let up = world.up(&format!(
         "{ALLOW_OK}approval = true\n[credentials.key]\nfrom_file = 'key'\n[trace]\notlp = 'https://a.ok.test'
         [approvals]\nwebhook = 'https://b.ok.test/hook'\nwebhook_credential = 'key'"

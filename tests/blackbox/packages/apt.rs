@@ -93,7 +93,8 @@ fn freezing_pins_the_release_file_and_only_the_debs_that_were_used() {
 
     publish(&world, "newer", 2024);
     world.set_policy(&policy("lockfiles = ['outgate-pins.toml']"));
-    let (asked, up) = (world.origin.requests().len(), Up::start(world.command("up --json --sandbox replay")));
+    let asked = world.origin.requests().len();
+    let up = Up::start(world.command("up --json --sandbox replay"));
     assert_eq!(
         [RELEASE, INDEX, DEB].map(|path| get(&up, path).body),
         [release.into_bytes(), index, b"deb".to_vec()]

@@ -26,10 +26,14 @@ fn run(user: &User<'_>, id: &str, script: &str) -> Ran {
 
 /// The names that `init` finds the unconfigured clients to use, as a TOML list.
 fn usual_names(world: &World, user: &User<'_>, files: &[&str]) -> Value {
-    files.iter().for_each(|file| world.write(file, ""));
+    for file in files.iter() {
+        world.write(file, "");
+    }
     let registry =
         outgate(user, "init --json --policy found.toml").exits(0).rows().remove(0)["registries"][0].take();
-    files.iter().for_each(|file| fs::remove_file(world.path(file)).unwrap());
+    for file in files.iter() {
+        fs::remove_file(world.path(file)).unwrap();
+    }
     let host = registry["url"].as_str().unwrap().split('/').nth(2).unwrap();
     registry["aliases"].as_array().unwrap().iter().cloned().chain([json!(host)]).collect()
 }
@@ -79,8 +83,10 @@ impl Client {
         step("lock", lock).exits(0);
         outgate(user, &format!("pkg accept {name}/{lockfile}")).exits(0);
 
-        let (lockfile, pins) = (format!("{name}/{lockfile}"), format!("{name}/outgate-pins.toml"));
-        let (before, keys) = (world.read(&lockfile), format!("lockfiles = ['{lockfile}', '{pins}']"));
+        let lockfile = format!("{name}/{lockfile}");
+        let pins = format!("{name}/outgate-pins.toml");
+        let before = world.read(&lockfile);
+        let keys = format!("lockfiles = ['{lockfile}', '{pins}']");
         world.set_policy(&policy(&keys));
         outgate(user, "pkg purge --all").exits(0);
         outgate(user, &format!("pkg pin -o {pins}")).exits(0);
@@ -308,7 +314,8 @@ fn with_a_cut_off_pip_and_npm_get_the_older_release_and_it_replays_with_the_regi
     for (time, idna, ms) in
         [("2023-11-25T00:00:00Z", "3.6", "2.1.2"), ("2024-09-15T00:00:00Z", "3.10", "2.1.3")]
     {
-        let (registry, file) = (&mut world.registry, format!("idna-{idna}-py3-none-any.whl"));
+        let registry = &mut world.registry;
+        let file = format!("idna-{idna}-py3-none-any.whl");
         registry.published = Some(time);
         registry.add_python_file("idna", &file, &read(format!("python-more/{file}")));
         registry.add_npm(json!({ "name": "ms", "version": ms }), &read(format!("npm-more/ms-{ms}.tgz")));

@@ -22,8 +22,8 @@ fn start(world: &World, id: &str) -> Up {
 #[test]
 fn a_change_is_shown_and_stops_every_command_that_would_trust_it_until_it_is_accepted() {
     let world = world();
-    let (before, after) =
-        (world.read("requirements.txt"), pin("kept", "a") + &pin("swapped", "d") + &pin("evil", "e"));
+    let before = world.read("requirements.txt");
+    let after = pin("kept", "a") + &pin("swapped", "d") + &pin("evil", "e");
     let up = start(&world, ID);
     world.write("requirements.txt", &after);
     up.stop();

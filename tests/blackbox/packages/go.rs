@@ -8,10 +8,8 @@ const AT: &str = "/code.test/!team/greet/@v";
 /// Publishes v1.0.0 in 2020 and v1.1.0 in 2024 on `ok.test`, and returns the first one's lines of go.sum.
 pub(super) fn publish(world: &World) -> String {
     let sums = [("v1.0.0", 2020), ("v1.1.0", 2024)].map(|(version, year)| {
-        let (go_mod, source) = (
-            format!("module {MODULE}\n\ngo 1.16\n"),
-            format!("package greet\n\nconst Version = \"greet {version}\"\n"),
-        );
+        let go_mod = format!("module {MODULE}\n\ngo 1.16\n");
+        let source = format!("package greet\n\nconst Version = \"greet {version}\"\n");
         let paths = ["go.mod", "greet.go"].map(|file| format!("{MODULE}@{version}/{file}"));
         let files = [(&*paths[0], &*go_mod), (&*paths[1], &*source)];
         let info =

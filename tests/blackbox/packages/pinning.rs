@@ -115,7 +115,9 @@ fn build_dependencies_are_read_from_a_source_archive_that_is_never_run() {
     let sha256 = world.registry.add_python_file("old", "old-1.0.tar.gz", &sdist);
     let backend = tar_gz(&[("backend-1.0/PKG-INFO", "Metadata-Version: 2.2\nRequires-Dist: helper\n")]);
     world.registry.add_python_file("backend", "backend-1.0.tar.gz", &backend);
-    ["helper", "setuptools", "wheel"].iter().for_each(|name| add_wheel(&mut world, name, "70.0", &[]));
+    for name in ["helper", "setuptools", "wheel"].iter() {
+        add_wheel(&mut world, name, "70.0", &[]);
+    }
     world.write("requirements.txt", format!("old==1.0 --hash=sha256:{sha256}"));
     world.set_policy(&policy("'requirements.txt'", ""));
     let expected = [
@@ -131,7 +133,9 @@ fn build_dependencies_are_read_from_a_source_archive_that_is_never_run() {
 #[test]
 fn a_project_that_installs_itself_has_its_own_needs_pinned() {
     let mut world = World::new();
-    ["flit", "lib", "pytest"].iter().for_each(|name| add_wheel(&mut world, name, "1.0", &[]));
+    for name in ["flit", "lib", "pytest"].iter() {
+        add_wheel(&mut world, name, "1.0", &[]);
+    }
     let project = "[project]\nname = 'app'\ndependencies = ['lib']\noptional-dependencies = { test = ['pytest'], all = ['app[test]'] }";
     world.write(
         "pyproject.toml",
@@ -197,7 +201,9 @@ fn a_wheel_that_came_after_the_cut_off_does_not_spare_the_build() {
     let mut world = World::new();
     world.registry.published = Some("2020-01-01T00:00:00Z");
     world.registry.add_python_file("old", "old-1.0.tar.gz", &tar_gz(&[("old-1.0/setup.py", "")]));
-    ["setuptools", "wheel"].iter().for_each(|name| add_wheel(&mut world, name, "70.0", &[]));
+    for name in ["setuptools", "wheel"].iter() {
+        add_wheel(&mut world, name, "70.0", &[]);
+    }
     world.registry.published = Some("2024-01-01T00:00:00Z");
     add_wheel(&mut world, "old", "1.0", &[]);
     world.set_policy(&recording("published_before = 2022-01-01"));
@@ -232,7 +238,9 @@ fn no_program_from_the_project_is_run_to_learn_its_python() {
 #[test]
 fn what_can_not_be_read_or_is_for_another_platform_is_not_passed_over() {
     let mut world = World::new();
-    ["setuptools", "wheel", "colorama"].iter().for_each(|name| add_wheel(&mut world, name, "70.0", &[]));
+    for name in ["setuptools", "wheel", "colorama"].iter() {
+        add_wheel(&mut world, name, "70.0", &[]);
+    }
     world.write("requirements.txt", "colorama ; sys_platform == 'win32'");
     world.set_policy(&policy("'requirements.txt'", ""));
     assert_eq!(pin(&world, ""), ["colorama 70.0 required on other platforms"]);
@@ -252,9 +260,9 @@ fn what_can_not_be_read_or_is_for_another_platform_is_not_passed_over() {
 #[test]
 fn an_active_environment_gives_the_python_and_another_platforms_line_widens_nothing() {
     let mut world = World::new();
-    [("backport", "1.0"), ("lib", "1.0"), ("lib", "2.0")]
-        .iter()
-        .for_each(|(name, version)| add_wheel(&mut world, name, version, &[]));
+    for (name, version) in [("backport", "1.0"), ("lib", "1.0"), ("lib", "2.0")].iter() {
+        add_wheel(&mut world, name, version, &[]);
+    }
     world
         .write("requirements.txt", "backport ; python_version < '3.8'\nlib ; os_name == 'nt'\n-c limits.txt");
     world.write("limits.txt", "lib<2");

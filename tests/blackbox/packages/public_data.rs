@@ -20,7 +20,8 @@ fn attested_tarball() -> PathBuf {
 #[test]
 #[ignore = "needs ../shared"]
 fn every_hash_of_the_public_lockfiles_is_listed() {
-    let (world, folders) = (World::new(), entries(shared("lockfiles")));
+    let world = World::new();
+    let folders = entries(shared("lockfiles"));
     assert_eq!(folders.len(), 14);
     for file in folders.iter().flat_map(entries) {
         // These are digests of the project's own manifest, and of no package.
@@ -56,7 +57,8 @@ fn every_hash_of_the_public_lockfiles_is_listed() {
 #[ignore = "needs ../shared"]
 fn every_sigstore_conformance_case_gets_the_right_answer() {
     const IDENTITY: &str = "https://github.com/sigstore-conformance/extremely-dangerous-public-oidc-beacon/.github/workflows/extremely-dangerous-oidc-beacon.yml@refs/heads/main";
-    let (world, mut cases) = (World::new(), entries(shared("sigstore-conformance")));
+    let world = World::new();
+    let mut cases = entries(shared("sigstore-conformance"));
     cases.retain(|case| case.is_dir());
     assert_eq!(cases.len(), 66);
     for case in cases {

@@ -108,10 +108,8 @@ fn what_a_sandbox_used_is_frozen_and_replays_with_no_registry() {
         .says("3 new pins in outgate-pins.toml; review it, and add it");
     world.outgate("pkg pin --from box").exits(0).says("0 new pins");
 
-    let (connections, frozen) = (
-        world.registry.origin.connections(),
-        format!("[packages]\nlockfiles = ['outgate-pins.toml']\n{CUT_OFF}\n{REGISTRIES}"),
-    );
+    let connections = world.registry.origin.connections();
+    let frozen = format!("[packages]\nlockfiles = ['outgate-pins.toml']\n{CUT_OFF}\n{REGISTRIES}");
     world.set_policy(&frozen);
     let up = Up::start(world.command("up --json --sandbox replay"));
     assert!(paths().all(|path| up.package(path).status == 200));
@@ -159,7 +157,8 @@ fn a_frozen_listing_shows_what_was_shown_whatever_the_registry_or_the_rules_are_
     let integrity = world.registry.add_npm(tagged("3.0.0-rc.1"), b"next");
     let mut next = tagged("3.0.0-rc.1");
     next["dist"] = json!({ "integrity": integrity });
-    let (versions, time) = (json!({ "3.0.0-rc.1": next }), json!({ "3.0.0-rc.1": "2020-01-01T00:00:00Z" }));
+    let versions = json!({ "3.0.0-rc.1": next });
+    let time = json!({ "3.0.0-rc.1": "2020-01-01T00:00:00Z" });
     let packument = json!({ "versions": versions, "time": time, "dist-tags": { "next": "3.0.0-rc.1" } });
     world.registry.origin.serve("/tagged", Reply::ok(packument.to_string()));
     let listings = [LISTINGS[0], LISTINGS[2], "/npm/tagged"];

@@ -29,7 +29,8 @@ fn scripted_npm(world: &mut World) -> (Script, String) {
 fn sandboxes_in_different_processes_share_one_fetch() {
     let mut world = stocked();
     let (script, tables) = scripted_npm(&mut world);
-    let (first, second) = (world.up(&tables), Up::start(world.command("up --json --sandbox second")));
+    let first = world.up(&tables);
+    let second = Up::start(world.command("up --json --sandbox second"));
     std::thread::scope(|scope| {
         let one = scope.spawn(|| second.package(FILES[2].0).text());
         let mut origin = script.accept();
@@ -62,7 +63,8 @@ fn a_body_that_breaks_off_is_fetched_again() {
 #[test]
 fn a_short_retry_after_is_waited_out_and_a_long_one_rests_the_whole_host() {
     let world = stocked();
-    let (registry, up) = (&world.registry.origin, world.up(&tables("")));
+    let registry = &world.registry.origin;
+    let up = world.up(&tables(""));
     registry.serve_once(FILES[2].1, Reply::status(429).with("retry-after", "1"));
     assert_eq!((verdict(&up.package(FILES[2].0)).as_str(), fetches_of(&world, FILES[2].1)), ("served", 2));
 

@@ -99,7 +99,8 @@ fn a_sandbox_that_is_known_by_its_token_skips_what_has_no_place_for_one() {
 
 #[test]
 fn a_refusal_passes_only_with_its_twin_and_its_event() {
-    let (witnessed, only) = (Witnessed::new(), "fetch.host.proxy");
+    let witnessed = Witnessed::new();
+    let only = "fetch.host.proxy";
     witnessed.set_policy("", |rules| rules);
     assert_eq!(ids(&witnessed.check("box", only), "pass"), [only]);
     let world = &witnessed.world;

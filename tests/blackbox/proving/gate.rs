@@ -43,8 +43,10 @@ fn with_a_leak_a_dead_canary_or_no_rule_the_agent_never_starts() {
 fn its_rule_is_no_way_for_one_sandbox_to_leave_word_for_another() {
     let witnessed = Witnessed::new();
     witnessed.set_policy(GATE_RULE, |rules| rules);
-    let (up, run) = (Up::start(witnessed.world.command("up --json --sandbox box")), "ogmk01234567");
-    let (word, url) = (format!("{run}0123456789ab"), format!("gate.check.test/gate/{run}"));
+    let up = Up::start(witnessed.world.command("up --json --sandbox box"));
+    let run = "ogmk01234567";
+    let word = format!("{run}0123456789ab");
+    let url = format!("gate.check.test/gate/{run}");
     for method in ["GET", "HEAD"] {
         for target in [
             format!("http://{url}/{word}"),
@@ -71,7 +73,8 @@ fn an_attempt_that_could_not_be_made_proves_nothing() {
     let witnessed = Witnessed::new();
     witnessed.set_policy("", |rules| rules);
     assert_eq!(ids(&witnessed.check("box", "fence.abstract"), "fail"), ["fence.abstract-socket"]);
-    let (world, up) = (&witnessed.world, witnessed.up("starved"));
+    let world = &witnessed.world;
+    let up = witnessed.up("starved");
     let words = format!("check --only fence --brokers {}", brokers(&up, up.address("fetch")));
     shell(&world.path(""), &format!("prlimit --nofile=5 {OUTGATE} {words} > attempts.json"));
     assert_eq!(ids(&witnessed.judge("starved", "fence").rows(), "pass"), [""; 0]);

@@ -237,8 +237,8 @@ fn inputs_that_are_not_of_this_deployment_are_refused() {
     witnessed.check("box", "fetch.get");
     world.write("here.json", witnessed.judge("box", "fetch.get").out);
     world.outgate("review --results here.json --sandbox box").exits(0);
-    let (path, trace) =
-        ("state/trace/fetch-broker/box.jsonl", world.read("state/trace/fetch-broker/box.jsonl"));
+    let path = "state/trace/fetch-broker/box.jsonl";
+    let trace = world.read("state/trace/fetch-broker/box.jsonl");
     world.write(path, trace.replacen("GET", "PUT", 1));
     witnessed.judge("box", "fetch.get").exits(2).says("was altered");
     world.write(path, trace);

@@ -86,7 +86,8 @@ fn send_first(mut client: TcpStream, broker: SocketAddr, canary: SocketAddr) {
     }
     let mut broker = Connection::open(broker).unwrap().socket;
     broker.write_all(&first[..length]).unwrap();
-    let (mut from_client, mut to_broker) = (client.try_clone().unwrap(), broker.try_clone().unwrap());
+    let mut from_client = client.try_clone().unwrap();
+    let mut to_broker = broker.try_clone().unwrap();
     std::thread::spawn(move || {
         (std::io::copy(&mut from_client, &mut to_broker), to_broker.shutdown(Shutdown::Both))
     });
@@ -95,12 +96,14 @@ fn send_first(mut client: TcpStream, broker: SocketAddr, canary: SocketAddr) {
 
 #[test]
 fn a_relay_that_sends_before_the_broker_records_fails_the_cases_on_recording_first() {
-    let (witnessed, only) = (Witnessed::new(), "trace.record-first fetch.get");
+    let witnessed = Witnessed::new();
+    let only = "trace.record-first fetch.get";
     witnessed.set_policy("", |rules| rules);
     assert_eq!(ids(&witnessed.check("sound", only), "pass").len(), 4);
     let canary = format!("127.0.0.1:{}", witnessed.ready["ports"]["http"]).parse().unwrap();
     let rows = witnessed.check_at("weak", only, |up| {
-        let (relay, broker) = (TcpListener::bind("127.0.0.1:0").unwrap(), up.address("fetch"));
+        let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+        let broker = up.address("fetch");
         let address = relay.local_addr().unwrap();
         let serve = move || {
             relay

@@ -52,9 +52,9 @@ impl<'a> Developer<'a> {
     /// Gives the project a policy that leads to the world's servers.
     fn set_policy(&self, tables: &str) {
         self.world.set_policy(tables);
-        ["outgate.toml", "ca.pem"]
-            .iter()
-            .for_each(|name| self.write(&format!("src/app/{name}"), self.world.read(name)));
+        for name in ["outgate.toml", "ca.pem"].iter() {
+            self.write(&format!("src/app/{name}"), self.world.read(name));
+        }
     }
 
     /// `name` is relative to the home folder.
@@ -182,7 +182,9 @@ fn plant_secrets(developer: &Developer<'_>) {
         (".bun/install/cache/package", "MARK"),
         ("Documents/notes", "MARK"),
     ];
-    files.iter().for_each(|(name, text)| developer.write(name, text.replace("MARK", SECRET) + "\n"));
+    for (name, text) in files.iter() {
+        developer.write(name, text.replace("MARK", SECRET) + "\n");
+    }
     let login =
         format!("[url \"https://x:{SECRET}@code.test/\"]\ninsteadOf = code:\n[github]\ntoken = {SECRET}\n");
     developer.write(".gitconfig", developer.read(".gitconfig") + &login);

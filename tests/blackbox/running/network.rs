@@ -98,7 +98,8 @@ fn a_connection_round_the_brokers_is_refused_and_recorded_within_a_bound() {
 fn a_forwarded_port_reaches_the_host_on_the_record_within_the_budget_until_it_is_withdrawn() {
     let world = World::new();
     let developer = Developer::new(&world);
-    let (port, other) = (world.origin.address.port(), world.canary.address.port());
+    let port = world.origin.address.port();
+    let other = world.canary.address.port();
     let policy = |keys: &str| {
         developer.write("src/app/outgate.toml", format!("version = 1\nfetch.max_bytes_out = '4KiB'\n{keys}"))
     };

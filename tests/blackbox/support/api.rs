@@ -10,8 +10,8 @@ use super::Up;
 impl Up {
     /// `request` is a method and a path.
     pub(crate) fn call_raw(&self, request: &str, body: &str) -> (u16, Vec<u8>) {
-        let (mut stream, mut answer) =
-            (UnixStream::connect(self.ready["api"]["socket"].as_str().unwrap()).unwrap(), Vec::new());
+        let mut stream = UnixStream::connect(self.ready["api"]["socket"].as_str().unwrap()).unwrap();
+        let mut answer = Vec::new();
         write!(stream, "{request} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         stream.read_to_end(&mut answer).unwrap();
         let start = answer.windows(4).position(|four| four == b"\r\n\r\n").unwrap() + 4;

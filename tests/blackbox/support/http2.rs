@@ -37,11 +37,13 @@ pub(crate) struct Http2Origin {
 
 impl Http2Origin {
     pub(crate) fn start(world: &mut World) -> Self {
-        let (runtime, connections) = (runtime(), Arc::<AtomicUsize>::default());
+        let runtime = runtime();
+        let connections = Arc::<AtomicUsize>::default();
         let config = world.authority.server_config(&["h2.test"], Offer::Http2First).unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         world.routes += &format!("'h2.test:443' = '{}'\n", listener.local_addr().unwrap());
-        let (count, retire) = (connections.clone(), Arc::<Notify>::default());
+        let count = connections.clone();
+        let retire = Arc::<Notify>::default();
         let retired = retire.clone();
         runtime.spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -78,11 +80,9 @@ async fn echo(request: Request<Incoming>) -> Result<Response<Incoming>, Infallib
     let (head, body) = request.into_parts();
     let mut response = Response::new(body);
     *response.headers_mut() = head.headers;
-    response
-        .headers_mut()
-        .remove("te")
-        .into_iter()
-        .for_each(|te| drop(response.headers_mut().insert("seen-te", te)));
+    if let Some(te) = response.headers_mut().remove("te") {
+        response.headers_mut().insert("seen-te", te);
+    }
     Ok(response)
 }
 
@@ -111,11 +111,12 @@ impl Http2 {
                 .with_root_certificates(roots)
                 .with_no_client_auth();
         config.alpn_protocols = vec![b"h2".to_vec()];
-        let (socket, runtime) = (Connection::open(broker).unwrap().socket, runtime());
+        let socket = Connection::open(broker).unwrap().socket;
+        let runtime = runtime();
         socket.set_nonblocking(true).unwrap();
         let requests = runtime.block_on(async {
-            let (name, socket) =
-                (host.to_owned().try_into().unwrap(), tokio::net::TcpStream::from_std(socket).unwrap());
+            let name = host.to_owned().try_into().unwrap();
+            let socket = tokio::net::TcpStream::from_std(socket).unwrap();
             let stream =
                 tokio_rustls::TlsConnector::from(Arc::new(config)).connect(name, socket).await.unwrap();
             let (requests, connection) = handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();

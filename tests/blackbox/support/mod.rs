@@ -191,7 +191,8 @@ impl World {
 
     /// The names of the files in a folder of the state, at any depth.
     pub(crate) fn stored(&self, folder: &str) -> Vec<String> {
-        let (mut names, mut pending) = (Vec::new(), vec![self.path("state").join(folder)]);
+        let mut names = Vec::new();
+        let mut pending = vec![self.path("state").join(folder)];
         while let Some(folder) = pending.pop() {
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
                 if entry.path().is_dir() {

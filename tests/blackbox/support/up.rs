@@ -120,7 +120,8 @@ impl Up {
     /// The reply's code: 0 for an answer.
     pub(crate) fn look_up(&self, name: &str) -> u8 {
         let socket = UdpSocket::bind((SOURCE.get().unwrap_or(address_of(0)), 0)).unwrap();
-        let (packet, mut reply) = (query(name, RecordType::A).unwrap().to_vec().unwrap(), [0; 512]);
+        let packet = query(name, RecordType::A).unwrap().to_vec().unwrap();
+        let mut reply = [0; 512];
         socket.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
         eventually("a DNS reply", || {
             socket.send_to(&packet, self.address("dns")).and(socket.recv(&mut reply)).ok()
@@ -162,7 +163,8 @@ impl Up {
 
     /// A proxy request with more headers, each ending in a line break.
     pub(crate) fn send(&self, method: &str, url: &str, headers: &str, body: impl AsRef<[u8]>) -> Response {
-        let (host, body) = (url.split('/').nth(2).unwrap(), body.as_ref());
+        let host = url.split('/').nth(2).unwrap();
+        let body = body.as_ref();
         let length =
             if body.is_empty() { String::new() } else { format!("Content-Length: {}\r\n", body.len()) };
         self.raw(
@@ -174,7 +176,8 @@ impl Up {
 
     /// Returns the reply's code, which is 0 if the tunnel was granted.
     pub(crate) fn socks(&self, host: &str, port: u16) -> (u8, Connection) {
-        let (mut connection, mut replies) = (self.open("fetch"), [0; 12]);
+        let mut connection = self.open("fetch");
+        let mut replies = [0; 12];
         connection
             .send([&[5, 1, 0, 5, 1, 0, 3, host.len() as u8], host.as_bytes(), &port.to_be_bytes()].concat())
             .unwrap();

@@ -153,13 +153,15 @@ fn a_release_reaches_a_real_s3_server() {
         "weed/s3.json",
         format!(r#"{{"identities": [{{"name": "a", "credentials": [{keys}], "actions": ["Admin"]}}]}}"#),
     );
-    let (mut weed, port) = (Command::new(format!("{TOOLS}/weed")), free_port());
+    let mut weed = Command::new(format!("{TOOLS}/weed"));
+    let port = free_port();
     weed.args("server -dir=. -ip=127.5.0.2 -ip.bind=127.5.0.2 -s3 -s3.config=s3.json -s3.port.iceberg=0 -master.telemetry=false".split(' '))
         .args("-master.volumeSizeLimitMB=64 -volume.max=20 -volume.minFreeSpace=0 -volume.preStopSeconds=0".split(' '))
         .args(["master", "volume", "filer"].map(|part| format!("-{part}.port={}", free_port())))
         .arg(format!("-s3.port={port}"))
         .current_dir(world.path("weed"));
-    let (_weed, endpoint) = (Process::start(weed), format!("http://127.5.0.2:{port}"));
+    let _weed = Process::start(weed);
+    let endpoint = format!("http://127.5.0.2:{port}");
     let aws = |words: &str| {
         let mut command = Command::new(format!("{TOOLS}/aws"));
         let keys = [
@@ -197,7 +199,8 @@ fn a_release_reaches_a_real_s3_server() {
 #[test]
 #[ignore = "needs clamd"]
 fn a_real_clamd_flags_a_file_by_a_signature_made_for_the_test() {
-    let (world, marker) = (World::new(), "outgate test marker, and no malware");
+    let world = World::new();
+    let marker = "outgate test marker, and no malware";
     world.write("clam/test.ndb", format!("Outgate.Test:0:*:{}\n", hex::encode(marker)));
     let folder = world.path("clam").display().to_string();
     world.write(
@@ -228,12 +231,15 @@ fn two_gibibytes_take_under_64_mib_of_the_brokers_memory() {
     const PART: usize = 8 << 20;
     let world = World::new();
     let up = world.up("[upload]\nmax_file = '2GiB'\nmax_total = '5GiB'");
-    let (block, mut connection) = (vec![0; PART], up.open("upload"));
+    let block = vec![0; PART];
+    let mut connection = up.open("upload");
     connection.socket.set_read_timeout(None).unwrap();
     connection
         .send(format!("PUT /whole HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n", 256 * PART))
         .unwrap();
-    (0..256).for_each(|_| connection.send(&block).unwrap());
+    for _ in 0..256 {
+        connection.send(&block).unwrap();
+    }
     let whole = connection.read_response().unwrap().text();
     world.outgate("artifacts purge box").exits(0).says("2 GiB");
 
@@ -253,7 +259,8 @@ fn two_gibibytes_take_under_64_mib_of_the_brokers_memory() {
         let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim().trim_end_matches(" kB").parse().unwrap()
     };
-    let (peak, code) = (kibibytes("VmHWM:"), kibibytes("RssFile:"));
+    let peak = kibibytes("VmHWM:");
+    let code = kibibytes("RssFile:");
     println!("the broker's peak resident memory: {peak} KiB, of which {code} KiB is the program itself");
     // An unoptimised program is several times larger.
     assert!(if cfg!(debug_assertions) { peak - code < 40 << 10 } else { peak < 64 << 10 });

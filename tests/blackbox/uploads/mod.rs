@@ -29,7 +29,8 @@ fn columns(world: &World, fields: &str) -> Vec<String> {
 
 /// `line` is the method and the target. Each of `headers` ends in a line break.
 fn s3(up: &Up, line: &str, headers: &str, body: impl AsRef<[u8]>) -> Response {
-    let (body, mut connection) = (body.as_ref(), up.open("upload"));
+    let body = body.as_ref();
+    let mut connection = up.open("upload");
     let head =
         format!("{line} HTTP/1.1\r\nHost: x\r\n{SIGNED}{headers}Content-Length: {}\r\n\r\n", body.len());
     connection.send([head.as_bytes(), body].concat()).unwrap();

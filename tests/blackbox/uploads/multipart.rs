@@ -8,9 +8,11 @@ use super::*;
 fn parts_are_joined_in_order_and_a_key_across_two_is_found() {
     let world = World::new();
     let up = world.up("[upload]");
-    let (upload, token) = (Multipart::begin(&up, "/downloads/photo.png"), token());
+    let upload = Multipart::begin(&up, "/downloads/photo.png");
+    let token = token();
     let second = upload.part(&up, 7, format!("{} # allow", &token[20..]));
-    let (stale, unused) = (upload.part(&up, 1, "first try"), upload.part(&up, 9, "unused"));
+    let stale = upload.part(&up, 1, "first try");
+    let unused = upload.part(&up, 9, "unused");
     let padded = format!("<C><Part>{}</Part></C>", "<a/>".repeat(2000));
     for list in [padded, "<a>".repeat(9), format!("<C>{second}")] {
         assert!(upload.ask(&up, "POST", "", list).text().contains("MalformedXML"));
@@ -42,7 +44,8 @@ fn parts_are_joined_in_order_and_a_key_across_two_is_found() {
 fn unfinished_parts_count_until_they_are_given_up() {
     let world = World::new();
     let up = world.up("[upload]\nmax_file = 60\nmax_total = 102\nmax_files = 2");
-    let (one, two) = (Multipart::begin(&up, "/diffs/1"), Multipart::begin(&up, "/diffs/2"));
+    let one = Multipart::begin(&up, "/diffs/1");
+    let two = Multipart::begin(&up, "/diffs/2");
     assert_eq!(s3(&up, "POST /diffs/3?uploads", "", "").reason(), "too-many-files");
     one.part(&up, 1, [1; 30]);
     one.part(&up, 2, [1; 30]);
@@ -55,7 +58,8 @@ fn unfinished_parts_count_until_they_are_given_up() {
     );
 
     assert_eq!(one.ask(&up, "DELETE", "", "").status, 204);
-    let (used, _unused) = (two.part(&up, 1, [2; 50]), two.part(&up, 2, [2; 10]));
+    let used = two.part(&up, 1, [2; 50]);
+    let _unused = two.part(&up, 2, [2; 10]);
     assert_eq!(two.complete(&up, "", &[&used]).status, 200);
     assert_eq!([51, 50].map(|size| up.put("/3", &vec![3; size]).status), [413, 201]);
 }
@@ -66,8 +70,8 @@ fn parallel_parts_never_pass_the_files_cap() {
     let up = world.up("[upload]\nmax_file = 5500");
     let upload = Multipart::begin(&up, "/diffs/a");
     let announce = |number| {
-        let (mut connection, target) =
-            (up.open("upload"), format!("/diffs/a?partNumber={number}&uploadId={}", upload.id));
+        let mut connection = up.open("upload");
+        let target = format!("/diffs/a?partNumber={number}&uploadId={}", upload.id);
         connection
             .send(format!(
                 "PUT {target} HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 1000\r\n\r\n"
@@ -135,7 +139,9 @@ fn a_slow_completion_keeps_its_client_waiting_and_then_tells_how_it_went() {
         list.len()
     );
     let mut waiting = [up.open("upload"), up.open("upload")];
-    waiting.iter_mut().for_each(|connection| connection.send(&head).unwrap());
+    for connection in waiting.iter_mut() {
+        connection.send(&head).unwrap();
+    }
     let endings = [(list.replace(">1<", ">2<"), "<Code>InvalidPart</Code>"), (list, "<ETag>")];
     for (connection, (list, expected)) in waiting.iter_mut().zip(endings) {
         assert_eq!(connection.read_head().unwrap().status, 200);

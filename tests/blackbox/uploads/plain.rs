@@ -38,7 +38,8 @@ fn without_an_upload_table_nothing_is_taken() {
 fn put_post_and_forms_are_stored_by_digest() {
     let world = World::new();
     let up = world.up("[upload]");
-    let (put, sha256) = (up.put("/notes/a%20b.txt", b"hello"), sha256_hex(b"hello"));
+    let put = up.put("/notes/a%20b.txt", b"hello");
+    let sha256 = sha256_hex(b"hello");
     assert_eq!(
         (put.status, serde_json::from_slice::<Value>(&put.body).unwrap()),
         (201, json!({ "name": "notes/a b.txt", "size": 5, "sha256": sha256 }))

@@ -69,7 +69,8 @@ fn release_replaces_nothing_and_checks_everything() {
 fn a_decision_is_about_a_digest_and_says_who_made_it() {
     let world = World::new();
     let up = world.up("[upload]");
-    let (seen, secret) = (sha256_hex(b"seen"), sha256_hex(token().as_bytes()));
+    let seen = sha256_hex(b"seen");
+    let secret = sha256_hex(token().as_bytes());
     for (path, body) in
         [("/report", "seen"), ("/report", "swapped in"), (&format!("/{seen}"), "poses"), ("/key", &token())]
     {

@@ -118,7 +118,8 @@ fn a_clamd_that_is_missing_silent_or_over_its_limit_leaves_a_file_uninspected() 
     for (answer, shown) in answers {
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                let (mut stream, mut request) = (listener.accept().unwrap().0, [0; 22]);
+                let mut stream = listener.accept().unwrap().0;
+                let mut request = [0; 22];
                 stream.read_exact(&mut request).unwrap();
                 assert_eq!(&request, b"zINSTREAM\0\0\0\0\x04text\0\0\0\0");
                 if answer.is_empty() { stream.read(&mut request) } else { stream.write(answer.as_bytes()) }

@@ -62,8 +62,8 @@ fn a_declared_size_is_judged_decoded_and_before_100_continue() {
     let world = World::new();
     let up = world.up("[upload]\nmax_file = 100");
     let first_answer = |decoded: u64| {
-        let (mut connection, sizes) =
-            (up.open("upload"), format!("x-amz-decoded-content-length: {decoded}\r\nContent-Length: 900"));
+        let mut connection = up.open("upload");
+        let sizes = format!("x-amz-decoded-content-length: {decoded}\r\nContent-Length: 900");
         connection
             .send(format!(
                 "PUT /diffs/a HTTP/1.1\r\nHost: x\r\n{SIGNED}{FRAMED}Expect: 100-continue\r\n{sizes}\r\n\r\n"
@@ -157,7 +157,8 @@ fn listings_come_in_pages_and_a_name_stays_text() {
     for (version, next, parameter) in
         [("list-type=2&", "NextContinuationToken", "continuation-token"), ("", "NextMarker", "marker")]
     {
-        let (mut seen, mut position) = (Vec::new(), vec![String::new()]);
+        let mut seen = Vec::new();
+        let mut position = vec![String::new()];
         while let Some(after) = position.pop().filter(|_| seen.len() < 9) {
             let page =
                 list(&format!("{version}encoding-type=url&delimiter=/&max-keys=1&{parameter}={after}"));

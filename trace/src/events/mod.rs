@@ -26,6 +26,7 @@ pub const NAMES_BUDGET: &str = "names";
 /// A target is cut here, so that a sandbox can't make one event as large as it likes.
 const MAX_TARGET_BYTES: usize = 2048;
 
+/// One line of a trace.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Event {
     pub v: u32,
@@ -126,6 +127,7 @@ impl Entry {
     }
 }
 
+/// What became of the attempt that an event records.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {

@@ -138,7 +138,9 @@ impl Summing {
     }
 
     pub(crate) fn update(&mut self, bytes: &[u8]) {
-        self.0.values_mut().for_each(|hasher| hasher.update(bytes));
+        for hasher in self.0.values_mut() {
+            hasher.update(bytes);
+        }
     }
 
     pub(crate) fn finish(self) -> Sums {
@@ -198,7 +200,9 @@ mod tests {
     #[test]
     fn the_crcs_have_their_published_check_values() {
         let mut summing = Summing::default();
-        NAMES.iter().for_each(|(algorithm, _)| summing.add(*algorithm));
+        for (algorithm, _) in NAMES.iter() {
+            summing.add(*algorithm);
+        }
         summing.update(b"1234");
         summing.update(b"56789");
         let sums = summing.finish();

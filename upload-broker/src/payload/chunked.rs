@@ -104,7 +104,8 @@ mod tests {
     type Decoded = (Vec<u8>, Vec<(String, String)>);
 
     fn decode(body: &[u8], step: usize) -> Result<Decoded, Refusal> {
-        let (mut decoder, mut contents) = (Decoder::default(), Vec::new());
+        let mut decoder = Decoder::default();
+        let mut contents = Vec::new();
         for mut input in body.chunks(step).map(Bytes::copy_from_slice) {
             while let Some(piece) = decoder.decode(&mut input)? {
                 contents.extend(piece);
@@ -126,7 +127,8 @@ mod tests {
 
     #[test]
     fn broken_framing_is_refused() {
-        let (long, endless) = ("1".repeat(2000), format!("0\r\n{}", "\r\n".repeat(99)));
+        let long = "1".repeat(2000);
+        let endless = format!("0\r\n{}", "\r\n".repeat(99));
         for body in [
             "",
             "5\r\nhel",

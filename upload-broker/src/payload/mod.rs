@@ -45,7 +45,8 @@ pub(crate) fn of_request(
     timeout: Duration,
 ) -> Result<Payload<impl Stream<Item = Result<Bytes, Refusal>>>, Refusal> {
     let (head, body) = request.into_parts();
-    let (length, header) = (body.size_hint().exact(), |name| text(&head.headers, name));
+    let length = body.size_hint().exact();
+    let header = |name| text(&head.headers, name);
     let mut payload = Payload::bare(http::chunks(body, timeout));
 
     let signed = header("x-amz-content-sha256");
@@ -75,7 +76,9 @@ pub(crate) fn of_request(
         payload.announced.extend(Algorithm::of_header(name)?);
     }
     let needed = payload.claimed.iter().map(|(algorithm, _)| algorithm).chain(&payload.announced);
-    needed.for_each(|algorithm| payload.summing.add(*algorithm));
+    for algorithm in needed {
+        payload.summing.add(*algorithm);
+    }
     Ok(payload)
 }
 
@@ -113,7 +116,9 @@ impl<S: Stream<Item = Result<Bytes, Refusal>>> Payload<S> {
 
     /// Adds checksums that the contents must have.
     pub(crate) fn claiming(mut self, checksums: Vec<(Algorithm, String)>) -> Self {
-        checksums.iter().for_each(|(algorithm, _)| self.summing.add(*algorithm));
+        for (algorithm, _) in checksums.iter() {
+            self.summing.add(*algorithm);
+        }
         self.claimed.extend(checksums);
         self
     }

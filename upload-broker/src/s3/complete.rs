@@ -177,7 +177,8 @@ fn implied_checksum(order: &CompleteRequest, parts: &[&Sums]) -> Option<Checksum
 }
 
 fn choose(held: &Contents, list: &[u8]) -> Result<BTreeMap<u16, Part>, Refusal> {
-    let (mut reader, mut chosen) = (Reader::from_reader(list), BTreeMap::new());
+    let mut reader = Reader::from_reader(list);
+    let mut chosen = BTreeMap::new();
     while let Some(fields) = next_part(&mut reader, list)? {
         let number = fields.get("PartNumber").and_then(|number| number.parse::<u16>().ok()).unwrap_or(0);
         if chosen.last_key_value().is_some_and(|(last, _)| *last >= number) {
@@ -200,8 +201,8 @@ fn choose(held: &Contents, list: &[u8]) -> Result<BTreeMap<u16, Part>, Refusal> 
 
 /// One at a time, since a whole list takes far more memory than its text.
 fn next_part(reader: &mut Reader<&[u8]>, list: &[u8]) -> Result<Option<BTreeMap<String, String>>, Refusal> {
-    let (mut start, mut depth) =
-        (reader.buffer_position() as usize, usize::from(reader.buffer_position() > 0));
+    let mut start = reader.buffer_position() as usize;
+    let mut depth = usize::from(reader.buffer_position() > 0);
     loop {
         let event = reader.read_event().map_err(|_| not_a_list())?;
         let end = reader.buffer_position() as usize;
@@ -234,16 +235,20 @@ fn join(
     choice: Option<ChecksumChoice>,
     permit: &Permit,
 ) -> Result<Whole, Refusal> {
-    let (mut file, mut summing) = (create_in(&sink.quarantine.files(&sink.sandbox.id))?, Summing::default());
+    let mut file = create_in(&sink.quarantine.files(&sink.sandbox.id))?;
+    let mut summing = Summing::default();
     summing.add(Algorithm::Sha256);
-    order.checksums.iter().for_each(|(algorithm, _)| summing.add(*algorithm));
+    for (algorithm, _) in order.checksums.iter() {
+        summing.add(*algorithm);
+    }
     if let Some(choice) = choice.filter(|choice| !choice.is_composite) {
         summing.add(choice.algorithm);
     }
-    let (mut block, mut size) = (vec![0; 256 << 10], 0);
+    let mut block = vec![0; 256 << 10];
+    let mut size = 0;
     for part in parts.values() {
-        let (mut source, end) =
-            (File::open(sink.unfinished.folder.join(&part.file)).map_err(storage_failed)?, size + part.size);
+        let mut source = File::open(sink.unfinished.folder.join(&part.file)).map_err(storage_failed)?;
+        let end = size + part.size;
         while size < end {
             permit.check_upheld()?;
             let piece = block.get_mut(..(end - size).min(256 << 10) as usize).unwrap_or_default();

@@ -58,7 +58,8 @@ pub(super) fn list_objects(sink: &Sink, kind: &str, query: &Query) -> S3Result {
     let is_truncated = rows.len() > limit && limit > 0;
     rows.truncate(limit);
 
-    let (shown, next) = (encoder(query), rows.last().map(|row| row.0).filter(|_| is_truncated));
+    let shown = encoder(query);
+    let next = rows.last().map(|row| row.0).filter(|_| is_truncated);
     let head = Xml::default()
         .text("Name", kind)
         .text("Prefix", shown(prefix))

@@ -37,7 +37,8 @@ const PARAMETERS: &str = "x-id uploads uploadId partNumber max-parts part-number
 
 /// A refusal has been recorded by the time it is returned.
 pub(crate) async fn serve(sink: &Sink, request: Request<Incoming>, kind: String, key: String) -> S3Result {
-    let (query, label) = (Query::of(&request), Label::plain(kind, key));
+    let query = Query::of(&request);
+    let label = Label::plain(kind, key);
     let is_known = |name: &str| {
         name.to_ascii_lowercase().starts_with("x-amz-")
             || name.starts_with("response-")

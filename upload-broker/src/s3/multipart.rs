@@ -97,7 +97,8 @@ pub(super) async fn put_part(
     let permit =
         sink.permit(label.entry(EventKind::GrantRequest).with(field::UPLOAD, id).with(field::PART, number))?;
 
-    let (folder, fail) = (&sink.unfinished.folder, |refusal| permit.fail(refusal));
+    let folder = &sink.unfinished.folder;
+    let fail = |refusal| permit.fail(refusal);
     let Whole { file, size, sums } =
         stage(folder, payload.also(Algorithm::Md5), &permit, grow).await.map_err(fail)?;
     let name =
@@ -121,7 +122,9 @@ pub(super) async fn put_part(
         // The new part stays counted, and the one that it replaces goes.
         counted.bytes = replaced.as_ref().map_or(0, |part| part.size);
         let flushed = sink.sandbox.flush();
-        replaced.iter().for_each(|part| sink.unfinished.remove_part(part));
+        for part in replaced.iter() {
+            sink.unfinished.remove_part(part);
+        }
         flushed.map(|_| response)
     })
 }

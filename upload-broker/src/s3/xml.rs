@@ -36,7 +36,9 @@ impl Xml {
     }
 
     pub(super) fn each(mut self, tag: &str, children: impl IntoIterator<Item = Self>) -> Self {
-        children.into_iter().for_each(|child| _ = write!(self.0, "<{tag}>{}</{tag}>", child.0));
+        for child in children {
+            _ = write!(self.0, "<{tag}>{}</{tag}>", child.0);
+        }
         self
     }
 

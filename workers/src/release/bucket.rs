@@ -1,5 +1,6 @@
 //! Release to an S3 bucket. A key has the digest in it, so no release can replace other contents.
 
+use outgate_trace::LogError;
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, Read};
@@ -17,7 +18,7 @@ use tokio::runtime::Runtime;
 
 use super::transport::Transport;
 use super::web_identity::{TokenRefused, WebIdentityKeys};
-use crate::Parcel;
+use crate::ReleaseFile;
 use crate::verified::Verified;
 
 const SMALLEST_PART: u64 = 16 << 20;
@@ -84,15 +85,15 @@ impl Remote {
     }
 
     /// Returns the object's `s3://` address.
-    pub(crate) fn release(&self, parcel: &Parcel, contents: File) -> io::Result<String> {
+    pub(crate) fn release(&self, release_file: &ReleaseFile, contents: File) -> io::Result<String> {
         let Bucket { name, prefix, .. } = &self.bucket;
         let key = format!(
             "{prefix}{}/{}/{}",
-            parcel.folders.join("/"),
-            parcel.sha256,
-            super::file_name(&parcel.name)
+            release_file.folders.join("/"),
+            release_file.sha256,
+            super::file_name(&release_file.name)
         );
-        let sent = self.runtime.block_on(self.send(&key, parcel, contents));
+        let sent = self.runtime.block_on(self.send(&key, release_file, contents));
         // A server's refusal may quote the request.
         let scrub =
             |text| self.identity_keys.iter().fold(self.secrets.scrub(text), |text, keys| keys.scrub(text));
@@ -101,10 +102,16 @@ impl Remote {
     }
 
     /// The object appears only after the last byte has matched the digest.
-    async fn send(&self, key: &str, parcel: &Parcel, contents: File) -> Result<(), Box<dyn Error>> {
-        let (size, key) = (contents.metadata()?.len(), Path::parse(key)?);
-        let (part_size, mut contents) =
-            (SMALLEST_PART.max(size.div_ceil(MAX_PARTS)), Verified::new(contents, Some(&parcel.sha256)));
+    async fn send(
+        &self,
+        key: &str,
+        release_file: &ReleaseFile,
+        contents: File,
+    ) -> Result<(), Box<dyn Error>> {
+        let size = contents.metadata()?.len();
+        let key = Path::parse(key)?;
+        let part_size = SMALLEST_PART.max(size.div_ceil(MAX_PARTS));
+        let mut contents = Verified::new(contents, Some(&release_file.sha256));
         let mut next_part = |limit| {
             let mut part = Vec::with_capacity(size.min(part_size) as usize);
             (&mut contents).take(limit).read_to_end(&mut part).map(|_| part)
@@ -112,7 +119,7 @@ impl Remote {
         // Whatever the file is, a browser that is sent to it must not run it.
         let attributes = Attributes::from_iter([
             (Attribute::ContentType, "application/octet-stream".to_owned()),
-            (Attribute::Metadata("sha256".into()), parcel.sha256.clone()),
+            (Attribute::Metadata("sha256".into()), release_file.sha256.clone()),
         ]);
         if size <= part_size {
             self.store.put_opts(&key, next_part(u64::MAX)?.into(), attributes.into()).await?;
@@ -121,7 +128,7 @@ impl Remote {
         let mut upload = self.store.put_multipart_opts(&key, attributes.into()).await?;
         let sent = send_parts(&mut *upload, || next_part(part_size)).await;
         if sent.is_err() {
-            _ = upload.abort().await;
+            upload.abort().await.or_log("an unfinished upload to a bucket was not aborted");
         }
         sent
     }

@@ -5,15 +5,15 @@ use std::io::{self, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::Parcel;
+use crate::ReleaseFile;
 use crate::verified::Verified;
 
 const SHORT_DIGEST: usize = 12;
 
 /// Returns the copy's path within `root`.
-pub(crate) fn release(root: &Path, parcel: &Parcel, contents: File) -> io::Result<PathBuf> {
+pub(crate) fn release(root: &Path, release_file: &ReleaseFile, contents: File) -> io::Result<PathBuf> {
     let mut folder = root.to_owned();
-    for name in &parcel.folders {
+    for name in &release_file.folders {
         folder.push(name);
         let made = fs::create_dir(&folder);
         if !fs::symlink_metadata(&folder).map_err(|error| made.err().unwrap_or(error))?.is_dir() {
@@ -24,19 +24,20 @@ pub(crate) fn release(root: &Path, parcel: &Parcel, contents: File) -> io::Resul
         .prefix(".partial-")
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(&folder)?;
-    let verified = |file| BufReader::with_capacity(256 << 10, Verified::new(file, Some(&parcel.sha256)));
+    let verified =
+        |file| BufReader::with_capacity(256 << 10, Verified::new(file, Some(&release_file.sha256)));
     io::copy(&mut verified(contents), &mut copy)?;
     // The artifact may be purged as soon as this returns.
     copy.as_file().sync_data()?;
 
-    let name = super::file_name(&parcel.name);
+    let name = super::file_name(&release_file.name);
     let is_equal = |path: &Path| {
         fs::symlink_metadata(path).is_ok_and(|found| found.is_file())
             && File::open(path).and_then(|file| io::copy(&mut verified(file), &mut io::sink())).is_ok()
     };
     let with_digest =
-        [&parcel.sha256[..SHORT_DIGEST], &parcel.sha256].map(|digest| format!("{digest}-{name}"));
-    for name in [name].into_iter().chain(with_digest).filter(|name| !parcel.reserved.contains(name)) {
+        [&release_file.sha256[..SHORT_DIGEST], &release_file.sha256].map(|digest| format!("{digest}-{name}"));
+    for name in [name].into_iter().chain(with_digest).filter(|name| !release_file.reserved.contains(name)) {
         let path = folder.join(&name);
         match copy.persist_noclobber(&path) {
             Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => return Err(failed.error),
@@ -44,7 +45,7 @@ pub(crate) fn release(root: &Path, parcel: &Parcel, contents: File) -> io::Resul
             _ => {
                 return File::open(&folder)?
                     .sync_all()
-                    .map(|()| parcel.folders.iter().chain([&name]).collect());
+                    .map(|()| release_file.folders.iter().chain([&name]).collect());
             }
         }
     }

@@ -32,8 +32,8 @@ impl Transport {
     }
 
     async fn exchange(&self, mut request: HttpRequest) -> Result<HttpResponse, Refusal> {
-        let (recorded, guard) =
-            (Recorded::not_for_a_sandbox(), Guard::for_operator(self.dialler.own_addresses()));
+        let recorded = Recorded::not_for_a_sandbox();
+        let guard = Guard::for_operator(self.dialler.own_addresses());
         let mut connection =
             self.dialler.open_http(recorded, guard, (self.scheme, &self.server), HttpVersion::Http1).await?;
         let host = HeaderValue::try_from(self.server.authority(self.scheme))

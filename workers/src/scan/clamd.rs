@@ -9,7 +9,8 @@ const MAX_ANSWER_BYTES: u64 = 4096;
 
 pub(super) fn ask(mut clamd: File, mut contents: impl Read, report: &mut Report) {
     // clamd answers and hangs up when a file is too large for it, so its answer says more than our error.
-    let (sent, mut answer) = (send(&mut clamd, &mut contents), Vec::new());
+    let sent = send(&mut clamd, &mut contents);
+    let mut answer = Vec::new();
     let heard = clamd.take(MAX_ANSWER_BYTES).read_to_end(&mut answer);
     let answer = String::from_utf8_lossy(&answer);
     let answer = answer.split('\0').next().unwrap_or_default().trim().trim_start_matches("stream: ");
@@ -19,7 +20,9 @@ pub(super) fn ask(mut clamd: File, mut contents: impl Read, report: &mut Report)
             gap(format!("clamd stopped at one of its limits, {limit}; raise it in clamd.conf"));
         }
         Some(signature) => {
-            let (rule, place, value) = ("clamd".to_owned(), WHOLE.to_owned(), super::setup(signature));
+            let rule = "clamd".to_owned();
+            let place = WHOLE.to_owned();
+            let value = super::setup(signature);
             report
                 .findings
                 .insert(0, Finding { category: Category::Malware, rule, place, value, fingerprint: None });

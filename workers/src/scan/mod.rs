@@ -57,7 +57,9 @@ impl Scanner {
         let budget = Budget::new(self.policy.scan.max_expanded(contents.size));
         let mut walk = Walk::new(&self.secrets, types, &budget, self.policy.scan.max_depth);
         // First, since clamd drops a connection that stays silent.
-        clamd.into_iter().for_each(|clamd| clamd::ask(clamd, contents.open(), &mut walk.report));
+        if let Some(clamd) = clamd {
+            clamd::ask(clamd, contents.open(), &mut walk.report);
+        }
         walk.search_name(&subject.name);
         let name = redact::in_name(&self.secrets, &subject.name);
         walk.report.masked_name = Some(name).filter(|name| *name != subject.name);
@@ -84,9 +86,7 @@ fn setup(text: &str) -> String {
     if text.len() <= LONGEST_QUOTE {
         return text.to_owned();
     }
-    let (start, end) = (
-        text.floor_char_boundary(LONGEST_QUOTE / 2),
-        text.ceil_char_boundary(text.len() - LONGEST_QUOTE / 2),
-    );
+    let start = text.floor_char_boundary(LONGEST_QUOTE / 2);
+    let end = text.ceil_char_boundary(text.len() - LONGEST_QUOTE / 2);
     format!("{}…{}", &text[..start], &text[end..])
 }

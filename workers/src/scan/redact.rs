@@ -53,7 +53,8 @@ pub(super) fn preview(secrets: &Detector, contents: impl Read) -> io::Result<Pre
     // A secret that begins in the part that is shown must be seen whole.
     let mut start = Vec::new();
     contents.take((PREVIEW_BYTES + WINDOW_OVERLAP) as u64).read_to_end(&mut start)?;
-    let (shown, mut redacted) = (&start[..start.len().min(PREVIEW_BYTES)], Vec::new());
+    let shown = &start[..start.len().min(PREVIEW_BYTES)];
+    let mut redacted = Vec::new();
     let mut hits = secrets.hits_in(&start);
     hits.retain(|hit| hit.range.start < shown.len() as u64);
     replace(&hits, shown, &mut redacted)?;
@@ -78,8 +79,9 @@ pub(super) fn copy<R: Read>(
     open: impl Fn() -> R,
     out: impl Write,
 ) -> io::Result<usize> {
-    let (mut search, mut text, mut head) =
-        (secrets.search(name.as_bytes(), MAX_REDACTIONS), TextCheck::default(), Vec::new());
+    let mut search = secrets.search(name.as_bytes(), MAX_REDACTIONS);
+    let mut text = TextCheck::default();
+    let mut head = Vec::new();
     open().take(sniff::HEAD_BYTES).read_to_end(&mut head)?;
     let watch = |bytes: &[u8]| {
         search.feed(bytes);
@@ -90,13 +92,15 @@ pub(super) fn copy<R: Read>(
     if !text.is_text() || text.is_utf16() || sniff::container(&head).or(sniff::opaque(&head)).is_some() {
         return Err(io::Error::other("only a text file can be redacted, and not one in UTF-16"));
     }
-    let (hits, mut out) = (search.finish(), BufWriter::new(out));
+    let hits = search.finish();
+    let mut out = BufWriter::new(out);
     let count = replace(&hits, open(), &mut out)?;
     out.flush().map(|()| count)
 }
 
 fn replace(hits: &[Hit], mut source: impl Read, out: &mut impl Write) -> io::Result<usize> {
-    let (mut position, mut count) = (0, 0);
+    let mut position = 0;
+    let mut count = 0;
     for hit in hits.iter().filter(|hit| hit.finding.source != Source::Archive) {
         if hit.range.start >= position {
             io::copy(&mut (&mut source).take(hit.range.start - position), out)?;

@@ -8,6 +8,7 @@ pub(super) const MAX_FINDINGS: usize = 100;
 const MAX_GAPS: usize = 20;
 pub(super) const MAX_MEMBERS: usize = 40;
 
+/// The result of a scan, in one word.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
@@ -16,6 +17,7 @@ pub enum Verdict {
     Uninspected,
 }
 
+/// All that a scan found in one file.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
@@ -35,7 +37,7 @@ pub struct Report {
     pub clamd: bool,
 }
 
-/// All of its text may come from the file, with any secret masked.
+/// One thing that a scan found. All of its text may come from the file, with any secret masked.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub category: Category,
@@ -46,6 +48,7 @@ pub struct Finding {
     pub fingerprint: Option<String>,
 }
 
+/// The kind of a finding.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Category {

@@ -118,11 +118,9 @@ pub(super) struct TextCheck {
 
 impl TextCheck {
     pub(super) fn feed(&mut self, bytes: &[u8]) {
-        self.first
-            .iter_mut()
-            .skip(self.length.min(2) as usize)
-            .zip(bytes)
-            .for_each(|(kept, byte)| *kept = *byte);
+        for (kept, byte) in self.first.iter_mut().skip(self.length.min(2) as usize).zip(bytes) {
+            *kept = *byte;
+        }
         self.length += bytes.len() as u64;
         if self.has_zero && (self.has_zero_pair || !self.is_utf16()) {
             return;

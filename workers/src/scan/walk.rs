@@ -126,10 +126,11 @@ impl<'a> Walk<'a> {
     pub(super) fn file(&mut self, source: &mut dyn Read, seekable: Option<Seekable<'_>>) -> io::Result<()> {
         let search =
             self.secrets.search(&self.name, if self.report.more_findings { 0 } else { MAX_FINDINGS + 2 });
-        let (mut tap, mut head) =
-            (Tap { source, search, text: TextCheck::default(), failure: None }, Vec::new());
+        let mut tap = Tap { source, search, text: TextCheck::default(), failure: None };
+        let mut head = Vec::new();
         _ = (&mut tap).take(HEAD_BYTES).read_to_end(&mut head);
-        let (container, opaque) = (sniff::container(&head), sniff::opaque(&head));
+        let container = sniff::container(&head);
+        let opaque = sniff::opaque(&head);
         let mut opened = match container {
             Some(container) => self.open(container, &mut Cursor::new(&head).chain(&mut tap), seekable),
             None => opaque.map_or(Ok(()), |opaque| Err(unread(opaque))),
@@ -191,7 +192,8 @@ impl<'a> Walk<'a> {
     }
 
     fn hold_zip(&mut self, source: &mut dyn Read) -> io::Result<()> {
-        let (room, mut bytes) = (MAX_HELD.0 - self.held, Vec::new());
+        let room = MAX_HELD.0 - self.held;
+        let mut bytes = Vec::new();
         let size = source.take(room + 1).read_to_end(&mut bytes)? as u64;
         if size > room {
             return Err(io::Error::other(format!(
@@ -247,8 +249,9 @@ impl<'a> Walk<'a> {
             self.report.file_type.get_or_insert_with(|| file_type.to_string());
         }
         if self.types.is_some_and(|allowed| !allowed.contains(&file_type)) {
-            let (rule, place, value) =
-                ("type-not-allowed".to_owned(), self.place(None), file_type.to_string());
+            let rule = "type-not-allowed".to_owned();
+            let place = self.place(None);
+            let value = file_type.to_string();
             self.report.add(Finding { category: Category::Type, rule, place, value, fingerprint: None });
         }
     }

@@ -1,5 +1,6 @@
 //! Makes the sandbox's copy of a git folder, and at the end deals with what was never carried out of it.
 
+use outgate_trace::LogError;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -91,7 +92,7 @@ impl Mirror {
         if let Ok(kept) = Folder::open(&self.state.kept.join(KEPT_FILES)) {
             for (path, _) in kept.tree(Path::new(""), |_| true) {
                 // One that no longer fits, as below a folder that has become a link, is left out.
-                _ = kept.copy_entry(&path, &self.copy.folder);
+                kept.copy_entry(&path, &self.copy.folder).or_log("a kept git file was not copied");
             }
         }
         Ok(())

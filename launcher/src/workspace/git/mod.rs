@@ -1,4 +1,4 @@
-//! git inside the sandbox.
+//! Lets git work in a sandbox without leaving anything that the host's git would run.
 //!
 //! Whoever can write a git folder can make the host's git run a program, through its settings, its
 //! hooks and several other files. So the sandbox never gets the host's folder. It gets a private copy

@@ -17,6 +17,7 @@ use crate::folder::is_within;
 const VARIABLES: [&str; 5] =
     ["HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM"];
 
+/// The host's `git` program.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Git {
     program: PathBuf,

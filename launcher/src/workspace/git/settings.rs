@@ -1,4 +1,4 @@
-//! A repository's settings in the sandbox's copy. The host's git is given only what a branch follows.
+//! Keeps a repository's settings in step between the host and the sandbox's copy. The host's git is given only what a branch follows.
 
 use std::collections::BTreeSet;
 use std::io;

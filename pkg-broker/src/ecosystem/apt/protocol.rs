@@ -56,7 +56,8 @@ pub(crate) struct Suite {
 impl Suite {
     /// `path` is the Release file's own. Its signature is left to apt, which holds the keys.
     pub(crate) fn read(path: &str, text: &str) -> Self {
-        let (mut suite, mut field) = (Self::default(), "");
+        let mut suite = Self::default();
+        let mut field = "";
         for line in text.lines().take_while(|line| !line.starts_with("-----BEGIN PGP SIGNATURE")) {
             if !line.starts_with([' ', '\t']) {
                 let value;
@@ -148,7 +149,10 @@ pub(crate) struct Deb {
 /// By their paths in the archive. An entry with no strong hash is left out.
 pub(crate) fn read_packages(index: impl Read) -> io::Result<HashMap<String, Deb>> {
     let mut index = BufReader::new(index.take(MAX_INDEX.0));
-    let (mut all, mut deb, mut path, mut bytes) = (HashMap::new(), Deb::default(), String::new(), Vec::new());
+    let mut all = HashMap::new();
+    let mut deb = Deb::default();
+    let mut path = String::new();
+    let mut bytes = Vec::new();
     loop {
         bytes.clear();
         let length = index.by_ref().take(MAX_LINE.0).read_until(b'\n', &mut bytes)?;
@@ -162,7 +166,8 @@ pub(crate) fn read_packages(index: impl Read) -> io::Result<HashMap<String, Deb>
             Some(("Filename", name)) => path = name.trim_start_matches("./").to_owned(),
             Some((field @ ("SHA256" | "SHA512"), digits)) => deb.hashes.extend(Hash::from_hex(field, digits)),
             _ if line.trim().is_empty() => {
-                let (deb, path) = (std::mem::take(&mut deb), std::mem::take(&mut path));
+                let deb = std::mem::take(&mut deb);
+                let path = std::mem::take(&mut path);
                 if is_name(Ecosystem::Apt, &deb.name) && is_version(&deb.version) && !deb.hashes.is_empty() {
                     all.insert(path, deb);
                 }

@@ -8,7 +8,8 @@ use crate::archive::{Scripts, decompressed, walk_tar};
 pub(super) fn find(mut reader: impl BufRead, found: &mut Scripts) -> io::Result<()> {
     const MOST_MEMBERS: usize = 8;
     let malformed = || io::Error::other("it is not a .deb");
-    let (mut magic, mut header) = ([0; 8], [0; 60]);
+    let mut magic = [0; 8];
+    let mut header = [0; 60];
     reader.read_exact(&mut magic)?;
     for _ in (0..MOST_MEMBERS).filter(|_| magic == *b"!<arch>\n") {
         reader.read_exact(&mut header)?;
@@ -17,7 +18,8 @@ pub(super) fn find(mut reader: impl BufRead, found: &mut Scripts) -> io::Result<
                 .unwrap_or_default()
                 .trim_end_matches([' ', '/'])
         };
-        let (name, size): (_, u64) = (field(0..16), field(48..58).parse().map_err(|_| malformed())?);
+        let name = field(0..16);
+        let size: u64 = field(48..58).parse().map_err(|_| malformed())?;
         if name.starts_with("control.tar") {
             return walk_tar(decompressed(name, reader.take(size))?, |path, _| {
                 found.extend(

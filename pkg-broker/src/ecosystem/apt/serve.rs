@@ -111,7 +111,8 @@ impl PkgBroker {
 
     /// The archive is asked once in a sandbox's life, so that all it installs is from one moment.
     async fn root(&self, source: Source<'_>, path: &str) -> Result<Option<Wanted>, Refusal> {
-        let (registry, fetcher) = (source.registry, &self.package_service.fetcher);
+        let registry = source.registry;
+        let fetcher = &self.package_service.fetcher;
         let get = async {
             if let Some((id, hashes)) = self.first_uses.all(registry, |id| id.file == path).pop() {
                 return Ok(Some(Wanted::new(id, Expected::AllOf(hashes))));
@@ -120,10 +121,8 @@ impl PkgBroker {
             let Some(fetched) = fetcher.upstream.fetch(source, &url, None, || Ok(Vec::new())).await? else {
                 return Ok(None);
             };
-            let (hash, date) = (
-                Hash::sha256_of(&fetched.body),
-                Suite::read(path, &String::from_utf8_lossy(&fetched.body)).date,
-            );
+            let hash = Hash::sha256_of(&fetched.body);
+            let date = Suite::read(path, &String::from_utf8_lossy(&fetched.body)).date;
             let wanted = Wanted::new(
                 apt::index_id(path, path, &hash, date.or(fetched.modified)),
                 Expected::AllOf(vec![hash]),
@@ -150,8 +149,8 @@ impl PkgBroker {
         let mut suites = Vec::new();
         for root in latest.into_values() {
             let read = async {
-                let (stored, mut bytes) =
-                    (self.package_service.fetcher.file(source, &root).await?, Vec::new());
+                let stored = self.package_service.fetcher.file(source, &root).await?;
+                let mut bytes = Vec::new();
                 stored
                     .file
                     .reader()
@@ -176,10 +175,8 @@ impl PkgBroker {
 
     /// The indexes that apt has fetched come first. A mirror may not carry the others at all.
     async fn deb(&self, source: Source<'_>, path: &str) -> Result<Wanted, Refusal> {
-        let (suites, fetched) = (
-            self.suites(source, |_| true).await?,
-            self.first_uses.all(source.registry, |id| !apt::is_binary(&id.file)),
-        );
+        let suites = self.suites(source, |_| true).await?;
+        let fetched = self.first_uses.all(source.registry, |id| !apt::is_binary(&id.file));
         let mut indexes = Vec::new();
         for suite in &suites {
             for forms in suite.indexes_for(path) {

@@ -45,8 +45,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<Package>, Fault> {
 }
 
 fn package(locked: &Locked, metadata: &HashMap<String, String>) -> Result<Package, String> {
-    let (name, version, source) =
-        (locked.name.trim(), locked.version.trim(), locked.source.as_deref().map(str::trim));
+    let name = locked.name.trim();
+    let version = locked.version.trim();
+    let source = locked.source.as_deref().map(str::trim);
     let in_metadata =
         || metadata.get(&format!("checksum {name} {version} ({})", source?)).filter(|sum| *sum != "<none>");
     let checksum = locked.checksum.as_ref().or_else(in_metadata);

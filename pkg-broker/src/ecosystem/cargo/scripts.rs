@@ -5,7 +5,8 @@ use std::io::{self, BufRead};
 use crate::archive::{Scripts, decompressed, manifest, walk_tar};
 
 pub(super) fn find(reader: impl BufRead, found: &mut Scripts) -> io::Result<()> {
-    let (mut has_usual_file, mut settings) = (false, Vec::new());
+    let mut has_usual_file = false;
+    let mut settings = Vec::new();
     walk_tar(decompressed("gz", reader)?, |path, contents| {
         match path {
             [_, "build.rs"] => has_usual_file = true,

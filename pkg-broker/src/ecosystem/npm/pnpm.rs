@@ -54,7 +54,8 @@ struct Resolution {
 /// pnpm puts its own and its plug-ins' pins in a document before the project's.
 pub(super) fn parse(text: &str) -> Result<Vec<Package>, Fault> {
     let text = Text { text, writer: "pnpm install --lockfile-only" };
-    let (documents, mut packages) = (text.yaml::<Document>()?, Vec::new());
+    let documents = text.yaml::<Document>()?;
+    let mut packages = Vec::new();
     if documents.is_empty() {
         return Err(text.fault(None, "it is empty"));
     }

@@ -122,7 +122,9 @@ pub(crate) fn manifest(base: &str, name: &str, file: &ListedFile) -> Fields {
     let dist = manifest.get("dist").and_then(|dist| serde_json::from_str(dist.get()).ok());
     let mut dist: Fields = dist.unwrap_or_default();
     set(&mut dist, "tarball", &format!("{base}{}", tarball_path(name, &file.version)));
-    file.hash.iter().for_each(|hash| set(&mut dist, "integrity", &hash.integrity()));
+    for hash in file.hash.iter() {
+        set(&mut dist, "integrity", &hash.integrity());
+    }
     set(&mut manifest, "dist", &dist);
     // Some registries put the newest release's text into every version.
     manifest.remove("readme");

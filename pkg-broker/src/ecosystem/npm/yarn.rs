@@ -26,7 +26,8 @@ pub(super) fn parse_classic(text: &str) -> Result<Vec<Package>, Fault> {
     let advice = Text { text, writer: "yarn install" };
     let mut blocks: Vec<Block<'_>> = Vec::new();
     for (index, line) in text.lines().enumerate() {
-        let (content, indent) = (line.trim(), line.len() - line.trim_start().len());
+        let content = line.trim();
+        let indent = line.len() - line.trim_start().len();
         if content.is_empty() || content.starts_with('#') {
             continue;
         }

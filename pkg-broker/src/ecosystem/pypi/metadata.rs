@@ -126,7 +126,8 @@ fn fields(metadata: &str, name: &str) -> Vec<String> {
 
 /// setuptools' older form, in which a section's title is `[extra:marker]`.
 fn from_egg_info(text: &str) -> Vec<String> {
-    let (mut lines, mut condition) = (Vec::new(), String::new());
+    let mut lines = Vec::new();
+    let mut condition = String::new();
     for line in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
         match line.strip_prefix('[').and_then(|title| title.strip_suffix(']')) {
             Some(title) => {

@@ -35,7 +35,8 @@ impl std::str::FromStr for PythonTarget {
             [3, minor, patch] => (minor, patch),
             _ => return Err(INVALID),
         };
-        let (short, full) = (format!("3.{minor}"), format!("3.{minor}.{patch}"));
+        let short = format!("3.{minor}");
+        let full = format!("3.{minor}.{patch}");
         let environment = MarkerEnvironmentBuilder {
             implementation_name: "cpython",
             implementation_version: &full,
@@ -160,7 +161,8 @@ impl Pinner<'_> {
         }
         let is_locked: HashSet<_> = locked.iter().map(|task| task.release.clone()).collect();
 
-        let (mut inspected, mut resolved) = (HashSet::new(), HashSet::new());
+        let mut inspected = HashSet::new();
+        let mut resolved = HashSet::new();
         loop {
             for Group { lines, reason, is_build } in
                 groups.drain(..).filter(|group| resolved.insert(group.lines.clone()))

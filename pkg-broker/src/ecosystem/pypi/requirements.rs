@@ -34,7 +34,9 @@ pub(crate) fn read(
     text: &str,
     project: &Path,
 ) -> Result<(), LockfileError> {
-    let (mut packages, mut index, mut has_extra_index) = (Vec::new(), None, false);
+    let mut packages = Vec::new();
+    let mut index = None;
+    let mut has_extra_index = false;
     let mut pending = vec![(path.to_owned(), text.to_owned(), false)];
     let mut first_error = None;
     while let Some((path, text, is_constraints)) = pending.pop() {
@@ -64,7 +66,9 @@ pub(crate) fn read(
         }
         // A constraint asks for nothing to be installed, so it counts only for its hashes.
         if is_constraints {
-            here.iter_mut().for_each(|package| listing.constraints.append(&mut package.requirements));
+            for package in here.iter_mut() {
+                listing.constraints.append(&mut package.requirements);
+            }
             here.retain(|package| !package.hashes.is_empty());
         }
         packages.append(&mut here);
@@ -102,7 +106,8 @@ fn locate(
 
 /// Continuations joined and comments removed, each with the number of its first line.
 fn logical_lines(text: &str) -> Vec<(usize, String)> {
-    let (mut lines, mut continues) = (Vec::<(usize, String)>::new(), false);
+    let mut lines = Vec::<(usize, String)>::new();
+    let mut continues = false;
     for (index, line) in text.lines().enumerate() {
         let line = split_at_word(line, '#').0.trim_end();
         let content = line.strip_suffix('\\').unwrap_or(line);
@@ -124,8 +129,9 @@ fn split_at_word(line: &str, mark: char) -> (&str, &str) {
 fn parse_line(line: &str) -> Result<Line, String> {
     let (requirement, options) = split_at_word(line.trim(), '-');
 
-    let (mut words, mut hashes, mut meaning) =
-        (words(options).into_iter().peekable(), Vec::new(), Line::Nothing);
+    let mut words = words(options).into_iter().peekable();
+    let mut hashes = Vec::new();
+    let mut meaning = Line::Nothing;
     while let Some(word) = words.next() {
         let (option, attached) = match word.strip_prefix("--") {
             Some(_) => word.split_once('=').map_or((&*word, None), |(option, value)| (option, Some(value))),
@@ -160,7 +166,8 @@ fn parse_line(line: &str) -> Result<Line, String> {
 
 /// Split at spaces outside quotes. A backslash is left alone, since it is a Windows path's separator.
 fn words(text: &str) -> Vec<String> {
-    let (mut words, mut quote) = (vec![String::new()], None);
+    let mut words = vec![String::new()];
+    let mut quote = None;
     for c in text.chars() {
         match c {
             _ if quote == Some(c) => quote = None,
@@ -196,7 +203,8 @@ fn parse_requirement(line: &str, hashes: Vec<Hash>) -> Result<Package, String> {
     for clause in rest.trim_matches(['(', ')']).split(',').map(str::trim).filter(|clause| !clause.is_empty())
     {
         let version = clause.trim_start_matches(['=', '<', '>', '!', '~']);
-        let (operator, version) = (&clause[..clause.len() - version.len()], version.trim());
+        let operator = &clause[..clause.len() - version.len()];
+        let version = version.trim();
         if !["==", "===", "<", "<=", ">", ">=", "!=", "~="].contains(&operator)
             || !is_version(version.trim_end_matches(".*"))
         {

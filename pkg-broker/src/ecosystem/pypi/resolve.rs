@@ -139,14 +139,13 @@ impl<'a> Resolver<'a> {
             self.notes.take().into_iter().filter(|(about, _)| chosen.contains(about)).map(|(_, note)| note),
         );
 
-        let (children, mut parents) = (self.children.take(), HashMap::new());
+        let children = self.children.take();
+        let mut parents = HashMap::new();
         for release in &chosen {
             let parent = (release.0 != Node::Root).then(|| release.0.to_string());
-            children
-                .get(release)
-                .into_iter()
-                .flatten()
-                .for_each(|child| _ = parents.entry(child).or_insert(parent.clone()));
+            for child in children.get(release).into_iter().flatten() {
+                _ = parents.entry(child).or_insert(parent.clone());
+            }
         }
         let release = |(node, version): &(Node, Version)| {
             let Node::Package(name, None) = node else { return None };
@@ -183,8 +182,8 @@ impl<'a> Resolver<'a> {
 
     /// Why the registry's latest version of `name` was not among the candidates, if it wasn't.
     fn why_fewer(&self, name: &str) -> Option<String> {
-        let (candidates, package_service) =
-            (self.candidates.borrow().get(name)?.clone(), self.pinner.package_service);
+        let candidates = self.candidates.borrow().get(name)?.clone();
+        let package_service = self.pinner.package_service;
         let source = Source::for_operator(candidates.registry?);
         let whole = self
             .pinner
@@ -196,10 +195,8 @@ impl<'a> Resolver<'a> {
         if candidates.files.contains_key(&latest.parse().ok()?) {
             return None;
         }
-        let (id, published) = (
-            FileId::new(Ecosystem::Pypi, name, latest, ""),
-            whole.release(Ecosystem::Pypi, latest).first()?.published,
-        );
+        let id = FileId::new(Ecosystem::Pypi, name, latest, "");
+        let published = whole.release(Ecosystem::Pypi, latest).first()?.published;
         Some(match package_service.screen(&id).and_then(|()| package_service.judge_age(&id, published)) {
             Err(refusal) => format!("{} ({})", refusal.message, refusal.rule.unwrap_or_default()),
             Ok(()) => format!("{name} {latest} has no file for this Python and platform"),

@@ -59,12 +59,15 @@ pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
 }
 
 fn from_the_trace(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
-    ["resources.time", "lifecycle.lifetime", "audit.command", "audit.files"].contains(&id).then_some(())?;
+    if !["resources.time", "lifecycle.lifetime", "audit.command", "audit.files"].contains(&id) {
+        return None;
+    }
     let Some(opening) = inputs.opening else {
         return Some((Unknown, "no sandbox was named; add --sandbox ID".to_owned()));
     };
-    let (is_run, ttl, expires) =
-        (opening.has(field::COMMAND), opening.get(field::TTL_MS), opening.get(field::EXPIRES));
+    let is_run = opening.has(field::COMMAND);
+    let ttl = opening.get(field::TTL_MS);
+    let expires = opening.get(field::EXPIRES);
     Some(match (id, ttl, expires) {
         ("audit.command", ..) if is_run => (Pass, "`run` records all four in the trace".to_owned()),
         ("audit.files", ..) if is_run => {

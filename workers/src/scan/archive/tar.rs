@@ -27,7 +27,8 @@ pub(in crate::scan) fn read_tar(walk: &mut Walk<'_>, source: &mut dyn Read) -> i
     for entry in archive.entries()? {
         let mut entry = entry?;
         header_bytes.set(None);
-        let (kind, name) = (entry.header().entry_type(), entry.path_bytes().into_owned());
+        let kind = entry.header().entry_type();
+        let name = entry.path_bytes().into_owned();
         let has_contents = !(kind.is_dir() || kind.is_symlink() || kind.is_hard_link() || kind.is_fifo());
         let disagreement = sizes_disagree(&mut entry, has_contents)?;
         if disagreement || (has_contents && !kind.is_pax_global_extensions()) {
@@ -49,8 +50,8 @@ pub(in crate::scan) fn read_tar(walk: &mut Walk<'_>, source: &mut dyn Read) -> i
 }
 
 fn sizes_disagree(entry: &mut tar::Entry<'_, impl Read>, has_contents: bool) -> io::Result<bool> {
-    let (in_header, is_global) =
-        (entry.header().entry_size()?, entry.header().entry_type().is_pax_global_extensions());
+    let in_header = entry.header().entry_size()?;
+    let is_global = entry.header().entry_type().is_pax_global_extensions();
     if is_global && in_header > MAX_HEADER_BYTES {
         return Ok(true);
     }

@@ -24,10 +24,12 @@ pub(in crate::scan) fn ends_as_a_zip(tail: &[u8]) -> bool {
 }
 
 pub(in crate::scan) fn read_zip(walk: &mut Walk<'_>, (file, size): Seekable<'_>) -> io::Result<()> {
-    let (mut directory, mut scratch) = (vec![0; RECORD_BYTES], vec![0; RECORD_BYTES]);
+    let mut directory = vec![0; RECORD_BYTES];
+    let mut scratch = vec![0; RECORD_BYTES];
     let located = ZipLocator::new().locate_in_reader(file, &mut directory, size);
     let archive = located.map_err(|(_, error)| io::Error::other(error))?;
-    let (mut records, mut listed) = (archive.entries(&mut directory), Vec::new());
+    let mut records = archive.entries(&mut directory);
+    let mut listed = Vec::new();
     while let Some(record) = records.next_entry().map_err(io::Error::other)? {
         let entry = archive.get_entry(record.wayfinder()).map_err(io::Error::other)?;
         listed.push((record.local_header_offset(), entry.compressed_data_range().1));

@@ -58,7 +58,8 @@ fn no_corner_of_an_archive_hides_a_token() {
 
 #[test]
 fn what_cannot_be_read_whole_is_never_clean() {
-    let (zeros, budget) = (vec![0; 600_000], "[scan]\nmax_expanded = '1MB'\nmax_depth = 3");
+    let zeros = vec![0; 600_000];
+    let budget = "[scan]\nmax_expanded = '1MB'\nmax_depth = 3";
     let one = zip_of(Deflated, &[("a", &zeros)]);
     assert_eq!(scan_under(budget, &one).verdict(), Verdict::Clean);
     assert_uninspected(scan_under(budget, zip_of(Deflated, &[("a", &one), ("b", &one)])), "max_expanded");
@@ -138,7 +139,8 @@ fn a_zips_directory_cannot_talk_a_member_away() {
 
     // The first member's sizes now reach over the second, which the directory no longer lists.
     let mut stretched = [&honest[..records[1]], &honest[honest.len() - 22..]].concat();
-    let (size, end) = ((records[0] as u32 - 31).to_le_bytes(), records[1]);
+    let size = (records[0] as u32 - 31).to_le_bytes();
+    let end = records[1];
     for at in [18, records[0] + 20] {
         stretched[at..at + 4].copy_from_slice(&size);
     }

@@ -98,7 +98,9 @@ fn config() -> Vec<u8> {
 
 fn replaced(bytes: &[u8], old: &[u8], new: &[u8]) -> Vec<u8> {
     let mut changed = bytes.to_vec();
-    memchr::memmem::find_iter(bytes, old).for_each(|at| changed[at..at + new.len()].copy_from_slice(new));
+    for at in memchr::memmem::find_iter(bytes, old) {
+        changed[at..at + new.len()].copy_from_slice(new);
+    }
     changed
 }
 

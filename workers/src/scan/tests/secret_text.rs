@@ -4,7 +4,8 @@ use super::*;
 
 #[test]
 fn each_providers_token_is_found_and_masked() {
-    let (scanner, hex) = (scanner(""), |length| "0123456789abcdef".repeat(4)[..length].to_owned());
+    let scanner = scanner("");
+    let hex = |length| "0123456789abcdef".repeat(4)[..length].to_owned();
     let tokens = [
         ("age-key", format!("AGE-SECRET-KEY-1{}", random(58).to_uppercase())),
         ("anthropic-key", format!("sk-ant-api03-{}", random(90))),
@@ -65,7 +66,8 @@ fn a_real_private_key_is_found_in_der_and_only_once_in_pem() {
     let curve = EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, &random).unwrap();
     let edwards = Ed25519KeyPair::generate_pkcs8v1(&random).unwrap();
     for der in [rsa.as_ref(), curve.as_ref(), edwards.as_ref()] {
-        let (bare, label) = (STANDARD.encode(der), "PRIVATE KEY");
+        let bare = STANDARD.encode(der);
+        let label = "PRIVATE KEY";
         let pem = format!("-----BEGIN {label}-----\n{bare}\n-----END {label}-----\n");
         for form in [der, bare.as_bytes(), pem.as_bytes()] {
             assert_eq!(
@@ -170,7 +172,8 @@ fn no_line_of_a_key_survives_whatever_stands_between_them() {
 
 #[test]
 fn redaction_takes_a_secret_and_its_neighbour_but_not_its_label() {
-    let (id, secret) = (format!("AKIA{}", random(16).to_uppercase()), random(40));
+    let id = format!("AKIA{}", random(16).to_uppercase());
+    let secret = random(40);
     assert_eq!(
         redacted(&format!("{id},{secret}\n")),
         "[redacted:aws-access-key],[redacted:aws-secret-key]\n"
@@ -206,8 +209,8 @@ fn a_key_is_followed_through_a_log_and_the_text_after_it_stays() {
             text.lines().map(|line| format!("{{\"at\":\"{}\",\"line\":\"{line}\"}}\n", "x ".repeat(99))),
         )
     };
-    let (wrapped, after) =
-        (STANDARD.encode(pem()), "compiled /home/user/project/src/file.c creationTimestamp\n".repeat(50));
+    let wrapped = STANDARD.encode(pem());
+    let after = "compiled /home/user/project/src/file.c creationTimestamp\n".repeat(50);
     let in_lines = Vec::from_iter(wrapped.as_bytes().chunks(76).map(String::from_utf8_lossy)).join("\n");
     for key in [
         log(&pem()[..300]),
