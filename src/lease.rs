@@ -1,6 +1,5 @@
 //! `lease`: a pod's keeper. It runs beside the agent and out of its reach, and ends with the pod.
 
-use outgate_trace::LogError;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::path::Path;
@@ -15,7 +14,7 @@ use outgate_link::claim::{CLAIM_MARK, ClaimRequest, ClaimResponse};
 use outgate_link::{BROKERS_VARIABLE, Brokers};
 use outgate_pkg_broker::Pins;
 use outgate_policy::{DEFAULT_PROFILE, Listen};
-use outgate_trace::{SandboxId, StagedFile, random_hex};
+use outgate_trace::{LogError, SandboxId, StagedFile, random_hex};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 

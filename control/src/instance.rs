@@ -1,13 +1,12 @@
 //! The folder and the lock of one running `run`, `up` or `serve control`. It is alive for as long as its lock is held.
 
-use outgate_trace::LogError;
 use std::fs::{self, File, TryLockError};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use outgate_trace::{Role, SandboxId};
+use outgate_trace::{LogError, Role, SandboxId, ignore_missing};
 
 use crate::state::common_folder;
 use crate::{BadInput, State};
@@ -32,7 +31,8 @@ impl Instance {
                 .is_some_and(|name| name.starts_with(PASSING) && !Self::is_alive(state, name))
             {
                 // It holds no evidence, and the next instance will try again.
-                fs::remove_dir_all(entry.path()).or_log("an instance's files were not removed");
+                ignore_missing(fs::remove_dir_all(entry.path()))
+                    .or_log("an instance's files were not removed");
             }
         }
         Self::named(state, &format!("{PASSING}{}", SandboxId::generate()?))
@@ -48,7 +48,8 @@ impl Instance {
     /// A named one's folder stays, so that the path of its API does.
     pub(crate) fn clear_away(state: &State, name: &str) {
         if name.starts_with(PASSING) {
-            fs::remove_dir_all(Self::folder(state, name)).or_log("an instance's files were not removed");
+            ignore_missing(fs::remove_dir_all(Self::folder(state, name)))
+                .or_log("an instance's files were not removed");
         }
     }
 
@@ -82,7 +83,7 @@ impl Instance {
     pub fn bind_in(folder: &Path, role: &str) -> std::io::Result<UnixListener> {
         let folder = File::open(folder)?;
         let path = socket_path(&folder, role);
-        fs::remove_file(&path).or_log("an instance's files were not removed");
+        ignore_missing(fs::remove_file(&path)).or_log("an instance's files were not removed");
         UnixListener::bind(path)
     }
 

@@ -2,14 +2,13 @@
 //!
 //! Each line is the ID of a sandbox to stop. Nothing can be allowed through it.
 
-use outgate_trace::LogError;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use outgate_trace::{Role, SandboxId};
+use outgate_trace::{LogError, Role, SandboxId, ignore_missing};
 use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::{Instance, State};
@@ -24,7 +23,7 @@ fn path(state: &State, instance: &str, role: Role) -> PathBuf {
 /// Makes a new pipe, and returns the broker's end. That is open for writing too, so it never reads an end.
 pub(crate) fn create(state: &State, instance: &str, role: Role) -> io::Result<OwnedFd> {
     let path = path(state, instance, role);
-    fs::remove_file(&path).or_log("a stop pipe was not removed");
+    ignore_missing(fs::remove_file(&path)).or_log("a stop pipe was not removed");
     rustix::fs::mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
     Ok(rustix::fs::open(&path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?)
 }
@@ -32,7 +31,7 @@ pub(crate) fn create(state: &State, instance: &str, role: Role) -> io::Result<Ow
 /// A pipe that nobody writes would block whoever reads the state folder's files.
 pub(crate) fn remove_all(state: &State, instance: &str) {
     for role in Role::BROKERS {
-        fs::remove_file(path(state, instance, role)).or_log("a stop pipe was not removed");
+        ignore_missing(fs::remove_file(path(state, instance, role))).or_log("a stop pipe was not removed");
     }
 }
 

@@ -2,7 +2,6 @@
 //!
 //! It also keeps the listening sockets, so that a client waits through a restart instead of being turned away.
 
-use outgate_trace::LogError;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Child;
 use std::sync::Arc;
@@ -13,7 +12,7 @@ use anyhow::{Result, anyhow};
 use outgate_control::{Backoff, FromControl, Instance, Ready, ToControl};
 use outgate_fence::Channel;
 use outgate_link::MAX_SILENT_SECONDS;
-use outgate_trace::Detail;
+use outgate_trace::{Detail, LogError};
 use parking_lot::Mutex;
 
 use crate::config::reloader::ConfigReloader;

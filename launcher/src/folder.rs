@@ -1,6 +1,5 @@
 //! Reads and writes in a folder that a sandbox controls. No link in it can lead out of it.
 
-use outgate_trace::LogError;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt as _;
@@ -9,6 +8,7 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::{
     Dir, DirBuilder, DirBuilderExt, Metadata, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt,
 };
+use outgate_trace::LogError;
 use rustix::fs::OFlags;
 
 /// What is added to the name of a file that is moved out of the way.

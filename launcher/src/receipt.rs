@@ -1,6 +1,5 @@
 //! Copies a receipt to the path that `--receipt` names.
 
-use outgate_trace::LogError;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
@@ -10,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use outgate_control::{BadInput, State};
-use outgate_trace::SandboxId;
+use outgate_trace::{LogError, SandboxId, ignore_missing};
 
 /// Its folder is opened before the command runs, since that could put a link in the folder's place.
 pub(crate) struct ReceiptPlace {
@@ -41,7 +40,7 @@ impl ReceiptPlace {
         let folder = PathBuf::from(format!("/proc/self/fd/{}", self.folder.as_raw_fd()));
         let target = folder.join(&self.name);
         let write = || {
-            fs::remove_file(&target).or_log("an old receipt was not removed");
+            ignore_missing(fs::remove_file(&target)).or_log("an old receipt was not removed");
             let receipt = fs::read(state.evidence().receipt_file(id))?;
             let mut file = tempfile::Builder::new()
                 .permissions(fs::Permissions::from_mode(0o666))

@@ -1,6 +1,5 @@
 //! `up` and `serve control`: the brokers on the policy's `[listen]` addresses.
 
-use outgate_trace::LogError;
 use std::io::IsTerminal;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -10,7 +9,7 @@ use anyhow::{Result, bail};
 use outgate_control::{Actor, BadInput, Database, Instance, Kind, Ready, SandboxStatus, State};
 use outgate_fence::Socket;
 use outgate_policy::{DEFAULT_PROFILE, Listen};
-use outgate_trace::{Detail, Role, SandboxId};
+use outgate_trace::{Detail, LogError, Role, SandboxId};
 use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;

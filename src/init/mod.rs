@@ -2,7 +2,6 @@
 
 mod registries;
 
-use outgate_trace::LogError;
 use std::fmt::Write as _;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,6 +12,7 @@ use outgate_launcher::lockfile_review::names::LOCKFILES;
 use outgate_launcher::settings::{PINS_FILE, Settings, read_lockfiles};
 use outgate_pkg_broker::{Listing, Status};
 use outgate_policy::Policy;
+use outgate_trace::{LogError, ignore_missing};
 use serde_json::json;
 
 use crate::CommandResult;
@@ -80,7 +80,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
         anyhow!("the policy that was drawn up is not valid\n{}", error.render(&text, "draft"))
     })?;
     // A link in the policy's place is replaced, and not written through.
-    fs::remove_file(path).or_log("an unfinished policy was not removed");
+    ignore_missing(fs::remove_file(path)).or_log("an unfinished policy was not removed");
     fs::write(path, &text).map_err(|error| BadInput(format!("{shown} can't be written: {error}")))?;
 
     if settings.json {

@@ -8,7 +8,7 @@ use crate::support::*;
 fn log_of(variables: &[(&str, &str)]) -> String {
     let world = World::new();
     world.set_policy("[[fetch.allow]]\nhost = 'ok.test'\n");
-    let mut command = world.command("up --sandbox --id s --json");
+    let mut command = world.command("up --json --sandbox s");
     command.envs(variables.iter().copied());
     let up = Up::start(command);
     assert_eq!(up.get("http://ok.test/").status, 200);
@@ -36,7 +36,7 @@ fn a_level_and_a_module_choose_what_is_logged() {
 #[test]
 fn every_role_logs_json_with_no_secret_and_no_escape_code() {
     let log = log_of(&[("OUTGATE_LOG", "trace"), ("OUTGATE_LOG_FORMAT", "json")]);
-    let lines = log.lines().filter(|line| line.starts_with('{'));
+    let lines = log.lines().filter(|line| line.contains("\"level\""));
     let lines: Vec<Value> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
     for role in ["launcher", "control", "dns-resolver", "pkg-broker", "fetch-broker", "upload-broker"] {
         assert!(lines.iter().any(|line| line["role"] == role), "{role} logged nothing: {log}");

@@ -78,6 +78,8 @@ fn connections_past_the_limit_are_turned_away_until_some_close() {
 fn service_returns_by_itself_after_descriptors_run_out() {
     let world = World::new();
     let up = world.up(ALLOW_OK);
+    // Once it has answered, the broker has been handed its sockets, which takes descriptors too.
+    assert_eq!(up.get("http://no.test/").status, 403);
     let pid = Pid::from_raw(up.pid("fetch-broker") as i32);
     prlimit(pid, Resource::Nofile, Rlimit { current: Some(32), maximum: Some(32) }).unwrap();
     let mut hoard: Vec<_> = (0..64).map(|_| up.open("fetch")).collect();

@@ -1,6 +1,7 @@
 //! Reports errors that their caller can't act on to the operator's log. That log is not part of the evidence.
 
 use std::fmt::Display;
+use std::io;
 
 /// Logs the error of a `Result` that is otherwise discarded.
 pub trait LogError<T> {
@@ -19,4 +20,9 @@ impl<T, E: Display> LogError<T> for Result<T, E> {
     fn or_warn(self, what: &str) -> Option<T> {
         self.inspect_err(|error| tracing::warn!("{what}: {error:#}")).ok()
     }
+}
+
+/// Takes the removal of a file that isn't there for a success.
+pub fn ignore_missing(removed: io::Result<()>) -> io::Result<()> {
+    removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

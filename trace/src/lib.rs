@@ -28,7 +28,7 @@ mod writer;
 pub use bundle::verify_bundle;
 pub use chain::Head;
 pub use decisions::{Decided, DecisionChain, NextDecision};
-pub use diagnostics::LogError;
+pub use diagnostics::{LogError, ignore_missing};
 pub use digest::{copy_hashed, is_sha256_hex, random_hex, sha256_hex};
 pub use document::Document;
 pub use escape::{escape, escape_bytes, to_json};

@@ -5,7 +5,6 @@
 //! upload. Files that have no name yet can't be counted, so each broker states those in a locked
 //! file, which stops counting when that broker dies.
 
-use outgate_trace::LogError;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -16,7 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 use outgate_brokers::storage_failed;
 use outgate_fence::Capacity;
 use outgate_policy::{Reason, Refusal, Size};
-use outgate_trace::{Quarantine, paths_in};
+use outgate_trace::{LogError, Quarantine, ignore_missing, paths_in};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 
@@ -101,7 +100,7 @@ impl Disk {
             if matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)) {
                 return Some(read_numbers(&file)[0]);
             }
-            fs::remove_file(path).or_log("a file of the quarantine was not removed");
+            ignore_missing(fs::remove_file(path)).or_log("a file of the quarantine was not removed");
             None
         });
         stated.fold(self.quarantine.stored_bytes(), u64::saturating_add)

@@ -1,13 +1,13 @@
 //! What a restarted broker rebuilds from the trace.
 
-use outgate_trace::LogError;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use outgate_trace::{
-    Artifact, Event, EventKind, Outcome, Quarantine, SandboxId, charged_bytes, field, paths_in, reason,
+    Artifact, Event, EventKind, LogError, Outcome, Quarantine, SandboxId, charged_bytes, field,
+    ignore_missing, paths_in, reason,
 };
 
 use crate::index::{Index, Stored, stand_in_etag};
@@ -85,7 +85,7 @@ impl History {
         let found = paths_in(&quarantine.files(sandbox)).chain(paths_in(&quarantine.parts(sandbox)));
         // One that stays only takes up room, since no command lists it.
         for path in found.filter(is_unrecorded) {
-            fs::remove_file(path).or_log("an unrecorded upload was not removed");
+            ignore_missing(fs::remove_file(path)).or_log("an unrecorded upload was not removed");
         }
     }
 }

@@ -177,7 +177,7 @@ impl UploadBroker {
     ) -> Result<Response<Body>, Refusal> {
         let path = route::decoded_path(&request);
         let refuse =
-            |refusal| self.sandbox.refuse(context, Entry::new(EventKind::GrantRequest, &path), refusal);
+            |refusal| self.sandbox.refuse(context, Entry::new(EventKind::UploadRequest, &path), refusal);
         let destination = http::target_of(&request, scheme, None).map_err(refuse)?.destination;
         let sink = &Sink { uploads: self.uploads.clone().map_err(refuse)?, context: context.clone() };
         let route = Route::of(&request, &path, self.sandbox.profile.kind_at(&destination.host), sink)

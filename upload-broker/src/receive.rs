@@ -1,6 +1,5 @@
 //! Streams one file into quarantine. It is acknowledged only once it and its event are on the disk.
 
-use outgate_trace::LogError;
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
@@ -13,8 +12,8 @@ use hyper::body::Incoming;
 use outgate_brokers::{ConnectionContext, CurrentService, Permit, SandboxView, storage_failed, tightened};
 use outgate_policy::{DEFAULT_KIND, Reason, Refusal, UPLOAD_NAME, Uploads};
 use outgate_trace::{
-    Entry, Event, EventKind, Quarantine, StagedFile, create_folder_durably, field, reason,
-    recorded_upload_name, timestamp,
+    Entry, Event, EventKind, LogError, Quarantine, StagedFile, create_folder_durably, field, ignore_missing,
+    reason, recorded_upload_name, timestamp,
 };
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -242,7 +241,7 @@ impl Sink {
             grow(&mut room, payload.declared_size().unwrap_or(0)).map(|()| room)
         };
         let mut room = admit().map_err(|refusal| self.refuse(label, refusal))?;
-        let permit = self.permit(label.entry(EventKind::GrantRequest))?;
+        let permit = self.permit(label.entry(EventKind::UploadRequest))?;
 
         let folder = self.quarantine.files(&self.sandbox.id);
         let payload =
@@ -334,7 +333,7 @@ pub(crate) fn name_and_record(
     });
     if recorded.is_err() && is_new {
         // At worst a whole file stays behind, which no event names and no command lists.
-        fs::remove_file(path).or_log("a refused upload was not removed");
+        ignore_missing(fs::remove_file(path)).or_log("a refused upload was not removed");
     }
     recorded
 }

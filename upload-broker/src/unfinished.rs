@@ -1,6 +1,5 @@
 //! Multipart uploads between their beginning and their end.
 
-use outgate_trace::LogError;
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::PathBuf;
@@ -9,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use outgate_brokers::SandboxView;
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::{Event, EventKind, field, timestamp};
+use outgate_trace::{Event, EventKind, LogError, field, ignore_missing, timestamp};
 use parking_lot::Mutex;
 use tokio::task::block_in_place;
 
@@ -152,7 +151,8 @@ impl Unfinished {
 
     /// One that stays is removed at the broker's next start, or with the sandbox.
     pub(crate) fn remove_part(&self, part: &Part) {
-        fs::remove_file(self.folder.join(&part.file)).or_log("an upload's part was not removed");
+        ignore_missing(fs::remove_file(self.folder.join(&part.file)))
+            .or_log("an upload's part was not removed");
     }
 
     fn drop_abandoned(&self, timeout: Duration) {

@@ -1,12 +1,12 @@
 //! The main loop of a worker: it takes its set-up, confines itself, and does jobs until its parent goes.
 
-use outgate_trace::LogError;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
 use outgate_fence::{Channel, MemoryLimit, Needs};
 use outgate_policy::{DestinationKind, Policy};
+use outgate_trace::LogError;
 use rustix::process::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

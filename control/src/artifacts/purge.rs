@@ -1,12 +1,11 @@
 //! Removes artifacts' files. Their events, scans and decisions stay.
 
-use outgate_trace::LogError;
 use std::collections::HashSet;
 use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::Result;
-use outgate_trace::SandboxId;
+use outgate_trace::{LogError, SandboxId, ignore_missing};
 
 use super::{Actor, Catalogue, Item, ItemStatus, now};
 use crate::{Database, SandboxStatus, SignedDecision, State};
@@ -53,9 +52,10 @@ impl Catalogue {
             self.refresh(item);
         }
         if kept.is_empty() && !self.is_open()? {
-            fs::remove_dir(quarantine.redacted(&self.id))
+            ignore_missing(fs::remove_dir(quarantine.redacted(&self.id)))
                 .or_log("a folder of the quarantine was not removed");
-            fs::remove_dir(quarantine.files(&self.id)).or_log("a folder of the quarantine was not removed");
+            ignore_missing(fs::remove_dir(quarantine.files(&self.id)))
+                .or_log("a folder of the quarantine was not removed");
         }
         Ok(purged)
     }
@@ -100,7 +100,7 @@ pub fn purge_expired(state: &State) -> Result<Vec<Result<Purged>>> {
     let Some(database) = Database::existing(state)? else { return Ok(Vec::new()) };
     for id in state.artifacts().sandboxes_with_parts() {
         if !is_open(&database, &id)? {
-            fs::remove_dir_all(state.artifacts().parts(&id))
+            ignore_missing(fs::remove_dir_all(state.artifacts().parts(&id)))
                 .or_log("a folder of the quarantine was not removed");
         }
     }

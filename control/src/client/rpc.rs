@@ -1,7 +1,6 @@
 //! The RPC by which a command or the API sends a request to a running `control`, over a socket in its instance's
 //! folder.
 
-use outgate_trace::LogError;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixListener;
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use outgate_fence::Channel;
-use outgate_trace::SandboxId;
+use outgate_trace::{LogError, SandboxId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -1,10 +1,9 @@
 //! Removes the traces whose retention has passed. The receipt stays, and so do the decisions and the ID.
 
-use outgate_trace::LogError;
 use std::io::ErrorKind;
 
 use anyhow::Result;
-use outgate_trace::{Document, Role, SandboxId};
+use outgate_trace::{Document, LogError, Role, SandboxId, ignore_missing};
 use serde::Deserialize;
 
 use crate::database::now;
@@ -52,7 +51,7 @@ pub fn purge_traces(state: &State) -> Result<Vec<SandboxId>> {
                 .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
         }
         for role in Role::ALL {
-            std::fs::remove_dir_all(evidence.set_aside_folder(role, &id))
+            ignore_missing(std::fs::remove_dir_all(evidence.set_aside_folder(role, &id)))
                 .or_log("set-aside evidence was not removed");
         }
         database.end_purging(&id)?;

@@ -1,13 +1,14 @@
 //! Closes one of many sandboxes: the brokers let go, the last uploads are scanned, and the trace is sealed.
 
-use outgate_trace::LogError;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use outgate_link::ToBroker;
-use outgate_trace::{Detail, Entry, EventKind, Head, Role, SandboxId, field, sha256_hex};
+use outgate_trace::{
+    Detail, Entry, EventKind, Head, LogError, Role, SandboxId, field, ignore_missing, sha256_hex,
+};
 use parking_lot::Mutex;
 
 use super::Control;
@@ -180,10 +181,10 @@ impl Control {
         let retention = self.current.policy().trace_retention;
         let seal = move || {
             if let Some(digest) = token_sha256 {
-                std::fs::remove_dir_all(state.client_files_for(&digest))
+                ignore_missing(std::fs::remove_dir_all(state.client_files_for(&digest)))
                     .or_log("a closed sandbox's folder was not removed");
             }
-            std::fs::remove_dir_all(state.artifacts().parts(&managed.id))
+            ignore_missing(std::fs::remove_dir_all(state.artifacts().parts(&managed.id)))
                 .or_log("a closed sandbox's folder was not removed");
             let last =
                 Entry { detail: detail.clone(), ..Entry::new(EventKind::SandboxClose, managed.id.as_str()) };

@@ -1,11 +1,10 @@
 //! Shuts `control` down: open streams get their grace, the last uploads are scanned, and every trace is sealed.
 
-use outgate_trace::LogError;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use outgate_link::ToBroker;
-use outgate_trace::{Detail, Entry, EventKind, Role, is_loss};
+use outgate_trace::{Detail, Entry, EventKind, LogError, Role, ignore_missing, is_loss};
 
 use super::Control;
 use super::broker_process::Phase;
@@ -130,7 +129,7 @@ impl Control {
         }
         for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
             self.record_stop(&id);
-            std::fs::remove_dir_all(self.launch.state.artifacts().parts(&id))
+            ignore_missing(std::fs::remove_dir_all(self.launch.state.artifacts().parts(&id)))
                 .or_log("unfinished uploads were not removed");
         }
         let id = self.launch.sandbox.clone();

@@ -1,11 +1,10 @@
 //! Opens new sandboxes.
 
-use outgate_trace::LogError;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
 use outgate_link::{Grant, ToBroker};
-use outgate_trace::{Entry, EventKind, Role, field, timestamp};
+use outgate_trace::{Entry, EventKind, LogError, Role, field, ignore_missing, timestamp};
 use serde_json::Value;
 
 use super::Control;
@@ -125,9 +124,9 @@ impl Control {
             });
             if opened.is_err() && has_files {
                 // Nothing has happened under this ID, so it can be tried again.
-                std::fs::remove_file(evidence.file(Role::Control, &new.id))
+                ignore_missing(std::fs::remove_file(evidence.file(Role::Control, &new.id)))
                     .or_log("the evidence of a sandbox that didn't open was not removed");
-                std::fs::remove_file(evidence.heads_file(&new.id))
+                ignore_missing(std::fs::remove_file(evidence.heads_file(&new.id)))
                     .or_log("the evidence of a sandbox that didn't open was not removed");
             }
             let managed = opened?;

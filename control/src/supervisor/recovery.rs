@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result, bail};
 use outgate_link::Grant;
-use outgate_trace::LogError;
-use outgate_trace::{Detail, Entry, EventKind, Role, SandboxId, check_exists, field};
+use outgate_trace::{
+    Detail, Entry, EventKind, LogError, Role, SandboxId, check_exists, field, ignore_missing,
+};
 
 use super::Control;
 use super::brokers::outage;
@@ -156,7 +157,7 @@ impl Control {
                 managed.heads.sign()?;
                 lifted.push(managed.heads.unflushed());
             }
-            std::fs::remove_file(self.launch.state.evidence().receipt_file(&managed.id))
+            ignore_missing(std::fs::remove_file(self.launch.state.evidence().receipt_file(&managed.id)))
                 .or_log("an unsealed receipt was not removed");
         }
         Ok(self.signing.flusher.flush(&lifted).into_iter().collect::<Result<(), _>>()?)

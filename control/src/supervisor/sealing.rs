@@ -1,13 +1,12 @@
 //! Ends one sandbox's trace with its last event, its receipt and its seal.
 
-use outgate_trace::LogError;
 use std::io;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use outgate_trace::{
-    DecisionChain, Document, Entry, EventKind, Evidence, Outcome, Problem, Role, StagedFile, field, is_loss,
-    timestamp,
+    DecisionChain, Document, Entry, EventKind, Evidence, LogError, Outcome, Problem, Role, StagedFile, field,
+    ignore_missing, is_loss, timestamp,
 };
 use serde::de::IgnoredAny;
 
@@ -105,7 +104,7 @@ impl ManagedSandbox {
         file.commit(&format!("{}.json", self.id))?;
         let sealed = self.heads.seal(Some(&text)).and_then(|()| self.heads.unflushed().flush());
         sealed.inspect_err(|_| {
-            std::fs::remove_file(evidence.receipt_file(&self.id))
+            ignore_missing(std::fs::remove_file(evidence.receipt_file(&self.id)))
                 .or_log("an unsealed receipt was not removed");
         })
     }

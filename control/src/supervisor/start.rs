@@ -1,12 +1,11 @@
 //! The two entry points of `control`: under a launcher, and by itself.
 
-use outgate_trace::LogError;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
 use outgate_fence::Channel;
 use outgate_link::HEARTBEAT_INTERVAL;
-use outgate_trace::{Detail, Role, field};
+use outgate_trace::{Detail, LogError, Role, field};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 

@@ -3,14 +3,13 @@
 mod target;
 mod trust_store;
 
-use outgate_trace::LogError;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use outgate_control::{Actor, Database, Instance, Kind, KnownBy, SandboxStatus, State};
 use outgate_link::Steering;
-use outgate_trace::{Detail, SandboxId, field};
+use outgate_trace::{Detail, LogError, SandboxId, field};
 use serde_json::{Value, json};
 use signal_hook::consts::SIGHUP;
 use signal_hook::iterator::Signals;

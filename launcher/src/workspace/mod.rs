@@ -10,7 +10,6 @@ mod git;
 mod process;
 mod tree;
 
-use outgate_trace::LogError;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::process::Child;
@@ -18,7 +17,7 @@ use std::process::Child;
 use anyhow::{Result, anyhow};
 use outgate_control::State;
 use outgate_fence::{Channel, Mount};
-use outgate_trace::SandboxId;
+use outgate_trace::{LogError, SandboxId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

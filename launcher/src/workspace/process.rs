@@ -1,6 +1,5 @@
 //! The workspace process: it prepares, follows the run, and ends it.
 
-use outgate_trace::LogError;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::mem::MaybeUninit;
@@ -13,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use outgate_control::State;
 use outgate_fence::Channel;
+use outgate_trace::{LogError, ignore_missing};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify;
 use serde::{Deserialize, Serialize};
@@ -234,7 +234,7 @@ impl Session {
         if crate::home::is_only_run(&self.known.spec.scratch) {
             self.remove_placeholders();
         }
-        fs::remove_file(self.known.spec.scratch.join(SAVED_FILE))
+        ignore_missing(fs::remove_file(self.known.spec.scratch.join(SAVED_FILE)))
             .or_log("the workspace's saved state was not removed");
         Ok(remove_tree(&self.known.spec.scratch)?)
     }

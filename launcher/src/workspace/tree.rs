@@ -1,12 +1,12 @@
 //! Walks the folders that a sandbox can write, before and after its run.
 
-use outgate_trace::LogError;
 use std::ffi::OsString;
 use std::fs::{self, FileType};
 use std::os::unix::fs::{DirEntryExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::folder::changed_at;
+use outgate_trace::LogError;
 
 /// Folders of installed packages and build output. Their files are listed last, and none is taken for a policy.
 const GENERATED: [&str; 9] = [

@@ -1,6 +1,5 @@
 //! Reads OSV records into the little that a decision needs.
 
-use outgate_trace::LogError;
 use std::cmp::Ordering;
 use std::fs::{self, File};
 use std::io;
@@ -8,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use outgate_policy::{Ecosystem, decode_text};
-use outgate_trace::{StagedFile, sha256_hex};
+use outgate_trace::{LogError, StagedFile, sha256_hex};
 use serde::Deserialize;
 
 use super::{Advisories, Affected, Span};

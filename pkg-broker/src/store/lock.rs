@@ -1,6 +1,5 @@
 //! Lets one process at a time fetch a thing, among all that share the store.
 
-use outgate_trace::LogError;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -8,6 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::{Key, Store};
+use outgate_trace::{LogError, ignore_missing};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -54,6 +54,6 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         // One that is left behind is used again.
-        fs::remove_file(&self.path).or_log("a lock of the store was not removed");
+        ignore_missing(fs::remove_file(&self.path)).or_log("a lock of the store was not removed");
     }
 }

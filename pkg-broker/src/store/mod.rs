@@ -6,7 +6,6 @@
 mod lock;
 mod upkeep;
 
-use outgate_trace::LogError;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +14,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use outgate_policy::Size;
-use outgate_trace::StagedFile;
+use outgate_trace::{LogError, StagedFile};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use upkeep::{Purge, Purged, purge};

@@ -77,3 +77,15 @@ impl<'a> Multipart<'a> {
         )
     }
 }
+
+#[test]
+fn an_upload_is_a_decision_and_an_end_under_their_documented_names() {
+    let world = World::new();
+    let up = world.up("[upload]");
+    assert_eq!(up.put("/artifacts/a.txt", b"data").status / 100, 2);
+    world.event(UPLOAD, "stored");
+    let events = world.events(UPLOAD);
+    let of_the_upload = events.iter().filter(|event| event["target"] == "a.txt");
+    let names: Vec<_> = of_the_upload.map(|event| event["event"].as_str().unwrap()).collect();
+    assert_eq!(names, ["upload.request", "upload.end"]);
+}

@@ -6,6 +6,9 @@ use serde::Serialize;
 use super::{Event, EventKind, Outcome, field, reason};
 use crate::{SandboxId, is_sha256_hex};
 
+/// The kind of an upload whose event states none.
+const UNSTATED_KIND: &str = "artifacts";
+
 /// An upload that was stored, as its `upload.end` event describes it.
 #[derive(Debug, Clone, Serialize)]
 pub struct Artifact {
@@ -33,7 +36,7 @@ impl Artifact {
         let is_plain = |kind: &&str| kind.parse::<SandboxId>().is_ok();
         Some(Self {
             id: event.request.clone(),
-            kind: event.get(field::KIND).filter(is_plain)?.to_owned(),
+            kind: Some(event.get(field::KIND).unwrap_or(UNSTATED_KIND)).filter(is_plain)?.to_owned(),
             name: event.target.clone(),
             size: event.get(field::SIZE).unwrap_or(event.bytes_out),
             sha256,

@@ -138,7 +138,7 @@ fn finish(
         Ok((chosen, sink.disk.claim(size)?))
     };
     let (chosen, claim) = admit().map_err(|refusal| sink.refuse(label, refusal))?;
-    let permit = sink.permit(label.entry(EventKind::GrantRequest).with(field::UPLOAD, id.as_str()))?;
+    let permit = sink.permit(label.entry(EventKind::UploadRequest).with(field::UPLOAD, id.as_str()))?;
     permit.note(field::UPLOAD, id.as_str());
     permit.note(field::PARTS, chosen.len());
 

@@ -95,7 +95,7 @@ pub(super) async fn put_part(
     let mut grow = |size| room.grow_to(size, |size| counted.grow_to(size, sink));
     grow(payload.declared_size().unwrap_or(0)).map_err(refuse)?;
     let permit =
-        sink.permit(label.entry(EventKind::GrantRequest).with(field::UPLOAD, id).with(field::PART, number))?;
+        sink.permit(label.entry(EventKind::UploadRequest).with(field::UPLOAD, id).with(field::PART, number))?;
 
     let folder = &sink.unfinished.folder;
     let fail = |refusal| permit.fail(refusal);

@@ -1,6 +1,5 @@
 //! Release to an S3 bucket. A key has the digest in it, so no release can replace other contents.
 
-use outgate_trace::LogError;
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, Read};
@@ -14,6 +13,7 @@ use object_store::{
 };
 use outgate_net::{Dialler, HostNetworkConfig, Secrets, Vault};
 use outgate_policy::{Bucket, BucketLogin, Credential, Policy, Refusal, WebIdentity};
+use outgate_trace::LogError;
 use tokio::runtime::Runtime;
 
 use super::transport::Transport;

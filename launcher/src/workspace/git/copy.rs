@@ -1,10 +1,10 @@
 //! Makes the sandbox's copy of a git folder, and at the end deals with what was never carried out of it.
 
-use outgate_trace::LogError;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use outgate_fence::{Mount, Source};
+use outgate_trace::LogError;
 
 use super::data::scope_of;
 use super::disarm::Disarmer;
