@@ -8,12 +8,12 @@ use std::time::SystemTime;
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
 use outgate_fence::{LOG_FORMAT_VARIABLE, LOG_VARIABLE};
-use outgate_trace::{escape, redact, timestamp, to_json};
+use outgate_trace::{Role, escape, redact, timestamp, to_json};
 use serde_json::{Map, Value};
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Subscriber};
-use tracing_subscriber::filter::{Targets, filter_fn};
+use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
@@ -21,6 +21,8 @@ use tracing_subscriber::registry::LookupSpan;
 
 /// The start of the target of each of Outgate's own modules.
 const OWN_TARGETS: &str = "outgate";
+/// The names of the processes that write no trace.
+const OTHER_ROLES: [&str; 5] = ["launcher", "worker", "workspace", "fence", "command"];
 
 #[derive(Clone, Copy)]
 enum Style {
@@ -46,40 +48,47 @@ pub(crate) fn start(role: &'static str) -> Result<()> {
         Some("json") => Style::Json,
         Some(other) => bail!(BadInput(format!("{LOG_FORMAT_VARIABLE} is {other:?}; set it to text or json"))),
     };
-    let targets = parse_filter(filter.as_deref().unwrap_or("warn"))?;
-    let highest = targets.iter().map(|(_, level)| level).chain(targets.default_level()).max();
+    let level = level_for(role, filter.as_deref().unwrap_or_default())?;
     // Libraries' own diagnostics are left out at every level, since they show headers and so credentials.
-    let is_wanted = filter_fn(move |event| {
-        event.target().starts_with(OWN_TARGETS) && targets.would_enable(event.target(), event.level())
-    });
+    let is_wanted =
+        filter_fn(move |event| event.target().starts_with(OWN_TARGETS) && *event.level() <= level);
     let lines = tracing_subscriber::fmt::layer()
         .event_format(LineFormat { style, role })
         .with_writer(std::io::stderr)
         .log_internal_errors(false);
-    let subscriber = tracing_subscriber::registry()
-        .with(lines)
-        .with(is_wanted.with_max_level_hint(highest.unwrap_or(LevelFilter::WARN)));
+    let subscriber = tracing_subscriber::registry().with(lines).with(is_wanted.with_max_level_hint(level));
     Ok(tracing::subscriber::set_global_default(subscriber)?)
 }
 
-/// Reads a list such as `info,outgate_net=debug`. A module that it doesn't cover logs its warnings.
-fn parse_filter(text: &str) -> Result<Targets> {
-    let mut targets = Targets::new().with_default(LevelFilter::WARN);
+/// The level for `role` in a list such as `info,fetch-broker=debug`. A role that it doesn't cover logs its warnings.
+fn level_for(role: &str, text: &str) -> Result<LevelFilter> {
+    let is_role =
+        |name: &str| OTHER_ROLES.contains(&name) || Role::ALL.iter().any(|known| known.name() == name);
+    let mut for_all = LevelFilter::WARN;
+    let mut for_this_role = None;
     for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
-        let (module, level) =
-            part.split_once('=').map_or((None, part), |(module, level)| (Some(module.trim()), level));
-        targets = match (module, level.trim().parse::<LevelFilter>()) {
-            (None, Ok(level)) => targets.with_default(level),
-            (Some(module), Ok(level)) if module.starts_with(OWN_TARGETS) => {
-                targets.with_target(module.replace('-', "_"), level)
-            }
+        let (name, level) =
+            part.split_once('=').map_or((None, part), |(name, level)| (Some(name.trim()), level.trim()));
+        match (name, level.parse::<LevelFilter>().ok().filter(|_| !level.is_empty())) {
+            (None, Some(level)) => for_all = level,
+            (Some(name), Some(level)) if name == role => for_this_role = Some(level),
+            (Some(name), Some(_)) if is_role(name) => {}
             _ => bail!(BadInput(format!(
-                "{LOG_VARIABLE} has {part:?}; give a level (off, error, warn, info, debug or trace), \
-                 or a module and its level, such as outgate_net=debug"
+                "{LOG_VARIABLE} has {part:?}; give a level (off, error, warn, info or debug), \
+                 or a role and its level, such as fetch-broker=debug"
             ))),
-        };
+        }
     }
-    Ok(targets)
+    Ok(for_this_role.unwrap_or(for_all))
+}
+
+/// A field's value, in quotes if it could be taken for more than one field.
+fn quoted(value: &str) -> String {
+    if value.is_empty() || value.contains([' ', '"']) {
+        format!("\"{}\"", value.replace('"', "%22"))
+    } else {
+        value.to_owned()
+    }
 }
 
 /// An event's message and its other fields, without secrets.
@@ -116,7 +125,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         let line = match self.style {
             Style::Plain => format!("outgate: {message}"),
             Style::Text => {
-                let others: String = others.iter().map(|(name, value)| format!(" {name}={value}")).collect();
+                let others: String =
+                    others.iter().map(|(name, value)| format!(" {name}={}", quoted(value))).collect();
                 format!("{time} {level:5} {} {module}: {message}{others}", self.role)
             }
             Style::Json => {

@@ -129,7 +129,7 @@ fn describe_decision(decision: &SignedDecision) -> String {
     let by = |operator: &str, note: &Option<String>| {
         format!("by {operator}{}", note.as_ref().map(|note| format!(": {note}")).unwrap_or_default())
     };
-    let about = |about: &outgate_control::About| {
+    let about = |about: &outgate_control::ArtifactRef| {
         format!("{:.12} {}", about.sha256, by(&about.by.operator, &about.by.note))
     };
     match decision {

@@ -1,4 +1,4 @@
-//! Whether a sandbox has its network, and the token that cuts its connections when it loses that.
+//! Tracks whether a sandbox is stopped or closed, and cancels its connections when it is.
 
 use outgate_policy::{Reason, Refusal};
 use parking_lot::RwLock;

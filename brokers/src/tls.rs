@@ -16,17 +16,17 @@ const MAX_CACHED: usize = 1024;
 
 /// A broker's certificate, and the TLS configurations that have been made from it.
 #[derive(Default)]
-pub struct Certificates(Mutex<Held>);
+pub struct Certificates(Mutex<CertificateCache>);
 
 #[derive(Default)]
-struct Held {
+struct CertificateCache {
     identity: Option<Identity>,
     configs: HashMap<(Option<Host>, Offer), Arc<ServerConfig>>,
 }
 
 impl Certificates {
     pub(crate) fn replace(&self, identity: Option<Identity>) {
-        *self.0.lock() = Held { identity, configs: HashMap::new() };
+        *self.0.lock() = CertificateCache { identity, configs: HashMap::new() };
     }
 
     /// The root that its certificate leads to, in PEM.

@@ -119,11 +119,11 @@ pub(crate) struct Rotation {
 struct Watched {
     credential: Credential,
     path: PathBuf,
-    reading: Arc<Mutex<Reading>>,
+    reading: Arc<Mutex<CredentialRead>>,
 }
 
 /// What a file's thread last found.
-enum Reading {
+enum CredentialRead {
     NotYet,
     /// The secret, or why there is none.
     Found(Result<String, String>),
@@ -132,19 +132,19 @@ enum Reading {
 }
 
 /// Reads one file again and again, until nobody wants it. A mount that hangs then holds up nothing else.
-fn watch(path: &Path, reading: &Weak<Mutex<Reading>>) {
+fn watch(path: &Path, reading: &Weak<Mutex<CredentialRead>>) {
     let is_a_stream = path.starts_with("/dev/fd")
         || path.starts_with("/dev/stdin")
         || fs::metadata(path).is_ok_and(|found| !found.is_file());
     if is_a_stream {
-        reading.upgrade().inspect(|reading| *reading.lock() = Reading::Stream);
+        reading.upgrade().inspect(|reading| *reading.lock() = CredentialRead::Stream);
         return;
     }
     let mut last = read_plain(path);
     while let Some(reading) = reading.upgrade() {
         let now = read_plain(path);
         if now == last {
-            *reading.lock() = Reading::Found(now.clone());
+            *reading.lock() = CredentialRead::Found(now.clone());
         }
         last = now;
         drop(reading);
@@ -159,7 +159,7 @@ impl Rotation {
         for credential in credentials {
             let SecretSource::File(path) = &credential.source else { continue };
             let path = folder.join(path);
-            let reading = Arc::new(Mutex::new(Reading::NotYet));
+            let reading = Arc::new(Mutex::new(CredentialRead::NotYet));
             let shared = Arc::downgrade(&reading);
             files.push(Watched { credential: (*credential).clone(), path: path.clone(), reading });
             std::thread::Builder::new().spawn(move || watch(&path, &shared))?;
@@ -170,7 +170,7 @@ impl Rotation {
     /// Waits briefly until each file has been read, so that a restarted `control` hands out no old secret.
     pub(crate) fn await_first_readings(&self) {
         let deadline = Instant::now() + READING_TIMEOUT;
-        let is_unread = |file: &Watched| matches!(*file.reading.lock(), Reading::NotYet);
+        let is_unread = |file: &Watched| matches!(*file.reading.lock(), CredentialRead::NotYet);
         while self.files.iter().any(is_unread) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -184,7 +184,7 @@ impl Rotation {
     pub(crate) fn check(&mut self) -> Vec<Entry> {
         let mut changes = Vec::new();
         for Watched { credential, path, reading } in &self.files {
-            let Reading::Found(found) = &*reading.lock() else { continue };
+            let CredentialRead::Found(found) = &*reading.lock() else { continue };
             let before = self.secrets.header_value(credential).ok();
             let added = found.clone().and_then(|secret| Ok(self.secrets.add(credential, &secret)?));
             let entry = Entry::new(EventKind::CredentialRotate, &credential.name);

@@ -37,13 +37,13 @@ pub use credentials::{
     credentials_of, credentials_of_all, credentials_of_release_destination, is_hanging, read_secrets,
 };
 pub use database::Database;
+pub use database::contents::identity;
 pub use database::listing::Filter;
 pub use database::sandboxes::{Record, SandboxStatus};
-pub use database::trust::identity;
 pub use database::watches::Watch;
 pub use error::{BadInput, Conflict, Failure, Incomplete, NotFound, is_bad_input};
 pub use evidence::counts::Counts;
-pub use evidence::decisions::{About, DecisionLog, SignedDecision};
+pub use evidence::decisions::{ArtifactRef, DecisionLog, SignedDecision};
 pub use evidence::receipt::account_of;
 pub use evidence::retention::purge_traces;
 pub use evidence::summary::{Refused, Summary};

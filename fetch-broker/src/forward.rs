@@ -8,7 +8,7 @@ use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
-use outgate_brokers::http::{self, Body, Delivered, Inbound, Sent};
+use outgate_brokers::http::{self, Body, Delivered, Inbound, MeteredBody};
 use outgate_brokers::{ClientHandle, Permit};
 use outgate_net::{HttpVersion, upstream_failed};
 use outgate_policy::{Reason, Refusal, Target};
@@ -178,7 +178,7 @@ impl Connection {
             permit.reached(pooled.connection.address);
             pooled
                 .connection
-                .send(Request::from_parts(head, Sent::body(body, permit.clone())))
+                .send(Request::from_parts(head, MeteredBody::body(body, permit.clone())))
                 .await
                 .map(|response| (response, pooled))
         };

@@ -87,7 +87,7 @@ impl Launcher {
 fn hear(channel: &Channel, control: &mut Child) -> Option<FromControl> {
     loop {
         if let Err(error) = channel.await_message(MAX_SILENT_SECONDS) {
-            tracing::warn!("control has hung: {error}");
+            tracing::error!("control has hung: {error}");
             control.kill().or_log("control was not killed");
             return None;
         }
@@ -147,13 +147,13 @@ impl Shared {
                 Some(Err(failure)) if attempts > 0 => return Err(failure.into()),
                 None if attempts > CLOSING_ATTEMPTS => return Err(anyhow!("control keeps dying ({status})")),
                 Some(Err(failure)) => {
-                    tracing::warn!(
+                    tracing::error!(
                         "control failed, and no sandbox has a network until it is back: {}",
                         anyhow::Error::from(failure)
                     );
                     thread::sleep(RESTART_PAUSE * 10);
                 }
-                None => tracing::warn!("control died ({status}); restarting it"),
+                None => tracing::error!("control died ({status}); restarting it"),
             }
             thread::sleep(backoff.next_pause());
             (channel, child) = self.spawn()?;

@@ -194,7 +194,8 @@ impl Staged<'_> {
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         // After a commit there is none.
-        self.folder.0.remove_file(&self.name).or_log("a staged file was not removed");
+        outgate_trace::ignore_missing(self.folder.0.remove_file(&self.name))
+            .or_log("a staged file was not removed");
     }
 }
 

@@ -1,4 +1,4 @@
-//! A volume from which an agent's container gets its settings and the gate, with no change to its image.
+//! Writes the clients' settings and the start gate into a volume, so that an agent's image needs no change.
 
 use std::collections::BTreeMap;
 use std::fs;

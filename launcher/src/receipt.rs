@@ -12,13 +12,13 @@ use outgate_control::{BadInput, State};
 use outgate_trace::{LogError, SandboxId, ignore_missing};
 
 /// Its folder is opened before the command runs, since that could put a link in the folder's place.
-pub(crate) struct ReceiptPlace {
+pub(crate) struct ReceiptDestination {
     shown: PathBuf,
     folder: File,
     name: OsString,
 }
 
-impl ReceiptPlace {
+impl ReceiptDestination {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let bad = |why: &dyn std::fmt::Display| {
             BadInput(format!("--receipt {}: {why}; name a file in a folder that exists", path.display()))

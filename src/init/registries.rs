@@ -9,6 +9,7 @@ use std::{fmt, fs};
 use outgate_launcher::settings::host_tool;
 use outgate_pkg_broker::{Package, sparse_index_of};
 use outgate_policy::{Ecosystem, Host};
+use outgate_trace::LogError;
 use serde::Serialize;
 use url::Url;
 
@@ -73,9 +74,8 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
             urls.extend(Some(url.clone()).filter(|url| !urls.contains(url)));
         }
         if urls.is_empty() {
-            let step = if ecosystem == Ecosystem::Cargo { "run `cargo fetch`" } else { "install its client" };
             output::note(format_args!(
-                "no {ecosystem} registry was found; {step} and use --force, \
+                "no {ecosystem} registry was found; install its client and use --force, \
                  or add [packages.registries.{ecosystem}]"
             ));
         }
@@ -213,8 +213,8 @@ fn cargo(used: &[&Package]) -> Tool {
     let mirror = get("source", source, "registry")
         .or(get("registries", source, "index"))
         .filter(|index| index.starts_with("sparse+"));
-    let in_lockfile = used.iter().find_map(|package| sparse_index_of(package.source.as_deref()?));
-    let default = in_lockfile.or_else(cargo_default_index);
+    let in_lockfile = || used.iter().find_map(|package| sparse_index_of(package.source.as_deref()?));
+    let default = cargo_default_index().or_else(in_lockfile);
     let defaults = default.iter().cloned().chain(default.as_ref().and_then(cargo_downloads)).collect();
     Tool { configured: Vec::from_iter(mirror.and_then(parse).or(default)), defaults }
 }
@@ -230,13 +230,22 @@ fn cargo_indexes() -> Vec<(String, serde_json::Value)> {
     folders.into_iter().flatten().flatten().filter_map(read).collect()
 }
 
-/// cargo's default index, for a project with no lockfile to name it. Of the indexes that cargo has
-/// used, it is the only one whose host starts with `index.`.
+/// cargo's default index. cargo has no command that prints it, but it names the registry's host, as in
+/// `location searched: HOST index`, when it is offline and a dependency is missing.
 fn cargo_default_index() -> Option<Url> {
-    let hosts = cargo_indexes().into_iter().map(|(host, _)| host);
-    let mut hosts: BTreeSet<_> = hosts.filter(|host| host.starts_with("index.")).collect();
-    let host = hosts.pop_first().filter(|_| hosts.is_empty())?;
-    parse(&format!("https://{host}/"))
+    let folder = tempfile::tempdir().or_log("no temporary folder was made")?;
+    let manifest = folder.path().join("Cargo.toml");
+    let text =
+        "package = { name = 'a', version = '0.0.0' }\nlib.path = 'a.rs'\ndependencies.b = '1'\n[workspace]\n";
+    fs::write(&manifest, text).or_log("a temporary manifest was not written")?;
+    // From the root and with an empty home, so that no setting replaces the registry.
+    let mut cargo = host_tool("cargo", None);
+    cargo.args(["generate-lockfile", "--offline", "--color=never", "--manifest-path"]).arg(manifest);
+    let output =
+        cargo.current_dir("/").env("CARGO_HOME", folder.path()).output().or_log("cargo was not run")?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let searched = errors.lines().find_map(|line| line.strip_prefix("location searched: "))?;
+    parse(&format!("https://index.{}/", searched.strip_suffix(" index")?))
 }
 
 /// Where an index keeps its files, from the copy of its `config.json` that cargo has kept.

@@ -125,6 +125,18 @@ fn init_writes_a_working_policy_from_the_lockfiles_and_the_tools() {
 }
 
 #[test]
+fn init_asks_cargo_for_its_default_index_and_takes_no_other_from_the_cache() {
+    let world = World::new();
+    world.write("Cargo.toml", "[package]\nname = 'a'\n");
+    world
+        .write("cargo-home/registry/index/index.corp.test-1/config.json", r#"{"dl":"https://dl.corp.test"}"#);
+    Ran::from(world.command("init").env("CARGO_HOME", world.path("cargo-home")).output().unwrap()).exits(0);
+    let policy = world.read("outgate.toml");
+    assert!(policy.contains("[packages.registries.cargo]\nurl = \"https://index."), "{policy}");
+    assert!(!policy.contains("corp.test"), "{policy}");
+}
+
+#[test]
 fn pkg_list_needs_no_policy() {
     let world = World::new();
     world.write("r.txt", format!("a==1 --hash=sha256:{}\nb\n./here", "A".repeat(64)));

@@ -26,11 +26,13 @@ fn nothing_is_logged_by_default() {
 }
 
 #[test]
-fn a_level_and_a_module_choose_what_is_logged() {
+fn a_level_and_a_role_choose_what_is_logged() {
     let info = log_of(&[("OUTGATE_LOG", "info")]);
     assert!(info.contains("INFO  fetch-broker") && !info.contains("DEBUG"), "{info}");
-    let one_module = log_of(&[("OUTGATE_LOG", "outgate_brokers::sandbox=debug")]);
-    assert!(one_module.contains("host-not-allowed") && !one_module.contains("INFO"), "{one_module}");
+    assert!(info.contains("sandbox.open") && info.contains("sandbox.pause"), "{info}");
+    let one_role = log_of(&[("OUTGATE_LOG", "fetch-broker=debug")]);
+    assert!(one_role.contains("reason=host-not-allowed why=\"no rule allows no.test\""), "{one_role}");
+    assert!(!one_role.contains(" dns-resolver "), "{one_role}");
 }
 
 #[test]
@@ -49,9 +51,12 @@ fn every_role_logs_json_with_no_secret_and_no_escape_code() {
 #[test]
 fn a_bad_setting_is_named() {
     let world = World::new();
-    for (name, value, fix) in
-        [("OUTGATE_LOG", "loud", "give a level"), ("OUTGATE_LOG_FORMAT", "xml", "text or json")]
-    {
+    for (name, value, fix) in [
+        ("OUTGATE_LOG", "loud", "give a level"),
+        ("OUTGATE_LOG", "fetch=debug", "a role and its level"),
+        ("OUTGATE_LOG", "control=", "give a level"),
+        ("OUTGATE_LOG_FORMAT", "xml", "text or json"),
+    ] {
         Ran::from(world.command("sandbox list").env(name, value).output().unwrap())
             .exits(2)
             .says(name)

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::panic::Location;
 
 /// Logs the error of a `Result` that is otherwise discarded.
 pub trait LogError<T> {
@@ -13,12 +14,16 @@ pub trait LogError<T> {
 }
 
 impl<T, E: Display> LogError<T> for Result<T, E> {
+    #[track_caller]
     fn or_log(self, what: &str) -> Option<T> {
-        self.inspect_err(|error| tracing::debug!("{what}: {error:#}")).ok()
+        let at = Location::caller();
+        self.inspect_err(|error| tracing::debug!(%at, "{what}: {error:#}")).ok()
     }
 
+    #[track_caller]
     fn or_warn(self, what: &str) -> Option<T> {
-        self.inspect_err(|error| tracing::warn!("{what}: {error:#}")).ok()
+        let at = Location::caller();
+        self.inspect_err(|error| tracing::warn!(%at, "{what}: {error:#}")).ok()
     }
 }
 

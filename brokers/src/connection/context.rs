@@ -1,4 +1,4 @@
-//! The context of the connection or packet that a request came by.
+//! Who sent a request, and the signal that cancels the work for it.
 
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};

@@ -1,4 +1,4 @@
-//! Tells the user of `up --sandbox` from the machine's other users, who can reach its listeners too.
+//! Checks which local user a client of `up --sandbox` is, since the machine's other users can reach its listeners too.
 
 use std::net::SocketAddr;
 

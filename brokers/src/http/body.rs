@@ -126,12 +126,12 @@ pub fn chunks(body: Incoming, timeout: Duration) -> impl Stream<Item = Result<By
 }
 
 /// A body on its way out of the sandbox. Each frame is paid for before it is passed on.
-pub struct Sent<B> {
+pub struct MeteredBody<B> {
     source: B,
     permit: Arc<Permit>,
 }
 
-impl<B: HttpBody<Data = Bytes, Error = Refusal> + Send + Unpin + 'static> Sent<B> {
+impl<B: HttpBody<Data = Bytes, Error = Refusal> + Send + Unpin + 'static> MeteredBody<B> {
     pub fn body(source: B, permit: Arc<Permit>) -> Body {
         Self { source, permit }.map_err(BoxError::from).boxed_unsync()
     }
@@ -146,7 +146,7 @@ impl<B: HttpBody<Data = Bytes, Error = Refusal> + Send + Unpin + 'static> Sent<B
     }
 }
 
-impl<B: HttpBody<Data = Bytes, Error = Refusal> + Send + Unpin + 'static> HttpBody for Sent<B> {
+impl<B: HttpBody<Data = Bytes, Error = Refusal> + Send + Unpin + 'static> HttpBody for MeteredBody<B> {
     type Data = Bytes;
     type Error = Refusal;
 

@@ -16,7 +16,7 @@ use outgate_policy::{Reason, Refusal};
 
 use super::body::holding;
 use super::odd_targets::{HEADER_TABLE_BYTES, Http2Targets, Rewritten, STREAM_HEADER};
-use super::outgoing_frames::{Announced, OutgoingFrames};
+use super::outgoing_frames::{FrameSignals, OutgoingFrames};
 use super::{Body, MAX_HEAD_BYTES};
 use crate::{Client, SandboxView};
 
@@ -35,7 +35,7 @@ pub async fn serve_http2<F>(
 {
     // Each open request holds a share of it.
     let was_used = Arc::new(AtomicBool::new(false));
-    let announced = Arc::new(Announced::default());
+    let announced = Arc::new(FrameSignals::default());
     let target = client.tunnel.clone().unwrap_or_default();
     let socket = client.handle();
     let context = client.context().clone();

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use body::{Delivered, Inbound, Sent, chunks};
+pub use body::{Delivered, Inbound, MeteredBody, chunks};
 pub use http2::serve_http2;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response};
@@ -46,7 +46,7 @@ where
     let is_handled = Arc::new(AtomicBool::new(false));
     let token = client.token.clone();
     let tunnel = client.tunnel.clone();
-    let client = own_answer::Explained::new(client, is_handled.clone());
+    let client = own_answer::ParseErrorRewriter::new(client, is_handled.clone());
     let client = Rewritten::new(client, Http1Targets::new(options.is_proxy));
     let service = hyper::service::service_fn(|request| {
         is_handled.store(true, Relaxed);

@@ -1,4 +1,4 @@
-//! Watches and adds to the HTTP/2 frames that a broker sends, for two things that hyper has no interface for. It records the streams that the h2 library rejects by
+//! Records the HTTP/2 streams that h2 resets by itself, and sends `100 Continue`, since hyper has no interface for either. It records the streams that the h2 library rejects by
 //! itself, which no handler hears of, and it sends `100 Continue`.
 
 use std::collections::VecDeque;
@@ -26,7 +26,7 @@ const CONTINUE: &[u8] = b"\x08\x03100";
 
 /// What a connection's handlers tell its [`OutgoingFrames`].
 #[derive(Default)]
-pub(super) struct Announced {
+pub(super) struct FrameSignals {
     /// The heads and trailers that handlers have given, and that have not been written.
     pub(super) heads: AtomicU64,
     /// The streams whose clients wait for `100 Continue`.
@@ -39,7 +39,7 @@ pub(super) struct OutgoingFrames {
     sandbox: Arc<SandboxView>,
     /// What the connection was opened to, for the trace.
     target: String,
-    announced: Arc<Announced>,
+    announced: Arc<FrameSignals>,
     /// Frames of `100 Continue` that must be written before any other.
     own_frames: Vec<u8>,
     /// The start of the frame that is being written.
@@ -56,7 +56,7 @@ impl OutgoingFrames {
         client: Client,
         sandbox: Arc<SandboxView>,
         target: String,
-        announced: Arc<Announced>,
+        announced: Arc<FrameSignals>,
     ) -> Self {
         Self {
             client,

@@ -15,14 +15,14 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::{raw_refusal, request};
 use crate::Client;
 
-pub(super) struct Explained {
+pub(super) struct ParseErrorRewriter {
     client: Client,
     /// Set when a request reaches the handler: the next head to be written is then the handler's.
     is_handled: Arc<AtomicBool>,
     replacement: Bytes,
 }
 
-impl Explained {
+impl ParseErrorRewriter {
     pub(super) fn new(client: Client, is_handled: Arc<AtomicBool>) -> Self {
         Self { client, is_handled, replacement: Bytes::new() }
     }
@@ -46,7 +46,7 @@ impl Explained {
     }
 }
 
-impl AsyncRead for Explained {
+impl AsyncRead for ParseErrorRewriter {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -56,7 +56,7 @@ impl AsyncRead for Explained {
     }
 }
 
-impl AsyncWrite for Explained {
+impl AsyncWrite for ParseErrorRewriter {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }

@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream, UnixDatagram};
 use super::{Listeners, Owner, claim};
 use crate::connection::context::Peer;
 use crate::refusals::trace_failed;
-use crate::sandbox::state::Tenancy;
+use crate::sandbox::state::ClientScope;
 use crate::{Client, ClientHandle, ConnectionContext, Service};
 
 /// How many connections that were refused may be closing gently at once.
@@ -62,7 +62,7 @@ impl<S: Service> Listeners<S> {
         let handle = ClientHandle::new(stream).or_log("a connection failed as it was accepted")?;
         let mut entry = owner.unwrap_or_else(|| table.at(address));
         let mut identified = None;
-        if entry.tenancy == Tenancy::UnknownClients && S::SPEC.http.is_some() {
+        if entry.tenancy == ClientScope::UnknownClients && S::SPEC.http.is_some() {
             handle.hold(self.turned_away.take(MAX_TURNED_AWAY));
             // Boxed, so that a connection that needs none of this keeps no room for it.
             let (found, client) = Box::pin(self.handshake.identify(&table, handle.clone(), address)).await?;
@@ -106,7 +106,7 @@ impl<S: Service> Listeners<S> {
         }
         let serve = async {
             if S::SPEC.accepts_claims
-                && entry.tenancy == Tenancy::OneOfMany
+                && entry.tenancy == ClientScope::OneOfMany
                 && sandbox.first_byte(&mut client).await? == CLAIM_MARK
             {
                 return Box::pin(claim::answer(&table, &sandbox, client)).await;

@@ -34,7 +34,7 @@ struct Waiting {
     next_turn: u64,
 }
 
-struct Turn<'a>(&'a TokenHandshake, u64);
+struct HandshakeSlot<'a>(&'a TokenHandshake, u64);
 
 struct UnknownClient<'a, S: Service> {
     table: &'a SandboxTable<S>,
@@ -63,7 +63,7 @@ impl TokenHandshake {
         context.clone().run_until_cut(identified).await?.ok()?
     }
 
-    fn join(&self, context: ConnectionContext) -> Turn<'_> {
+    fn join(&self, context: ConnectionContext) -> HandshakeSlot<'_> {
         let mut waiting = self.0.lock();
         if waiting.by_turn.len() == MAX_WAITING
             && let Some((_, oldest)) = waiting.by_turn.pop_first()
@@ -73,11 +73,11 @@ impl TokenHandshake {
         let turn = waiting.next_turn;
         waiting.next_turn += 1;
         waiting.by_turn.insert(turn, context);
-        Turn(self, turn)
+        HandshakeSlot(self, turn)
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for HandshakeSlot<'_> {
     fn drop(&mut self) {
         self.0.0.lock().by_turn.remove(&self.1);
     }

@@ -10,7 +10,7 @@ use outgate_trace::{Flusher, Head, SandboxId};
 use parking_lot::Mutex;
 
 use crate::sandbox::ledger::Counters;
-use crate::sandbox::state::{ActiveSandboxes, SandboxState, Tenancy};
+use crate::sandbox::state::{ActiveSandboxes, ClientScope, SandboxState};
 use crate::shared::BrokerShared;
 
 /// So that a message stays within what `control` reads from a broker.
@@ -48,7 +48,7 @@ impl ChainFlusher {
             state.repeat_questions();
             if !state.rest_if_quiet(timeout) {
                 self.active.add(state);
-            } else if state.tenancy == Tenancy::OneOfMany {
+            } else if state.tenancy == ClientScope::OneOfMany {
                 quiet.push(state.id.clone());
             }
         }

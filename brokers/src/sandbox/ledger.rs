@@ -132,10 +132,13 @@ impl Ledger {
         let sandbox = self.writer()?.sandbox();
         tracing::debug!(
             %sandbox,
-            request = entry.request,
+            about = entry.target,
             outcome = %entry.outcome,
             reason = %entry.reason,
-            "{} {}", entry.kind.name(), entry.target
+            why = entry.detail.get(field::MESSAGE),
+            request = entry.request,
+            "{}",
+            entry.kind.name()
         );
         if when != When::Eventually {
             self.last_failure = None;

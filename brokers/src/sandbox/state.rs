@@ -30,7 +30,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// The locks are taken in the order of the fields, if together.
 pub(crate) struct SandboxState {
     pub(crate) id: SandboxId,
-    pub(crate) tenancy: Tenancy,
+    pub(crate) tenancy: ClientScope,
     pub(crate) shared: Arc<BrokerShared>,
     pub(crate) approvals: Mutex<Approvals>,
     pub(crate) open_streams: OpenStreams,
@@ -50,7 +50,7 @@ pub(crate) struct StateSource<'a> {
     pub(crate) shared: &'a Arc<BrokerShared>,
     pub(crate) active: &'a Arc<ActiveSandboxes>,
     pub(crate) spec: &'a SandboxSpec,
-    pub(crate) tenancy: Tenancy,
+    pub(crate) tenancy: ClientScope,
     pub(crate) access: &'a Arc<Access>,
     pub(crate) policy: &'a Arc<Policy>,
 }
@@ -72,7 +72,7 @@ impl ActiveSandboxes {
 
 /// Which of a broker's clients a sandbox stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tenancy {
+pub(crate) enum ClientScope {
     /// All of them, as under `run`.
     Sole,
     /// Those of an appliance that belong to no open sandbox.
@@ -117,7 +117,7 @@ impl SandboxState {
             Err(error) if !is_loss(&error) => return Err(error),
             opened => opened.map_err(|loss| loss.to_string()),
         };
-        if let (Ok(writer), Tenancy::OneOfMany) = (&mut writer, tenancy) {
+        if let (Ok(writer), ClientScope::OneOfMany) = (&mut writer, tenancy) {
             writer.rest();
         }
         if let Some(rule) = unheeded_tripwire {
@@ -136,7 +136,7 @@ impl SandboxState {
             connections: ConcurrencyLimit::default(),
             streams: ConcurrencyLimit::default(),
             pipes: ConcurrencyLimit::default(),
-            unknown_clients: (tenancy == Tenancy::UnknownClients).then(UnknownClients::default),
+            unknown_clients: (tenancy == ClientScope::UnknownClients).then(UnknownClients::default),
         });
         // A crash can have left events that were never signed.
         if state.unflushed().is_some() {
@@ -254,7 +254,7 @@ impl SandboxState {
         let ticks = ledger.quiet_ticks.filter(|_| !is_busy).map_or(0, |ticks| ticks + 1);
         ledger.quiet_ticks = Some(ticks).filter(|ticks| *ticks <= timeout);
         if ticks > timeout
-            && self.tenancy == Tenancy::OneOfMany
+            && self.tenancy == ClientScope::OneOfMany
             && let Some(writer) = &mut ledger.writer
         {
             writer.rest();

@@ -13,12 +13,12 @@ use crate::CurrentService;
 use crate::access::Access;
 use crate::refusals::{closed, evidence_lost, stopped, unknown_client};
 use crate::sandbox::open_streams::Draining;
-use crate::sandbox::state::{SandboxState, Tenancy, sleep_until};
+use crate::sandbox::state::{ClientScope, SandboxState, sleep_until};
 
 /// One sandbox in a broker's table.
 pub(crate) struct SandboxEntry<S> {
     pub(crate) id: SandboxId,
-    pub(crate) tenancy: Tenancy,
+    pub(crate) tenancy: ClientScope,
     pub(crate) access: Arc<Access>,
     /// Cancelled once nothing more is to be accepted for it.
     pub(crate) gone: CancellationToken,
@@ -35,12 +35,12 @@ pub(crate) struct SandboxEntry<S> {
 }
 
 impl<S: Send + Sync + 'static> SandboxEntry<S> {
-    pub(crate) fn new(spec: SandboxSpec, tenancy: Tenancy, pins: Option<Arc<str>>) -> Arc<Self> {
+    pub(crate) fn new(spec: SandboxSpec, tenancy: ClientScope, pins: Option<Arc<str>>) -> Arc<Self> {
         let expires = spec.expires;
         let end = spec.loss.as_deref().map(evidence_lost);
         let withdrawal = match tenancy {
-            Tenancy::UnknownClients => Some(unknown_client(None)),
-            Tenancy::Sole | Tenancy::OneOfMany => spec.is_stopped.then(stopped),
+            ClientScope::UnknownClients => Some(unknown_client(None)),
+            ClientScope::Sole | ClientScope::OneOfMany => spec.is_stopped.then(stopped),
         };
         let entry = Arc::new(Self {
             id: spec.id.clone(),

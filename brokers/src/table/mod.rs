@@ -19,7 +19,7 @@ use parking_lot::RwLock;
 
 use self::entry::SandboxEntry;
 use crate::sandbox::open_streams::Draining;
-use crate::sandbox::state::{ActiveSandboxes, SandboxState, StateSource, Tenancy};
+use crate::sandbox::state::{ActiveSandboxes, ClientScope, SandboxState, StateSource};
 use crate::shared::BrokerShared;
 use crate::{Certificates, Context, SandboxView, Service};
 
@@ -86,7 +86,7 @@ impl<S: Service> SandboxTable<S> {
         let certificates = Arc::<Certificates>::default();
         let own = SandboxEntry::new(
             own,
-            if others.is_some() { Tenancy::UnknownClients } else { Tenancy::Sole },
+            if others.is_some() { ClientScope::UnknownClients } else { ClientScope::Sole },
             None,
         );
         let index = Index {
@@ -119,7 +119,7 @@ impl<S: Service> SandboxTable<S> {
         let mut index = self.index.write();
         let known_by = spec.open_options.clone();
         let pins = known_by.pins.and_then(|digest| index.pins.get(&digest).cloned());
-        let entry = SandboxEntry::new(spec, Tenancy::OneOfMany, pins);
+        let entry = SandboxEntry::new(spec, ClientScope::OneOfMany, pins);
         index.by_address.extend(known_by.addresses.into_iter().map(|address| (address, entry.clone())));
         index.by_token.extend(known_by.token_sha256.map(|digest| (digest, entry.clone())));
         if let Some(Liveness::Claim { token_sha256, .. }) = known_by.liveness {
@@ -153,7 +153,7 @@ impl<S: Service> SandboxTable<S> {
 
     /// From here on its address and token are an unknown client's.
     pub(crate) fn remove(&self, id: &SandboxId) -> Option<Arc<SandboxEntry<S>>> {
-        let entry = self.find(id).filter(|entry| entry.tenancy == Tenancy::OneOfMany)?;
+        let entry = self.find(id).filter(|entry| entry.tenancy == ClientScope::OneOfMany)?;
         let known_by = entry.spec.lock().open_options.clone();
         let mut index = self.index.write();
         for address in known_by.addresses.iter() {
@@ -174,7 +174,7 @@ impl<S: Service> SandboxTable<S> {
     }
 
     pub(crate) fn serves_many(&self) -> bool {
-        self.own.tenancy == Tenancy::UnknownClients
+        self.own.tenancy == ClientScope::UnknownClients
     }
 
     /// The entry at this address, or else the broker's own.
@@ -189,7 +189,7 @@ impl<S: Service> SandboxTable<S> {
     /// The broker's own entry comes last, so that its lock is the last to go.
     pub(crate) fn entries(&self) -> Vec<Arc<SandboxEntry<S>>> {
         let index = self.index.read();
-        let others = index.by_id.values().filter(|entry| entry.tenancy == Tenancy::OneOfMany);
+        let others = index.by_id.values().filter(|entry| entry.tenancy == ClientScope::OneOfMany);
         others.chain([&self.own]).cloned().collect()
     }
 

@@ -8,7 +8,7 @@ use outgate_trace::{Artifact, Decided, SandboxId};
 use super::item::Scan;
 use super::{Action, Decision};
 use crate::database::artifacts::{UnsignedDecision, UnsignedScan};
-use crate::{About, Database, SignedDecision};
+use crate::{ArtifactRef, Database, SignedDecision};
 
 #[derive(Default)]
 pub(super) struct History {
@@ -86,7 +86,7 @@ impl History {
         self.decisions.entry(sha256).or_default().push(Entry { seq, artifact, decision });
     }
 
-    pub(super) fn add_unsigned_purge(&mut self, about: About, time: String) {
+    pub(super) fn add_unsigned_purge(&mut self, about: ArtifactRef, time: String) {
         let entries = self.decisions.entry(about.sha256.clone()).or_default();
         entries.push(Entry { seq: 0, artifact: None, decision: Decision::new(Action::Purge, about, time) });
     }

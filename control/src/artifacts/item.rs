@@ -6,7 +6,7 @@ use outgate_trace::Artifact;
 use outgate_workers::{Report, Verdict};
 use serde::Serialize;
 
-use crate::{About, Actor};
+use crate::{Actor, ArtifactRef};
 
 /// One artifact, with its scan and the decisions about it.
 #[derive(Debug, Clone)]
@@ -76,8 +76,8 @@ impl Item {
         self.report().and_then(|report| report.masked_name.as_ref()).unwrap_or(&self.artifact.name)
     }
 
-    pub(super) fn about(&self, by: &Actor) -> About {
-        About {
+    pub(super) fn about(&self, by: &Actor) -> ArtifactRef {
+        ArtifactRef {
             artifact: self.artifact.id.clone(),
             sha256: self.artifact.sha256.clone(),
             verdict: self.report().map(|report| report.verdict().to_string()),
@@ -109,7 +109,7 @@ impl Item {
 }
 
 impl Decision {
-    pub(super) fn new(action: Action, About { verdict, by, .. }: About, time: String) -> Self {
+    pub(super) fn new(action: Action, ArtifactRef { verdict, by, .. }: ArtifactRef, time: String) -> Self {
         let Actor { operator, note } = by;
         Self {
             action,

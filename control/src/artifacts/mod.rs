@@ -19,7 +19,7 @@ use self::history::{History, RedactedCopy};
 pub use self::item::{Action, Decision, Item, ItemStatus};
 pub use self::purge::{Purged, purge_expired};
 pub use self::release::{Exit, Released};
-pub(crate) use self::reviewer::{Lane, Reviewer, Surroundings};
+pub(crate) use self::reviewer::{JobKind, ReviewContext, Reviewer};
 use crate::database::now;
 use crate::evidence::decisions::WriteLock;
 use crate::evidence::verification::has_signed_decisions;

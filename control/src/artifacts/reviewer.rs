@@ -1,4 +1,4 @@
-//! Has each of one sandbox's uploads scanned, and releases those that the policy lets go.
+//! The background job that has one sandbox's uploads scanned, and releases those that the policy allows.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -28,7 +28,7 @@ const QUICK_SCAN: Duration = Duration::from_secs(1);
 
 /// A kind of turn. Each kind has threads of its own, so a slow scan or destination delays only its like.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum JobKind {
     /// Reads the new uploads, and scans until one takes too long.
     Quick,
     Slow,
@@ -36,7 +36,7 @@ pub(crate) enum Lane {
 }
 
 /// What a turn needs of `control`.
-pub(crate) struct Surroundings {
+pub(crate) struct ReviewContext {
     pub(crate) state: State,
     pub(crate) current: Current,
     pub(crate) key: Arc<SigningKey>,
@@ -64,7 +64,7 @@ struct Queue {
     pause: Duration,
 }
 
-struct Turn<'a> {
+struct ReviewJob<'a> {
     catalogue: Catalogue,
     current: &'a Current,
     loop_events: &'a Sender<LoopEvent>,
@@ -84,18 +84,18 @@ impl Reviewer {
     }
 
     /// The turn that it needs straight after one in the lane `last`. Scans and releases alternate.
-    pub(crate) fn next_lane(&self, last: Lane, is_last: bool) -> Option<Lane> {
+    pub(crate) fn next_lane(&self, last: JobKind, is_last: bool) -> Option<JobKind> {
         let is_last = is_last && self.to_scan.is_empty();
         let is_due = |queue: &Queue| !queue.items.is_empty() && (is_last || Instant::now() >= queue.next_try);
         match () {
             _ if self.has_failed => None,
-            _ if last != Lane::Release && self.to_release.values().any(is_due) => Some(Lane::Release),
+            _ if last != JobKind::Release && self.to_release.values().any(is_due) => Some(JobKind::Release),
             _ if self.to_scan.is_empty() => None,
-            _ => Some(if self.is_next_slow { Lane::Slow } else { Lane::Quick }),
+            _ => Some(if self.is_next_slow { JobKind::Slow } else { JobKind::Quick }),
         }
     }
 
-    pub(crate) fn take_turn(&mut self, surroundings: &Surroundings, lane: Lane, is_last: bool) {
+    pub(crate) fn take_turn(&mut self, surroundings: &ReviewContext, lane: JobKind, is_last: bool) {
         let worked = self.work(surroundings, lane, is_last);
         if let (Err(error), false) = (&worked, self.has_failed) {
             tracing::warn!("uploads of {} wait unscanned or unreleased: {error:#}", self.id);
@@ -103,25 +103,25 @@ impl Reviewer {
         self.has_failed = worked.is_err();
     }
 
-    fn work(&mut self, surroundings: &Surroundings, lane: Lane, is_last: bool) -> Result<()> {
-        let Surroundings { state, current, key, loop_events } = surroundings;
+    fn work(&mut self, surroundings: &ReviewContext, lane: JobKind, is_last: bool) -> Result<()> {
+        let ReviewContext { state, current, key, loop_events } = surroundings;
         let mut tail = state.evidence().tail(&self.id, Role::UploadBroker, self.offset)?;
         while let Some((event, _)) = tail.read()? {
             self.to_scan.extend(Artifact::from_event(&event));
             self.offset = tail.offset();
         }
-        if lane == Lane::Quick && (self.to_scan.is_empty() || self.is_next_slow) {
+        if lane == JobKind::Quick && (self.to_scan.is_empty() || self.is_next_slow) {
             return Ok(());
         }
-        let mut turn = Turn { catalogue: Catalogue::open(state, &self.id)?, current, loop_events };
+        let mut turn = ReviewJob { catalogue: Catalogue::open(state, &self.id)?, current, loop_events };
         turn.catalogue.log.use_key(key.clone());
-        if lane == Lane::Release {
+        if lane == JobKind::Release {
             return self.release_due(&mut turn, is_last && self.to_scan.is_empty());
         }
         let began = Instant::now();
         while let Some(artifact) = self.to_scan.front().cloned().filter(|_| began.elapsed() < TURN) {
             self.is_next_slow =
-                !self.scan(&mut turn, artifact, (lane == Lane::Quick).then_some(QUICK_SCAN))?;
+                !self.scan(&mut turn, artifact, (lane == JobKind::Quick).then_some(QUICK_SCAN))?;
             if self.is_next_slow {
                 break;
             }
@@ -131,7 +131,12 @@ impl Reviewer {
     }
 
     /// Returns whether it was done within `limit`.
-    fn scan(&mut self, turn: &mut Turn<'_>, artifact: Artifact, limit: Option<Duration>) -> Result<bool> {
+    fn scan(
+        &mut self,
+        turn: &mut ReviewJob<'_>,
+        artifact: Artifact,
+        limit: Option<Duration>,
+    ) -> Result<bool> {
         // After a reload, the policy reaches the database a moment later than the brokers.
         let in_force = turn.current.get();
         if artifact.policy == in_force.terms.policy.digest
@@ -162,12 +167,12 @@ impl Reviewer {
         Ok(true)
     }
 
-    fn hold(&self, turn: &Turn<'_>, item: &Item, destination: &str) {
+    fn hold(&self, turn: &ReviewJob<'_>, item: &Item, destination: &str) {
         _ = turn.loop_events.send(LoopEvent::ReleaseHeld(self.id.clone(), question(item, destination)));
     }
 
     /// A destination that fails gets one try in each round, and the artifact goes to the back.
-    fn release_due(&mut self, turn: &mut Turn<'_>, is_last: bool) -> Result<()> {
+    fn release_due(&mut self, turn: &mut ReviewJob<'_>, is_last: bool) -> Result<()> {
         let in_force = turn.current.get();
         let id = &self.id;
         let policy = &in_force.terms.policy;

@@ -73,9 +73,9 @@ enum Response {
 
 /// The process that gave a request, and waits for the answer.
 #[derive(Clone)]
-pub(crate) struct Caller(Arc<Channel>);
+pub(crate) struct RpcClient(Arc<Channel>);
 
-impl Caller {
+impl RpcClient {
     /// Comes before the request's first effect. It fails if the caller has given up, and the request is then dropped.
     pub(crate) fn accept(&self) -> Result<()> {
         self.0.send(&Response::Accepted, &[]).map_err(|_| anyhow!("the order was cancelled by its caller"))
@@ -89,7 +89,7 @@ impl Caller {
 /// `take` returns whether to go on.
 pub(crate) fn listen<T: DeserializeOwned>(
     listener: UnixListener,
-    mut take: impl FnMut(T, Vec<OwnedFd>, Caller) -> bool + Send + 'static,
+    mut take: impl FnMut(T, Vec<OwnedFd>, RpcClient) -> bool + Send + 'static,
 ) -> io::Result<()> {
     let listen = move || {
         for stream in listener.incoming() {
@@ -101,7 +101,7 @@ pub(crate) fn listen<T: DeserializeOwned>(
             let timeout = Some(Duration::from_secs(2));
             let limited = stream.set_read_timeout(timeout).and_then(|()| stream.set_write_timeout(timeout));
             let received = limited.and_then(|()| channel.receive());
-            if received.is_ok_and(|(order, with)| !take(order, with, Caller(Arc::new(channel)))) {
+            if received.is_ok_and(|(order, with)| !take(order, with, RpcClient(Arc::new(channel)))) {
                 return;
             }
         }

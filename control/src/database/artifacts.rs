@@ -12,7 +12,7 @@ use super::now;
 use crate::artifacts::history::RedactedCopy;
 use crate::artifacts::item::Scan;
 use crate::artifacts::{Action, Decision};
-use crate::{About, Database};
+use crate::{ArtifactRef, Database};
 
 /// A decision that only a row records.
 pub(crate) struct UnsignedDecision {
@@ -69,8 +69,8 @@ impl Database {
         self.select_ids("SELECT DISTINCT sandbox FROM upload_terms WHERE next_purge <= ?", [now()])
     }
 
-    pub(crate) fn add_unsigned_purge(&self, id: &SandboxId, about: &About, time: &str) -> Result<()> {
-        let About { artifact, sha256, verdict, by } = about;
+    pub(crate) fn add_unsigned_purge(&self, id: &SandboxId, about: &ArtifactRef, time: &str) -> Result<()> {
+        let ArtifactRef { artifact, sha256, verdict, by } = about;
         self.connection.execute(
             "INSERT INTO unsigned_decisions (sandbox, artifact, sha256, action, verdict, operator, note, time)
              VALUES (?, ?, ?, 'purge', ?, ?, ?, ?)",

@@ -7,7 +7,7 @@ use rusqlite::params;
 use crate::Database;
 
 /// The database's digest of one line.
-pub(crate) struct Anchor {
+pub(crate) struct DecisionDigest {
     pub(crate) head: Head,
     /// Otherwise the line was about to be written, and a crash may have come between.
     pub(crate) is_written: bool,
@@ -15,13 +15,13 @@ pub(crate) struct Anchor {
 
 impl Database {
     /// From line `first` on, in order.
-    pub(crate) fn anchors(&self, id: &SandboxId, first: u64) -> Result<Vec<Anchor>> {
+    pub(crate) fn anchors(&self, id: &SandboxId, first: u64) -> Result<Vec<DecisionDigest>> {
         let mut query = self.connection.prepare_cached(
             "SELECT seq, sha256, is_written FROM decisions WHERE sandbox = ? AND seq >= ? ORDER BY seq",
         )?;
         let read = |row: &rusqlite::Row<'_>| {
             let head = Head { seq: row.get::<_, i64>(0)?.cast_unsigned(), hash: row.get(1)? };
-            Ok(Anchor { head, is_written: row.get(2)? })
+            Ok(DecisionDigest { head, is_written: row.get(2)? })
         };
         Ok(query.query_map(params![id.as_str(), first.cast_signed()], read)?.collect::<Result<_, _>>()?)
     }

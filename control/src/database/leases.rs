@@ -22,7 +22,7 @@ pub(crate) struct Lease {
 }
 
 /// A sandbox with its lease.
-pub(crate) struct Kept {
+pub(crate) struct LeasedSandbox {
     pub(crate) id: SandboxId,
     pub(crate) profile: String,
     pub(crate) labels: BTreeMap<String, String>,
@@ -38,10 +38,17 @@ impl Database {
         &self,
         appliance: &str,
         key_file: Option<&Path>,
-        new: &Kept,
+        new: &LeasedSandbox,
         pins: Option<&str>,
     ) -> Result<()> {
-        let Kept { id, profile, labels, public_key, lease: Lease { nonce, open_options, expires }, .. } = new;
+        let LeasedSandbox {
+            id,
+            profile,
+            labels,
+            public_key,
+            lease: Lease { nonce, open_options, expires },
+            ..
+        } = new;
         // The database may have lost its last rows to a power cut, or been removed.
         if self.find(id)?.is_some() || self.state.evidence().heads_file(id).exists() {
             bail!(taken(id, "has been used"));
@@ -81,11 +88,11 @@ impl Database {
         Ok(())
     }
 
-    pub(crate) fn leases_of(&self, appliance: &str) -> Result<Vec<Kept>> {
+    pub(crate) fn leases_of(&self, appliance: &str) -> Result<Vec<LeasedSandbox>> {
         let mut query = self
             .connection
             .prepare("SELECT * FROM leases JOIN sandboxes ON id = sandbox WHERE appliance = ?")?;
-        let read = |row: &rusqlite::Row<'_>| -> Result<Kept> {
+        let read = |row: &rusqlite::Row<'_>| -> Result<LeasedSandbox> {
             let text = |column| row.get::<_, String>(column);
             let maybe = |column| row.get::<_, Option<String>>(column);
             let open_options = OpenOptions {
@@ -95,7 +102,7 @@ impl Database {
                 is_offline: row.get("offline")?,
                 liveness: serde_json::from_str(&text("tether")?)?,
             };
-            Ok(Kept {
+            Ok(LeasedSandbox {
                 id: text("id")?.parse().map_err(anyhow::Error::msg)?,
                 profile: text("profile")?,
                 labels: serde_json::from_str(&text("labels")?)?,

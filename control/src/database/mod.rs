@@ -2,13 +2,13 @@
 
 pub(crate) mod approvals;
 pub(crate) mod artifacts;
+pub(crate) mod contents;
 pub(crate) mod decisions;
 pub(crate) mod leases;
 pub(crate) mod listing;
 pub(crate) mod migrations;
 pub(crate) mod sandboxes;
 pub(crate) mod shipments;
-pub(crate) mod trust;
 pub(crate) mod watches;
 
 use std::os::unix::fs::OpenOptionsExt;

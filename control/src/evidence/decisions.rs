@@ -14,7 +14,7 @@ use outgate_trace::{Decided, DecisionChain, LogError, Problem, PublicKey, Sandbo
 use outgate_workers::Report;
 use serde::{Deserialize, Serialize};
 
-use crate::database::decisions::Anchor;
+use crate::database::decisions::DecisionDigest;
 use crate::state::private_folder;
 use crate::{Actor, Approval, BadInput, Database, State, keys};
 
@@ -32,7 +32,7 @@ pub enum SignedDecision {
     /// It is signed before the copy is made.
     Release {
         #[serde(flatten)]
-        about: About,
+        about: ArtifactRef,
         destination: String,
     },
     /// How the release on line `release` went.
@@ -42,8 +42,8 @@ pub enum SignedDecision {
         location: Option<String>,
         error: Option<String>,
     },
-    Reject(About),
-    Purge(About),
+    Reject(ArtifactRef),
+    Purge(ArtifactRef),
     /// A copy of `source` without its secrets, which is an artifact of its own.
     Redact {
         artifact: String,
@@ -68,7 +68,7 @@ pub enum SignedDecision {
 
 /// An artifact, and who decided about it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct About {
+pub struct ArtifactRef {
     pub artifact: String,
     pub sha256: String,
     /// As it was at that moment.
@@ -198,8 +198,8 @@ fn altered(id: &SandboxId, problem: &Problem) -> anyhow::Error {
 /// decision that is being made meanwhile is no mismatch.
 fn check_anchors(
     chain: &DecisionChain,
-    before: &[Anchor],
-    after: &[Anchor],
+    before: &[DecisionDigest],
+    after: &[DecisionDigest],
     first: u64,
     database: &Path,
 ) -> Result<(), Problem> {

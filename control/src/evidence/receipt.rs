@@ -50,10 +50,10 @@ pub(crate) struct Receipt {
     steps: BTreeMap<String, Counts>,
     /// Whether a list above was cut at its limit.
     truncated: bool,
-    artifacts: Vec<Handed>,
+    artifacts: Vec<ArtifactRecord>,
     /// Whether an operator ever opened what the policy doesn't allow.
     break_glass: bool,
-    grants: Vec<Given>,
+    grants: Vec<GrantRecord>,
     /// How often each was hit.
     tripwires: BTreeMap<String, u64>,
     stopped: bool,
@@ -76,7 +76,7 @@ pub(crate) struct Receipt {
 
 /// An operator's answer.
 #[derive(Serialize)]
-struct Given {
+struct GrantRecord {
     id: String,
     kind: String,
     target: String,
@@ -98,7 +98,7 @@ struct Channel {
 }
 
 #[derive(Serialize)]
-struct Handed {
+struct ArtifactRecord {
     id: String,
     kind: String,
     name: String,
@@ -249,7 +249,7 @@ impl Receipt {
             self.artifacts.extend(Artifact::from_event(event).map(
                 |Artifact { id, kind, name, size, sha256, step, .. }| {
                     let name = outgate_trace::redact(&name).into_owned();
-                    Handed { id, kind, name, size, sha256, step, verdict: None, released: false }
+                    ArtifactRecord { id, kind, name, size, sha256, step, verdict: None, released: false }
                 },
             ));
         }
@@ -304,7 +304,7 @@ impl Receipt {
                 let target = event.target.clone();
                 let time = event.time.clone();
                 let used = self.uses.get(&id).copied().unwrap_or(0);
-                self.grants.push(Given { id, kind, target, status, time, used, terms });
+                self.grants.push(GrantRecord { id, kind, target, status, time, used, terms });
             }
         }
     }

@@ -43,7 +43,7 @@ pub(crate) struct Attestation {
 
 /// What the trace says that the database repeats.
 #[derive(Default)]
-struct Repeated {
+struct TraceFacts {
     labels: Option<BTreeMap<String, String>>,
     profile: String,
     has_signed_decisions: bool,
@@ -122,7 +122,7 @@ fn verify_once(
         Some(SandboxStatus::Open | SandboxStatus::Abandoned) => Expected::Abandoned,
         Some(SandboxStatus::Closed | SandboxStatus::Paused) | None => Expected::Sealed,
     };
-    let mut repeated = Repeated::default();
+    let mut repeated = TraceFacts::default();
     let mut found = evidence.verify_reading(id, key, expected, |event| repeated.add(event));
     if let Some(Attestation { checkpoints, loss, .. }) = attested {
         let heads = evidence.heads_file(id);
@@ -192,7 +192,7 @@ pub(crate) fn has_signed_decisions(event: &Event) -> bool {
         && event.get(field::EVIDENCE).is_some_and(|version| version >= EVIDENCE_VERSION)
 }
 
-impl Repeated {
+impl TraceFacts {
     fn add(&mut self, event: &Event) {
         if event.broker != Role::Control {
             return;

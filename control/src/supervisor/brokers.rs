@@ -130,12 +130,12 @@ impl Control {
             }
             FromBroker::Ended => bail!("{role} ended without being asked to"),
             FromBroker::Failed(why) if self.broker_process(role)?.phase == Phase::Serving => {
-                tracing::warn!("{role} can't go on: {why}");
+                tracing::error!("{role} can't go on: {why}");
             }
             FromBroker::Failed(why) if self.ending.is_some() || !self.has_been_ready => {
                 bail!("{role} could not start: {why}")
             }
-            FromBroker::Failed(why) => tracing::warn!("{role} could not start: {why}"),
+            FromBroker::Failed(why) => tracing::error!("{role} could not start: {why}"),
         }
         Ok(())
     }
@@ -176,7 +176,7 @@ impl Control {
         }
         if phase == Phase::Serving && !is_dismissed {
             let next = if broker_process.is_supervised() { "restarting it" } else { "waiting for it" };
-            tracing::warn!("{role} stopped ({status}); {next}");
+            tracing::error!("{role} stopped ({status}); {next}");
             *self.counts.broker_exits.entry(role).or_default() += 1;
             // Each one's receipt must show that it met an outage.
             for id in Vec::from_iter(self.sandboxes.keys().cloned()) {

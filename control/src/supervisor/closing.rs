@@ -1,4 +1,4 @@
-//! Closes one of many sandboxes: the brokers let go, the last uploads are scanned, and the trace is sealed.
+//! Closes one sandbox while `control` keeps running: the brokers let go, the last uploads are scanned, and the trace is sealed.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use super::broker_process::Phase;
 use super::closing_state::Closing;
 use super::managed_sandbox::ManagedSandbox;
 use super::operator::operator_detail;
-use crate::client::rpc::{Caller, Reply};
+use crate::client::rpc::{Reply, RpcClient};
 use crate::error::{Conflict, Failure, Incomplete};
 use crate::{Actor, Database, Kind, Watch};
 
@@ -32,14 +32,14 @@ pub(super) struct Closings {
 
 /// A sandbox that is being sealed on another thread.
 pub(super) struct Sealing {
-    callers: Vec<Caller>,
+    callers: Vec<RpcClient>,
     /// How many had been signed before the seal.
     pub(super) checkpoints: u64,
 }
 
 impl Control {
     /// Closes a sandbox for an operator, who is answered once there is a receipt.
-    pub(super) fn close(&mut self, id: &SandboxId, by: &Actor, caller: Caller) -> Result<()> {
+    pub(super) fn close(&mut self, id: &SandboxId, by: &Actor, caller: RpcClient) -> Result<()> {
         let detail = operator_detail(by);
         if let Some(sealing) = self.sealing.get_mut(id) {
             sealing.callers.push(caller);
@@ -272,7 +272,7 @@ impl Control {
 
     fn answer_closers(&mut self, id: &SandboxId, result: Result<()>) {
         if let Err(error) = &result {
-            tracing::warn!("{id}: {error:#}");
+            tracing::error!("{id}: {error:#}");
         }
         let reply: Reply = result.map(|()| serde_json::Value::Null).map_err(Failure::from);
         for caller in self.sealing.remove(id).into_iter().flat_map(|sealing| sealing.callers) {

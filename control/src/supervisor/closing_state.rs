@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use outgate_trace::{Detail, Role};
 
-use crate::client::rpc::Caller;
+use crate::client::rpc::RpcClient;
 
 /// How long an operator's `close` waits for a broker that is down.
 const BROKER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -18,7 +18,7 @@ pub(super) struct Closing {
     /// When to stop waiting for scans. It is set once every broker has answered.
     pub(super) timeout_ends: Option<SystemTime>,
     /// The operators who wait for the receipt.
-    pub(super) callers: Vec<Caller>,
+    pub(super) callers: Vec<RpcClient>,
     began: Instant,
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Control;
 use super::late_answers::signed_answers;
 use super::operator::{answer, by_operator, value};
-use crate::client::rpc::Caller;
+use crate::client::rpc::RpcClient;
 use crate::database::now;
 use crate::error::Incomplete;
 use crate::{Actor, Approval, ApprovalDecision, ApprovalStatus, Database};
@@ -36,7 +36,7 @@ fn entry(event: EventKind, approval: &Approval) -> Entry {
 }
 
 /// An answer as the database's thread left it.
-struct Ruled {
+struct StoredDecision {
     before: Approval,
     after: Approval,
     /// Only a denial holds without being stored.
@@ -49,8 +49,8 @@ fn store_approval_decision(
     id: &str,
     approval_decision: ApprovalDecision,
     by: &Actor,
-    caller: &Caller,
-) -> Result<Ruled> {
+    caller: &RpcClient,
+) -> Result<StoredDecision> {
     let mut accepted = None;
     let stored = database.durably(|| {
         database.together(|| {
@@ -67,7 +67,7 @@ fn store_approval_decision(
         })
     });
     match accepted {
-        Some((before, after)) => Ok(Ruled { before, after, stored }),
+        Some((before, after)) => Ok(StoredDecision { before, after, stored }),
         None => Err(stored.err().context("the answer was not read")?),
     }
 }
@@ -104,19 +104,19 @@ impl Control {
         id: String,
         approval_decision: ApprovalDecision,
         by: Actor,
-        caller: Caller,
+        caller: RpcClient,
     ) {
         let accepting = caller.clone();
         self.with_database(
             move |database| store_approval_decision(database, &id, approval_decision, &by, &accepting),
             move |control, ruled| match ruled {
-                Ok(Ruled { before, after, stored }) if after.status == ApprovalStatus::Approved => {
+                Ok(StoredDecision { before, after, stored }) if after.status == ApprovalStatus::Approved => {
                     match stored.context(NOT_MADE) {
                         Ok(()) => control.grant(EventKind::GrantApprove, after, Some(before), caller),
                         Err(error) => answer(Some(&caller), Err(error)),
                     }
                 }
-                Ok(Ruled { before, after, .. }) => match control.running(&after.sandbox) {
+                Ok(StoredDecision { before, after, .. }) => match control.running(&after.sandbox) {
                     Ok(_) => {
                         control.put_in_force(&after, None);
                         control.withdrawn(EventKind::GrantDeny, after, caller);
@@ -129,14 +129,14 @@ impl Control {
     }
 
     /// The kill switch has cut its streams already.
-    pub(super) fn revoked(&mut self, grant: Approval, caller: Caller) -> Result<()> {
+    pub(super) fn revoked(&mut self, grant: Approval, caller: RpcClient) -> Result<()> {
         self.running(&grant.sandbox)?;
         self.withdrawn(EventKind::GrantRevoke, grant, caller);
         Ok(())
     }
 
     /// Records and stores a denial or a revocation that is in force.
-    fn withdrawn(&mut self, event: EventKind, answered: Approval, caller: Caller) {
+    fn withdrawn(&mut self, event: EventKind, answered: Approval, caller: RpcClient) {
         self.settle(event, &answered);
         let row = answered.clone();
         self.store(
@@ -148,7 +148,7 @@ impl Control {
         );
     }
 
-    pub(super) fn note_answers_later(&mut self, id: SandboxId, caller: Caller) -> Result<()> {
+    pub(super) fn note_answers_later(&mut self, id: SandboxId, caller: RpcClient) -> Result<()> {
         self.running(&id)?;
         self.with_database(
             move |database| signed_answers(database, &id),
@@ -197,7 +197,7 @@ impl Control {
         self.announce(event, answered);
     }
 
-    pub(super) fn break_glass(&mut self, mut glass: Approval, caller: Caller) -> Result<()> {
+    pub(super) fn break_glass(&mut self, mut glass: Approval, caller: RpcClient) -> Result<()> {
         let managed = self.running(&glass.sandbox)?;
         glass.step = managed.chain.step().map(str::to_owned);
         if managed.history.granted.contains_key(&glass.id) {
@@ -216,7 +216,7 @@ impl Control {
     }
 
     /// Records a grant that has been stored, and puts it in force. If that fails, its row is as `before` again.
-    fn grant(&mut self, event: EventKind, grant: Approval, before: Option<Approval>, caller: Caller) {
+    fn grant(&mut self, event: EventKind, grant: Approval, before: Option<Approval>, caller: RpcClient) {
         let by = grant.actor();
         let recorded = self.running(&grant.sandbox).map(drop).and_then(|()| {
             self.record(&grant.sandbox, by_operator(entry(event, &grant), &by)).context(NOT_MADE)
@@ -239,7 +239,7 @@ impl Control {
     }
 
     /// A restart drops an answer that the trace lacks, so it never holds even if this fails.
-    fn undo_answer(&mut self, id: String, before: Option<Approval>, error: anyhow::Error, caller: Caller) {
+    fn undo_answer(&mut self, id: String, before: Option<Approval>, error: anyhow::Error, caller: RpcClient) {
         let undo = move |database: &Database| {
             database.forget_approval(&id)?;
             before.iter().try_for_each(|before| database.store_approval(before))

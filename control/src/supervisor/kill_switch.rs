@@ -37,13 +37,13 @@ struct Access {
 }
 
 /// A withdrawal that is on its way to the brokers.
-pub(crate) struct Cut {
+pub(crate) struct PendingWithdrawal {
     ticket: u64,
     /// Each with whether it will answer.
     links: Vec<(Role, Arc<Link>, bool)>,
 }
 
-impl Cut {
+impl PendingWithdrawal {
     /// Returns once no stream that it cut is open.
     pub(crate) fn wait(self) -> Result<()> {
         let mut hung = None;
@@ -68,12 +68,12 @@ impl Table {
         }
     }
 
-    fn cut(&mut self) -> Cut {
+    fn cut(&mut self) -> PendingWithdrawal {
         self.cuts += 1;
         let ticket = self.cuts;
         let links =
             self.links.iter().map(|(role, link)| (*role, link.clone(), link.ask_to_confirm_cut(ticket)));
-        Cut { ticket, links: links.collect() }
+        PendingWithdrawal { ticket, links: links.collect() }
     }
 
     fn complete(&self, sandbox_spec: &mut SandboxSpec) {
@@ -137,7 +137,7 @@ impl KillSwitch {
         }
     }
 
-    pub(crate) fn stop(&self, ids: &[SandboxId], entry: &Entry) -> Cut {
+    pub(crate) fn stop(&self, ids: &[SandboxId], entry: &Entry) -> PendingWithdrawal {
         let mut table = self.0.lock();
         table.tell_all(ToBroker::Stop(ids.to_vec()));
         let cut = table.cut();

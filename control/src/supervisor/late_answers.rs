@@ -1,4 +1,4 @@
-//! The answers to approvals that a running `control` didn't take. They count only as far as they are signed.
+//! Applies the signed answers to approvals that were given while `control` wasn't taking them. They count only as far as they are signed.
 
 use anyhow::Result;
 use outgate_policy::HoldKind;

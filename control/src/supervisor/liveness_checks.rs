@@ -1,4 +1,4 @@
-//! Closes a sandbox whose lease has lapsed. A process outside the agent's reach renews that lease.
+//! Redeems claims, renews leases, and closes a sandbox whose lease has lapsed. A process outside the agent's reach renews that lease.
 
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;

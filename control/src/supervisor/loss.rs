@@ -52,7 +52,7 @@ impl Control {
         let why = shorten(why);
         if self.sandboxes.get(id).is_some_and(|managed| managed.history.loss.is_none()) {
             self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));
-            tracing::warn!("{id} is refused from now on, since its evidence is lost: {why}");
+            tracing::error!("{id} is refused from now on, since its evidence is lost: {why}");
             self.note(id, lost_entry(why));
         }
     }
@@ -122,7 +122,7 @@ impl Control {
 
     /// The traces are whole, so they are still signed and sealed.
     fn lose_state(&mut self, why: String) {
-        tracing::warn!("every sandbox here is refused until Outgate is started again: {why}");
+        tracing::error!("every sandbox here is refused until Outgate is started again: {why}");
         self.state_watch.loss = Some(why.clone());
         for id in Vec::from_iter(self.sandboxes.keys().cloned()) {
             self.tell_all(ToBroker::Refuse(id.clone(), why.clone()));

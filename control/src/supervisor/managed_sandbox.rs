@@ -98,15 +98,21 @@ impl ManagedSandbox {
     pub(super) fn record(&mut self, entry: Entry) -> io::Result<()> {
         let event = self.chain.append(entry);
         self.chain.rest();
-        event.map(|event| self.history.replay(&event))
+        event.map(|event| self.apply(&event))
     }
 
     /// If the event can't be written now, it waits for [`Self::catch_up`] or the next one.
     pub(super) fn note(&mut self, mut entry: Entry) -> io::Result<()> {
         self.chain.add(&mut entry, When::Eventually)?;
-        tracing::info!(sandbox = %self.id, "{} {}", entry.kind.name(), entry.target);
-        self.history.replay(&self.chain.last_event()?);
+        let event = self.chain.last_event()?;
+        self.apply(&event);
         self.catch_up()
+    }
+
+    /// Logs an event that has just been added to the chain, and brings the history up to date with it.
+    fn apply(&mut self, event: &outgate_trace::Event) {
+        tracing::info!(sandbox = %self.id, about = event.target, "{}", event.kind().name());
+        self.history.replay(event);
     }
 
     pub(super) fn catch_up(&mut self) -> io::Result<()> {

@@ -8,7 +8,6 @@ mod brokers;
 mod closing;
 mod closing_state;
 mod database_worker;
-mod ending;
 mod granting;
 mod history;
 mod kill_switch;
@@ -22,6 +21,7 @@ mod recovery;
 mod reviewing;
 mod rules;
 mod sealing;
+mod shutdown;
 mod signing;
 mod start;
 mod status;
@@ -44,7 +44,6 @@ use outgate_trace::{Entry, EventKind, Role, SandboxId, SigningKey};
 use self::background::{Continuation, DatabaseThread};
 use self::broker_process::{BrokerProcess, Phase};
 use self::closing::{Closings, Sealing};
-use self::ending::Ending;
 pub(crate) use self::granting::GRANT_EVENTS;
 use self::loss::StateWatch;
 use self::managed_sandbox::ManagedSandbox;
@@ -52,12 +51,13 @@ use self::opening::Reservation;
 use self::operator::Pending;
 use self::reviewing::Reviewers;
 pub(crate) use self::rules::{ActiveRules, Current};
+use self::shutdown::Ending;
 use self::signing::Signing;
 pub use self::start::{run_alone, run_for_launcher};
 pub(crate) use self::status::Status;
 use self::stopping::Stopper;
 use self::watchdog::Watchdog;
-use crate::client::rpc::{self, Caller, ControlRequest};
+use crate::client::rpc::{self, ControlRequest, RpcClient};
 use crate::credentials::{CHECK_INTERVAL, Rotation};
 use crate::launch::ToControl;
 use crate::telemetry::{Shipper, Webhook};
@@ -77,7 +77,7 @@ pub(crate) enum LoopEvent {
     /// With how the broker ended.
     Lost(Role, String),
     Launcher(ToControl),
-    Operator(ControlRequest, Vec<OwnedFd>, Caller),
+    Operator(ControlRequest, Vec<OwnedFd>, RpcClient),
     Reviewed(SandboxId, Entry),
     ReleaseHeld(SandboxId, Question),
     /// Work on another thread has ended.

@@ -12,8 +12,8 @@ use super::broker_process::Phase;
 use super::managed_sandbox::ManagedSandbox;
 use super::operator::{answer, by_operator};
 use crate::client::lifecycle::NewLease;
-use crate::client::rpc::Caller;
-use crate::database::leases::{Kept, Lease};
+use crate::client::rpc::RpcClient;
+use crate::database::leases::{Lease, LeasedSandbox};
 use crate::database::sandboxes::taken;
 use crate::error::Conflict;
 use crate::evidence::verification::EVIDENCE_VERSION;
@@ -61,7 +61,7 @@ impl Control {
         }
     }
 
-    pub(super) fn open_lease(&mut self, new: NewLease, by: &Actor, caller: Caller) -> Result<()> {
+    pub(super) fn open_lease(&mut self, new: NewLease, by: &Actor, caller: RpcClient) -> Result<()> {
         let NewLease { id, nonce, profile, labels, expires, open_options, pins, lockfiles } = new;
         if self.launch.kind != Kind::Appliance {
             bail!(Conflict(format!(
@@ -92,7 +92,7 @@ impl Control {
         self.reserved.insert(id.clone(), reservation);
         let lease = Lease { nonce, open_options, expires };
         let public_key = self.key.public().to_string();
-        let new = Kept { id: id.clone(), profile, labels, public_key, lease, closing: None };
+        let new = LeasedSandbox { id: id.clone(), profile, labels, public_key, lease, closing: None };
 
         let digest = in_force.terms.policy.digest.clone();
         let evidence = self.launch.state.evidence();

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::managed_sandbox::ManagedSandbox;
 use super::{Control, LoopEvent};
 use crate::Actor;
-use crate::client::rpc::{self, Caller, ControlCommand, ControlRequest};
+use crate::client::rpc::{self, ControlCommand, ControlRequest, RpcClient};
 use crate::error::{Conflict, Failure, Incomplete};
 use crate::evidence::verification::Attestation;
 
@@ -21,7 +21,7 @@ pub(super) struct Pending {
     ticket: u64,
     waiting: Vec<Role>,
     done: Result<Value>,
-    caller: Caller,
+    caller: RpcClient,
     is_withdrawal: bool,
 }
 
@@ -49,7 +49,7 @@ pub(super) fn value(done: Result<impl Serialize>) -> Result<Value> {
 }
 
 /// With no caller, a failure is logged.
-pub(super) fn answer(caller: Option<&Caller>, done: Result<Value>) {
+pub(super) fn answer(caller: Option<&RpcClient>, done: Result<Value>) {
     match (caller, done) {
         (Some(caller), done) => caller.answer(done.map_err(Failure::from)),
         (None, Err(error)) => tracing::warn!("{error:#}"),
@@ -82,7 +82,7 @@ impl Control {
         &mut self,
         ControlRequest { task, by }: ControlRequest,
         descriptors: Vec<OwnedFd>,
-        caller: Caller,
+        caller: RpcClient,
     ) {
         let started = match task {
             // Each of these is accepted once the disk or the database lets it begin, and answers for itself.
@@ -152,12 +152,12 @@ impl Control {
 
     /// Answers once every broker has carried out all that it has been sent. A busy broker may take its time,
     /// since one that hangs is found by its heartbeat.
-    pub(super) fn confirm(&mut self, done: Result<Value>, caller: Caller) {
+    pub(super) fn confirm(&mut self, done: Result<Value>, caller: RpcClient) {
         self.await_brokers(Pending { ticket: 0, waiting: Vec::new(), done, caller, is_withdrawal: false });
     }
 
     /// The same for a request that cuts streams, which a broker that has hung may still hold open.
-    pub(super) fn confirm_withdrawal(&mut self, done: Result<Value>, caller: Caller) {
+    pub(super) fn confirm_withdrawal(&mut self, done: Result<Value>, caller: RpcClient) {
         self.await_brokers(Pending { ticket: 0, waiting: Vec::new(), done, caller, is_withdrawal: true });
     }
 

@@ -12,7 +12,7 @@ use super::late_answers::{reconcile, signed_answers};
 use super::loss::lost_entry;
 use super::managed_sandbox::ManagedSandbox;
 use super::opening::opening_entry;
-use crate::database::leases::{Kept, Lease};
+use crate::database::leases::{Lease, LeasedSandbox};
 use crate::stop_files::is_stopped_after;
 use crate::{Approval, BadInput, Database, Kind, State, is_bad_input};
 
@@ -93,7 +93,7 @@ impl Control {
             Kind::Appliance => database.leases_of(&launch.instance)?,
             _ => Vec::new(),
         };
-        for Kept { id, profile, public_key, .. } in &kept {
+        for LeasedSandbox { id, profile, public_key, .. } in &kept {
             if !policy.profiles.contains_key(profile) || *public_key != key.to_string() {
                 bail!(BadInput(format!(
                     "{id} is still open here, with the profile {profile:?} and the signing key {public_key}; \
@@ -127,13 +127,16 @@ impl Control {
                         kept.closing,
                     ));
                 }
-                Err(error) => tracing::warn!("{} is not served: {error:#}", kept.id),
+                Err(error) => tracing::error!("{} is not served: {error:#}", kept.id),
             }
         }
         Ok(all)
     }
 
-    fn reopen(&self, Kept { id, profile, labels, lease, .. }: &Kept) -> Result<ManagedSandbox> {
+    fn reopen(
+        &self,
+        LeasedSandbox { id, profile, labels, lease, .. }: &LeasedSandbox,
+    ) -> Result<ManagedSandbox> {
         let policy = self.current.policy();
         let evidence = self.launch.state.evidence();
         check_exists(&evidence.file(Role::Control, id))?;

@@ -7,13 +7,13 @@ use outgate_net::ThreadPool;
 use outgate_trace::SandboxId;
 
 use super::Control;
-use super::ending::TIMEOUT_OF_UP;
-use crate::artifacts::{Lane, Reviewer, Surroundings};
+use super::shutdown::TIMEOUT_OF_UP;
+use crate::artifacts::{JobKind, ReviewContext, Reviewer};
 
 /// How many sandboxes have a turn in one lane at once.
 const LANE_WIDTH: usize = 4;
 
-/// The threads of each [`Lane`].
+/// The threads of each [`JobKind`].
 pub(super) struct Reviewers {
     quick: ThreadPool,
     slow: ThreadPool,
@@ -68,21 +68,21 @@ impl Control {
         review.retry_at = None;
         let is_last = review.is_last;
         if let Some(reviewer) = reviewer {
-            self.give_turn(id, reviewer, Lane::Quick, is_last);
+            self.give_turn(id, reviewer, JobKind::Quick, is_last);
         }
     }
 
-    fn give_turn(&self, id: &SandboxId, mut reviewer: Box<Reviewer>, lane: Lane, is_last: bool) {
-        let surroundings = Surroundings {
+    fn give_turn(&self, id: &SandboxId, mut reviewer: Box<Reviewer>, lane: JobKind, is_last: bool) {
+        let surroundings = ReviewContext {
             state: self.launch.state.clone(),
             current: self.current.clone(),
             key: self.key.clone(),
             loop_events: self.loop_events.clone(),
         };
         let threads = match lane {
-            Lane::Quick => &self.reviewers.quick,
-            Lane::Slow => &self.reviewers.slow,
-            Lane::Release => &self.reviewers.release,
+            JobKind::Quick => &self.reviewers.quick,
+            JobKind::Slow => &self.reviewers.slow,
+            JobKind::Release => &self.reviewers.release,
         };
         let turn = move || {
             reviewer.take_turn(&surroundings, lane, is_last);
@@ -112,7 +112,7 @@ impl Control {
         }
     }
 
-    fn turn_ended(&mut self, id: &SandboxId, reviewer: Box<Reviewer>, lane: Lane) {
+    fn turn_ended(&mut self, id: &SandboxId, reviewer: Box<Reviewer>, lane: JobKind) {
         let Some(review) = self.sandboxes.get_mut(id).map(|managed| &mut managed.review) else { return };
         let is_last = review.is_last && !review.wants_turn;
         if let Some(next) = reviewer.next_lane(lane, is_last) {

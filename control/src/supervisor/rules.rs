@@ -15,7 +15,7 @@ use parking_lot::RwLock;
 use super::Control;
 use super::broker_process::{BrokerProcess, for_role};
 use super::operator::{by_operator, value};
-use crate::client::rpc::Caller;
+use crate::client::rpc::RpcClient;
 use crate::credentials::{Rotation, credentials_of_all};
 use crate::error::Incomplete;
 use crate::{Actor, BadInput, ConfigSnapshot, Database};
@@ -158,7 +158,7 @@ impl Control {
         id: &SandboxId,
         name: &str,
         by: &Actor,
-        caller: Caller,
+        caller: RpcClient,
     ) -> Result<()> {
         self.check_not_ending()?;
         let policy = self.current.policy();
@@ -212,7 +212,7 @@ impl Control {
     }
 
     /// Stores a switch that is in force already, and then answers.
-    fn store_switch(&mut self, id: &SandboxId, profile: String, caller: Caller) {
+    fn store_switch(&mut self, id: &SandboxId, profile: String, caller: RpcClient) {
         // A restart takes the profile from the trace, so a power cut must not take the switch from there.
         let chain = self.sandboxes.get(id).map(|managed| managed.chain.unflushed());
         let flushed = id.clone();
@@ -268,7 +268,7 @@ impl Control {
         (config, sockets): (ConfigSnapshot, Vec<OwnedFd>),
         switch_to: Option<String>,
         by: &Actor,
-        caller: Caller,
+        caller: RpcClient,
     ) -> Result<()> {
         self.check_not_ending()?;
         let (in_force, rotation) = ActiveRules::of(&config)?;

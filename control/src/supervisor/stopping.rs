@@ -11,7 +11,7 @@ use super::background::on_loop;
 use super::kill_switch::KillSwitch;
 use super::operator::{by_operator, value};
 use super::{Control, LoopEvent};
-use crate::client::rpc::Caller;
+use crate::client::rpc::RpcClient;
 use crate::error::Incomplete;
 use crate::{Actor, Selection, State};
 
@@ -33,7 +33,7 @@ impl Stopper {
         Self { switch: KillSwitch::default(), state: state.clone(), loop_events, files: ThreadPool::new(1) }
     }
 
-    pub(super) fn stop_selected(&self, which: &Selection, by: &Actor, caller: Caller) {
+    pub(super) fn stop_selected(&self, which: &Selection, by: &Actor, caller: RpcClient) {
         // It holds even if the caller has gone.
         caller.accept().or_log("a stop goes ahead");
         match self.switch.select(which) {
@@ -43,7 +43,7 @@ impl Stopper {
         }
     }
 
-    fn stop(&self, ids: Vec<SandboxId>, entry: Entry, caller: Option<Caller>) {
+    fn stop(&self, ids: Vec<SandboxId>, entry: Entry, caller: Option<RpcClient>) {
         let cut = self.switch.stop(&ids, &entry);
         let Self { state, loop_events, .. } = self.clone();
         self.files.run(move || {
@@ -110,7 +110,7 @@ impl Control {
     }
 
     /// It lets nothing out that isn't on record, and one that fails leaves the stop as it was.
-    pub(super) fn resume_selected(&mut self, which: &Selection, by: Actor, caller: Caller) {
+    pub(super) fn resume_selected(&mut self, which: &Selection, by: Actor, caller: RpcClient) {
         let mut ids = self.kill_switch().select(which);
         if ids.is_empty() {
             return caller.answer(Ok(serde_json::json!([])));
@@ -134,7 +134,7 @@ impl Control {
         });
     }
 
-    fn lift_stops(&mut self, ids: Vec<SandboxId>, moment: u64, by: &Actor, caller: Caller) {
+    fn lift_stops(&mut self, ids: Vec<SandboxId>, moment: u64, by: &Actor, caller: RpcClient) {
         let mut lifted = Vec::new();
         let mut kept = Vec::new();
         let mut failure = None;

@@ -31,7 +31,7 @@ impl Watchdog {
 fn watch(stalled_seconds: &Weak<AtomicU32>) {
     while let Some(stalled) = stalled_seconds.upgrade().map(|seconds| seconds.fetch_add(1, Relaxed)) {
         if stalled >= MAX_STALLED_SECONDS {
-            tracing::warn!("control has made no progress in {MAX_STALLED_SECONDS} seconds, and ends");
+            tracing::error!("control has made no progress in {MAX_STALLED_SECONDS} seconds, and ends");
             std::process::exit(3);
         }
         std::thread::sleep(Duration::from_secs(1));

@@ -26,7 +26,7 @@ pub(super) async fn list(
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Terms {
+pub(super) struct ApprovalOptions {
     ttl: Option<Lifetime>,
     uses: Option<u32>,
     note: Option<String>,
@@ -36,7 +36,7 @@ pub(super) async fn approve(
     State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id<String>,
-    Body(terms): Body<Terms>,
+    Body(terms): Body<ApprovalOptions>,
 ) -> ApiResult {
     let approval_decision = ApprovalDecision::Approve { ttl: terms.ttl.map(|ttl| ttl.0), uses: terms.uses };
     aside(move || json(&rule_on(&reloader.state, &id, approval_decision, &operator.says(terms.note))?)).await
@@ -63,7 +63,7 @@ pub(super) async fn revoke(
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Glass {
+pub(super) struct BreakGlassRequest {
     reason: String,
     ttl: Lifetime,
     host: Option<String>,
@@ -73,7 +73,7 @@ pub(super) async fn break_glass(
     State(reloader): Shared,
     Extension(operator): Extension<Operator>,
     Id(id): Id,
-    Body(glass): Body<Glass>,
+    Body(glass): Body<BreakGlassRequest>,
 ) -> ApiResult {
     aside(move || {
         let scope = glass.host.map(|host| host.parse()).transpose().map_err(BadInput)?.unwrap_or_default();

@@ -182,7 +182,7 @@ pub(super) async fn close(
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Which {
+pub(super) struct SandboxSelector {
     id: Option<SandboxId>,
     #[serde(default)]
     labels: BTreeMap<String, String>,
@@ -194,7 +194,7 @@ pub(super) struct Which {
 pub(super) async fn stop(
     State(reloader): Shared,
     Extension(operator): Extension<Operator>,
-    Body(which): Body<Which>,
+    Body(which): Body<SandboxSelector>,
 ) -> ApiResult {
     at_once(move || stop_or_resume(&reloader.state, which, true, operator)).await
 }
@@ -202,14 +202,14 @@ pub(super) async fn stop(
 pub(super) async fn resume(
     State(reloader): Shared,
     Extension(operator): Extension<Operator>,
-    Body(which): Body<Which>,
+    Body(which): Body<SandboxSelector>,
 ) -> ApiResult {
     aside(move || stop_or_resume(&reloader.state, which, false, operator)).await
 }
 
 fn stop_or_resume(
     state: &outgate_control::State,
-    which: Which,
+    which: SandboxSelector,
     stops: bool,
     operator: Operator,
 ) -> Result<axum::response::Response> {

@@ -23,7 +23,7 @@ use crate::lockfile_review::Watched;
 use crate::network::Network;
 use crate::open::{OpenRequest, open_on};
 use crate::options::Attach;
-use crate::receipt::ReceiptPlace;
+use crate::receipt::ReceiptDestination;
 use crate::settings::{PolicyFile, Settings, actor};
 use crate::trust::Roots;
 use crate::{CommandResult, console};
@@ -32,7 +32,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 /// An `up` that has been restarted has the sandbox's sockets again within this.
 const HOLD_INTERVAL: Duration = Duration::from_secs(1);
 
-enum News {
+enum AttachEvent {
     Signal(i32),
     /// An operator has closed it.
     Closed,
@@ -45,7 +45,7 @@ struct Attachment<'a> {
     state: State,
     id: SandboxId,
     target: Target,
-    news: Receiver<News>,
+    news: Receiver<AttachEvent>,
 }
 
 pub fn run(settings: &Settings, options: &Attach) -> Result<CommandResult> {
@@ -55,10 +55,11 @@ pub fn run(settings: &Settings, options: &Attach) -> Result<CommandResult> {
     let target = Target::find(options)?;
     let state = settings.create_state()?;
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
-    let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
+    let receipt = options.receipt.as_deref().map(ReceiptDestination::open).transpose()?;
     let passing_on = tell.clone();
-    std::thread::Builder::new()
-        .spawn(move || signals.forever().for_each(|signal| _ = passing_on.send(News::Signal(signal))))?;
+    std::thread::Builder::new().spawn(move || {
+        signals.forever().for_each(|signal| _ = passing_on.send(AttachEvent::Signal(signal)))
+    })?;
 
     let mut attachment = Attachment { settings, options, file, state, id, target, news };
     let ending = match &options.instance {
@@ -72,7 +73,7 @@ pub fn run(settings: &Settings, options: &Attach) -> Result<CommandResult> {
 }
 
 impl Attachment<'_> {
-    fn alone(&mut self, tell: Sender<News>) -> Result<Ending> {
+    fn alone(&mut self, tell: Sender<AttachEvent>) -> Result<Ending> {
         let file = self.file.clone();
         let state = self.state.clone();
         let builder = LaunchBuilder::new(
@@ -101,7 +102,7 @@ impl Attachment<'_> {
         let process_lookups =
             crate::run::process_lookups(self.target.process.filter(|_| self.options.processes))?;
         let reloader = builder.reloader(launch, descriptors, ListenerBinder::Attached(gateway, network))?;
-        let on_change = move |ready: Option<&_>| _ = ready.is_none().then(|| tell.send(News::Closed));
+        let on_change = move |ready: Option<&_>| _ = ready.is_none().then(|| tell.send(AttachEvent::Closed));
         let (launcher, ready) = Launcher::start(reloader.clone(), instance, process_lookups, on_change)?;
 
         let watched = Watched::begin(&state, &builder)?;
@@ -171,7 +172,7 @@ impl Attachment<'_> {
         let started = Instant::now();
         loop {
             let ending = match (self.news.recv_timeout(LOOK_INTERVAL), reloader) {
-                (Ok(News::Signal(SIGHUP)), Some(reloader)) => {
+                (Ok(AttachEvent::Signal(SIGHUP)), Some(reloader)) => {
                     let reloaded = reloader.reload(&Actor { operator: "SIGHUP".to_owned(), note: None });
                     reloaded.map_or_else(
                         |error| console::error(&error),
@@ -179,8 +180,8 @@ impl Attachment<'_> {
                     );
                     None
                 }
-                (Ok(News::Signal(_)), _) => Some(Ending::Signalled),
-                (Ok(News::Closed), _) => Some(Ending::Closed),
+                (Ok(AttachEvent::Signal(_)), _) => Some(Ending::Signalled),
+                (Ok(AttachEvent::Closed), _) => Some(Ending::Closed),
                 _ if ttl.is_some_and(|ttl| started.elapsed() >= ttl) => Some(Ending::Expired),
                 _ if !is_open()? => Some(Ending::Closed),
                 _ => self.target.ending(),

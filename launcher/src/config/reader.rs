@@ -38,7 +38,7 @@ pub enum ListenerBinder {
 }
 
 /// A configuration that has just been read.
-pub(super) struct Reading {
+pub(super) struct LoadedConfig {
     pub config: ConfigSnapshot,
     /// For the sockets that it adds.
     pub descriptors: Listen<Vec<OwnedFd>>,
@@ -48,7 +48,12 @@ pub(super) struct Reading {
 
 impl ConfigReader {
     /// `profile` is the one sandbox's, and `None` on an appliance. Without `anew`, the policy's text stays that of `before`.
-    pub(super) fn read(&self, before: &ConfigSnapshot, profile: Option<&str>, anew: bool) -> Result<Reading> {
+    pub(super) fn read(
+        &self,
+        before: &ConfigSnapshot,
+        profile: Option<&str>,
+        anew: bool,
+    ) -> Result<LoadedConfig> {
         let in_force = Arc::new(Policy::parse(&before.policy).map_err(|error| BadInput(error.message))?);
         let file = match anew {
             true => self.settings.read_policy()?,
@@ -136,7 +141,7 @@ impl ConfigReader {
                     .map(|error| format!("a change to {} would go unnoticed: {error}", path.display())),
             );
         }
-        Ok(Reading { config, descriptors, notes })
+        Ok(LoadedConfig { config, descriptors, notes })
     }
 
     fn check_fits(&self, file: &PolicyFile) -> Result<()> {

@@ -15,7 +15,7 @@ use outgate_policy::{Listen, Policy};
 use outgate_trace::LogError;
 use parking_lot::Mutex;
 
-use super::reader::{ConfigReader, Reading};
+use super::reader::{ConfigReader, LoadedConfig};
 use outgate_control::Kind;
 
 /// Holds an instance's configuration, and replaces it on an operator's command.
@@ -25,11 +25,11 @@ pub struct ConfigReloader {
     reader: ConfigReader,
     /// One change at a time.
     turn: Mutex<()>,
-    pub held: Mutex<Held>,
+    pub held: Mutex<RestartState>,
 }
 
 /// What a restarted `control` is given.
-pub struct Held {
+pub struct RestartState {
     pub launch: Launch,
     pub policy: Arc<Policy>,
     /// Empty where each broker binds its own.
@@ -51,7 +51,7 @@ impl ConfigReloader {
         let state = launch.state.clone();
         let instance = launch.instance.clone();
 
-        let held = Mutex::new(Held { sockets: launch.config.share_out(sockets), launch, policy });
+        let held = Mutex::new(RestartState { sockets: launch.config.share_out(sockets), launch, policy });
         let reloader = Arc::new(Self { state, instance, reader, turn: Mutex::default(), held });
         serve_launcher_requests(
             &reloader.state,
@@ -107,7 +107,7 @@ impl ConfigReloader {
                     .or_log("the failed reload is not in the trace");
             }
         })?;
-        let Held { launch, policy, .. } = &*self.held.lock();
+        let RestartState { launch, policy, .. } = &*self.held.lock();
         let instance = self.instance.clone();
         let policy_file = launch.config.policy_file.clone();
         Ok(Reloaded { instance, policy_file, policy: Some(policy.digest.clone()), notes })
@@ -118,7 +118,7 @@ impl ConfigReloader {
         let before = self.held.lock().launch.clone();
         let profile = switch_to.as_ref().unwrap_or(&before.profile);
         let profile = Some(profile.as_str()).filter(|_| before.kind != Kind::Appliance);
-        let Reading { mut config, descriptors: mut added, notes } =
+        let LoadedConfig { mut config, descriptors: mut added, notes } =
             self.reader.read(&before.config, profile, switch_to.is_none())?;
         // What was uploaded under an earlier profile may still be waiting for its release.
         config.secrets.fill_from(&before.config.secrets);
@@ -136,7 +136,8 @@ impl ConfigReloader {
         // The next `control` gets it only if this one took it.
         if done.as_ref().err().is_none_or(|error| error.is::<Incomplete>()) {
             let profile = switch_to.unwrap_or(before.profile);
-            *self.held.lock() = Held { launch: Launch { config, profile, ..before }, policy, sockets };
+            *self.held.lock() =
+                RestartState { launch: Launch { config, profile, ..before }, policy, sockets };
         }
         done.map(|()| notes)
     }

@@ -1,4 +1,4 @@
-//! The keys by which a policy reaches outside its project. A cloned repository can bring its own
+//! Holds back a repository's own policy that uses the host's files, credentials or private addresses, until an operator accepts it. A cloned repository can bring its own
 //! policy, so one that `--policy` didn't name may use them only once an operator has accepted it.
 
 use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! What the flags of `run` and the policy's `[run]` table ask for together. Lists add up, and a flag's value wins.
+//! Merges the flags of `run` with the policy's `[run]` table. Lists add up, and a flag's value wins.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;

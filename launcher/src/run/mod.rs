@@ -47,7 +47,7 @@ use crate::home::Storage;
 use crate::lockfile_review::{self, Watched};
 use crate::network::{self, Network};
 use crate::options::Run;
-use crate::receipt::ReceiptPlace;
+use crate::receipt::ReceiptDestination;
 use crate::settings::Settings;
 use crate::workspace::{Prepared, Spec, Workspace};
 use crate::{CommandResult, NOT_STARTED, OWN_FAILURE, trust};
@@ -68,7 +68,7 @@ struct Ready<'a> {
     workspace: &'a Workspace,
     prepared: Prepared,
     launcher: Launcher,
-    receipt: Option<ReceiptPlace>,
+    receipt: Option<ReceiptDestination>,
 }
 
 pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
@@ -86,7 +86,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     let builder = LaunchBuilder::new(settings, &file, &state, Kind::Run, id.clone(), &options.sandbox)?;
     let choices = Choices::new(options, &file, &project)?;
     lockfile_review::check_reach(settings, &state, &file)?;
-    let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
+    let receipt = options.receipt.as_deref().map(ReceiptDestination::open).transpose()?;
     let profile = builder.profile;
     if profile.resolves {
         console::note("dns.mode = \"resolve\" is for `up`; inside the fence, names are steered");

@@ -1,4 +1,4 @@
-//! What the command must not see even in a folder that it is given: Outgate's own files, and the policy's secrets.
+//! Lists the paths to hide from the sandbox even in a folder that it is given: Outgate's own files, and the policy's secrets.
 
 use std::ffi::OsString;
 use std::fs;

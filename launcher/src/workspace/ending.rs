@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::changes::{Comparison, shown};
-use super::git::{Disarmer, Mirror, MirrorState, Phase, Substitute, is_object};
-use super::process::{Known, Session};
+use super::git::{Mirror, MirrorState, Phase, RepositorySanitiser, Substitute, is_object};
+use super::process::{RunInfo, Session};
 use super::tree::{Walk, subfolders};
 use super::{Begin, Outcome};
 use crate::folder::{Folder, SET_ASIDE, changed_at, key_of};
@@ -81,9 +81,9 @@ impl Session {
 
     /// Finds what changed, and makes the new repositories safe. Returns the files that were written.
     fn examine(&mut self, started: i64, outcome: &mut Outcome) -> Vec<PathBuf> {
-        let Known { spec, substitutes, git_folders, worktrees, placeholders, .. } = &self.known;
+        let RunInfo { spec, substitutes, git_folders, worktrees, placeholders, .. } = &self.known;
         let mirrored: Vec<_> = self.mirrors.iter().map(|mirror| mirror.state.host.clone()).collect();
-        let mut disarmer = Disarmer {
+        let mut disarmer = RepositorySanitiser {
             git: spec.git.as_ref(),
             writable: &spec.writable,
             unchecked: &spec.hidden,
@@ -165,7 +165,7 @@ impl Session {
     fn settle(
         &self,
         Substitute { host, copy, is_submodule }: &Substitute,
-        disarmer: &mut Disarmer<'_>,
+        disarmer: &mut RepositorySanitiser<'_>,
     ) -> io::Result<Option<String>> {
         let spec = &self.known.spec;
         let started = self.known.begin.as_ref().map_or(0, |begin| begin.started);

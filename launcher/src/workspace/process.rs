@@ -32,7 +32,7 @@ const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What is known of a run from its start.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Known {
+pub(super) struct RunInfo {
     pub(super) spec: Spec,
     /// `None` until the command is about to start.
     pub(super) begin: Option<Begin>,
@@ -46,7 +46,7 @@ pub(super) struct Known {
 }
 
 pub(super) struct Session {
-    pub(super) known: Known,
+    pub(super) known: RunInfo,
     pub(super) mirrors: Vec<Mirror>,
     /// `None` after a crash.
     pub(super) listing: Option<Listing>,
@@ -92,7 +92,7 @@ fn answer<T: Serialize>(channel: &Channel, result: Result<T>) {
 /// Finishes a run whose processes were all killed, or that could not give the host its work at the time.
 pub(crate) fn recover(state: &State, scratch: &Path) -> Result<()> {
     let Ok(text) = fs::read(scratch.join(SAVED_FILE)) else { return Ok(remove_tree(scratch)?) };
-    let (mut known, states): (Known, Vec<MirrorState>) = serde_json::from_slice(&text)?;
+    let (mut known, states): (RunInfo, Vec<MirrorState>) = serde_json::from_slice(&text)?;
     known.spec.state = state.clone();
     let mirrors =
         states.into_iter().filter(|state| state.host.exists()).map(Mirror::open).collect::<Result<_, _>>()?;
@@ -148,7 +148,7 @@ impl Session {
 
         let Protection { mirrors, substitutes, placeholders, mounts, frozen, notes } =
             Protection::plan(&spec, &worktrees, &git_folders)?;
-        let known = Known {
+        let known = RunInfo {
             spec,
             begin: None,
             is_examined: false,

@@ -139,10 +139,11 @@ impl Advisories {
 fn affected(ids: &[String], entry: Entry) -> Option<(String, Affected)> {
     let package = entry.package?;
     let stated = package.ecosystem.trim().to_ascii_lowercase();
+    let stem = stated.split('.').next().unwrap_or_default();
     let is_stated = |known: &Ecosystem| {
         properties(*known)
-            .osv_prefix
-            .is_some_and(|prefix| stated.starts_with(prefix) || stated == known.name())
+            .osv_name
+            .is_some_and(|name| name == stem || Ecosystem::named(&stated) == Some(*known))
     };
     let ecosystem = Ecosystem::with_registries().find(is_stated)?;
     let ranges = entry.ranges.into_iter().flatten().filter(|range| range.kind != "GIT");

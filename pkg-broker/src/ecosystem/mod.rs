@@ -70,8 +70,8 @@ pub(crate) struct Properties {
     pub(crate) needs_plain_errors: bool,
     /// The clients that look for a newer version of themselves without being asked to.
     pub(crate) self_updating_clients: &'static [&'static str],
-    /// How the ecosystem's name starts in OSV advisories, in lower case. `None` if those can't be applied.
-    pub(crate) osv_prefix: Option<&'static str>,
+    /// The ecosystem's name in OSV advisories, in lower case and up to any dot. `None` if those can't be applied.
+    pub(crate) osv_name: Option<&'static str>,
 }
 
 /// What a registry's listing of a name holds.

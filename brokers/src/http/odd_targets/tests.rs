@@ -1,3 +1,5 @@
+//! Tests of how odd request targets are found and restored.
+
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 

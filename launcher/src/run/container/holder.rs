@@ -45,14 +45,14 @@ const FLAGS: [&str; 10] = [
     "--entrypoint=/outgate",
 ];
 
-pub(super) struct Holder {
+pub(super) struct PauseContainer {
     namespace: Namespace,
     container: Container,
     /// It has the socket, and the sandbox's `resolv.conf`.
     folder: TempDir,
 }
 
-impl Holder {
+impl PauseContainer {
     pub(super) fn start(id: &SandboxId) -> Result<Self> {
         if docker::image_id(EMPTY_IMAGE).is_err() {
             docker::call(&["import", "-", EMPTY_IMAGE], &EMPTY_ARCHIVE)?;

@@ -18,7 +18,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SI
 use signal_hook::iterator::Signals;
 
 use self::docker::{Container, Exit};
-use self::holder::Holder;
+use self::holder::PauseContainer;
 use super::choices::Choices;
 use super::{Project, describe, fails_on_refusal, listen_on_host, secrets, variables};
 use crate::config::launch_builder::LaunchBuilder;
@@ -27,7 +27,7 @@ use crate::control_process::Launcher;
 use crate::lockfile_review::{self, Watched};
 use crate::network::Network;
 use crate::options::Run;
-use crate::receipt::ReceiptPlace;
+use crate::receipt::ReceiptDestination;
 use crate::settings::Settings;
 use crate::trust::{JAVA_VARIABLE, Roots};
 use crate::{CommandResult, NOT_STARTED, OWN_FAILURE, console};
@@ -54,7 +54,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     let builder = LaunchBuilder::new(settings, &file, &state, Kind::Attach, id.clone(), &options.sandbox)?;
     let choices = Choices::new(options, &file, &project)?;
     lockfile_review::check_reach(settings, &state, &file)?;
-    let receipt = options.receipt.as_deref().map(ReceiptPlace::open).transpose()?;
+    let receipt = options.receipt.as_deref().map(ReceiptDestination::open).transpose()?;
     let image_id = docker::find_image(image)?;
     // Outgate's options for Java are added to the image's own, as they are to those of `--env`.
     let java_options =
@@ -65,7 +65,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     let hidden = secrets::paths(&file, &state, &choices)?;
     let published = listen_on_host(&choices)?;
 
-    let holder = Holder::start(&id)?;
+    let holder = PauseContainer::start(&id)?;
     let mut flags = flags(&choices, &variables, &holder);
     flags.extend(files::mounts(
         &choices,
@@ -124,7 +124,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
 }
 
 /// The flags of `docker create`, other than its mounts.
-fn flags(choices: &Choices, variables: &[(OsString, OsString)], holder: &Holder) -> Vec<OsString> {
+fn flags(choices: &Choices, variables: &[(OsString, OsString)], holder: &PauseContainer) -> Vec<OsString> {
     let mut flags = vec![
         format!("--network=container:{}", holder.name()),
         format!("--memory={}", choices.max_memory),

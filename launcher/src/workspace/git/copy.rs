@@ -7,7 +7,7 @@ use outgate_fence::{Mount, Source};
 use outgate_trace::LogError;
 
 use super::data::scope_of;
-use super::disarm::Disarmer;
+use super::disarm::RepositorySanitiser;
 use super::mirror::{MARK_FILE, Mirror, MirrorState};
 use super::program::Found;
 use crate::folder::{Folder, changed_at, is_within};
@@ -146,14 +146,14 @@ impl Mirror {
     }
 
     /// Whether `folder` is the git folder of a worktree that is in no folder of the host's.
-    fn is_only_inside(&self, folder: &Path, disarmer: &Disarmer<'_>) -> bool {
+    fn is_only_inside(&self, folder: &Path, disarmer: &RepositorySanitiser<'_>) -> bool {
         let Ok(text) = self.copy.folder.read(folder.join("gitdir")) else { return false };
         let worktree = self.state.host.join(folder).join(String::from_utf8_lossy(&text).trim_end());
         !is_within(&super::disarm::resolved(&worktree), disarmer.writable)
     }
 
     /// Gives the host the git folders of the worktrees and submodules that the sandbox added, made safe.
-    pub(crate) fn adopt_new_folders(&self, disarmer: &mut Disarmer<'_>) -> io::Result<()> {
+    pub(crate) fn adopt_new_folders(&self, disarmer: &mut RepositorySanitiser<'_>) -> io::Result<()> {
         let mut pending = vec![PathBuf::from("worktrees"), "modules".into()];
         while let Some(folder) = pending.pop() {
             if self.state.inner_folders.contains(&folder)

@@ -13,7 +13,7 @@ use crate::folder::{Folder, SET_ASIDE, changed_at, is_within};
 use crate::run::host_view;
 use crate::workspace::tree::{Entries, Walk, subfolders};
 
-pub(crate) struct Disarmer<'a> {
+pub(crate) struct RepositorySanitiser<'a> {
     /// `None` if the host has no git to read settings with. They are then all set aside.
     pub git: Option<&'a Git>,
     pub writable: &'a [PathBuf],
@@ -25,7 +25,7 @@ pub(crate) struct Disarmer<'a> {
     pub set_aside: Vec<PathBuf>,
 }
 
-impl Disarmer<'_> {
+impl RepositorySanitiser<'_> {
     /// For a tree that is `now_at` a private place, and is about to be copied to `destination` on the host.
     pub(crate) fn disarm_tree(&mut self, now_at: &Path, destination: &Path) -> io::Result<()> {
         let mut result = Ok(());

@@ -25,7 +25,7 @@ const EXCLUDE_FILE: &str = "info/exclude";
 
 /// The digests that a file had on each side when they last agreed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Agreed {
+struct SyncedFile {
     host: Option<String>,
     copy: Option<String>,
 }
@@ -50,7 +50,7 @@ pub(crate) struct MirrorState {
     /// A line that only the copy's `info/exclude` has.
     pub exclusion: Option<String>,
     pub settings: SettingsMirror,
-    agreed: BTreeMap<String, Agreed>,
+    agreed: BTreeMap<String, SyncedFile>,
 }
 
 pub(crate) struct Mirror {
@@ -146,7 +146,7 @@ impl Mirror {
             if name == "index" {
                 self.common_index = Some(version);
             }
-            self.state.agreed.insert(name, Agreed { host: digest.clone(), copy: digest });
+            self.state.agreed.insert(name, SyncedFile { host: digest.clone(), copy: digest });
         }
         if let Some(line) = &self.state.exclusion {
             let contents =
@@ -193,7 +193,7 @@ impl Mirror {
                 Some(Err(error)) => Err(io::Error::other(error.to_string())),
                 found => Ok(found.and_then(|digest| digest.as_ref().ok().cloned())),
             };
-            let now = digest(&on_host).and_then(|host| Ok(Agreed { host, copy: digest(&in_copy)? }));
+            let now = digest(&on_host).and_then(|host| Ok(SyncedFile { host, copy: digest(&in_copy)? }));
             match now.and_then(|now| self.plan_one(&name, now, phase)) {
                 Ok(transfer) => transfers.extend(transfer),
                 Err(error) => self.failure = Some(format!("{name}: {error}")),
@@ -218,7 +218,7 @@ impl Mirror {
         transfers
     }
 
-    fn plan_one(&mut self, name: &str, now: Agreed, phase: Phase) -> io::Result<Option<Transfer>> {
+    fn plan_one(&mut self, name: &str, now: SyncedFile, phase: Phase) -> io::Result<Option<Transfer>> {
         let agreed = self.state.agreed.get(name).cloned().unwrap_or_default();
         if now == agreed || now.host == now.copy {
             self.agree(name, now);
@@ -247,8 +247,8 @@ impl Mirror {
         }))
     }
 
-    fn agree(&mut self, name: &str, now: Agreed) {
-        match now == Agreed::default() {
+    fn agree(&mut self, name: &str, now: SyncedFile) {
+        match now == SyncedFile::default() {
             true => drop(self.state.agreed.remove(name)),
             false => drop(self.state.agreed.insert(name.to_owned(), now)),
         }
@@ -325,7 +325,7 @@ impl Mirror {
                     self.common_index = version;
                 }
             }
-            self.agree(name, Agreed { host: digest, copy });
+            self.agree(name, SyncedFile { host: digest, copy });
             return Ok(true);
         }
 
@@ -377,7 +377,7 @@ impl Mirror {
         }
         // A merged index counts as a change of the host's, which the next pass carries inside.
         let host = if is_merged { digest.clone() } else { version.as_ref().map(Version::digest) };
-        self.agree(name, Agreed { host, copy: digest });
+        self.agree(name, SyncedFile { host, copy: digest });
         Ok(true)
     }
 

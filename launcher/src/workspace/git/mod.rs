@@ -18,7 +18,7 @@ mod side;
 
 pub use self::config::Config;
 pub(crate) use self::data::is_object;
-pub(crate) use self::disarm::Disarmer;
+pub(crate) use self::disarm::RepositorySanitiser;
 pub use self::locate::Repository;
 pub(crate) use self::mirror::{Mirror, MirrorState, Phase};
 pub use self::program::Git;

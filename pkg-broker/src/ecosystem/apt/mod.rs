@@ -36,7 +36,7 @@ impl Adapter for Apt {
             needs_plain_errors: false,
             self_updating_clients: &[],
             // Debian's records name source packages and releases, which a .deb's path doesn't give.
-            osv_prefix: None,
+            osv_name: None,
         }
     }
 

@@ -34,7 +34,7 @@ impl Adapter for Cargo {
             probes_prefixes: false,
             needs_plain_errors: false,
             self_updating_clients: &[],
-            osv_prefix: Some("crates"),
+            osv_name: Some("crates"),
         }
     }
 

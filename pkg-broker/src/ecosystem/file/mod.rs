@@ -28,7 +28,7 @@ impl Adapter for SingleFile {
             probes_prefixes: false,
             needs_plain_errors: false,
             self_updating_clients: &[],
-            osv_prefix: None,
+            osv_name: None,
         }
     }
 

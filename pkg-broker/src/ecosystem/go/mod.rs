@@ -37,7 +37,7 @@ impl Adapter for Go {
             probes_prefixes: true,
             needs_plain_errors: true,
             self_updating_clients: &[],
-            osv_prefix: Some("go"),
+            osv_name: Some("go"),
         }
     }
 

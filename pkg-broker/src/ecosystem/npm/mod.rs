@@ -37,7 +37,7 @@ impl Adapter for Npm {
             probes_prefixes: false,
             needs_plain_errors: false,
             self_updating_clients: &["npm", "pnpm"],
-            osv_prefix: Some("npm"),
+            osv_name: Some("npm"),
         }
     }
 

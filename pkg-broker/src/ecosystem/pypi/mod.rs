@@ -45,7 +45,7 @@ impl Adapter for Pypi {
             probes_prefixes: false,
             needs_plain_errors: false,
             self_updating_clients: &["pip"],
-            osv_prefix: Some("pypi"),
+            osv_name: Some("pypi"),
         }
     }
 

@@ -1,5 +1,4 @@
-//! The lockfile review's records by content: what sandboxes wrote, where and when they could write, and what was
-//! accepted.
+//! The lockfile review's tables of file contents: what sandboxes wrote, where and when they could write, and what was accepted.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;

@@ -10,7 +10,7 @@ use super::Control;
 use super::broker_process::Phase;
 use super::managed_sandbox::ManagedSandbox;
 use crate::Kind;
-use crate::client::rpc::{Caller, Reply};
+use crate::client::rpc::{Reply, RpcClient};
 use crate::error::{Conflict, Failure};
 
 /// How long the brokers get to report their last heads, once any grace is over.
@@ -30,7 +30,7 @@ pub(super) struct Ending {
     scanning_since: Option<Instant>,
     has_said_so: bool,
     /// Who closed the one sandbox for good.
-    closer: Option<Caller>,
+    closer: Option<RpcClient>,
 }
 
 impl Control {
@@ -41,7 +41,7 @@ impl Control {
         }
     }
 
-    pub(super) fn begin_ending(&mut self, detail: Detail, closer: Option<Caller>) {
+    pub(super) fn begin_ending(&mut self, detail: Detail, closer: Option<RpcClient>) {
         let grace = match (self.launch.kind, self.current.policy().shutdown_grace) {
             // A close is a withdrawal, and a run's command has gone.
             _ if closer.is_some() || self.launch.kind.is_inside() => Duration::ZERO,
@@ -169,7 +169,7 @@ impl Control {
         let mut failure = None;
         let mut succeeded = |managed: &ManagedSandbox, result: std::io::Result<()>| {
             let Err(error) = result else { return true };
-            tracing::warn!("{} is not sealed: {error}", managed.id);
+            tracing::error!("{} is not sealed: {error}", managed.id);
             if !is_loss(&error) {
                 failure = Some(error);
             }
