@@ -94,6 +94,29 @@ pub struct Start {
     pub command: Vec<OsString>,
     pub variables: Vec<(OsString, OsString)>,
     /// Read-only files in [`OWN_FOLDER`], by their paths within it.
+    #[serde(with = "in_base64")]
     pub own_files: Vec<(PathBuf, Vec<u8>)>,
     pub ttl: Option<Duration>,
+}
+
+/// Sends files' contents as base64. JSON would otherwise have a number for each byte of the trust stores.
+mod in_base64 {
+    use std::path::PathBuf;
+
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    type Files = Vec<(PathBuf, Vec<u8>)>;
+
+    pub(super) fn serialize<S: Serializer>(files: &Files, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(files.iter().map(|(path, bytes)| (path, BASE64_STANDARD.encode(bytes))))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Files, D::Error> {
+        let decode = |(path, text): (PathBuf, String)| {
+            Ok((path, BASE64_STANDARD.decode(text).map_err(D::Error::custom)?))
+        };
+        Vec::deserialize(deserializer)?.into_iter().map(decode).collect()
+    }
 }

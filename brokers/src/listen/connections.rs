@@ -126,9 +126,12 @@ impl<S: Service> Listeners<S> {
 
     async fn turn_away(&self, mut client: Client, refusal: &Refusal) -> Option<()> {
         client.handle().hold(self.turned_away.take(MAX_TURNED_AWAY));
-        if S::SPEC.http.is_none() {
-            return None;
+        if S::SPEC.http.is_some() {
+            client
+                .write_all(&crate::http::raw_refusal(refusal))
+                .await
+                .or_log("a refusal could not be sent")?;
         }
-        client.write_all(&crate::http::raw_refusal(refusal)).await.or_log("a refusal could not be sent")
+        Some(())
     }
 }
