@@ -27,7 +27,7 @@ pub use advisory::Advisories;
 pub use ecosystem::cargo::sparse_index_of;
 pub use ecosystem::pypi::{Project, PythonTarget};
 pub use hash::Hash;
-pub use lockfile::{Listing, LockfileError, Package, PinsFile, Status};
+pub use lockfile::{Listing, LockfileError, Package, PinsFile, Status, unsupported_lockfile};
 pub use package_config::{PackageConfig, PackageConfigs};
 pub use pinning::{Pinner, Pinning};
 pub use pins::Pins;

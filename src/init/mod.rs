@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, bail};
 use outgate_control::BadInput;
 use outgate_launcher::lockfile_review::names::LOCKFILES;
 use outgate_launcher::settings::{PINS_FILE, Settings, read_lockfiles};
-use outgate_pkg_broker::{Listing, Status};
+use outgate_pkg_broker::{Listing, Status, unsupported_lockfile};
 use outgate_policy::Policy;
 use outgate_trace::{LogError, ignore_missing};
 use serde_json::json;
@@ -161,6 +161,7 @@ fn usable_lockfiles() -> Result<(Vec<PathBuf>, Listing)> {
         LOCKFILES.split_whitespace().chain([PINS_FILE]).any(|known| known == name)
             || is_requirements(name)
             || is_pylock(name)
+            || unsupported_lockfile(name).is_some()
     });
     let below = names_in("requirements")
         .filter(|name| name.ends_with(".txt"))

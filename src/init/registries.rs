@@ -39,7 +39,7 @@ type AskTool = fn(&[&Package]) -> Tool;
 /// needs its registry, for `pkg pin`.
 const TOOLS: [(Ecosystem, &[&str], AskTool); 5] = [
     (Ecosystem::Cargo, &["Cargo.toml"], cargo),
-    (Ecosystem::Pypi, &["pyproject.toml", "setup.py"], |_| pip()),
+    (Ecosystem::Pypi, &["pyproject.toml", "setup.py", "Pipfile"], |_| pip()),
     (Ecosystem::Npm, &["package.json"], |_| npm()),
     (Ecosystem::Go, &["go.mod"], |_| go()),
     (Ecosystem::Apt, &[], |_| Tool::default()),

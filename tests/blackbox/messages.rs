@@ -49,10 +49,10 @@ fn mistakes_in_a_lockfile() {
     let world = World::new();
     world.write("conflict.txt", "a==1\n<<<<<<< HEAD\n");
     world.write("pyproject.toml", "[project]\nname = 'a'\n");
-    world.write("pdm.lock", "[metadata]\ncontent_hash = 'x'\n");
+    world.write("Gemfile.lock", "GEM\n");
     world.write("loose.txt", "a==1\nb>=2\n");
     let commands =
-        ["pkg list conflict.txt", "pkg list pyproject.toml", "pkg list pdm.lock", "pkg list loose.txt"];
+        ["pkg list conflict.txt", "pkg list pyproject.toml", "pkg list Gemfile.lock", "pkg list loose.txt"];
     assert_snapshot!(session(&world, &commands));
 }
 

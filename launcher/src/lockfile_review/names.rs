@@ -9,7 +9,7 @@ use crate::workspace::is_generated;
 
 /// The names by which lockfiles are found.
 pub const LOCKFILES: &str = "Cargo.lock package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock uv.lock \
-    poetry.lock go.sum go.work.sum";
+    bun.lock poetry.lock pdm.lock Pipfile.lock go.sum go.work.sum";
 
 const MANIFESTS: [&str; 2] = ["Cargo.toml", "pyproject.toml"];
 /// The largest file of another name that is read to see what it is.
@@ -40,8 +40,8 @@ pub(crate) fn has_gated_name(path: &Path) -> bool {
 
 /// Whether a file of another name holds a policy or pins.
 pub(crate) fn is_gated_by_content(path: &Path) -> bool {
-    const PIN_MARKS: [&str; 5] =
-        ["--hash=", "outgate_pins", "lockfileVersion", "[[package]]", "[[packages]]"];
+    const PIN_MARKS: [&str; 6] =
+        ["--hash=", "outgate_pins", "lockfileVersion", "pipfile-spec", "[[package]]", "[[packages]]"];
     let is_small = path.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_SNIFFED_BYTES);
     let is_code = path.extension().is_some_and(|extension| {
         ["rs", "py", "js", "ts", "go", "md", "sh", "log"].iter().any(|code| extension == *code)

@@ -8,8 +8,34 @@ use super::pins_file::VERSION_KEY;
 use super::{Fault, Package};
 use crate::ecosystem::adapter;
 
-const SUPPORTED: &str =
-    "use the lockfile of cargo, uv, Poetry, npm, pnpm, yarn or go, a pylock.toml or a requirements file";
+const SUPPORTED: &str = "use the lockfile of cargo, uv, Poetry, PDM, Pipenv, npm, pnpm, yarn, bun or go, \
+    a pylock.toml or a requirements file";
+
+const BY_FETCH: &str = "allow its registry's host under [[fetch.allow]], where no hash is checked";
+
+/// The lockfiles that Outgate doesn't read: each one's name in lower case, whose it is, and what to do.
+const UNSUPPORTED: [(&str, &str, &str); 14] = [
+    ("bun.lockb", "bun's binary", "run `bun install --save-text-lockfile --lockfile-only`, and use bun.lock"),
+    ("composer.lock", "Composer's", BY_FETCH),
+    ("conan.lock", "Conan's", BY_FETCH),
+    ("conda-lock.yml", "conda-lock's", BY_FETCH),
+    ("deno.lock", "Deno's", BY_FETCH),
+    ("flake.lock", "Nix's", BY_FETCH),
+    ("gemfile.lock", "Bundler's", BY_FETCH),
+    ("gradle.lockfile", "Gradle's", BY_FETCH),
+    ("mix.lock", "Mix's", BY_FETCH),
+    ("package.resolved", "Swift's", BY_FETCH),
+    ("packages.lock.json", "NuGet's", BY_FETCH),
+    ("pixi.lock", "pixi's", BY_FETCH),
+    ("pubspec.lock", "Dart's", BY_FETCH),
+    ("renv.lock", "renv's", BY_FETCH),
+];
+
+/// Says whose lockfile has this name, and what to do, if it is one that Outgate doesn't read.
+pub fn unsupported_lockfile(name: &str) -> Option<String> {
+    let (_, whose, fix) = UNSUPPORTED.iter().find(|(known, ..)| known.eq_ignore_ascii_case(name))?;
+    Some(format!("this is {whose} lockfile, which Outgate doesn't read; {fix}"))
+}
 
 /// A function that reads one format of lockfile.
 pub(crate) type Parser = fn(&str) -> Result<Vec<Package>, Fault>;
@@ -27,6 +53,9 @@ pub(super) enum Format {
 impl Format {
     pub(super) fn of(path: &Path, text: &str) -> Result<Self, String> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        if let Some(message) = unsupported_lockfile(&name) {
+            return Err(message);
+        }
         let sample = Sample { name: &name, text };
         if sample.has_key(VERSION_KEY, '=') || sample.has_line("[[pin]]") {
             return Ok(Self::Pins);
@@ -61,6 +90,15 @@ impl Sample<'_> {
     /// The first line that is neither empty nor a comment.
     pub(crate) fn first_line(&self) -> &str {
         self.lines().find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or_default()
+    }
+
+    /// The first few hundred characters, without white space.
+    pub(crate) fn start_without_spaces(&self) -> String {
+        self.text.chars().filter(|c| !c.is_whitespace()).take(256).collect()
+    }
+
+    pub(crate) fn contains(&self, text: &str) -> bool {
+        self.text.contains(text)
     }
 
     pub(crate) fn has_line(&self, start: &str) -> bool {

@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub use format::unsupported_lockfile;
 pub(crate) use format::{Parser, Sample};
 use outgate_fence::read_lockfile;
 use outgate_policy::{Size, decode_text};

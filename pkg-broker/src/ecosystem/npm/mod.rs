@@ -1,5 +1,6 @@
-//! Node packages, for npm, pnpm and yarn.
+//! Node packages, for npm, pnpm, yarn and bun.
 
+mod bun;
 mod package_lock;
 mod pnpm;
 mod protocol;
@@ -59,7 +60,12 @@ impl Adapter for Npm {
     }
 
     fn lockfile_parser(&self, sample: &Sample<'_>) -> Option<Parser> {
-        if sample.first_line().starts_with('{') || sample.name.ends_with(".json") {
+        if sample.contains("\"pipfile-spec\"") || sample.name == "pipfile.lock" {
+            None
+        } else if sample.start_without_spaces().contains(r#""workspaces":{"":"#) || sample.name == "bun.lock"
+        {
+            Some(bun::parse)
+        } else if sample.first_line().starts_with('{') || sample.name.ends_with(".json") {
             Some(package_lock::parse)
         } else if sample.has_key("__metadata", ':') {
             Some(yarn::parse_berry)

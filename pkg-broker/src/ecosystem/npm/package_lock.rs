@@ -1,4 +1,4 @@
-//! package-lock.json and npm-shrinkwrap.json, versions 1 to 3.
+//! package-lock.json and npm-shrinkwrap.json, versions 1 to 4.
 
 use std::collections::BTreeMap;
 
@@ -58,7 +58,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Package>, Fault> {
                 "it has no lockfileVersion; name the package-lock.json, not package.json".to_owned(),
             ));
         }
-        (Some(version @ 4..), _) => return Err(too_new("package-lock.json", "3", version)),
+        (Some(version @ 5..), _) => return Err(too_new("package-lock.json", "4", version)),
         (_, Some(flat)) => read_flat(&flat, &mut packages),
         (_, None) => {
             read_tree(&serde_json::from_str::<Tree>(text).map_err(invalid)?.dependencies, &mut packages)

@@ -1,7 +1,9 @@
 //! Python packages, from an index with the simple repository API.
 
 mod metadata;
+mod pdm;
 mod pinning;
+mod pipfile;
 mod platform;
 mod poetry;
 mod protocol;
@@ -62,8 +64,13 @@ impl Adapter for Pypi {
     }
 
     fn lockfile_parser(&self, sample: &Sample<'_>) -> Option<Parser> {
-        if sample.has_key("content_hash", '=') {
-            Some(|_| Err((None, "this is PDM's lockfile; run `pdm export -f pylock`".to_owned())))
+        if sample.contains("\"pipfile-spec\"") || sample.name == "pipfile.lock" {
+            Some(pipfile::parse)
+        } else if sample.has_key("content_hash", '=')
+            || sample.has_key("lock_version", '=')
+            || sample.name == "pdm.lock"
+        {
+            Some(pdm::parse)
         } else if sample.has_key("content-hash", '=') || sample.has_key("python-versions", '=') {
             Some(poetry::parse)
         } else if sample.has_key("lock-version", '=') || sample.has_line("[[packages]]") {

@@ -60,3 +60,59 @@ fn yarn_berrys_checksum_is_listed_and_pins_nothing() {
     assert_eq!(rows("yarn.lock", &text), ["a 1.0.0 Unpinned 1", "app 0.0.0-use.local Local 0"]);
     assert!(list(&[("yarn.lock", text.as_bytes())]).unwrap()[0].can_be_pinned());
 }
+
+#[test]
+fn bun_has_a_row_for_every_kind_of_resolution_under_any_file_name() {
+    let hash = integrity("sha512", 64);
+    let text = format!(
+        r#"{{
+  "lockfileVersion": 1,
+  "workspaces": {{
+    "": {{ "name": "app", "dependencies": {{ "alias": "npm:@scope/real@1.0.0", }}, }},
+  }},
+  "packages": {{
+    "alias": ["@scope/real@1.0.0", "", {{ "bin": {{ "real": "cli.js" }} }}, "{hash}"],
+
+    "alias/nested": ["nested@2.0.0", "https://npm.test/nested/-/nested-2.0.0.tgz", {{}}, "{hash}"],
+    "bare": ["bare@3.0.0", "", {{}}, ""],
+    "forge": ["forge@git+ssh://git@code.test/forge.git#0123", {{}}, "0123"],
+    "here": ["here@file:vendor/here", {{}}],
+    "member": ["member@workspace:packages/member"],
+    "remote": ["remote@https://files.test/remote.tgz", {{}}],
+  }}
+}}"#
+    );
+    let expected = [
+        "@scope/real 1.0.0 Pinned 1",
+        "bare 3.0.0 Unpinned 0",
+        "forge - Unpinned 0",
+        "here - Local 0",
+        "member - Local 0",
+        "nested 2.0.0 Pinned 1",
+        "remote - Unpinned 0",
+    ];
+    assert_eq!(rows("bun.lock", &text), expected);
+    assert_eq!(rows("renamed", &text), expected);
+    assert!(list(&[("bun.lock", &text.as_bytes()[..text.len() / 2])]).unwrap_err().contains("bun install"));
+}
+
+#[test]
+fn npm_version_4_pins_the_tarball_and_not_its_patch() {
+    let patch = serde_json::json!({ "path": "patches/a.patch", "integrity": integrity("sha256", 32) });
+    let entry =
+        serde_json::json!({ "version": "1.0.0", "integrity": integrity("sha512", 64), "patched": patch });
+    let text = serde_json::json!({ "lockfileVersion": 4, "packages": { "node_modules/a": entry } });
+    assert_eq!(rows("package-lock.json", &text.to_string()), ["a 1.0.0 Pinned 1"]);
+}
+
+#[test]
+fn another_managers_lockfile_is_named_and_not_called_damaged() {
+    for (name, contents, whose) in [
+        ("bun.lockb", &b"\x00\xff"[..], "bun's binary"),
+        ("composer.lock", b"{}", "Composer's"),
+        ("Gemfile.lock", b"GEM", "Bundler's"),
+    ] {
+        let error = list(&[(name, contents)]).unwrap_err();
+        assert!(error.contains(whose) && !error.contains("restore"), "{error}");
+    }
+}

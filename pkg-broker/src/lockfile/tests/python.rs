@@ -65,3 +65,48 @@ fn a_requirement_is_answered_only_by_a_pin_that_fits_it() {
     assert_eq!(rows("r.txt", &text("a>=1,<2")), ["a 1.5 Pinned 1"]);
     assert_eq!(rows("r.txt", &text("a>=2")), ["a - Unpinned 0", "a 1.5 Pinned 1"]);
 }
+
+#[test]
+fn pdm_has_its_hashes_with_each_package_or_under_metadata() {
+    let file = format!("{{ file = 'a.whl', hash = 'sha256:{}' }}", hex('a'));
+    let text = format!(
+        "[metadata]\nlock_version = '4.5.0'\ncontent_hash = 'sha256:0'\n\
+         [metadata.files]\n'Old_Style 2.0' = [{file}]\n\
+         [[package]]\nname = 'a'\nversion = '1.0'\nfiles = [{file}]\n\
+         [[package]]\nname = 'a'\nversion = '1.0'\nextras = ['fast']\nfiles = [{file}]\n\
+         [[package]]\nname = 'old-style'\nversion = '2.0'\n\
+         [[package]]\nname = 'forge'\nversion = '1.0'\ngit = 'https://code.test/forge'\n\
+         [[package]]\nname = 'here'\nversion = '1.0'\nurl = 'file:///${{PROJECT_ROOT}}/here'\n\
+         [[package]]\nname = 'remote'\nversion = '1.0'\nurl = 'https://files.test/a.whl'\nfiles = [{file}]\n"
+    );
+    let expected = [
+        "a 1.0 Pinned 1",
+        "forge 1.0 Unpinned 0",
+        "here 1.0 Local 0",
+        "old-style 2.0 Pinned 1",
+        "remote 1.0 Unpinned 1",
+    ];
+    assert_eq!(rows("renamed.lock", &text), expected);
+}
+
+#[test]
+fn pipenv_reads_every_category_and_keeps_each_packages_index() {
+    let hashes = [format!("sha256:{}", hex('a'))];
+    let sources = serde_json::json!([
+        { "name": "main", "url": "https://python.test/simple" },
+        { "name": "corp", "url": "https://me:${TOKEN}@corp.test/simple" },
+    ]);
+    let text = serde_json::json!({
+        "_meta": { "pipfile-spec": 6, "sources": sources },
+        "default": { "A_b": { "version": "==1.0", "hashes": hashes }, "app": { "editable": true, "path": "." } },
+        "develop": { "forge": { "git": "https://code.test/forge", "ref": "0123" }, "loose": { "version": "*" } },
+        "docs": { "own": { "version": "==2.0", "hashes": hashes, "index": "corp" } },
+    })
+    .to_string();
+    let expected =
+        ["a-b 1.0 Pinned 1", "app - Local 0", "forge - Unpinned 0", "loose - Unpinned 0", "own 2.0 Pinned 1"];
+    assert_eq!(rows("renamed.json", &text), expected);
+    let packages = list(&[("Pipfile.lock", text.as_bytes())]).unwrap();
+    let indexes = [0, 4].map(|position| packages[position].source.as_deref().unwrap());
+    assert_eq!(indexes, ["https://python.test/simple", "https://corp.test/simple"]);
+}
