@@ -22,6 +22,9 @@ pub fn gather(
     if !may_have_others {
         advisories.keep_only(&pins);
     }
+    for note in advisories.take_notes(&profile.packages) {
+        crate::console::note(note);
+    }
     Ok(PackageConfig {
         pins: pins.into(),
         advisories: advisories.into(),

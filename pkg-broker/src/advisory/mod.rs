@@ -2,7 +2,7 @@
 
 mod osv;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use outgate_policy::{Ecosystem, Packages, Reason, Refusal, Subject};
@@ -11,9 +11,47 @@ use serde::{Deserialize, Serialize};
 use crate::Pins;
 use crate::pins::name_key;
 
+/// The most advisories that one note names.
+const MAX_NAMED: usize = 10;
+
 /// The versions that advisories affect, by ecosystem and canonical name.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Advisories(HashMap<String, Vec<Affected>>);
+pub struct Advisories {
+    by_name: HashMap<String, Vec<Affected>>,
+    unusable: Vec<Unusable>,
+}
+
+/// An advisory, or a file among them, that can't be applied.
+#[derive(Serialize, Deserialize)]
+struct Unusable {
+    /// The advisory's ID, or the file's name.
+    name: String,
+    why: Why,
+    /// The package that it is about, as pins are keyed, if that is known.
+    package: Option<String>,
+}
+
+/// Why an advisory can't be applied.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Why {
+    NoVersions,
+    NoPackage,
+    ForDistribution,
+    UnknownFormat,
+}
+
+impl Why {
+    fn explanation(self) -> &'static str {
+        match self {
+            Self::NoVersions => "they give commits and no versions, so deny those packages by hand",
+            Self::NoPackage => "they name no package",
+            Self::ForDistribution => {
+                "they are about a distribution's source packages, so deny those packages by hand"
+            }
+            Self::UnknownFormat => "these files are not OSV records in JSON, JSON Lines or YAML",
+        }
+    }
+}
 
 /// One advisory's word on one package.
 #[derive(Serialize, Deserialize)]
@@ -48,21 +86,45 @@ impl Span {
 }
 
 impl Advisories {
-    /// Each path is a zip of JSON files, a folder of them or one. What is read is kept in `cache`,
+    /// Reads exports, each of which is a zip of records, a folder of them or one file. What is read is kept in `cache`,
     /// since a whole export takes seconds.
     pub fn read(paths: &[PathBuf], cache: &Path) -> Result<Self, String> {
         let mut all = Self::default();
         for path in paths {
-            for (key, affected) in osv::read_cached(path, cache)?.0 {
-                all.0.entry(key).or_default().extend(affected);
+            let Self { by_name, unusable } = osv::read_cached(path, cache)?;
+            for (key, affected) in by_name {
+                all.by_name.entry(key).or_default().extend(affected);
             }
+            all.unusable.extend(unusable);
         }
         Ok(all)
     }
 
-    /// For a sandbox that can have nothing else.
+    /// Drops the advisories about packages that have no pin, for a sandbox that can have nothing else.
     pub fn keep_only(&mut self, pins: &Pins) {
-        self.0.retain(|key, _| pins.mention(key));
+        self.by_name.retain(|key, _| pins.mention(key));
+        self.unusable.retain(|unusable| unusable.package.as_ref().is_none_or(|key| pins.mention(key)));
+    }
+
+    /// Takes out the advisories that can't be applied, and describes those that could matter under `policy`.
+    pub fn take_notes(&mut self, policy: &Packages) -> Vec<String> {
+        let has_apt = policy.registries_of(Ecosystem::Apt).next().is_some();
+        let mut by_cause: BTreeMap<Why, BTreeSet<String>> = BTreeMap::new();
+        for Unusable { name, why, .. } in self.unusable.drain(..) {
+            let is_excused =
+                policy.advisory_exceptions.iter().any(|excused| excused.trim().eq_ignore_ascii_case(&name));
+            if !is_excused && (has_apt || why != Why::ForDistribution) {
+                by_cause.entry(why).or_default().insert(name);
+            }
+        }
+        let note = |(why, names): (Why, BTreeSet<String>)| {
+            let mut shown = Vec::from_iter(names.iter().take(MAX_NAMED).map(String::as_str)).join(", ");
+            if names.len() > MAX_NAMED {
+                shown += &format!(" and {} more", names.len() - MAX_NAMED);
+            }
+            format!("some of packages.advisories are not applied ({shown}): {}", why.explanation())
+        };
+        by_cause.into_iter().map(note).collect()
     }
 
     pub(crate) fn decide(&self, policy: &Packages, subject: Subject<'_>) -> Result<(), Refusal> {
@@ -74,11 +136,12 @@ impl Advisories {
             listed == version
                 || ecosystem.compare_versions(listed, version).is_some_and(|order| order.is_eq())
         };
-        let affecting = self.0.get(&name_key(ecosystem, name)).into_iter().flatten().filter(|affected| {
-            !affected.ids.iter().any(is_excused)
-                && (affected.spans.iter().any(|span| span.holds(ecosystem, version))
-                    || affected.versions.iter().any(is_it))
-        });
+        let affecting =
+            self.by_name.get(&name_key(ecosystem, name)).into_iter().flatten().filter(|affected| {
+                !affected.ids.iter().any(is_excused)
+                    && (affected.spans.iter().any(|span| span.holds(ecosystem, version))
+                        || affected.versions.iter().any(is_it))
+            });
         let mut ids: Vec<_> =
             affecting.filter_map(|affected| affected.ids.first().map(String::as_str)).collect();
         ids.sort_unstable();

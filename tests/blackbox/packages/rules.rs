@@ -87,6 +87,39 @@ fn advisories_come_from_a_zip_or_a_folder_and_can_be_excused_by_any_of_their_ids
 }
 
 #[test]
+fn an_advisory_is_applied_in_any_syntax_or_else_named() {
+    let world = stocked();
+    let record = |id: &str, ecosystem: &str, name: &str, key: &str, value: Value| {
+        json!({ "id": id, "affected": [{ "package": { "ecosystem": ecosystem, "name": name }, key: value }] })
+            .to_string()
+    };
+    let commits = json!([{ "type": "GIT", "events": [{ "introduced": "0" }] }]);
+    let lines = [
+        record("L-1", "npm", "@scope/tidy", "versions", json!(["1.0.0"])),
+        record("COMMITS", "crates", "tidy", "ranges", commits.clone()),
+        record("UNPINNED", "crates", "other", "ranges", commits),
+        record("DEBIAN", "Debian:12", "tidy", "versions", json!(["1.0"])),
+        json!({ "id": "NAMELESS" }).to_string(),
+    ];
+    world.write("osv/all.jsonl", lines.join("\n"));
+    world.write(
+        "osv/Y-1.YAML",
+        "id: Y-1\naffected:\n- package: {ecosystem: PyPI, name: tidy}\n  versions: [1.0]\n",
+    );
+    world.write("osv/more.zip", zip_of(&[("advice.toml", ""), ("README.md", "")]));
+    assert_eq!(reasons(&world, "advisories = ['osv']"), ["served", "advisory", "advisory"]);
+    let log = world.read("up.log");
+    for name in ["(COMMITS)", "(NAMELESS)", "(advice.toml)"] {
+        assert!(log.contains(name), "{log}");
+    }
+    assert!(!log.contains("DEBIAN"), "{log}");
+
+    let with_apt = tables("advisories = ['osv']") + "apt = { url = 'http://ok.test/debian/' }";
+    world.set_policy(&with_apt);
+    world.outgate("pkg stage").says("(DEBIAN)");
+}
+
+#[test]
 fn install_scripts_are_recorded_or_refused() {
     let mut world = World::new();
     let manifest = json!({ "name": "loud", "version": "1.0.0" });
