@@ -4,6 +4,7 @@
 
 use futures_util::StreamExt;
 use outgate_policy::{Reason, Refusal, Registry};
+use outgate_trace::LogError;
 
 use crate::ecosystem::{adapter, properties};
 use crate::fetcher::{self, Freshness, Wanted};
@@ -55,6 +56,32 @@ impl PackageService {
             }
             _ => Ok(offer),
         }
+    }
+
+    /// Whether another of the registries that may supply a name's pins lists every one of them.
+    pub(crate) async fn is_listed_elsewhere(&self, source: Source<'_>, name: &str) -> bool {
+        let pins = self.pins.versions(source.registry, name);
+        for registry in self.rules().registries_of(source.registry.ecosystem) {
+            let may_supply =
+                !pins.is_empty() && pins.iter().all(|pin| pin.registries.contains(&registry.name));
+            if registry.name == source.registry.name || !may_supply {
+                continue;
+            }
+            let other = Source { registry, ..source };
+            let listed = self.fetcher.releases(other, &self.pins.versions(registry, name)).await;
+            let Some(listed) =
+                listed.map_err(|refusal| refusal.message).or_log("another registry failed too")
+            else {
+                continue;
+            };
+            let is_listed = |pin: &&Pin| {
+                listed.release(pin.ecosystem, &pin.version).iter().any(|file| pin.may_match(file))
+            };
+            if pins.iter().all(is_listed) {
+                return true;
+            }
+        }
+        false
     }
 
     async fn pinned(&self, source: Source<'_>, pins: &[&Pin]) -> Result<Vec<ListedFile>, Refusal> {

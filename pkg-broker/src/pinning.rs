@@ -158,7 +158,8 @@ impl Pinner<'_> {
         name: &str,
     ) -> Result<&Registry, Refusal> {
         self.package_service.rules().decide_name(ecosystem, name)?;
-        let candidates = self.candidates(ecosystem, place);
+        let mut candidates = self.candidates(ecosystem, place);
+        candidates.retain(|registry| !registry.excludes(name));
         let mut holders = Vec::new();
         for registry in &candidates {
             let source = Source::for_operator(registry);

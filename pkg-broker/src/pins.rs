@@ -105,11 +105,13 @@ impl Pins {
         let takes_weak = policy.weak_hashes || !properties(package.ecosystem).has_many_files;
         let hashes =
             package.hashes.iter().filter(|hash| hash.is_of_a_download() && (takes_weak || !hash.is_weak()));
-        let registries: Vec<_> =
-            registries_for(package.ecosystem, package.place().as_deref(), &policy.registries)
-                .iter()
-                .map(|registry| registry.name.clone())
-                .collect();
+        let candidates = registries_for(package.ecosystem, package.place().as_deref(), &policy.registries);
+        let suppliers = candidates.iter().filter(|registry| !registry.excludes(&package.name));
+        let registries: Vec<_> = suppliers.map(|registry| registry.name.clone()).collect();
+        // A package that every registry excludes comes from elsewhere, such as its repository.
+        if registries.is_empty() && !candidates.is_empty() {
+            return;
+        }
         let versions = self.by_name.entry(name_key(package.ecosystem, &package.name)).or_default();
         match versions.iter_mut().find(|pin| pin.is_of(version) && pin.registries == registries) {
             Some(pin) => {

@@ -64,6 +64,15 @@ impl<'a> Guard<'a> {
         Self { profile: Some(profile), own, rule: &registry.id, opened: None, sandbox_chose_name: false }
     }
 
+    /// For a host that a registry redirects to. The policy doesn't name it, so it must be public.
+    pub fn for_registry_redirect(
+        profile: &'a Profile,
+        registry: &'a Registry,
+        own: &'a OwnAddresses,
+    ) -> Self {
+        Self { opened: Some(&[]), ..Self::for_registry(profile, registry, own) }
+    }
+
     /// For a port of the host's loopback that the operator forwarded.
     pub fn for_host_port(profile: &'a Profile, own: &'a OwnAddresses) -> Self {
         Self { profile: Some(profile), own, rule: "run.forward", opened: None, sandbox_chose_name: false }

@@ -1,8 +1,9 @@
 //! The variables with which a sandbox's clients find what its profile gives them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use crate::{Ecosystem, FILES_MIRROR, PACKAGES_NAME, Profile, UPLOAD_NAME};
+use crate::{Ecosystem, FILES_MIRROR, PACKAGES_NAME, Profile, Registry, UPLOAD_NAME};
 
 impl Profile {
     /// All of them, for a sandbox whose resolver steers the brokers' names.
@@ -46,14 +47,10 @@ impl Profile {
         if !proxies.is_empty() {
             // A private module's name then needn't go to a public proxy first.
             proxies.sort_by_key(|registry| registry.credential.is_none());
-            let proxies: Vec<_> =
-                proxies.iter().map(|registry| format!("{broker}/{}", registry.name)).collect();
+            let urls: Vec<_> = proxies.iter().map(|registry| format!("{broker}/{}", registry.name)).collect();
             // go still checks go.sum. The broker does the checking of new modules.
-            variables.extend([
-                ("GOPROXY", proxies.join(",")),
-                ("GONOPROXY", "none".to_owned()),
-                ("GOSUMDB", "off".to_owned()),
-            ]);
+            variables.extend([("GOPROXY", urls.join(",")), ("GOSUMDB", "off".to_owned())]);
+            variables.extend(go_direct_modules(&proxies).map(|patterns| ("GONOPROXY", patterns)));
         }
         if !self.packages.files.is_empty() {
             variables.push(("OUTGATE_FILES_URL", format!("{broker}/{FILES_MIRROR}/")));
@@ -69,4 +66,18 @@ impl Profile {
             .collect();
         by_name.into_iter()
     }
+}
+
+/// The value of `GONOPROXY`: the modules that go fetches from their repositories, since no proxy may be asked for them.
+/// With `None`, the user's own `GOPRIVATE` decides.
+fn go_direct_modules(proxies: &[&Arc<Registry>]) -> Option<String> {
+    let patterns = proxies.iter().flat_map(|registry| &registry.exclude);
+    let everywhere = patterns.filter(|pattern| proxies.iter().all(|registry| registry.excludes(pattern)));
+    let direct: BTreeSet<_> = everywhere.map(String::as_str).collect();
+    if !direct.is_empty() {
+        return Some(Vec::from_iter(direct).join(","));
+    }
+    // A private name can go to any proxy here without being published.
+    let is_safe = |registry: &&Arc<Registry>| registry.credential.is_some() || !registry.exclude.is_empty();
+    proxies.iter().all(is_safe).then(|| "none".to_owned())
 }

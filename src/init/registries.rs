@@ -21,6 +21,7 @@ pub(super) struct Found {
     ecosystem: Ecosystem,
     pub(super) url: Url,
     aliases: BTreeSet<String>,
+    exclude: Vec<String>,
 }
 
 /// What one of the host's tools says.
@@ -30,6 +31,8 @@ struct Tool {
     configured: Vec<Url>,
     /// Where it would go unconfigured. Lockfiles name these even behind a mirror.
     defaults: Vec<Url>,
+    /// The patterns of the names that it never sends to a registry.
+    private: Vec<String>,
 }
 
 /// A function that asks one of the host's tools, given the project's packages of its ecosystem.
@@ -99,7 +102,7 @@ pub(super) fn find(packages: &[Package]) -> Vec<Found> {
                 tool.defaults.iter().filter(|_| position == 0).chain(&downloads).filter_map(Url::host_str);
             let others = others.chain(of_files).filter(|other| Some(*other) != url.host_str());
             let aliases = others.filter_map(Host::parse).map(|host| host.to_string()).collect();
-            all.push(Found { name, ecosystem, url, aliases });
+            all.push(Found { name, ecosystem, url, aliases, exclude: tool.private.clone() });
         }
     }
     all
@@ -147,7 +150,11 @@ fn pip() -> Tool {
             .collect::<Vec<_>>()
     };
     let main = values("index-url").into_iter().chain(defaults.first().cloned()).next();
-    Tool { configured: main.into_iter().chain(values("extra-index-url")).collect(), defaults }
+    Tool {
+        configured: main.into_iter().chain(values("extra-index-url")).collect(),
+        defaults,
+        ..Tool::default()
+    }
 }
 
 fn npm() -> Tool {
@@ -162,6 +169,7 @@ fn npm() -> Tool {
     let mut tool = Tool {
         configured: Vec::from_iter(parse(&ask(&mut query()))),
         defaults: Vec::from_iter(parse(&ask(&mut bare))),
+        ..Tool::default()
     };
     if Path::new("yarn.lock").exists() {
         let settings = fs::read_to_string(".yarnrc.yml").unwrap_or_default();
@@ -186,8 +194,25 @@ fn yarn_default() -> Option<Url> {
 }
 
 fn go() -> Tool {
-    let proxies = ask(host_tool("go", None).args(["env", "GOPROXY"]).current_dir("/"));
-    Tool { configured: proxies.split([',', '|']).filter_map(parse).collect(), defaults: Vec::new() }
+    let setting = |name| ask(host_tool("go", None).args(["env", name]).current_dir("/"));
+    // go reports `GOPRIVATE` here, unless this one is set too.
+    let private = setting("GONOPROXY");
+    let private = private
+        .split(',')
+        .map(|pattern| pattern.trim().trim_end_matches('/'))
+        .filter(|pattern| !["", "none"].contains(pattern));
+    Tool {
+        configured: setting("GOPROXY").split([',', '|']).filter_map(parse).collect(),
+        defaults: Vec::new(),
+        private: private.map(with_only_stars).collect(),
+    }
+}
+
+/// Replaces each segment that has other pattern characters than `*` with `*`, which keeps at least as many names private.
+fn with_only_stars(pattern: &str) -> String {
+    let is_plain = |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || "*@-_.+~".contains(c));
+    let segments = pattern.split('/').filter(|part| !part.is_empty());
+    Vec::from_iter(segments.map(|part| if is_plain(part) { part } else { "*" })).join("/")
 }
 
 fn cargo_home() -> Option<PathBuf> {
@@ -216,7 +241,7 @@ fn cargo(used: &[&Package]) -> Tool {
     let in_lockfile = || used.iter().find_map(|package| sparse_index_of(package.source.as_deref()?));
     let default = cargo_default_index().or_else(in_lockfile);
     let defaults = default.iter().cloned().chain(default.as_ref().and_then(cargo_downloads)).collect();
-    Tool { configured: Vec::from_iter(mirror.and_then(parse).or(default)), defaults }
+    Tool { configured: Vec::from_iter(mirror.and_then(parse).or(default)), defaults, ..Tool::default() }
 }
 
 /// The host and the `config.json` of each sparse index that cargo has used on this machine.
@@ -261,6 +286,13 @@ impl fmt::Display for Found {
             writeln!(f, "ecosystem = \"{}\"", self.ecosystem)?;
         }
         writeln!(f, "url = {}", toml::Value::from(self.url.as_str()))?;
+        if !self.exclude.is_empty() {
+            let exclude = toml::Value::from(self.exclude.clone());
+            writeln!(
+                f,
+                "exclude = {exclude}    # never sent here; allow their repositories' hosts under [[fetch.allow]]"
+            )?;
+        }
         let aliases = toml::Value::from(Vec::from_iter(self.aliases.iter().cloned()));
         writeln!(f, "aliases = {aliases}    # other names that its files and its clients use")
     }

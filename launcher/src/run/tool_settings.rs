@@ -57,7 +57,11 @@ const FILES: [(Base, &str, Filter); 18] = [
         "settings.toml",
         Filter(Format::Toml, "version default_toolchain default_host_triple profile overrides"),
     ),
-    (ConfigHome, "go/env", Filter(Format::Lines, "GOFLAGS GOPRIVATE GOTOOLCHAIN GOPROXY GONOSUMDB")),
+    (
+        ConfigHome,
+        "go/env",
+        Filter(Format::Lines, "GOFLAGS GOPRIVATE GONOPROXY GOTOOLCHAIN GOPROXY GONOSUMDB"),
+    ),
     (ConfigHome, "mise/config.toml", Filter(Format::Toml, "tools")),
     (Home, ".tool-versions", Filter(Format::Lines, "*")),
     (Home, ".python-version", Filter(Format::Lines, "*")),

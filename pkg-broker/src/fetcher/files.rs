@@ -100,14 +100,16 @@ impl CachingFetcher {
         if self.upstream.is_offline() {
             return Err(upstream::offline(&id.url()));
         }
+        source.check_may_ask(&id.name)?;
         let start = || {
             let incoming = self.store.receive(key, &wanted.expected).map_err(storage_failed)?;
             Ok(Download { incoming, fetcher: self, id })
         };
         let adapter = adapter(id.ecosystem);
         let mut next = Some(adapter.download_url(self, source, wanted).await?);
+        let for_file = Source { may_leave_registry: true, ..source };
         while let Some(url) = next {
-            if let Some(fetched) = self.upstream.fetch(source, &url, None, start).await? {
+            if let Some(fetched) = self.upstream.fetch(for_file, &url, None, start).await? {
                 return self.commit(fetched.body.incoming, wanted, key, fetched.modified);
             }
             tried.push(url);

@@ -122,6 +122,7 @@ impl CachingFetcher {
     }
 
     async fn read_listing(&self, source: Source<'_>, name: &str) -> Result<Option<Catalogue>, Refusal> {
+        source.check_may_ask(name)?;
         let (url, accept) = adapter(source.registry.ecosystem).listing_request(source.registry, name)?;
         let document = self.upstream.document(source, &url, accept).await?;
         let read =
@@ -224,6 +225,7 @@ impl CachingFetcher {
         name: &str,
         query: Option<&str>,
     ) -> Result<Option<ListedFile>, Refusal> {
+        source.check_may_ask(name)?;
         let adapter = adapter(source.registry.ecosystem);
         let (url, accept) = adapter.version_request(source.registry, name, query)?;
         let get = async {

@@ -59,11 +59,25 @@ impl PkgBroker {
             _ => self.permit(request, entry.reason("pinned")).await?,
         };
         let source = if is_pinned { request.source(&permit) } else { request.unpinned_source(&permit) };
-        let offer = self
-            .package_service
-            .offer(source, name, reach)
-            .await
-            .map_err(|refusal| end_with(&permit, request, name, refusal))?;
+        let offer = match self.package_service.offer(source, name, reach).await {
+            Ok(offer) => offer,
+            // A client goes on to its next index only after a 404. With nothing but pins on offer, the hashes
+            // decide what it gets there, so no public name can replace a private one.
+            Err(refusal)
+                if refusal.reason == Reason::UpstreamFailed
+                    && matches!(reach, Reach::Pins)
+                    && self.package_service.is_listed_elsewhere(source, name).await =>
+            {
+                permit.succeed(super::SIDE_REQUEST);
+                let message = format!("{name} is not in the registry {}", registry.name);
+                return Err(Refusal::new(
+                    Reason::PackageNotFound,
+                    message,
+                    "another registry of the policy has it",
+                ));
+            }
+            Err(refusal) => return Err(end_with(&permit, request, name, refusal)),
+        };
         if !matches!(reach, Reach::Pins) {
             used::note_whole_listing(&permit, registry, &offer);
         }

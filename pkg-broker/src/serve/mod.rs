@@ -145,7 +145,13 @@ pub(crate) struct PackageRequest<'a> {
 
 impl PackageRequest<'_> {
     pub(crate) fn source<'a>(&'a self, permit: &'a Permit) -> Source<'a> {
-        Source { registry: self.registry, recorded: permit.recorded(), sandbox_chose_name: false }
+        Source {
+            registry: self.registry,
+            recorded: permit.recorded(),
+            sandbox_chose_name: false,
+            permit: Some(permit),
+            may_leave_registry: false,
+        }
     }
 
     /// The same, for looking up something that has no pin.

@@ -11,9 +11,10 @@ use hyper::body::{Body, Incoming};
 use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, HOST, LAST_MODIFIED, LOCATION, USER_AGENT};
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
-use outgate_brokers::http;
+use outgate_brokers::{Permit, http};
 use outgate_net::{ConnectionPool, Dialler, HttpVersion, PooledConnection, Recorded, Vault, upstream_failed};
 use outgate_policy::{Destination, Guard, Profile, Reason, Refusal, Registry, Scheme, Size, Target};
+use outgate_trace::field;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use url::Url;
@@ -42,6 +43,8 @@ pub(crate) struct Upstream {
 struct PoolKey {
     scheme: Scheme,
     destination: Destination,
+    /// Whether the policy names it for the registry. Any other server is reached only by a redirect.
+    is_named: bool,
 }
 
 /// A registry, and the proof that the decision to ask it is in the trace.
@@ -51,11 +54,33 @@ pub(crate) struct Source<'a> {
     pub(crate) recorded: &'a Recorded,
     /// Whether what is asked for has no pin, so that the sandbox may have made it up.
     pub(crate) sandbox_chose_name: bool,
+    /// The permit in whose end event a redirect is recorded. An operator's request has none.
+    pub(crate) permit: Option<&'a Permit>,
+    /// Whether a redirect may lead to a host that the policy doesn't name. That holds only for a file whose hash is checked.
+    pub(crate) may_leave_registry: bool,
 }
 
 impl<'a> Source<'a> {
     pub(crate) fn for_operator(registry: &'a Registry) -> Self {
-        Self { registry, recorded: Recorded::not_for_a_sandbox(), sandbox_chose_name: false }
+        Self {
+            registry,
+            recorded: Recorded::not_for_a_sandbox(),
+            sandbox_chose_name: false,
+            permit: None,
+            may_leave_registry: false,
+        }
+    }
+
+    /// Refuses a name that the policy keeps from this registry.
+    pub(crate) fn check_may_ask(&self, name: &str) -> Result<(), Refusal> {
+        let registry = self.registry;
+        if !registry.excludes(name) {
+            return Ok(());
+        }
+        let message = format!("{name} is never asked of the registry {}", registry.name);
+        let fix =
+            format!("get it from elsewhere, or remove its pattern from the exclude of [{}]", registry.id);
+        Err(Refusal::new(Reason::PackageNotFound, message, fix).by(&registry.id))
     }
 }
 
@@ -189,8 +214,18 @@ impl Upstream {
         accept: Option<&str>,
         new_sink: impl Fn() -> Result<S, Refusal>,
     ) -> Result<Option<Fetched<S>>, AttemptError> {
-        for _ in 0..=MAX_REDIRECTS {
-            let server = self.server_of(source.registry, &url).map_err(lasting)?;
+        let mut has_left = false;
+        for redirects in 0..=MAX_REDIRECTS {
+            let mut server = self.server_of(source.registry, &url).map_err(lasting)?;
+            // Once another host has had its say, nothing gets the registry's credential or reaches a private address.
+            has_left |= !server.is_named;
+            if has_left {
+                server.is_named = false;
+                check_other_host(source, &server, redirects > 0).map_err(lasting)?;
+                if let Some(permit) = source.permit {
+                    permit.note(field::REDIRECTED_TO, server.destination.to_string());
+                }
+            }
             let resting = |left: Duration| {
                 failed(&url, &format!("is not to be asked for another {} s", left.as_secs()))
             };
@@ -232,7 +267,7 @@ impl Upstream {
             .header(ACCEPT_ENCODING, if accept.is_some() { "gzip" } else { "identity" });
         // An alias is often a shared download host, which must not learn the secret.
         if let Some(credential) =
-            registry.credential.as_ref().filter(|_| url.origin() == registry.url.origin())
+            registry.credential.as_ref().filter(|_| server.is_named && url.origin() == registry.url.origin())
         {
             request = request.header(&credential.header, self.vault.current().header_value(credential)?);
         }
@@ -240,9 +275,18 @@ impl Upstream {
         let mut pooled = match self.pool.take(server, true).await {
             Some(pooled) => pooled,
             None => {
-                let guard = Guard::for_registry(&self.profile, registry, dialler.own_addresses());
+                let guard = if server.is_named {
+                    Guard::for_registry(&self.profile, registry, dialler.own_addresses())
+                } else {
+                    Guard::for_registry_redirect(&self.profile, registry, dialler.own_addresses())
+                };
                 let named = |refusal: Refusal| Refusal {
                     message: format!("{}: {}", server.destination, refusal.message),
+                    fix: if refusal.reason == Reason::AddressNotAllowed {
+                        add_alias(registry, server)
+                    } else {
+                        refusal.fix.clone()
+                    },
                     ..refusal
                 };
                 let opened = dialler
@@ -255,7 +299,7 @@ impl Upstream {
         Ok((response?, pooled))
     }
 
-    /// Metadata and redirects can name any URL. Only the policy's own hosts are contacted.
+    /// The server of a URL, which metadata or a redirect may have chosen.
     fn server_of(&self, registry: &Registry, url: &Url) -> Result<PoolKey, Refusal> {
         // Another scheme's origin is written as `null`, which would pass for a host.
         let origin =
@@ -266,13 +310,25 @@ impl Upstream {
         self.profile.check_not_denied(host)?;
         let has_checksums =
             registry.checksums.as_ref().is_some_and(|checksums| checksums.origin() == url.origin());
-        if !registry.answers_to(host) && !has_checksums {
-            let message = format!("the registry keeps this on {host}, which the policy doesn't name");
-            let fix = format!("add \"{host}\" to the aliases of [{}]", registry.id);
-            return Err(Refusal::new(Reason::RegistryHostUnknown, message, fix).by(&registry.id));
-        }
-        Ok(PoolKey { scheme, destination })
+        let is_named = registry.answers_to(host) || has_checksums;
+        Ok(PoolKey { scheme, destination, is_named })
     }
+}
+
+/// Decides whether a server that the policy doesn't name may be asked. A link in a listing is no redirect.
+fn check_other_host(source: Source<'_>, server: &PoolKey, is_redirect: bool) -> Result<(), Refusal> {
+    let registry = source.registry;
+    let Destination { host, port } = &server.destination;
+    let is_https = server.scheme == Scheme::Https && *port == 443;
+    if is_redirect && source.may_leave_registry && is_https && registry.may_redirect_to(host) {
+        return Ok(());
+    }
+    let message = format!("the registry keeps this on {host}, which the policy doesn't name");
+    Err(Refusal::new(Reason::RegistryHostUnknown, message, add_alias(registry, server)).by(&registry.id))
+}
+
+fn add_alias(registry: &Registry, server: &PoolKey) -> String {
+    format!("add \"{}\" to the aliases of [{}]", server.destination.host, registry.id)
 }
 
 async fn drain<S: Sink>(mut body: Incoming, mut sink: S, url: &Url) -> Result<S, Refusal> {

@@ -149,6 +149,8 @@ fn registry(
     let (url, destination) = table.url.0.0;
     Ok(Registry {
         id: format!("{prefix}.registries.{name}"),
+        redirects: table.redirects.map(|hosts| hosts.into_iter().map(|host| host.0).collect()),
+        exclude: table.exclude.iter().map(name_pattern).collect::<Result<_, _>>()?,
         credential: credential(compiler, table.credential, &url)?,
         aliases: table.aliases.into_iter().map(|alias| alias.0).collect(),
         checksums: table.checksums.map(|checksums| checksums.into_inner().0.0.0),
@@ -157,6 +159,19 @@ fn registry(
         url,
         destination,
     })
+}
+
+fn name_pattern(text: &Spanned<String>) -> Result<String, Diagnostic> {
+    let pattern = text.get_ref().trim().trim_end_matches('/');
+    let is_segment = |part: &str| {
+        !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "*@-_.+~".contains(c))
+    };
+    if !pattern.split('/').all(is_segment) {
+        let fix =
+            "write one name or its first segments in each string, such as \"code.test/corp\" or \"corp-*\"";
+        return Err(Diagnostic::error(text.span(), "this is not a pattern of package names", fix));
+    }
+    Ok(pattern.to_owned())
 }
 
 fn files(
@@ -203,6 +218,8 @@ fn files(
             credential: credential(compiler, table.credential, &url)?,
             aliases: table.aliases.into_iter().map(|alias| alias.0).collect(),
             checksums: None,
+            redirects: None,
+            exclude: Vec::new(),
             name,
             url,
             destination,

@@ -20,7 +20,8 @@ pub use purl::PackageUrl;
 pub use selector::{Selector, Subject};
 pub(crate) use table::PackagesTable;
 
-use crate::{Credential, Destination, Host, Size};
+use crate::path::glob;
+use crate::{Credential, Destination, Host, HostPattern, Size};
 
 /// The first segment of a pinned file's path at the mirror.
 pub const FILES_MIRROR: &str = "files";
@@ -79,6 +80,10 @@ pub struct Registry {
     pub destination: Destination,
     pub aliases: Vec<Host>,
     pub credential: Option<Credential>,
+    /// The hosts to which a file's download may be redirected. `None` allows any public one.
+    redirects: Option<Vec<HostPattern>>,
+    /// The patterns of the names that are never sent to it.
+    pub(crate) exclude: Vec<String>,
     /// A Go checksum database, since a module proxy states no hashes itself.
     pub checksums: Option<url::Url>,
 }
@@ -94,6 +99,24 @@ pub struct PinnedFile {
 impl Registry {
     pub fn hosts(&self) -> impl Iterator<Item = &Host> {
         [&self.destination.host].into_iter().chain(&self.aliases)
+    }
+
+    /// Whether a file's download may follow a redirect to a public host that the policy doesn't name.
+    pub fn may_redirect_to(&self, host: &Host) -> bool {
+        self.redirects.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(host)))
+    }
+
+    /// Whether a name must not be sent to this registry. As in `GOPRIVATE`, a pattern matches a name's first segments.
+    pub fn excludes(&self, name: &str) -> bool {
+        self.exclude.iter().any(|pattern| {
+            let name = self.ecosystem.folded_name(name);
+            let mut segments = name.split('/');
+            self.ecosystem.folded_name(pattern).split('/').all(|part| {
+                segments.next().is_some_and(|segment| {
+                    glob(part.as_bytes(), segment.as_bytes(), |byte| *byte == b'*', u8::eq)
+                })
+            })
+        })
     }
 
     pub fn answers_to(&self, host: &Host) -> bool {

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::Selector;
 use crate::file::{Amount, Spanned, Text, Timeout, openable, value};
-use crate::{Destination, Ecosystem, Host, Size};
+use crate::{Destination, Ecosystem, Host, HostPattern, Size};
 
 pub(super) type Selectors = Option<Spanned<Vec<Text<Selector>>>>;
 
@@ -98,6 +98,11 @@ pub(super) struct RegistryTable {
     #[serde(default)]
     pub(super) aliases: Vec<Text<Host>>,
     pub(super) credential: Option<Spanned<String>>,
+    /// The hosts to which a file's download may be redirected. By default, any public https host.
+    pub(super) redirects: Option<Vec<Text<HostPattern>>>,
+    /// The names that are never sent to this registry, as patterns of their first segments.
+    #[serde(default)]
+    pub(super) exclude: Vec<Spanned<String>>,
     pub(super) checksums: Option<Spanned<Text<RegistryUrl>>>,
 }
 

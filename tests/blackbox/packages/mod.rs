@@ -7,6 +7,7 @@ mod go;
 mod pinning;
 mod public_data;
 mod recording;
+mod registries;
 mod rules;
 mod serving;
 mod store;

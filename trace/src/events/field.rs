@@ -108,6 +108,8 @@ pub const PROTOCOL: Field<Text> = Field::new("protocol");
 pub const CREDENTIAL: Field<Text> = Field::new("credential");
 /// Whether an allowed origin's redirect led here.
 pub const REDIRECTED: Field<Flag> = Field::new("redirected");
+/// The last host and port to which a registry redirected a download, if the policy doesn't name that host.
+pub const REDIRECTED_TO: Field<Text> = Field::new("redirected_to");
 /// Whether it goes through the parent proxy.
 pub const THROUGH_PARENT: Field<Flag> = Field::new("through_parent");
 /// The secrets that were found in it.

@@ -92,7 +92,7 @@ event_kinds! {
     PkgPin = "pkg.pin" { SOURCE, HASHES, PATH, VERSION }
     /// The result of a listing or a download.
     PkgEnd = "pkg.end" {
-        SOURCE, HASHES, PATH, VERSION, SHA256, FROM, RANGE, SCRIPTS, PROVENANCE, VERSIONS, TAGS
+        SOURCE, HASHES, PATH, VERSION, SHA256, FROM, RANGE, SCRIPTS, PROVENANCE, VERSIONS, TAGS, REDIRECTED_TO
     }
     /// The refusal of a connection to the package broker.
     PkgConnection = "pkg.connection" {}
