@@ -96,8 +96,10 @@ fn an_excluded_name_reaches_its_registry_by_no_command() {
     for file in ["list", "v1.0.0.info", "v1.0.0.mod", "v1.1.0.zip"] {
         assert_eq!(up.package(&format!("/go/code.test/!team/greet/@v/{file}")).status, 404, "{file}");
     }
-    assert!(world.outgate("env").exits(0).out.contains("GONOPROXY='*.test/team'"));
     up.stop();
+    world.write("env.toml", format!("version = 1\n{}", policy("*.test/team/")));
+    let settings = world.outgate("env --policy env.toml").exits(0).out;
+    assert!(settings.contains("GONOPROXY='*.test/team'"), "{settings}");
     world.outgate("pkg stage").exits(0);
     world.outgate(&format!("pkg pin go:{}@1.1.0", go::MODULE)).exits(1);
     assert_eq!(world.origin.connections(), 0);

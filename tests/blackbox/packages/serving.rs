@@ -220,12 +220,12 @@ fn a_file_with_two_hashes_must_match_both() {
 }
 
 #[test]
-fn only_the_policys_hosts_are_contacted_and_failures_leave_nothing() {
+fn with_no_redirects_only_the_policys_hosts_are_contacted_and_failures_leave_nothing() {
     let world = stocked();
     let registry = &world.registry.origin;
     registry.serve(FILES[0].1, Reply::status(302).with("location", "https://no.test/x"));
     registry.serve(FILES[1].1, Reply::ok(vec![0; 2000]));
-    let up = world.up(&tables("max_file = 1000"));
+    let up = world.up(&tables("max_file = 1000").replace("aliases = [", "redirects = [], aliases = ["));
 
     assert!(up.package(FILES[0].0).phrase.contains("add \"no.test\" to the aliases"));
     assert_eq!(up.package(FILES[1].0).reason(), "package-too-large");
