@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Database, DecisionLog, SignedDecision, is_bad_input};
-use outgate_launcher::folder::{is_within, precise_clock};
+use outgate_control::{BadInput, Database};
+use outgate_launcher::folder::is_within;
+use outgate_launcher::lockfile_review::accepting::record;
 use outgate_launcher::lockfile_review::changes::{Change, Changes};
 use outgate_launcher::lockfile_review::names::is_policy;
 use outgate_launcher::lockfile_review::reach::reach_of;
-use outgate_launcher::lockfile_review::{Current, digest, real};
+use outgate_launcher::lockfile_review::{digest, real};
 use outgate_launcher::settings::{Settings, operator, projects};
 use outgate_pkg_broker::Listing;
 use outgate_policy::decode_text;
@@ -63,7 +64,7 @@ pub(crate) fn accept_lockfiles(settings: &Settings, options: &Accept) -> Result<
     for change in &changes {
         let row = show(settings, &database, change)?;
         if !options.dry_run {
-            record(settings, &database, change)?;
+            record(settings, &database, change, &operator())?;
         }
         match settings.json {
             true => output::json(&with(row, json!({ "accepted": !options.dry_run })))?,
@@ -96,7 +97,7 @@ pub(crate) fn accept_policy(settings: &Settings, is_dry_run: bool) -> Result<Com
         reach.iter().try_for_each(|line| output::line(format_args!("  {line}")))?;
     }
     if !is_dry_run {
-        change.iter().try_for_each(|change| record(settings, &database, change))?;
+        change.iter().try_for_each(|change| record(settings, &database, change, &operator()))?;
         database.accept_policy(&path, &sha256, &reach, &operator())?;
     }
     let is_waiting = change.is_some() || !unaccepted.is_empty();
@@ -133,39 +134,4 @@ fn show(settings: &Settings, database: &Database, change: &Change) -> Result<Val
 /// The members of two objects together.
 fn with(row: Value, more: Value) -> Value {
     [row, more].into_iter().filter_map(|object| object.as_object().cloned()).flatten().collect()
-}
-
-fn record(settings: &Settings, database: &Database, change: &Change) -> Result<()> {
-    let Current { contents, digest } = &change.now;
-    let decision = SignedDecision::Accept {
-        path: change.path.clone(),
-        before: change.before.clone(),
-        after: digest.clone(),
-        operator: operator(),
-    };
-    for id in change.sandboxes.iter().filter_map(|sandbox| sandbox.parse().ok()) {
-        let mut decisions = DecisionLog::open(database, &id)?;
-        decisions.offer_key_file(settings.signing_key_file());
-        // A sandbox whose key or evidence has gone must not keep the project's files from being used for good.
-        match decisions.record(database, &decision) {
-            Err(error) if is_bad_input(&error) => {
-                output::note(format_args!("warning: this is not in the signed decisions of {id}: {error}"));
-            }
-            recorded => recorded?,
-        }
-    }
-    database.together(|| {
-        for watch in &change.watches {
-            database.accept(watch, digest, contents.as_deref(), &operator())?;
-        }
-        for sandbox in change
-            .sandboxes
-            .iter()
-            .filter(|sandbox| !change.watches.iter().any(|watch| watch.sandbox == **sandbox))
-        {
-            let before = change.before.as_deref().unwrap_or(Database::UNREADABLE);
-            database.note_acceptance(sandbox, &change.path, before, digest, &operator())?;
-        }
-        database.accept_contents(&change.path, digest, precise_clock())
-    })
 }

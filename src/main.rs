@@ -64,7 +64,11 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<CommandResult> {
     match command {
         Command::Demo => demo::run(&settings),
         Command::Init(options) => init::run(&settings, &options),
-        Command::Run(options) => run::run(&settings, &options),
+        Command::Run(options) => {
+            settings.unpinned =
+                options.unpinned.clone().map(|mode| (options.sandbox.pins.choice.profile.clone(), mode));
+            run::run(&settings, &options)
+        }
         Command::Home(command) => home::run(&settings, &command),
         Command::Attach(options) => attach::run(&settings, &options),
         Command::Ready(options) => serve::ready(&settings, &options),

@@ -28,7 +28,6 @@ def race(title: str, packages: str, rounds: int, install: Callable[[str], float]
     pairs, sandbox = [], "load"
     with Outgate(servers.policy(packages), "0,1") as server:
         for number in range(rounds * 2):
-            # A sandbox hashes each stored file the first time that it asks for it.
             run(f"{server.command} sandbox close {sandbox}")
             run(f"{server.command} sandbox open --id {(sandbox := f'install-{number}')} --address 127.0.0.1")
             pairs.append([install(root) for root in roots])

@@ -8,13 +8,14 @@ import costs
 import footprint
 import installs
 import servers
+import sharing
 import soak
 
 PROGRAMS = "squid nginx haproxy unbound wrk dnsperf openssl npm cargo".split()
 
 
 def main() -> None:
-    others = footprint.MEASUREMENTS | installs.MEASUREMENTS | {"soak": soak.soak}
+    others = footprint.MEASUREMENTS | installs.MEASUREMENTS | sharing.MEASUREMENTS | {"soak": soak.soak}
     names = [*costs.WORK, *others]
     parser = argparse.ArgumentParser(prog="benches/peers/run")
     parser.add_argument("names", nargs="*", metavar="NAME", help=" ".join(names))

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 
-use outgate_link::FetchListeners;
+use outgate_link::{FetchListeners, PinsText};
 use outgate_net::{Dialler, Vault};
 use outgate_policy::{Listen, Refusal};
 use outgate_trace::Event;
@@ -110,7 +110,7 @@ pub struct Context<S> {
     pub fetch_listeners: FetchListeners,
     pub folder: Option<PathBuf>,
     /// The digest and text of the pins that the sandbox was opened with.
-    pub own_pins: Option<(String, Arc<str>)>,
+    pub own_pins: Option<(String, PinsText)>,
     /// Whether the broker's confinement lets it connect.
     pub may_dial: bool,
     /// Whether `attach` serves the sandbox, which then has no route to a real address.

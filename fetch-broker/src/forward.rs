@@ -11,7 +11,7 @@ use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body, Delivered, Inbound, MeteredBody};
 use outgate_brokers::{ClientHandle, Permit};
 use outgate_net::{HttpVersion, upstream_failed};
-use outgate_policy::{Reason, Refusal, Target};
+use outgate_policy::{FILES_MIRROR, PACKAGES_NAME, Reason, Refusal, Scheme, Target};
 use outgate_trace::{Entry, field};
 
 use crate::admit::Cost;
@@ -60,6 +60,10 @@ impl Connection {
         };
         let refusal = match admitted {
             Ok((screened, permit)) => {
+                if let Some(name) = &screened.verdict.rule.pinned_file {
+                    permit.succeed("pinned-file");
+                    return redirect_to_pinned_file(target.scheme, name);
+                }
                 let trip = Trip { target: &target, permit: &permit, head_bytes, is_push: commands.is_some() };
                 match self.carry_request(head, &body, screened, trip).await {
                     Ok(response) => return response,
@@ -217,4 +221,13 @@ fn silence(connection: ClientHandle, timeout: Duration) -> Silence {
         let fix = "try again, or raise limits.idle_timeout";
         Refusal::new(Reason::UpstreamTimeout, format!("the origin sent nothing for {timeout:?}"), fix)
     })
+}
+
+/// Sends a client to the package broker, which serves the file only if it matches its pin.
+fn redirect_to_pinned_file(scheme: Scheme, name: &str) -> Response<Body> {
+    let mut response = Response::new(http::full(""));
+    *response.status_mut() = StatusCode::FOUND;
+    let location = format!("{scheme}://{PACKAGES_NAME}/{FILES_MIRROR}/{name}").try_into().ok();
+    response.headers_mut().extend(location.map(|location| (hyper::header::LOCATION, location)));
+    response
 }

@@ -10,7 +10,7 @@ use crate::trust;
 
 /// Each client has its own way to be told whom to trust. yarn 1 takes npm's, and must: yarn berry
 /// stops at any `YARN_` variable that it doesn't know.
-const TRUST: [&str; 12] = [
+const TRUST: [&str; 14] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "REQUESTS_CA_BUNDLE",
@@ -20,6 +20,8 @@ const TRUST: [&str; 12] = [
     "npm_config_cafile",
     "NODE_EXTRA_CA_CERTS",
     "AWS_CA_BUNDLE",
+    "CONDA_SSL_VERIFY",
+    "MAMBA_SSL_VERIFY",
     "DENO_CERT",
     "NIX_SSL_CERT_FILE",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",

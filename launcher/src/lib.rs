@@ -14,6 +14,7 @@ pub mod lockfile_review;
 pub mod network;
 pub mod open;
 pub mod options;
+pub mod policy_edit;
 mod receipt;
 pub mod run;
 pub mod settings;

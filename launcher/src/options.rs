@@ -81,6 +81,9 @@ pub struct Run {
     pub id: Option<SandboxId>,
     #[command(flatten)]
     pub sandbox: SandboxOptions,
+    /// Pin a package at its first use, or do so once a person has approved its install [default: the policy's packages.unpinned]
+    #[arg(long, value_name = "MODE", value_parser = ["deny", "record", "approve"])]
+    pub unpinned: Option<String>,
     /// Run it in a Docker container of this image, which has none of the host's files but those of --read and --write
     #[arg(long, value_name = "IMAGE", conflicts_with_all = ["home", "processes"])]
     pub image: Option<String>,

@@ -17,6 +17,7 @@ use outgate_workers::UploadPolicy;
 
 use crate::console::{self, count, quoted};
 use crate::options::{PinChoice, ProfileChoice};
+use crate::policy_edit::PolicyEditor;
 
 pub(crate) const DEFAULT_POLICY: &str = "outgate.toml";
 /// Where `pkg pin` writes, beside the policy.
@@ -32,6 +33,9 @@ pub struct Settings {
     /// The one that was named, or else the one that [`Settings::locate_policy`] found.
     #[arg(skip)]
     pub policy: PathBuf,
+    /// A profile, and the value that `run --unpinned` gives its `packages.unpinned`.
+    #[arg(skip)]
+    pub unpinned: Option<(String, String)>,
     /// The folder for traces, packages and artifacts [default: $XDG_STATE_HOME/outgate]
     #[arg(long, global = true, value_name = "DIR")]
     pub state: Option<PathBuf>,
@@ -149,6 +153,14 @@ impl Settings {
         for warning in policy.warnings.iter() {
             console::block(&warning.render(&text, &shown));
         }
+        if let Some((profile, mode)) =
+            self.unpinned.as_ref().filter(|(name, _)| policy.profiles.contains_key(name))
+        {
+            let mut editor = PolicyEditor::new(&text)?;
+            editor.set_unpinned(profile, mode)?;
+            text = editor.text();
+            policy = parse(&text)?;
+        }
         Ok(PolicyFile {
             policy: Arc::new(policy),
             text,
@@ -205,7 +217,7 @@ impl Settings {
     }
 
     /// The same for a command that reads the policy.
-    pub(crate) fn policy_command(&self, words: &str) -> String {
+    pub fn policy_command(&self, words: &str) -> String {
         let named =
             self.named_policy.as_ref().map(|path| format!(" --policy {}", quoted(&path.to_string_lossy())));
         self.command(&format!("{words}{}", named.unwrap_or_default()))
@@ -296,7 +308,9 @@ impl PolicyFile {
         let pins = Pins::new(&listing, &profile.packages);
         note_left_out(&listing, |package| {
             let is_recorded = profile.packages.records_unpinned && package.can_be_pinned();
-            !package.is_usable(profile.packages.weak_hashes) && !is_recorded
+            !package.is_usable(profile.packages.weak_hashes)
+                && !is_recorded
+                && !package.is_provided_for(profile)
         });
         missing_registries(&pins).for_each(console::note);
         let written = self.folder().join(PINS_FILE);

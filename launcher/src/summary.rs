@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use outgate_control::{Refused, State, Summary};
-use outgate_policy::Size;
+use outgate_policy::{PackageUrl, Reason, Size};
 use outgate_trace::{Detail, Outcome, SandboxId, Status, escape, field};
 use serde::Serialize;
 
@@ -131,6 +131,40 @@ pub fn markdown(settings: &Settings, state: &State, id: &SandboxId, trace: Statu
     Ok(format!("### Outgate: sandbox `{id}`\n\n{block}\n"))
 }
 
+/// Explains why a client may have said that a version doesn't exist. It doesn't tell the broker which one it wanted.
+fn hidden_versions(settings: &Settings, summary: &Summary) -> Vec<String> {
+    let mut seen = BTreeSet::new();
+    let latest_first =
+        Vec::from_iter(summary.hidden.iter().rev().filter(|hidden| seen.insert(&hidden.package)));
+    let mut lines = Vec::new();
+    let mut remedy = None;
+    for hidden in latest_first.iter().take(SHOWN) {
+        let Some(PackageUrl { ecosystem, name, .. }) = PackageUrl::parse(&hidden.package) else { continue };
+        let shown = match &hidden.offered[..] {
+            [] => format!("the {ecosystem} index of {name}"),
+            versions => format!("{ecosystem}:{name}, which had {}", versions.join(", ")),
+        };
+        lines.push(format!("  hidden   Outgate left versions out of {shown} ({})", hidden.reason));
+        if hidden.reason == Reason::PackageNotPinned.code() {
+            let name = if latest_first.len() == 1 { name.as_str() } else { "NAME" };
+            remedy.get_or_insert(match hidden.offered.is_empty() {
+                true => settings.policy_command("run --unpinned record") + " -- COMMAND",
+                false => settings.policy_command(&format!(
+                    "pkg add {}",
+                    console::quoted(&format!("{ecosystem}:{name}@VERSION"))
+                )),
+            });
+        }
+    }
+    if latest_first.len() > SHOWN {
+        lines.push(format!("           and of {} more", latest_first.len() - SHOWN));
+    }
+    lines.extend(
+        remedy.map(|command| format!("           if a version seemed not to exist, run `{command}`")),
+    );
+    lines
+}
+
 /// What was allowed and refused. Each line begins with two spaces.
 fn lines(settings: &Settings, id: &SandboxId, summary: &Summary, has_failed: bool) -> Vec<String> {
     let mut lines = Vec::new();
@@ -151,6 +185,9 @@ fn lines(settings: &Settings, id: &SandboxId, summary: &Summary, has_failed: boo
             "           and {} more",
             (summary.refusals.len() - SHOWN) as u64 + summary.unlisted
         ));
+    }
+    if has_failed {
+        lines.extend(hidden_versions(settings, summary));
     }
     if let errors @ 1.. = summary.counts.origin_errors {
         lines.push(format!("  origin   answered {} with 429 or 5xx", count(errors, "request")));

@@ -4,6 +4,7 @@
 mod addresses;
 pub mod claim;
 mod messages;
+mod pins_text;
 mod process_lookup;
 mod token;
 
@@ -12,5 +13,6 @@ pub use messages::{
     FetchListeners, FromBroker, Grant, GrantStatus, HEARTBEAT_INTERVAL, HostPorts, Liveness,
     MAX_SILENT_SECONDS, OpenOptions, Question, Report, Rules, SandboxSpec, Snapshot, Steering, ToBroker,
 };
+pub use pins_text::{PackedPins, PinsEntry, PinsText};
 pub use process_lookup::{PeerProcessLookup, Process, start_process_lookup};
 pub use token::{TOKEN_LENGTH, is_token, new_token};

@@ -1,6 +1,6 @@
 //! The messages between `control` and a broker.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -33,7 +33,7 @@ pub enum ToBroker {
     /// A credential's file has changed.
     Rotate(Secrets),
     /// A pins file by its digest, for the sandboxes that are opened with it. `None` once they have all gone.
-    Pins(String, Option<String>),
+    Pins(String, Option<crate::PinsText>),
     Open(Box<SandboxSpec>),
     /// With the sockets of an attached sandbox. Whoever reaches them is that sandbox.
     Listeners(SandboxId, Vec<Socket>),
@@ -109,7 +109,7 @@ pub struct Snapshot {
     /// and its trace is where unknown clients are recorded.
     pub own: SandboxSpec,
     pub others: Option<Vec<SandboxSpec>>,
-    pub pins: BTreeMap<String, String>,
+    pub pins: crate::PackedPins,
 }
 
 /// What a reload replaces.

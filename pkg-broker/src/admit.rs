@@ -6,23 +6,23 @@ use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
 use outgate_net::{Dialler, Vault};
-use outgate_policy::{Packages, Profile, ProvenanceNeed, Reason, Refusal, Registry};
+use outgate_policy::{Ecosystem, Packages, Profile, ProvenanceNeed, Reason, Refusal, Registry};
 use tokio::task::block_in_place;
 
-use crate::ecosystem::adapter;
+use crate::ecosystem::{adapter, properties};
 use crate::fetcher::{CachingFetcher, Slots, Supplied, Wanted};
 use crate::naming::FileId;
-use crate::pins::Pin;
+use crate::pins::{Pin, PinSet};
 use crate::store::Verified;
 use crate::upstream::Source;
-use crate::{Advisories, Attested, Hash, PackageConfig, Pins, Signer, TrustedRoot};
+use crate::{Advisories, Attested, Hash, PackageConfig, Signer, TrustedRoot};
 
 /// The store and the registries, under one profile's rules.
 pub struct PackageService {
     pub(crate) profile: Arc<Profile>,
-    pub(crate) pins: Arc<Pins>,
+    pub(crate) pins: PinSet,
     pub(crate) fetcher: CachingFetcher,
-    advisories: Arc<Advisories>,
+    pub(crate) advisories: Arc<Advisories>,
     trusted_root: Option<String>,
     verifier: OnceLock<Result<TrustedRoot, String>>,
     attested: Slots<Option<Attested>>,
@@ -60,7 +60,7 @@ impl PackageService {
         let fetcher = CachingFetcher::new(profile.clone(), dialler, store, vault);
         Self {
             profile,
-            pins,
+            pins: PinSet { of_profile: pins, own: None },
             fetcher,
             advisories,
             trusted_root,
@@ -84,7 +84,12 @@ impl PackageService {
             return Ok(());
         }
         self.rules().decide_version(id.subject())?;
-        self.advisories.decide(self.rules(), id.subject())
+        // apt's advisories depend on the archive's release, so they are applied where that is known.
+        if id.ecosystem == Ecosystem::Apt {
+            Ok(())
+        } else {
+            self.advisories.decide(self.rules(), id.subject(), &[])
+        }
     }
 
     pub(crate) fn needs_date(&self, id: &FileId) -> bool {
@@ -188,5 +193,9 @@ impl PackageService {
 
 pub(crate) fn other_file(pin: &Pin) -> Refusal {
     let message = format!("{} is pinned, but not this file of it", pin.url());
-    Refusal::new(Reason::PackageNotPinned, message, "add the file's hash to the lockfile")
+    let fix = match properties(pin.ecosystem).addresses_by_path {
+        true => "run it once with `outgate run --unpinned record`, then run `outgate pkg pin --from last`",
+        false => "add the file's hash to the lockfile",
+    };
+    Refusal::new(Reason::PackageNotPinned, message, fix)
 }

@@ -75,7 +75,7 @@ pub(crate) fn is_version(text: &str) -> bool {
 
 pub(crate) fn is_path(text: &str) -> bool {
     // apt saves a version's colon as `%3a`, and some archives keep such names.
-    text.len() <= 512 && text.replace("%3a", ":").split('/').all(|segment| is_plain(segment, "-_.+~@:"))
+    text.len() <= 512 && text.replace("%3a", ":").split('/').all(|segment| is_plain(segment, "-_.+~@:!"))
 }
 
 /// Whether text is safe as a segment of a URL's path once it is encoded. It is never `.` or `..`.

@@ -47,6 +47,9 @@ impl PackageService {
             .files
             .retain(|file| !pins.iter().any(|pin| pin.is_of(&file.version) && pin.expected("").is_some()));
         offer.files.extend(pinned);
+        if !matches!(reach, Reach::Everything) {
+            offer.hidden_by = Some(Reason::PackageNotPinned);
+        }
         if let Reach::Frozen(frozen) = reach {
             offer.tags.clone_from(&frozen.tags);
         }
@@ -144,7 +147,15 @@ impl PackageService {
             let latest = protocol::latest(ecosystem, files.iter().map(|file| file.version.as_str()));
             files.iter().filter(|file| Some(file.version.as_str()) == latest).try_for_each(judge)?;
         }
-        Ok(Catalogue { files: allowed, tags: whole.tags.clone() })
+        // Under a cut-off it is always set, or it would tell whether a later version exists.
+        let cut_off =
+            self.judge_age(&FileId::new(ecosystem, name, "", ""), Some(jiff::Timestamp::now())).err();
+        let hidden_by = cut_off.or_else(|| files.iter().find_map(|file| judge(file).err()));
+        Ok(Catalogue {
+            files: allowed,
+            tags: whole.tags.clone(),
+            hidden_by: hidden_by.map(|refusal| refusal.reason),
+        })
     }
 
     /// Adds dates to a listing that has only versions, by asking about each version whose date a rule needs.

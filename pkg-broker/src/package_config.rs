@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
+use outgate_link::PinsText;
 use outgate_policy::Profile;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{Advisories, Listing, Pins};
+use crate::pins::{OwnPinsTable, PinSet};
+use crate::{Advisories, Pins};
 
 /// What the package broker needs for one profile, beside the policy.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -24,30 +25,23 @@ pub struct PackageConfig {
 #[derive(Default, Serialize, Deserialize)]
 pub struct PackageConfigs {
     pub by_profile: HashMap<String, PackageConfig>,
-    /// By profile and digest. The same task is run thousands of times, with the same lockfiles.
+    /// By profile.
     #[serde(skip)]
-    joined: Mutex<HashMap<(String, String), Weak<Pins>>>,
+    own_pins: Mutex<HashMap<String, Arc<OwnPinsTable>>>,
 }
 
 impl PackageConfigs {
-    /// `own` is the digest and text of a sandbox's own pins.
-    pub(crate) fn of(&self, profile: &Profile, own: Option<(String, Arc<str>)>) -> io::Result<PackageConfig> {
-        let package_config =
+    /// A profile's configuration, and its pins together with a sandbox's `own`, which come with their digest.
+    pub(crate) fn of(
+        &self,
+        profile: &Arc<Profile>,
+        own: Option<(String, PinsText)>,
+    ) -> io::Result<(PackageConfig, PinSet)> {
+        let config =
             self.by_profile.get(&profile.name).ok_or_else(|| io::Error::other("control sent no pins"))?;
-        let Some((digest, text)) = own else { return Ok(package_config.clone()) };
-        let mut joined = self.joined.lock();
-        let key = (profile.name.clone(), digest);
-        if let Some(pins) = joined.get(&key).and_then(Weak::upgrade) {
-            return Ok(PackageConfig { pins, ..package_config.clone() });
-        }
-        let listing = Listing::read_as(Path::new("outgate-pins.toml"), text.as_bytes(), &[]);
-        let mut pins = Pins::clone(&package_config.pins);
-        pins.extend(&listing.map_err(io::Error::other)?, &profile.packages);
-        if joined.len() == joined.capacity() {
-            joined.retain(|_, pins| pins.strong_count() > 0);
-        }
-        let pins = Arc::new(pins);
-        joined.insert(key, Arc::downgrade(&pins));
-        Ok(PackageConfig { pins, ..package_config.clone() })
+        let new_table = || OwnPinsTable::new(profile.clone(), config.pins.clone());
+        let table = self.own_pins.lock().entry(profile.name.clone()).or_insert_with(new_table).clone();
+        let own = own.and_then(|(digest, text)| table.pins(digest, text));
+        Ok((config.clone(), PinSet { of_profile: config.pins.clone(), own }))
     }
 }

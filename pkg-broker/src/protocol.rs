@@ -1,17 +1,22 @@
 //! What the ecosystems' protocols have in common: a client's routes, a registry's listings, and URLs.
 
 use std::collections::{BTreeMap, HashSet};
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use outgate_policy::{Ecosystem, Refusal};
+use outgate_policy::{Ecosystem, Reason, Refusal};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use url::Url;
 
 use crate::Hash;
+use crate::cache::Cached;
 use crate::ecosystem::adapter;
+use crate::metadata::Metadata;
 use crate::naming::is_version;
+use crate::spool::{MAX_IN_MEMORY, Part, Spool};
 use crate::upstream::{self, Document};
 
 /// What a client asks for. Routes are known by how a path ends, because a client that comes by an
@@ -60,6 +65,9 @@ pub(crate) struct Catalogue {
     /// npm's `dist-tags`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) tags: BTreeMap<String, String>,
+    /// In what a sandbox is offered, the reason for which other versions may be missing.
+    #[serde(skip)]
+    pub(crate) hidden_by: Option<Reason>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -73,7 +81,7 @@ pub(crate) struct ListedFile {
     pub(crate) published: Option<Timestamp>,
     pub(crate) provenance: Option<Url>,
     /// The registry's own entry: an index line, a manifest or a file's attributes.
-    pub(crate) metadata: Option<Arc<RawValue>>,
+    pub(crate) metadata: Option<Metadata>,
 }
 
 /// A JSON object whose values pass through unread.
@@ -92,7 +100,7 @@ impl ListedFile {
     }
 
     pub(crate) fn read_metadata<T: serde::de::DeserializeOwned + Default>(&self) -> T {
-        self.metadata.as_ref().and_then(|raw| serde_json::from_str(raw.get()).ok()).unwrap_or_default()
+        self.metadata.as_ref().and_then(|raw| serde_json::from_str(&raw.text()?).ok()).unwrap_or_default()
     }
 }
 
@@ -118,9 +126,38 @@ impl Catalogue {
         self.files.iter().map(|file| file.version.as_str()).collect()
     }
 
-    /// Roughly the memory that it takes.
-    pub(crate) fn weight(&self) -> usize {
-        self.files.iter().map(|file| 512 + file.metadata.as_ref().map_or(0, |raw| raw.get().len())).sum()
+    /// The size of the registry's entries together.
+    pub(crate) fn size(&self) -> u64 {
+        self.files.iter().flat_map(|file| &file.metadata).map(Metadata::size).sum()
+    }
+
+    /// Moves the entries of a large listing to a file in `folder`.
+    pub(crate) fn spooled(mut self, folder: &Path) -> io::Result<Self> {
+        self.files.shrink_to_fit();
+        if self.size() <= MAX_IN_MEMORY as u64 {
+            return Ok(self);
+        }
+        let mut spool = Spool::new(folder);
+        let mut ranges = Vec::new();
+        for metadata in self.files.iter().flat_map(|file| &file.metadata) {
+            ranges.push(spool.append(metadata.text().ok_or(io::ErrorKind::InvalidData)?.as_bytes())?);
+        }
+        let spool = Arc::new(spool);
+        for (metadata, range) in self.files.iter_mut().flat_map(|file| &mut file.metadata).zip(ranges) {
+            *metadata = Metadata::Spooled(Part { spool: spool.clone(), range });
+        }
+        Ok(self)
+    }
+}
+
+impl Cached for Catalogue {
+    fn weight(&self) -> u64 {
+        const BYTES_FOR_A_FILE: u64 = 640;
+        let entries = match self.files.iter().find_map(|file| file.metadata.as_ref()) {
+            Some(Metadata::Spooled(part)) => part.spool.weight(),
+            _ => self.size(),
+        };
+        entries + BYTES_FOR_A_FILE * self.files.len() as u64
     }
 }
 

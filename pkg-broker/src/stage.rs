@@ -9,6 +9,7 @@ use crate::ecosystem::{Listings, adapter, properties};
 use crate::naming::package_url;
 use crate::offer::Reach;
 use crate::pins::Pin;
+use crate::protocol::ListedFile;
 use crate::upstream::Source;
 use crate::{PackageService, fetcher};
 
@@ -52,8 +53,9 @@ pub async fn stage(
             }
         }
     };
-    let mut results =
-        futures_util::stream::iter(package_service.pins.all()).map(start).buffer_unordered(PINS_AT_ONCE);
+    let mut results = futures_util::stream::iter(package_service.pins.of_profile.all())
+        .map(start)
+        .buffer_unordered(PINS_AT_ONCE);
     let mut files = Vec::new();
     while let Some(mut staged) = results.next().await {
         files.append(&mut staged.files);
@@ -62,6 +64,8 @@ pub async fn stage(
 
     let listing = async |(name, registry): (&str, &str)| {
         let registry = package_service.registry(registry)?;
+        // Only a listing that is kept whole has anything to fetch.
+        let registry = Some(registry).filter(|registry| properties(registry.ecosystem).freezes_listings)?;
         let reach = Reach::Frozen(package_service.pins.frozen(registry, name)?);
         let refusal = package_service.unpinned(Source::for_operator(registry), name, reach).await.err()?;
         Some(Staged {
@@ -70,7 +74,7 @@ pub async fn stage(
             ..Staged::default()
         })
     };
-    let failures: Vec<_> = futures_util::stream::iter(package_service.pins.frozen_names())
+    let failures: Vec<_> = futures_util::stream::iter(package_service.pins.of_profile.frozen_names())
         .map(listing)
         .buffered(PINS_AT_ONCE)
         .collect()
@@ -112,11 +116,28 @@ async fn stage_from(
 ) -> Result<Staged, Refusal> {
     let source = Source::for_operator(registry);
     let properties = properties(pin.ecosystem);
-    let names = match properties.listings {
+    let mut names = match properties.listings {
         Listings::None if properties.addresses_by_path => pin.paths.clone(),
         Listings::None => vec![String::new()],
         Listings::Versions { files } => {
             files.iter().filter(|file| pin.expected(file).is_some()).map(|file| (*file).to_owned()).collect()
+        }
+        Listings::Files if properties.addresses_by_path => {
+            let paths = Vec::from_iter(
+                pin.paths.iter().map(|path| ListedFile { name: path.clone(), ..ListedFile::default() }),
+            );
+            let for_here = adapter(pin.ecosystem).for_this_platform(&paths, None);
+            // A client that resolves needs the records too.
+            if !for_here.is_empty() {
+                package_service
+                    .fetcher
+                    .releases(source, &package_service.pins.versions(registry, &pin.name))
+                    .await?;
+            }
+            match platforms {
+                Platforms::This => for_here.into_iter().map(|file| file.name.clone()).collect(),
+                Platforms::All => pin.paths.clone(),
+            }
         }
         Listings::Files => {
             package_service.screen(&pin.id(""))?;
@@ -124,10 +145,15 @@ async fn stage_from(
         }
     };
     let mut staged = Staged::default();
+    // What describes a package comes first, since it may say where the rest is.
+    names.sort_by_key(|name| pin.id(name).is_package_file());
     for name in names {
         package_service.screen(&pin.id(&name))?;
-        let admitted =
-            package_service.admit(source, &package_service.wanted(source, pin, &name).await?).await?;
+        let mut wanted = package_service.wanted(source, pin, &name).await?;
+        if let Some(id) = adapter(pin.ecosystem).real_file(package_service, registry, pin, &name).await {
+            wanted.id = id;
+        }
+        let admitted = package_service.admit(source, &wanted).await?;
         staged.files.push(admitted.file.seen.record.sha256.clone());
         staged.bytes += admitted.file.size;
         *(if admitted.was_stored { &mut staged.already_stored } else { &mut staged.fetched }) += 1;

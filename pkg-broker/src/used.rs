@@ -1,19 +1,19 @@
 //! What a sandbox was really given, read back from its trace: as pins, and as a bill of materials.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use outgate_brokers::Permit;
 use outgate_policy::{Ecosystem, Registry};
-use outgate_trace::{Detail, Event, EventKind, SandboxId, field};
+use outgate_trace::{Detail, Event, EventKind, GitDependency, Outcome, Role, SandboxId, field};
 use serde_json::{Value, json};
 
 use crate::ecosystem::{adapter, properties};
 use crate::hash::Algorithm;
 use crate::lockfile::{FrozenListing, WrittenPin};
-use crate::naming::FileId;
+use crate::naming::{FileId, package_url};
 use crate::protocol::Catalogue;
 use crate::upstream::shown;
-use crate::{Hash, PinsFile};
+use crate::{GitSource, Hash, PinsFile};
 
 /// What an event says of a file, beside its package URL.
 pub(crate) fn detail(registry: &Registry, id: &FileId, hashes: &[Hash]) -> Detail {
@@ -66,13 +66,29 @@ pub struct Used {
     files: BTreeMap<(FileId, String), UsedFile>,
     /// By package URL and source.
     listings: BTreeMap<(String, String), FrozenListing>,
+    /// Wheels of which only the metadata was read. They are frozen, and are not in the bill of materials.
+    considered: BTreeMap<FileId, UsedFile>,
+    git_dependencies: BTreeSet<GitDependency>,
+    /// The URLs of the git requests and the archives that the fetch broker admitted.
+    git_requests: BTreeSet<String>,
     last_time: Option<String>,
 }
 
 impl Used {
-    /// Takes the package broker's events in order.
+    /// Takes a sandbox's events in order.
     pub fn add(&mut self, event: &Event) {
-        self.last_time = Some(event.time.clone());
+        self.git_dependencies.extend(event.get(field::GIT_DEPENDENCIES).unwrap_or_default());
+        if event.kind() == EventKind::FetchRequest && event.outcome == Outcome::Allow {
+            let repository = event
+                .target
+                .strip_suffix("/git-upload-pack")
+                .map(|url| url.trim_end_matches(".git").to_owned());
+            self.git_requests
+                .extend(repository.or_else(|| GitSource::of_archive(&event.target).map(|git| git.url())));
+        }
+        if event.broker == Role::PkgBroker {
+            self.last_time = Some(event.time.clone());
+        }
         if event.kind() != EventKind::PkgEnd {
             return;
         }
@@ -83,20 +99,27 @@ impl Used {
             let scripts = event.get(field::SCRIPTS).unwrap_or_default();
             let repository = event.get(field::PROVENANCE).and_then(|built_from| built_from.repository);
             self.files.insert((id, sha256.to_owned()), UsedFile { source, hashes, scripts, repository });
-        } else if let (Some(FileId { ecosystem, name, .. }), Some(source), Some(versions)) =
-            (FileId::from_url(&event.target), source, event.get(field::VERSIONS))
+        } else if let Some((id, hashes)) = file_of(event).filter(|(_, hashes)| !hashes.is_empty()) {
+            self.considered.insert(id, UsedFile { source, hashes, scripts: Vec::new(), repository: None });
+        } else if let (Some(FileId { ecosystem, name, .. }), Some(source)) =
+            (FileId::from_url(&event.target), source)
+            && (event.has(field::VERSIONS) || event.has(field::TAGS) || event.has(field::ABSENT))
         {
+            let versions = event.get(field::VERSIONS).unwrap_or_default();
             let tags = event.get(field::TAGS).unwrap_or_default();
-            self.listings.insert(
-                (event.target.clone(), source.clone()),
-                FrozenListing { ecosystem, name, source, versions, tags },
-            );
+            let absent = event.get(field::ABSENT).into_iter().flatten().collect();
+            let key = (package_url(ecosystem, &name, ""), source.clone());
+            let mut listing = FrozenListing { ecosystem, name, source, versions, tags, absent };
+            if let Some(earlier) = self.listings.get(&key) {
+                listing.absorb(earlier);
+            }
+            self.listings.insert(key, listing);
         }
     }
 
     /// Files that the policy itself pins are left to it.
     pub fn frozen(&self, sandbox: &SandboxId) -> PinsFile {
-        let pin = |((id, _), used): (&(FileId, String), &UsedFile)| WrittenPin {
+        let pin = |(id, used): (&FileId, &UsedFile)| WrittenPin {
             ecosystem: id.ecosystem,
             name: id.name.clone(),
             version: id.version.clone(),
@@ -105,9 +128,10 @@ impl Used {
             paths: Vec::from_iter(properties(id.ecosystem).addresses_by_path.then(|| id.file.clone())),
             hashes: used.hashes.clone(),
         };
+        let files = self.files.iter().map(|((id, _), used)| (id, used)).chain(&self.considered);
         let mut file = PinsFile::default();
         file.add(&PinsFile {
-            pins: self.files.iter().filter(|((id, _), _)| id.ecosystem != Ecosystem::File).map(pin).collect(),
+            pins: files.filter(|(id, _)| id.ecosystem != Ecosystem::File).map(pin).collect(),
             listings: self.listings.values().cloned().collect(),
         });
         file
@@ -116,6 +140,10 @@ impl Used {
     /// In CycloneDX 1.6. The same trace always gives the same document.
     pub fn bill_of_materials(&self, sandbox: &SandboxId) -> Value {
         let installed = self.files.iter().filter(|((id, _), _)| id.is_package_file());
+        let was_fetched = |dependency: &&GitDependency| {
+            self.git_requests.iter().any(|url| url.eq_ignore_ascii_case(&dependency.repository))
+        };
+        let from_git = self.git_dependencies.iter().filter(was_fetched).map(git_component);
         let tool = json!({ "type": "application", "name": "outgate", "version": env!("CARGO_PKG_VERSION") });
         let mut metadata = json!({
             "tools": { "components": [tool] },
@@ -129,9 +157,27 @@ impl Used {
             "specVersion": "1.6",
             "version": 1,
             "metadata": metadata,
-            "components": installed.map(|((id, sha256), used)| component(id, sha256, used)).collect::<Vec<_>>(),
+            "components": installed.map(|((id, sha256), used)| component(id, sha256, used)).chain(from_git).collect::<Vec<_>>(),
         })
     }
+}
+
+/// The commit is the lockfile's. The trace shows only that its repository was fetched.
+fn git_component(GitDependency { package, repository, commit }: &GitDependency) -> Value {
+    let purl = format!("{package}?vcs_url={}", crate::naming::encode(&format!("git+{repository}@{commit}")));
+    let id = FileId::from_url(package);
+    let mut component = json!({
+        "type": "library",
+        "bom-ref": purl,
+        "name": id.as_ref().map_or(package, |id| &id.name),
+        "purl": purl,
+        "externalReferences": [{ "type": "vcs", "url": repository }],
+        "properties": [{ "name": "outgate:locked-commit", "value": commit }],
+    });
+    if let Some(id) = id.filter(|id| !id.version.is_empty()) {
+        component["version"] = id.version.into();
+    }
+    component
 }
 
 fn component(id: &FileId, sha256: &str, used: &UsedFile) -> Value {

@@ -5,6 +5,10 @@ use std::sync::Arc;
 
 use crate::{Ecosystem, FILES_MIRROR, PACKAGES_NAME, Profile, Registry, UPLOAD_NAME};
 
+/// The name and the public key of the checksum database in which the package broker lists pinned Go toolchains.
+pub const GO_CHECKSUM_DATABASE: &str =
+    "outgate.internal+bc877b70+Aa7XZ8Hk0aSyBvJDzG0CsIU2aH7Ejq9kUGskotaLs1XI";
+
 impl Profile {
     /// All of them, for a sandbox whose resolver steers the brokers' names.
     pub fn steered_variables(&self) -> Vec<(&str, String)> {
@@ -40,7 +44,7 @@ impl Profile {
         rclone.into_iter().chain(aws).map(|(name, value)| (name, value.to_owned())).collect()
     }
 
-    /// Those for Go and for single files. `broker` is the package broker's URL, with no final slash.
+    /// Those for Go, for corepack and for single files. `broker` is the package broker's URL, with no final slash.
     pub fn package_variables(&self, broker: &str) -> Vec<(&'static str, String)> {
         let mut variables = Vec::new();
         let mut proxies: Vec<_> = self.packages.registries_of(Ecosystem::Go).collect();
@@ -49,8 +53,17 @@ impl Profile {
             proxies.sort_by_key(|registry| registry.credential.is_none());
             let urls: Vec<_> = proxies.iter().map(|registry| format!("{broker}/{}", registry.name)).collect();
             // go still checks go.sum. The broker does the checking of new modules.
-            variables.extend([("GOPROXY", urls.join(",")), ("GOSUMDB", "off".to_owned())]);
+            // It looks up only toolchains then, which it won't run without a checksum database's word.
+            variables.push(("GOPROXY", urls.join(",")));
+            variables.extend([("GOSUMDB", GO_CHECKSUM_DATABASE.to_owned()), ("GONOSUMDB", "*".to_owned())]);
             variables.extend(go_direct_modules(&proxies).map(|patterns| ("GONOPROXY", patterns)));
+        }
+        let of_npm =
+            self.packages.registries_of(Ecosystem::Npm).min_by_key(|registry| registry.name != "npm");
+        if let Some(registry) = of_npm {
+            // corepack then takes every package manager as an npm package. Its pin stands for the registry's signature.
+            variables.push(("COREPACK_NPM_REGISTRY", format!("{broker}/{}", registry.name)));
+            variables.push(("COREPACK_INTEGRITY_KEYS", "0".to_owned()));
         }
         if !self.packages.files.is_empty() {
             variables.push(("OUTGATE_FILES_URL", format!("{broker}/{FILES_MIRROR}/")));
@@ -78,6 +91,5 @@ fn go_direct_modules(proxies: &[&Arc<Registry>]) -> Option<String> {
         return Some(Vec::from_iter(direct).join(","));
     }
     // A private name can go to any proxy here without being published.
-    let is_safe = |registry: &&Arc<Registry>| registry.credential.is_some() || !registry.exclude.is_empty();
-    proxies.iter().all(is_safe).then(|| "none".to_owned())
+    proxies.iter().all(|registry| registry.may_learn_private_names()).then(|| "none".to_owned())
 }

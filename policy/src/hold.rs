@@ -28,6 +28,8 @@ pub enum HoldKind {
     /// Asking a registry about a name that is not pinned.
     PackageName,
     Package,
+    /// Every package that one run of a client needs and that is not pinned.
+    Install,
     Release,
     /// Nothing asks for it. Its target is a [`GlassScope`].
     BreakGlass,
@@ -48,6 +50,7 @@ impl HoldKind {
             Self::Push => "push",
             Self::PackageName => "package-name",
             Self::Package => "package",
+            Self::Install => "install",
             Self::Release => "release",
             Self::BreakGlass => "break-glass",
         }
@@ -55,7 +58,7 @@ impl HoldKind {
 
     /// What changes something happens once. Reading takes a client several requests.
     pub fn usual_uses(self) -> u32 {
-        if matches!(self, Self::Request | Self::Push | Self::Release) { 1 } else { 100 }
+        if matches!(self, Self::Request | Self::Push | Self::Install | Self::Release) { 1 } else { 100 }
     }
 }
 

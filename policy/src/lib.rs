@@ -28,6 +28,7 @@ mod uploads;
 mod upstream;
 
 pub use address::{Guard, OwnAddresses, VettedAddress, is_forbidden, range_needed};
+pub use clients::GO_CHECKSUM_DATABASE;
 pub use control::{Api, Approvals, Recipient, RemoteApi};
 pub use decide::NameDecision;
 pub use detector::GitleaksFiles;

@@ -19,7 +19,7 @@ pub(crate) use operating::{ApprovalsCommand, BreakGlass, Open, SandboxCommand, S
 use outgate_launcher::options::{Attach, ProfileChoice, Run, Serve, Up};
 use outgate_launcher::settings::Settings;
 use outgate_trace::SandboxId;
-pub(crate) use pkg::{Accept, Pin, PkgCommand, Purge, Stage, Verify};
+pub(crate) use pkg::{Accept, Add, Pin, PkgCommand, Purge, Resolving, Stage, Verify};
 pub(crate) use policy::{Explain, Import, PolicyCommand, Source};
 pub(crate) use proving::{Canary, CanaryPlace, Check, CheckFormat, Report, Review, ReviewFormat, Work};
 
@@ -113,6 +113,9 @@ pub(crate) struct Init {
     /// Replace a policy that exists
     #[arg(long)]
     pub(crate) force: bool,
+    /// Then ask the registries for the pins that the lockfiles leave out, as `pkg pin` does
+    #[arg(long)]
+    pub(crate) pin: bool,
 }
 
 #[derive(Args)]

@@ -17,6 +17,8 @@ pub(crate) enum PkgCommand {
         #[command(flatten)]
         choice: ProfileChoice,
     },
+    /// Pin packages with their dependencies, also for the sandboxes that are running
+    Add(Add),
     /// Write pins for what the lockfiles leave out, or for what a sandbox used
     Pin(Pin),
     /// Fetch every pin into the store now, so that runs need no registry
@@ -42,15 +44,31 @@ pub(crate) struct Pin {
     /// The pins file to add to, or - for standard output [default: outgate-pins.toml, beside the policy]
     #[arg(long, short, value_name = "FILE")]
     pub(crate) output: Option<PathBuf>,
+    /// Pin what builds a Python source archive even where a wheel would do
+    #[arg(long)]
+    pub(crate) all_builds: bool,
+    #[command(flatten)]
+    pub(crate) resolving: Resolving,
+}
+
+#[derive(Args)]
+pub(crate) struct Add {
+    /// A package, such as npm:express@4, 'pypi:requests[socks]>=2', cargo:serde or go:code.test/lib@v1.2.0
+    #[arg(value_name = "SPEC", required = true)]
+    pub(crate) specs: Vec<String>,
+    #[command(flatten)]
+    pub(crate) resolving: Resolving,
+}
+
+// The flags that `pin` and `add` share.
+#[derive(Args)]
+pub(crate) struct Resolving {
     /// The sandbox's Python, such as 3.12 [default: that of the active environment, or of python3]
     #[arg(long, value_name = "VERSION")]
     pub(crate) python: Option<PythonTarget>,
     /// The registry to prefer, for a name that several have
     #[arg(long, value_name = "NAME")]
     pub(crate) registry: Option<String>,
-    /// Pin what builds a Python source archive even where a wheel would do
-    #[arg(long)]
-    pub(crate) all_builds: bool,
     #[command(flatten)]
     pub(crate) choice: ProfileChoice,
 }

@@ -29,6 +29,7 @@ pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
     let upstreams = stage::Upstreams::start()?;
     let policy = upstreams.write_project(folder.path())?;
     let own = Settings {
+        unpinned: None,
         named_policy: Some(policy.clone()),
         policy,
         state: settings.state.clone().or_else(|| Some(folder.path().join("state"))),

@@ -1,23 +1,28 @@
-//! `init`: a commented policy for the project in this folder. It touches no network.
+//! `init`: a commented policy for the project in this folder. Without `--pin`, it touches no network.
 
+mod lockfiles;
+mod outside;
 mod registries;
 
 use std::fmt::Write as _;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::process::{Command, Stdio};
 
 use anyhow::{Result, anyhow, bail};
 use outgate_control::BadInput;
-use outgate_launcher::lockfile_review::names::LOCKFILES;
-use outgate_launcher::settings::{PINS_FILE, Settings, read_lockfiles};
-use outgate_pkg_broker::{Listing, Status, unsupported_lockfile};
-use outgate_policy::Policy;
+use outgate_launcher::settings::Settings;
+use outgate_pkg_broker::{Listing, Status};
+use outgate_policy::{Ecosystem, Policy};
 use outgate_trace::{LogError, ignore_missing};
 use serde_json::json;
 
+use self::registries::Found;
+pub(crate) use self::registries::private_go_modules;
 use crate::CommandResult;
 use crate::cli::Init;
 use crate::output::{self, count};
+use crate::pkg::projects;
 
 const HEAD: &str = r#"# Outgate's policy. Whatever it doesn't allow is refused.
 # Check it with `outgate policy check`, and try a URL with `outgate policy explain URL`.
@@ -62,8 +67,8 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
     if fs::symlink_metadata(path).is_ok() && !options.force {
         bail!(BadInput(format!("{shown} already exists; edit it, or replace it with --force")));
     }
-    let (lockfiles, listing) = usable_lockfiles()?;
-    let found = registries::find(&listing.packages);
+    let (lockfiles, listing) = lockfiles::usable()?;
+    let (found, variables) = registries::find(&listing);
 
     // Paths in a policy are relative to its own folder.
     let here = std::env::current_dir()?;
@@ -76,13 +81,25 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
     for registry in &found {
         write!(text, "\n{registry}")?;
     }
-    Policy::parse(&text).map_err(|error| {
+    let repositories = outside::add_git_rules(&mut text, &listing)?;
+    text = outside::with_single_files(&text, &listing)?;
+    if !variables.is_empty() {
+        write!(text, "\n[run]\nenv = {}\n", toml::Value::from(variables))?;
+    }
+    let policy = Policy::parse(&text).map_err(|error| {
         anyhow!("the policy that was drawn up is not valid\n{}", error.render(&text, "draft"))
     })?;
     // A link in the policy's place is replaced, and not written through.
     ignore_missing(fs::remove_file(path)).or_log("an unfinished policy was not removed");
     fs::write(path, &text).map_err(|error| BadInput(format!("{shown} can't be written: {error}")))?;
 
+    let profile = policy.profile(outgate_policy::DEFAULT_PROFILE).map_err(BadInput)?;
+    let without_pin = listing
+        .packages
+        .iter()
+        .filter(|package| package.status == Status::Unpinned && !package.is_provided_for(profile));
+    let without_pin = without_pin.count();
+    let next = NextSteps::find(&listing, &found)?;
     if settings.json {
         output::json(&json!({
             "policy": path,
@@ -90,89 +107,86 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
             "pinned": listing.count(Status::Pinned),
             "unpinned": listing.count(Status::Unpinned),
             "registries": found,
+            "repositories": repositories,
         }))?;
-        return Ok(CommandResult::Yes);
-    }
-    output::note(format_args!(
-        "wrote {shown}: {} from {}, no hosts and no uploads",
-        count(listing.count(Status::Pinned), "pin"),
-        count(lockfiles.len(), "lockfile")
-    ));
-    for registry in found.iter() {
-        output::aside(format_args!("  {:6} {}", registry.name, registry.url));
-    }
-    if listing.count(Status::Unpinned) > 0 {
-        output::aside(format_args!(
-            "  {} without a pin will be refused; `outgate pkg list` says why, and `outgate pkg pin` adds pins",
-            count(listing.count(Status::Unpinned), "package")
+    } else {
+        let hosts = if repositories.is_empty() { "no hosts" } else { "no hosts but for git" };
+        let pins = count(listing.count(Status::Pinned), "pin");
+        output::note(format_args!(
+            "wrote {shown}: {pins} from {}, {hosts} and no uploads",
+            count(lockfiles.len(), "lockfile")
         ));
+        for registry in &found {
+            output::aside(format_args!("  {:6} {}", registry.name, registry.url));
+        }
+        for repository in &repositories {
+            output::aside(format_args!("  {:6} {repository}", "git"));
+        }
+        if without_pin > 0 && !options.pin {
+            output::aside(format_args!(
+                "  {} without a pin will be refused; `outgate pkg list` says why",
+                count(without_pin, "package")
+            ));
+        }
     }
-    if lockfiles.is_empty() && !found.is_empty() {
-        output::aside(
-            "  with no lockfile, nothing is served: set unpinned = \"record\", or use `outgate pkg pin`",
-        );
+
+    let mut result = CommandResult::Yes;
+    let mut commands = Vec::new();
+    for words in next.pinning {
+        if !options.pin {
+            commands.push(settings.policy_command(&words.join(" ")));
+        } else if !run_again(settings, &words)? {
+            result = CommandResult::No;
+        }
     }
-    let deeper: Vec<_> =
-        lockfiles_below(Path::new("."), 3).iter().take(10).map(|path| path.display().to_string()).collect();
-    if !deeper.is_empty() {
-        output::aside(format_args!(
-            "  add those of these that you need to packages.lockfiles: {}",
-            deeper.join(", ")
-        ));
+    if next.needs_recording {
+        commands.push(settings.policy_command("run --unpinned record") + " -- COMMAND");
+        commands.push(settings.policy_command("pkg pin --from last"));
+    } else {
+        commands.push(settings.policy_command("run") + " -- COMMAND");
     }
-    output::aside("  next: outgate run -- COMMAND");
-    Ok(CommandResult::Yes)
+    for (position, command) in commands.iter().enumerate().filter(|_| !settings.json) {
+        output::aside(format_args!("  {}: {command}", if position == 0 { "next" } else { "then" }));
+    }
+    Ok(result)
 }
 
-/// They are only pointed out, since such a file may be an example or a test's.
-fn lockfiles_below(folder: &Path, depth: usize) -> Vec<PathBuf> {
-    let is_own = |entry: &fs::DirEntry| {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        entry.file_type().is_ok_and(|kind| kind.is_dir())
-            && !name.starts_with('.')
-            && !["node_modules", "target", "vendor"].contains(&&*name)
-    };
-    let mut found = Vec::new();
-    for entry in
-        fs::read_dir(folder).into_iter().flatten().flatten().filter(|entry| depth > 0 && is_own(entry))
-    {
-        found.extend(
-            LOCKFILES.split_whitespace().map(|name| entry.path().join(name)).filter(|path| path.is_file()),
-        );
-        found.extend(lockfiles_below(&entry.path(), depth - 1));
-    }
-    found.sort();
-    found
+/// What has to happen before the project installs.
+struct NextSteps {
+    /// The arguments of each `pkg pin` that is needed.
+    pinning: Vec<&'static [&'static str]>,
+    /// Whether some registry's packages are in no lockfile, so that only a recorded run can pin them.
+    needs_recording: bool,
 }
 
-/// A file that can't be read is named and left out, so that the policy works as written.
-fn usable_lockfiles() -> Result<(Vec<PathBuf>, Listing)> {
-    let names_in = |folder: &str| {
-        fs::read_dir(folder)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok())
-    };
-    let is_requirements =
-        |name: &str| name.contains("requirements") && (name.ends_with(".txt") || name.ends_with(".lock"));
-    let is_pylock = |name: &str| name.starts_with("pylock.") && name.ends_with(".toml");
-    let here = names_in(".").filter(|name| {
-        LOCKFILES.split_whitespace().chain([PINS_FILE]).any(|known| known == name)
-            || is_requirements(name)
-            || is_pylock(name)
-            || unsupported_lockfile(name).is_some()
-    });
-    let below = names_in("requirements")
-        .filter(|name| name.ends_with(".txt"))
-        .map(|name| Path::new("requirements").join(name));
-    let mut lockfiles: Vec<_> = here.map(PathBuf::from).chain(below).collect();
-    lockfiles.sort();
-    lockfiles.retain(|path| {
-        read_lockfiles(std::slice::from_ref(path), None)
-            .map_err(|error| output::note(format_args!("left out {error}")))
-            .is_ok()
-    });
-    let listing = read_lockfiles(&lockfiles, None)?;
-    Ok((lockfiles, listing))
+impl NextSteps {
+    fn find(listing: &Listing, registries: &[Found]) -> Result<Self> {
+        let mut pinning: Vec<&[&str]> = Vec::new();
+        if listing.packages.iter().any(|package| package.can_be_pinned())
+            || !projects::tools(listing).is_empty()
+            || !projects::python_projects(listing, &[])?.is_empty()
+        {
+            pinning.push(&["pkg", "pin"]);
+        }
+        let is_locked = |ecosystem| listing.packages.iter().any(|package| package.ecosystem == ecosystem);
+        let mut unlocked =
+            Vec::from_iter(registries.iter().map(|found| found.ecosystem).filter(|kind| !is_locked(*kind)));
+        let pyproject =
+            fs::read(Path::new("pyproject.toml")).map(|bytes| outgate_policy::decode_text(&bytes));
+        if unlocked.contains(&Ecosystem::Pypi) && pyproject.is_ok_and(|text| text.contains("[project]")) {
+            pinning.push(&["pkg", "pin", "pyproject.toml"]);
+            unlocked.retain(|ecosystem| *ecosystem != Ecosystem::Pypi);
+        }
+        Ok(Self { pinning, needs_recording: !unlocked.is_empty() })
+    }
+}
+
+/// Runs another command of Outgate's, on the same policy and state. Returns whether it succeeded.
+fn run_again(settings: &Settings, words: &[&str]) -> Result<bool> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(words).stdout(Stdio::null());
+    for (flag, path) in [("--policy", &settings.named_policy), ("--state", &settings.state)] {
+        command.args(path.iter().flat_map(|path| [Path::new(flag), path]));
+    }
+    Ok(command.status()?.success())
 }

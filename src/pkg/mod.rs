@@ -1,6 +1,8 @@
 //! The commands under `pkg`.
 
 mod pin;
+pub(crate) mod projects;
+mod resolve;
 mod stage;
 mod verify;
 
@@ -11,10 +13,11 @@ use anyhow::{Result, bail};
 use outgate_control::{BadInput, State};
 use outgate_fence::Needs;
 use outgate_launcher::options::ProfileChoice;
+use outgate_launcher::policy_edit::PolicyEditor;
 use outgate_launcher::settings::{PolicyFile, Settings, read_lockfiles};
 use outgate_net::{Dialler, Vault};
 use outgate_pkg_broker::{Package, PackageConfig, PackageService, Purge, Status, Used};
-use outgate_policy::{Profile, Size};
+use outgate_policy::{Ecosystem, Policy, Profile, Size};
 use outgate_trace::{Role, SandboxId};
 use serde_json::json;
 use tokio::runtime::Runtime;
@@ -26,7 +29,8 @@ use crate::output::{self, count};
 pub(crate) fn run(settings: &Settings, command: &PkgCommand) -> Result<CommandResult> {
     match command {
         PkgCommand::List { files, choice } => list(settings, files, choice),
-        PkgCommand::Pin(options) => pin::run(settings, options),
+        PkgCommand::Add(options) => pin::add(settings, options),
+        PkgCommand::Pin(options) => pin::pin(settings, options),
         PkgCommand::Stage(options) => stage::run(settings, options),
         PkgCommand::Accept(options) => crate::accept::accept_lockfiles(settings, options),
         PkgCommand::Verify(options) => verify::run(settings, options),
@@ -73,6 +77,23 @@ fn list(settings: &Settings, files: &[PathBuf], choice: &ProfileChoice) -> Resul
     Ok(CommandResult::Yes)
 }
 
+/// Reads the policy for a command that asks registries about every pin. The modules that the host's go keeps
+/// from its proxy are excluded from each Go registry that has neither a credential nor an `exclude` of its own.
+fn read_policy_with_private_names(settings: &Settings) -> Result<PolicyFile> {
+    let mut file = settings.read_policy()?;
+    let profiles = file.policy.profiles.values();
+    let proxies = profiles.flat_map(|profile| profile.packages.registries_of(Ecosystem::Go));
+    let public = Vec::from_iter(proxies.filter(|registry| !registry.may_learn_private_names()));
+    let private = if public.is_empty() { Vec::new() } else { crate::init::private_go_modules() };
+    if !private.is_empty() {
+        let mut editor = PolicyEditor::new(&file.text)?;
+        public.iter().try_for_each(|registry| editor.set_exclude(&registry.id, &private))?;
+        file.text = editor.text();
+        file.policy = Arc::new(Policy::parse(&file.text).map_err(|error| BadInput(error.message))?);
+    }
+    Ok(file)
+}
+
 /// From here on this process reads a registry's bytes, so it is confined as the broker is.
 fn confined_package_service(
     file: &PolicyFile,
@@ -109,7 +130,7 @@ fn used(settings: &Settings, id: &SandboxId) -> Result<Option<Used>> {
         output::note(format_args!("sandbox {id} is still open, so this is what it has used so far"));
     }
     let mut used = Used::default();
-    for event in state.evidence().events(id, &[Role::PkgBroker])? {
+    for event in state.evidence().events(id, &[Role::Control, Role::PkgBroker, Role::FetchBroker])? {
         used.add(&event?);
     }
     Ok(Some(used))

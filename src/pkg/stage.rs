@@ -15,7 +15,7 @@ use crate::cli::Stage;
 use crate::output::{self, count};
 
 pub(super) fn run(settings: &Settings, options: &Stage) -> Result<CommandResult> {
-    let file = settings.read_policy()?;
+    let file = super::read_policy_with_private_names(settings)?;
     let state = settings.create_state()?;
     let choice = ProfileChoice { profile: options.pins.choice.profile.clone() };
     let choice = PinChoice { choice, lockfiles: [&options.files[..], &options.pins.lockfiles].concat() };

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use outgate_link::{Grant, SandboxSpec};
+use outgate_link::{Grant, PinsText, SandboxSpec};
 use outgate_policy::Refusal;
 use outgate_trace::{SandboxId, timestamp};
 use parking_lot::Mutex;
@@ -22,7 +22,7 @@ pub(crate) struct SandboxEntry<S> {
     pub(crate) access: Arc<Access>,
     /// Cancelled once nothing more is to be accepted for it.
     pub(crate) gone: CancellationToken,
-    pub(crate) pins: Option<Arc<str>>,
+    pub(crate) pins: Option<PinsText>,
     /// It is locked for as long as the chain is being read.
     pub(crate) service: Mutex<Option<Arc<S>>>,
     pub(crate) current: CurrentService<S>,
@@ -35,7 +35,7 @@ pub(crate) struct SandboxEntry<S> {
 }
 
 impl<S: Send + Sync + 'static> SandboxEntry<S> {
-    pub(crate) fn new(spec: SandboxSpec, tenancy: ClientScope, pins: Option<Arc<str>>) -> Arc<Self> {
+    pub(crate) fn new(spec: SandboxSpec, tenancy: ClientScope, pins: Option<PinsText>) -> Arc<Self> {
         let expires = spec.expires;
         let end = spec.loss.as_deref().map(evidence_lost);
         let withdrawal = match tenancy {

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use outgate_link::{FetchListeners, Liveness, OpenOptions, Rules, SandboxSpec, Snapshot};
+use outgate_link::{FetchListeners, Liveness, OpenOptions, PinsText, Rules, SandboxSpec, Snapshot};
 use outgate_net::{Dialler, Vault};
 use outgate_policy::{Listen, Policy};
 use outgate_trace::SandboxId;
@@ -52,7 +52,7 @@ struct Index<S> {
     by_token: HashMap<String, Arc<SandboxEntry<S>>>,
     by_claim: HashMap<String, Arc<SandboxEntry<S>>>,
     /// Pins files, by digest.
-    pins: HashMap<String, Arc<str>>,
+    pins: HashMap<String, PinsText>,
 }
 
 impl<S: Service> ActiveRules<S> {
@@ -94,7 +94,7 @@ impl<S: Service> SandboxTable<S> {
             by_address: HashMap::new(),
             by_token: HashMap::new(),
             by_claim: HashMap::new(),
-            pins: pins.into_iter().map(|(digest, text)| (digest, text.into())).collect(),
+            pins: pins.unpack(),
         };
         let in_force = RwLock::new(ActiveRules::read(rules, &certificates, &vault)?);
         let index = RwLock::new(index);
@@ -107,10 +107,10 @@ impl<S: Service> SandboxTable<S> {
         Ok(Arc::new(table))
     }
 
-    pub(crate) fn keep_pins(&self, digest: String, text: Option<String>) {
+    pub(crate) fn keep_pins(&self, digest: String, text: Option<PinsText>) {
         let pins = &mut self.index.write().pins;
         match text {
-            Some(text) => pins.insert(digest, text.into()),
+            Some(text) => pins.insert(digest, text),
             None => pins.remove(&digest),
         };
     }

@@ -28,6 +28,8 @@ pub struct Summary {
     pub packages: BTreeSet<String>,
     /// Everything that the package broker served or asked a registry for, listings too.
     pub package_requests: u64,
+    /// The listings that left out versions, among those since the last package was delivered. The latest comes last.
+    pub hidden: Vec<HiddenVersions>,
     /// Everything that the upload broker admitted, finished or not.
     pub upload_requests: u64,
     pub counts: Counts,
@@ -51,6 +53,16 @@ pub struct Summary {
     pub refusals: Vec<Refused>,
     /// Refusals of further targets, once the list is full.
     pub unlisted: u64,
+}
+
+/// A listing from which Outgate left out versions.
+#[derive(Serialize)]
+pub struct HiddenVersions {
+    /// Its package URL.
+    pub package: String,
+    pub reason: String,
+    /// The latest few of the versions that it showed.
+    pub offered: Vec<String>,
 }
 
 /// Every refusal of one target for one reason.
@@ -169,6 +181,15 @@ impl Summary {
         }
         if delivers_a_package(event) {
             self.packages.insert(event.target.clone());
+            self.hidden.clear();
+        }
+        if let Some(reason) = event.get(field::HIDDEN).filter(|_| self.hidden.len() < MAX_LISTED) {
+            let offered = event.get(field::OFFERED).unwrap_or_default();
+            self.hidden.push(HiddenVersions {
+                package: event.target.clone(),
+                reason: reason.to_owned(),
+                offered,
+            });
         }
         let is_for_fetch = event.rule.as_ref().is_some_and(|rule| rule.contains("fetch.allow["));
         if event.reason == reason::STEERED && is_for_fetch && self.unreached.len() < MAX_LISTED {

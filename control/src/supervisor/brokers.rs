@@ -88,7 +88,7 @@ impl Control {
             rules: self.rules_for(role)?,
             own: sandbox_spec(own),
             others: (launch.kind == Kind::Appliance).then(|| others.map(sandbox_spec).collect()),
-            pins: pins.map(|(digest, (text, _))| (digest.clone(), text.clone())).collect(),
+            pins: outgate_link::PackedPins::pack(pins.map(|(digest, (text, _))| (digest, text))),
         })
     }
 
@@ -109,7 +109,7 @@ impl Control {
                     HoldKind::Host | HoldKind::Request | HoldKind::Repository | HoldKind::Push => {
                         Role::FetchBroker
                     }
-                    HoldKind::PackageName | HoldKind::Package => Role::PkgBroker,
+                    HoldKind::PackageName | HoldKind::Package | HoldKind::Install => Role::PkgBroker,
                     HoldKind::Release | HoldKind::BreakGlass => Role::Control,
                 };
                 if asker == role {

@@ -98,7 +98,7 @@ struct Control {
     sandboxes: HashMap<SandboxId, ManagedSandbox>,
     by_address: HashMap<IpAddr, SandboxId>,
     /// Pins files by digest, with how many sandboxes have each.
-    pins: HashMap<String, (String, usize)>,
+    pins: HashMap<String, (outgate_link::PinsText, usize)>,
     /// When each sandbox next has something due.
     timers: BTreeSet<(SystemTime, SandboxId)>,
     /// What is kept for the opens and claims that the database has yet to store.

@@ -35,7 +35,7 @@ impl Control {
         &mut self,
         managed: ManagedSandbox,
         is_stopped: bool,
-        pins: Option<String>,
+        pins: Option<outgate_link::PinsText>,
         grants: Vec<Grant>,
     ) {
         let id = managed.id.clone();
@@ -131,7 +131,7 @@ impl Control {
             }
             let managed = opened?;
             shipper.follow(database, &new.id, managed.heads.heads());
-            anyhow::Ok((ManagedSandbox { lease: Some(new.lease), ..managed }, pins))
+            anyhow::Ok((ManagedSandbox { lease: Some(new.lease), ..managed }, pins.map(Into::into)))
         };
         self.with_database(store, move |control, stored| {
             control.reserved.remove(&id);

@@ -25,7 +25,7 @@ struct Found {
     /// The detail of its closing event, if it had begun to close.
     closing: Option<Detail>,
     /// The text of its own pins.
-    pins: Option<String>,
+    pins: Option<outgate_link::PinsText>,
     grants: Vec<Grant>,
     /// Those that were given while no `control` ran, and any that the trace has already.
     answers: Vec<Approval>,
@@ -207,8 +207,9 @@ impl Control {
             found.answers.extend(is_answered.then_some(row));
         }
         if let Some(digest) = managed.lease.as_ref().and_then(|lease| lease.open_options.pins.as_ref()) {
-            found.pins =
-                Some(database.own_pins(digest)?.with_context(|| format!("the pins of {id} are gone"))?);
+            found.pins = Some(
+                database.own_pins(digest)?.with_context(|| format!("the pins of {id} are gone"))?.into(),
+            );
         }
         if managed.profile.upload.is_some() {
             database.keep_upload_policy(&id, &self.current.get().terms)?;

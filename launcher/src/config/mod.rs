@@ -16,7 +16,7 @@ use outgate_link::FetchListeners;
 use outgate_net::Secrets;
 use outgate_pkg_broker::{Listing, PackageConfigs, PinsFile};
 use outgate_policy::{Listen, Policy};
-use outgate_trace::{Detail, Role, field, sha256_hex};
+use outgate_trace::{Detail, GitDependency, Role, field, sha256_hex};
 
 use crate::options::{PinChoice, ProfileChoice};
 use crate::settings::{PolicyFile, Settings};
@@ -29,6 +29,7 @@ pub struct Contents {
     pub secrets: Secrets,
     /// Those that the pins came from.
     pub lockfiles: lockfile_review::Files,
+    git_dependencies: BTreeSet<GitDependency>,
 }
 
 /// The sockets that the brokers are to listen on.
@@ -54,6 +55,7 @@ impl Contents {
             one.map_or_else(|| policy.profiles.keys().cloned().collect(), |name| vec![name.to_owned()]);
         let mut package_configs = PackageConfigs::default();
         let mut lockfiles = lockfile_review::Files::new();
+        let mut git_dependencies = BTreeSet::from_iter(own.git_dependencies());
         for name in &profiles {
             let profile = policy.profile(name).map_err(BadInput)?;
             let choice =
@@ -65,6 +67,7 @@ impl Contents {
             package_configs
                 .by_profile
                 .insert(name.clone(), packages::gather(file, state, profile, pins, may_have_others)?);
+            git_dependencies.extend(listing.git_dependencies());
             lockfiles.extend(listing.files);
         }
         let mut credentials = credentials_of_all(Role::Control, policy, &profiles);
@@ -84,7 +87,7 @@ impl Contents {
                 "the credential `{name}` has under 8 characters, so ordinary text in responses will be masked too"
             ));
         }
-        Ok(Self { profiles, package_configs, secrets, lockfiles })
+        Ok(Self { profiles, package_configs, secrets, lockfiles, git_dependencies })
     }
 
     /// `others` are further addresses of Outgate's own.
@@ -96,11 +99,14 @@ impl Contents {
         others: &[SocketAddr],
     ) -> Result<ConfigSnapshot> {
         let pins = self.package_configs.by_profile.values().map(|package_config| package_config.pins.count());
-        let detail = Detail::default()
+        let mut detail = Detail::default()
             .with(field::POLICY_FILE, &file.path)
             .with(field::LOCKFILES, digests_of(&self.lockfiles))
             .with(field::POLICY_SHA256, sha256_hex(&file.bytes))
             .with(field::PINS, pins.sum::<usize>());
+        if !self.git_dependencies.is_empty() {
+            detail.set(field::GIT_DEPENDENCIES, Vec::from_iter(self.git_dependencies.iter().cloned()));
+        }
         let own = listeners.sockets.all().filter_map(Socket::address).chain(others.iter().copied());
         Ok(ConfigSnapshot {
             policy: file.text.clone(),

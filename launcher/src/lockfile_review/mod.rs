@@ -1,6 +1,7 @@
 //! The lockfile review, which holds back a policy or a lockfile that a sandbox changed. A sandbox may edit the policies and lockfiles in its folder. That changes nothing for it,
 //! and nothing trusts the result until an operator has accepted it, however the run ended.
 
+pub mod accepting;
 pub mod changes;
 pub(crate) mod difference;
 pub mod names;
@@ -57,16 +58,29 @@ pub fn real(path: &Path) -> PathBuf {
 pub fn check(settings: &Settings, state: &State, policy: &PolicyFile, files: &Files) -> Result<()> {
     let Some(database) = Database::existing(state)? else { return Ok(()) };
     let read = || files.iter().chain((!policy.is_kept).then_some((&policy.path, &policy.bytes)));
-    let mut changes = Changes::new(&database);
     // A sandbox that removes a subfolder's policy puts the one above it in force there.
-    let in_use: Vec<_> = read().map(|(path, _)| real(path)).chain(settings.policies_passed_over()).collect();
+    let mut changes = changes_among(&database, read(), settings.policies_passed_over())?;
+    policy.rule_files().iter().try_for_each(|path| changes.add_by_time(path))?;
+    let changes =
+        accepting::those_without_effect(settings, &database, Some(policy), files, changes.into_list())?;
+    refuse(settings, &database, changes, Some(&policy.path), read())
+}
+
+/// The changes to `files`, and to the watched files at `other_paths`.
+fn changes_among<'a, 'f>(
+    database: &'a Database,
+    files: impl IntoIterator<Item = (&'f PathBuf, &'f Vec<u8>)>,
+    other_paths: Vec<PathBuf>,
+) -> Result<Changes<'a>> {
+    let files = Vec::from_iter(files);
+    let mut changes = Changes::new(database);
+    let in_use: Vec<_> = files.iter().map(|(path, _)| real(path)).chain(other_paths).collect();
     changes.add_watched(database.watches()?, |_, path| in_use.iter().any(|used| used == path))?;
-    for (path, bytes) in read() {
+    for (path, bytes) in files {
         changes.add_by_content(path, &sha256_hex(bytes))?;
         changes.add_by_time(path)?;
     }
-    policy.rule_files().iter().try_for_each(|path| changes.add_by_time(path))?;
-    refuse(settings, &database, changes.into_list(), Some(&policy.path), read())
+    Ok(changes)
 }
 
 /// The same for one of thousands of sandboxes, whose lockfiles are known only by the paths that they were given by.
@@ -80,7 +94,8 @@ pub(crate) fn check_own(settings: &Settings, database: &Database, files: &Files)
         changes.add_by_content(path, &digest)?;
         changes.add_by_time(path)?;
     }
-    refuse(settings, database, changes.into_list(), None, files.iter())
+    let changes = accepting::those_without_effect(settings, database, None, files, changes.into_list())?;
+    refuse(settings, database, changes, None, files.iter())
 }
 
 fn refuse<'a>(
@@ -101,7 +116,11 @@ fn refuse<'a>(
             console::aside(format_args!("  {line}"));
         }
         if lines.len() > SHOWN {
-            console::aside(format_args!("  and {} more; `accept --dry-run` shows all", lines.len() - SHOWN));
+            console::aside(format_args!(
+                "  and {} more; `{}` shows all",
+                lines.len() - SHOWN,
+                settings.command(&format!("pkg accept --dry-run {}", quoted(&change.path.to_string_lossy())))
+            ));
         }
     }
     if !changes.is_empty() {

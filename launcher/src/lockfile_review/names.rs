@@ -9,7 +9,7 @@ use crate::workspace::is_generated;
 
 /// The names by which lockfiles are found.
 pub const LOCKFILES: &str = "Cargo.lock package-lock.json npm-shrinkwrap.json pnpm-lock.yaml yarn.lock uv.lock \
-    bun.lock poetry.lock pdm.lock Pipfile.lock go.sum go.work.sum";
+    bun.lock poetry.lock pdm.lock Pipfile.lock go.sum go.work.sum pixi.lock conda-lock.yml verification-metadata.xml";
 
 const MANIFESTS: [&str; 2] = ["Cargo.toml", "pyproject.toml"];
 /// The largest file of another name that is read to see what it is.
@@ -18,7 +18,7 @@ const MAX_SNIFFED_BYTES: u64 = 1 << 20;
 /// A quick test of a file's name, which every file that [`is_gated_by_name`] passes.
 pub(crate) fn may_be_gated(name: &OsStr) -> bool {
     let extension = Path::new(name).extension().unwrap_or_default();
-    ["toml", "txt", "lock", "json", "yaml", "sum"].iter().any(|known| extension == *known)
+    ["toml", "txt", "lock", "json", "yaml", "yml", "xml", "sum"].iter().any(|known| extension == *known)
 }
 
 /// Whether a file is named like a policy or a lockfile, and is not among installed packages or build output.
@@ -40,8 +40,15 @@ pub(crate) fn has_gated_name(path: &Path) -> bool {
 
 /// Whether a file of another name holds a policy or pins.
 pub(crate) fn is_gated_by_content(path: &Path) -> bool {
-    const PIN_MARKS: [&str; 6] =
-        ["--hash=", "outgate_pins", "lockfileVersion", "pipfile-spec", "[[package]]", "[[packages]]"];
+    const PIN_MARKS: [&str; 7] = [
+        "--hash=",
+        "outgate_pins",
+        "lockfileVersion",
+        "pipfile-spec",
+        "[[package]]",
+        "[[packages]]",
+        "@EXPLICIT",
+    ];
     let is_small = path.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_SNIFFED_BYTES);
     let is_code = path.extension().is_some_and(|extension| {
         ["rs", "py", "js", "ts", "go", "md", "sh", "log"].iter().any(|code| extension == *code)

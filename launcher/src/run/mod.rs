@@ -12,6 +12,7 @@ mod system;
 mod tool_settings;
 mod toolchains;
 mod variables;
+mod waiting;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
@@ -269,6 +270,7 @@ impl Ready<'_> {
                 "root can make no control group here, so its processes have no limit; run as another user",
             );
         }
+        let announcer = waiting::Announcer::start(settings, state, &builder.id, builder.profile);
         let started = Instant::now();
         let ended = sandbox.start(start, &group).map_err(anyhow::Error::from).and_then(|fence| {
             self.launcher.started(
@@ -279,6 +281,7 @@ impl Ready<'_> {
             wait(sandbox, signals)
         });
         let elapsed = started.elapsed();
+        drop(announcer);
         let outcome = self.workspace.outcome().inspect_err(console::error).ok();
 
         let nothing = Observations::default();
@@ -313,8 +316,11 @@ impl Ready<'_> {
         let summary =
             crate::summary::print(settings, state, &builder.id, &report.headline(), facts, &report.lines());
         let summary = summary.inspect_err(console::error).ok();
-        if let Some(outcome) = outcome.as_ref().filter(|_| !settings.json) {
-            lockfile_review::note_waiting(settings, &outcome.awaiting_acceptance);
+        if let Some(changed) = outcome.as_ref().map(|outcome| &outcome.awaiting_acceptance) {
+            let waiting = lockfile_review::accepting::after_run(settings, state, builder.file, changed);
+            if !settings.json {
+                lockfile_review::note_waiting(settings, waiting.as_ref().unwrap_or(changed));
+            }
         }
 
         let is_saved = outcome.is_some_and(|outcome| outcome.failures.is_empty());

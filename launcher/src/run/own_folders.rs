@@ -27,14 +27,17 @@ use Base::*;
 
 /// A client takes what it finds in these without asking the broker, so no pin or rule would judge it.
 const CACHES: [(Base, &str); 7] = [
-    (Home, ".npm .yarn/berry .pnpm-store .bun/install/cache .m2/repository .gradle/caches .conda/pkgs"),
+    (
+        Home,
+        ".npm .yarn/berry .pnpm-store .bun/install/cache .m2/repository .gradle/caches .conda/pkgs .mamba/pkgs micromamba/pkgs",
+    ),
     (
         CacheHome,
-        "pip uv pypoetry/cache pypoetry/artifacts pdm pipenv pip-tools pnpm yarn deno node/corepack .bun rattler",
+        "pip uv pypoetry/cache pypoetry/artifacts pdm pipenv pip-tools pnpm yarn deno node/corepack .bun rattler conda",
     ),
-    (DataHome, "pnpm/store yarn/berry"),
+    (DataHome, "pnpm/store yarn/berry mamba/pkgs"),
     (CargoHome, "registry git"),
-    (GoPath, "pkg/mod"),
+    (GoPath, "pkg/mod pkg/sumdb"),
     (PnpmHome, "store"),
     (RustupHome, "downloads"),
 ];

@@ -36,7 +36,6 @@ struct Unusable {
 enum Why {
     NoVersions,
     NoPackage,
-    ForDistribution,
     UnknownFormat,
 }
 
@@ -45,9 +44,6 @@ impl Why {
         match self {
             Self::NoVersions => "they give commits and no versions, so deny those packages by hand",
             Self::NoPackage => "they name no package",
-            Self::ForDistribution => {
-                "they are about a distribution's source packages, so deny those packages by hand"
-            }
             Self::UnknownFormat => "these files are not OSV records in JSON, JSON Lines or YAML",
         }
     }
@@ -62,6 +58,9 @@ struct Affected {
     /// Those that no span holds.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     versions: Vec<String>,
+    /// The release of a distribution that this is about, such as `12`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    release: Option<String>,
 }
 
 /// With neither end, it is every version.
@@ -102,18 +101,21 @@ impl Advisories {
 
     /// Drops the advisories about packages that have no pin, for a sandbox that can have nothing else.
     pub fn keep_only(&mut self, pins: &Pins) {
-        self.by_name.retain(|key, _| pins.mention(key));
+        // A distribution's advisories name source packages, which pins don't.
+        let of_sources = pins.freeze_apt().then(|| name_key(Ecosystem::Apt, ""));
+        self.by_name.retain(|key, _| {
+            pins.mention(key) || of_sources.as_ref().is_some_and(|start| key.starts_with(start))
+        });
         self.unusable.retain(|unusable| unusable.package.as_ref().is_none_or(|key| pins.mention(key)));
     }
 
     /// Takes out the advisories that can't be applied, and describes those that could matter under `policy`.
     pub fn take_notes(&mut self, policy: &Packages) -> Vec<String> {
-        let has_apt = policy.registries_of(Ecosystem::Apt).next().is_some();
         let mut by_cause: BTreeMap<Why, BTreeSet<String>> = BTreeMap::new();
         for Unusable { name, why, .. } in self.unusable.drain(..) {
             let is_excused =
                 policy.advisory_exceptions.iter().any(|excused| excused.trim().eq_ignore_ascii_case(&name));
-            if !is_excused && (has_apt || why != Why::ForDistribution) {
+            if !is_excused {
                 by_cause.entry(why).or_default().insert(name);
             }
         }
@@ -127,7 +129,18 @@ impl Advisories {
         by_cause.into_iter().map(note).collect()
     }
 
-    pub(crate) fn decide(&self, policy: &Packages, subject: Subject<'_>) -> Result<(), Refusal> {
+    /// Whether any advisory is about this package.
+    pub(crate) fn mention(&self, ecosystem: Ecosystem, name: &str) -> bool {
+        self.by_name.contains_key(&name_key(ecosystem, name))
+    }
+
+    /// `releases` are those of the distribution that the package is from. With none, every release's advisories hold.
+    pub(crate) fn decide(
+        &self,
+        policy: &Packages,
+        subject: Subject<'_>,
+        releases: &[String],
+    ) -> Result<(), Refusal> {
         let Subject { ecosystem, name, version } = subject;
         let is_excused = |id: &String| {
             policy.advisory_exceptions.iter().any(|excused| excused.trim().eq_ignore_ascii_case(id))
@@ -139,6 +152,10 @@ impl Advisories {
         let affecting =
             self.by_name.get(&name_key(ecosystem, name)).into_iter().flatten().filter(|affected| {
                 !affected.ids.iter().any(is_excused)
+                    && affected
+                        .release
+                        .as_ref()
+                        .is_none_or(|release| releases.is_empty() || releases.contains(release))
                     && (affected.spans.iter().any(|span| span.holds(ecosystem, version))
                         || affected.versions.iter().any(is_it))
             });

@@ -15,7 +15,7 @@ use crate::ecosystem::properties;
 use crate::pins::name_key;
 
 /// Part of the cache's fingerprint, so that a cache of another shape is simply made again.
-const CACHE_VERSION: u32 = 2;
+const CACHE_VERSION: u32 = 3;
 
 #[derive(Deserialize)]
 struct Record {
@@ -71,7 +71,10 @@ pub(super) fn read_cached(path: &Path, cache: &Path) -> Result<Advisories, Strin
     }
     // That is more likely a failed or mistaken download than good news.
     if advisories.by_name.is_empty() {
-        return Err(failed(path, &"it holds no advisory for cargo, Python, npm or go"));
+        return Err(failed(
+            path,
+            &"it holds no advisory for cargo, Python, npm, go, Maven, Debian or Ubuntu",
+        ));
     }
     // Without the cache, the next start is only slower.
     if let Ok(table) = serde_json::to_vec(&advisories) {
@@ -195,9 +198,9 @@ impl Advisories {
         for Entry { package, ranges, versions } in entries {
             let Some(package) = package else { continue };
             let stated = package.ecosystem.trim().to_ascii_lowercase();
-            if stated.starts_with("debian") || stated.starts_with("ubuntu") {
-                self.unusable.push(unusable(Why::ForDistribution, None));
-            }
+            // A distribution's ecosystem is written as `Debian:12` or `Ubuntu:Pro:22.04:LTS`.
+            let release = stated.split(':').find(|part| part.starts_with(|c: char| c.is_ascii_digit()));
+            let release = release.map(str::to_owned);
             // No package of any other ecosystem is served, so its advisories lose nothing.
             let Some(ecosystem) = ecosystem_named(&stated) else { continue };
             let key = name_key(ecosystem, package.name.trim());
@@ -208,14 +211,19 @@ impl Advisories {
                 self.unusable.push(unusable(Why::NoVersions, Some(key.clone())));
             }
             versions.retain(|version| !spans.iter().any(|span| span.holds(ecosystem, version)));
-            self.by_name.entry(key).or_default().push(Affected { ids: ids.clone(), spans, versions });
+            self.by_name.entry(key).or_default().push(Affected {
+                ids: ids.clone(),
+                spans,
+                versions,
+                release,
+            });
         }
     }
 }
 
 /// The ecosystem that an advisory names, in lower case, if its advisories can be applied.
 fn ecosystem_named(stated: &str) -> Option<Ecosystem> {
-    let stem = stated.split('.').next().unwrap_or_default();
+    let stem = stated.split(['.', ':']).next().unwrap_or_default().replace("ubuntu", "debian");
     let is_stated = |known: &Ecosystem| {
         properties(*known)
             .osv_name

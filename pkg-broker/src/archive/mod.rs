@@ -11,7 +11,7 @@ use std::io::{self, BufRead, Read, Seek};
 use outgate_policy::Size;
 
 pub(crate) use self::zip::walk_zip;
-pub(crate) use scripts::{Scripts, install_scripts};
+pub(crate) use scripts::{PackageReader, Scripts, install_scripts};
 
 const MAX_EXPANDED: Size = Size::mib(4096);
 const MAX_ENTRIES: usize = 500_000;
@@ -23,6 +23,7 @@ const MAX_XZ_MEMORY_KIB: u32 = 256 << 10;
 pub(crate) fn decompressed<'a>(name: &str, packed: impl BufRead + 'a) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match name.rsplit('.').next().unwrap_or_default() {
         "gz" | "tgz" => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
+        "bz2" => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
         "xz" => Box::new(lzma_rust2::XzReader::new_mem_limit(packed, true, MAX_XZ_MEMORY_KIB)),
         "zst" => Box::new(ruzstd::decoding::StreamingDecoder::new(packed).map_err(io::Error::other)?),
         _ => Box::new(packed),

@@ -27,7 +27,7 @@ fn zip_of(files: &[(&str, &str)]) -> Vec<u8> {
 }
 
 fn scripts(ecosystem: Ecosystem, bytes: &[u8]) -> Vec<String> {
-    install_scripts(&FileId::new(ecosystem, "a", "1.0.0", ""), bytes)
+    install_scripts(&FileId::new(ecosystem, "a", "1.0.0", ""), std::io::Cursor::new(bytes))
 }
 
 #[test]

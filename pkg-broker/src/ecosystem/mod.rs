@@ -2,8 +2,10 @@
 
 pub(crate) mod apt;
 pub(crate) mod cargo;
+mod conda;
 mod file;
 pub(crate) mod go;
+mod maven;
 mod npm;
 pub(crate) mod pypi;
 #[cfg(test)]
@@ -11,15 +13,14 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::future::ready;
-use std::io::{self, BufRead};
+use std::io;
 
 use futures_util::future::BoxFuture;
-use outgate_policy::{Ecosystem, Profile, Refusal, Registry};
+use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use crate::PackageService;
-use crate::archive::Scripts;
+use crate::archive::{PackageReader, Scripts};
 use crate::fetcher::{CachingFetcher, Wanted};
 use crate::hash::{Algorithm, Expected};
 use crate::lockfile::{Parser, Sample};
@@ -28,6 +29,7 @@ use crate::pins::Pin;
 use crate::protocol::{Catalogue, ListedFile, Route};
 use crate::serve::{PackageRequest, PkgBroker, ServeResult};
 use crate::upstream::{self, Document, Source};
+use crate::{Need, PackageService};
 
 /// The adapter of an ecosystem.
 pub(crate) fn adapter(ecosystem: Ecosystem) -> &'static dyn Adapter {
@@ -37,6 +39,8 @@ pub(crate) fn adapter(ecosystem: Ecosystem) -> &'static dyn Adapter {
         Ecosystem::Npm => &npm::Npm,
         Ecosystem::Go => &go::Go,
         Ecosystem::Apt => &apt::Apt,
+        Ecosystem::Conda => &conda::Conda,
+        Ecosystem::Maven => &maven::Maven,
         Ecosystem::File => &file::SingleFile,
     }
 }
@@ -104,7 +108,7 @@ pub(crate) trait Adapter: Sync {
     fn find_install_scripts(
         &self,
         id: &FileId,
-        file: &mut dyn BufRead,
+        file: &mut dyn PackageReader,
         found: &mut Scripts,
     ) -> io::Result<()>;
 
@@ -142,6 +146,17 @@ pub(crate) trait Adapter: Sync {
     /// The name that tells a file apart from its version's other files in the store.
     fn stored_name<'a>(&self, id: &'a FileId) -> &'a str {
         &id.file
+    }
+
+    /// The file that one of a pin's paths stands for, if the registry has it under another name.
+    fn real_file<'a>(
+        &self,
+        _: &'a PackageService,
+        _: &'a Registry,
+        _: &'a Pin,
+        _path: &'a str,
+    ) -> BoxFuture<'a, Option<FileId>> {
+        Box::pin(ready(None))
     }
 
     /// Whether the age limits apply to a file.
@@ -192,9 +207,19 @@ pub(crate) trait Adapter: Sync {
         source.parse().ok()
     }
 
-    /// How to pin a package, if that is not done with a lockfile.
-    fn how_to_pin(&self, _: &Profile) -> Option<String> {
-        None
+    /// Whether `pkg add` can work out what a package depends on. Otherwise only a recorded run pins it all.
+    fn finds_dependencies(&self) -> bool {
+        false
+    }
+
+    /// Whether a version is in a range, as the ecosystem's manifests write ranges.
+    fn is_in_range(&self, _range: &str, _version: &str) -> bool {
+        false
+    }
+
+    /// What a release depends on, given the `features` that are asked of it.
+    fn dependencies(&self, _listed: &ListedFile, _features: &[String]) -> Vec<Need> {
+        Vec::new()
     }
 
     // The registry's documents.
@@ -202,6 +227,16 @@ pub(crate) trait Adapter: Sync {
     /// Where the registry lists a name.
     fn listing_request(&self, registry: &Registry, _name: &str) -> DocumentRequest {
         Err(upstream::failed(&registry.url, "has no listings"))
+    }
+
+    /// The listing of a name, where the registry has one index of every name in place of such listings.
+    fn listing_from_index<'a>(
+        &self,
+        _: &'a CachingFetcher,
+        _: Source<'a>,
+        _name: &'a str,
+    ) -> Option<Pending<'a, Option<Catalogue>>> {
+        None
     }
 
     /// Reads the registry's listing of a name. `None` if the document is no such listing.
@@ -241,6 +276,11 @@ pub(crate) trait Adapter: Sync {
         self.route(segments)
     }
 
+    /// Whether a path may be meant for `registry`, though it doesn't start with the registry's own.
+    fn may_come_by_alias(&self, _registry: &Registry, _segments: &[&str]) -> bool {
+        true
+    }
+
     /// How many leading segments are the registry's root, for a client that comes by an alias.
     fn alias_root_length(&self, _segments: &[&str]) -> usize {
         0
@@ -274,6 +314,11 @@ pub(crate) trait Adapter: Sync {
 
     /// A made-up file to list in place of a refusal, for a client that would hide the refusal's reason.
     fn stand_in(&self, _: &PackageRequest<'_>, _name: &str, _: &Refusal) -> Option<ListedFile> {
+        None
+    }
+
+    /// A made-up file to add to a listing that leaves out versions, for a client that prints the versions it passed over.
+    fn mark_of_hidden(&self, _: &PackageRequest<'_>, _name: &str, _: Reason) -> Option<ListedFile> {
         None
     }
 

@@ -1,16 +1,23 @@
 //! Files, each of which is whole and has matched before anyone is given it.
 
+use std::hash::{DefaultHasher, Hasher};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
 use jiff::Timestamp;
 use outgate_brokers::storage_failed;
 use outgate_policy::{Reason, Refusal, Registry};
+use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 use tokio::task::block_in_place;
 
 use super::{CachingFetcher, mismatch, not_found};
+use crate::cache::{self, Cached};
 use crate::ecosystem::adapter;
 use crate::hash::Expected;
 use crate::naming::FileId;
 use crate::protocol::ListedFile;
-use crate::store::{Incoming, Key, Seen, Verified};
+use crate::store::{Incoming, Key, Seen, Shelf, Verified};
 use crate::upstream::{self, Sink, Source};
 
 #[derive(Clone)]
@@ -21,17 +28,55 @@ pub(crate) struct Wanted {
     pub(crate) listed: Option<ListedFile>,
     /// A time at which the registry already had it.
     pub(crate) dated: Option<Timestamp>,
+    /// Whether it is no failure that this registry lacks it, since another may have it.
+    pub(crate) may_be_absent: bool,
 }
 
 impl Wanted {
     pub(crate) fn new(id: FileId, expected: Expected) -> Self {
-        Self { id, expected, listed: None, dated: None }
+        Self { id, expected, listed: None, dated: None, may_be_absent: false }
     }
 }
 
 pub(crate) struct Supplied {
     pub(crate) file: Verified,
     pub(crate) was_stored: bool,
+}
+
+/// A stored file that has been hashed, as the cache holds it.
+struct Hashed {
+    seen: Seen,
+    /// When the store last noted that it is in use, which is what eviction goes by.
+    marked: Mutex<Instant>,
+}
+
+impl Hashed {
+    fn of(file: &Verified) -> Arc<Self> {
+        Arc::new(Self { seen: file.seen.clone(), marked: Mutex::new(Instant::now()) })
+    }
+
+    fn is_due_for_marking(&self) -> bool {
+        const INTERVAL: Duration = Duration::from_secs(10);
+        let mut marked = self.marked.lock();
+        let is_due = marked.elapsed() > INTERVAL;
+        if is_due {
+            *marked = Instant::now();
+        }
+        is_due
+    }
+}
+
+impl Cached for Hashed {
+    fn weight(&self) -> u64 {
+        512
+    }
+}
+
+/// It covers the hashes, since sandboxes may pin different files under one name.
+fn cache_key(key: &Key, expected: &Expected) -> String {
+    let mut hashes = DefaultHasher::new();
+    expected.hashes().iter().for_each(|hash| hashes.write(&hash.bytes));
+    format!("file {} {:x}", key.digest, hashes.finish())
 }
 
 struct Download<'a> {
@@ -57,33 +102,62 @@ impl Sink for Download<'_> {
 impl CachingFetcher {
     pub(crate) async fn file(&self, source: Source<'_>, wanted: &Wanted) -> Result<Supplied, Refusal> {
         let key = self.key(source.registry, &wanted.id);
-        let expected = &wanted.expected;
-        let stored = || block_in_place(|| self.store.open(&key, expected));
-        let get = async |seen: Option<Seen>| {
-            let mut found = seen.and_then(|seen| self.store.open_again(&seen, expected)).or_else(stored);
-            let mut turn = None;
-            if found.is_none() {
-                // Another process may be fetching it.
-                turn = self.store.take_turn(&key).await;
-                found = stored();
+        let cache_key = cache_key(&key, &wanted.expected);
+        let get = async {
+            if let Some(file) = self.stored(&key, &cache_key, &wanted.expected).await {
+                return Ok(Supplied { file, was_stored: true });
             }
-            let was_stored = found.is_some();
-            let file = match found {
-                Some(file) => file,
-                // Boxed, so that a stored file's answer keeps no room for it.
-                None => Box::pin(self.download(source, wanted, &key)).await?,
-            };
-            drop(turn);
-            let seen = file.seen.clone();
-            Ok((Supplied { file, was_stored }, Some(seen)))
+            // Another sandbox or process may be fetching it.
+            let _turn = self.store.take_turn(&key).await;
+            if let Some(file) = self.stored(&key, &cache_key, &wanted.expected).await {
+                return Ok(Supplied { file, was_stored: true });
+            }
+            // Boxed, so that a stored file's answer keeps no room for it.
+            let file = Box::pin(self.download(source, wanted, &key)).await?;
+            cache::insert(&cache_key, &Hashed::of(&file));
+            Ok(Supplied { file, was_stored: false })
         };
-        let supplied = self.files.in_turn(&key.digest, get).await?;
+        let supplied = self.turns.alone(&cache_key, get).await?;
         // A policy with a lower limit than the one that fetched it is still obeyed.
         let max_file = self.profile.packages.max_file;
         match supplied.file.size > max_file.0 {
             true => Err(self.too_large(&wanted.id, max_file, "packages.max_file")),
             false => Ok(supplied),
         }
+    }
+
+    /// The key under which the cache has what was read from a file.
+    pub(crate) fn file_key(&self, registry: &Registry, wanted: &Wanted) -> String {
+        format!("{} {:?}", self.key(registry, &wanted.id).digest, wanted.expected)
+    }
+
+    /// Whether the store has a note of a file under this registry.
+    pub(crate) fn has_noted(&self, registry: &Registry, id: &FileId) -> bool {
+        self.store.size_of(Shelf::Refs, &self.key(registry, id)) > 0
+    }
+
+    /// A file from the store alone.
+    pub(crate) async fn stored_file(&self, registry: &Registry, wanted: &Wanted) -> Option<Verified> {
+        let key = self.key(registry, &wanted.id);
+        self.stored(&key, &cache_key(&key, &wanted.expected), &wanted.expected).await
+    }
+
+    /// Opens a stored file. It is hashed once for all sandboxes, and again only if it has changed.
+    async fn stored(&self, key: &Key, cache_key: &str, expected: &Expected) -> Option<Verified> {
+        for _ in 0..2 {
+            let hash = async |_| {
+                block_in_place(|| self.store.open(key, expected)).as_ref().map(Hashed::of).ok_or(())
+            };
+            let hashed = cache::get_or_load(cache_key, None, hash).await.ok()?;
+            if let Some(file) = self.store.open_again(&hashed.seen, expected) {
+                if hashed.is_due_for_marking() {
+                    self.store.get::<IgnoredAny>(Shelf::Refs, key);
+                }
+                return Some(file);
+            }
+            cache::remove(cache_key);
+        }
+        None
     }
 
     /// For a file that had to be read before it could be named.
@@ -119,7 +193,7 @@ impl CachingFetcher {
                 .filter(|url| tried.len() == 1 && !tried.contains(url));
         }
         Err(match (&wanted.expected, tried.first()) {
-            (Expected::AllOf(_) | Expected::AnyOf(_), Some(url)) => {
+            (Expected::AllOf(_) | Expected::AnyOf(_), Some(url)) if !wanted.may_be_absent => {
                 self.upstream.scrubbed(upstream::failed(url, "is pinned, but the registry doesn't have it"))
             }
             _ => not_found(&id.url()),

@@ -1,16 +1,14 @@
 //! What a registry says of its packages: whole listings, single releases, and attestations.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use outgate_brokers::storage_failed;
-use outgate_fence::{Capacity, MemoryLimit};
 use outgate_policy::{Refusal, Registry};
 use serde::{Deserialize, Serialize};
-use tokio::task::block_in_place;
 
 use super::CachingFetcher;
 use crate::Hash;
+use crate::cache::{self, Cached};
 use crate::ecosystem::{adapter, properties};
 use crate::naming::FileId;
 use crate::pins::Pin;
@@ -18,15 +16,26 @@ use crate::protocol::{Catalogue, ListedFile};
 use crate::store::{Key, Shelf};
 use crate::upstream::{self, Document, Source};
 
-/// Past this, whole listings are forgotten and fetched again when they are next wanted.
-const MAX_REMEMBERED: MemoryLimit = MemoryLimit { bytes: 512 << 20, parts: 8 };
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Freshness<'a> {
-    /// As the registry had it when this sandbox first asked.
+    /// As the registry had it at some time since this sandbox became active.
     Current,
     /// As the store has it, if that has these versions or the registry can't be asked.
     Holding(&'a [String]),
+}
+
+/// A registry's answer about a name, as the cache holds it.
+struct Listed {
+    /// `None` if it has no such name.
+    catalogue: Option<Arc<Catalogue>>,
+    /// The answer's entity tag, with which a later sandbox can have it confirmed.
+    tag: Option<String>,
+}
+
+impl Cached for Listed {
+    fn weight(&self) -> u64 {
+        self.catalogue.as_ref().map_or(0, |catalogue| catalogue.weight())
+    }
 }
 
 /// One version's files, as the store keeps them.
@@ -57,34 +66,44 @@ impl CachingFetcher {
         freshness: Freshness<'_>,
     ) -> Result<Option<Arc<Catalogue>>, Refusal> {
         let key = self.key(source.registry, &FileId::new(source.registry.ecosystem, name, "", ""));
-        let get = async {
-            let (stored, wanted) = match freshness {
-                Freshness::Current => (None, &[][..]),
-                Freshness::Holding(versions) => {
-                    (block_in_place(|| self.store.get(Shelf::Catalogues, &key)), versions)
-                }
-            };
-            let is_enough = |stored: &Catalogue| {
-                let held = stored.versions();
-                wanted.iter().all(|version| held.contains(version.as_str()))
-            };
-            let catalogue = match stored {
-                Some(stored) if is_enough(&stored) => Some(stored),
-                _ => self
-                    .fetch_catalogue(source, name, &key)
-                    .await
-                    .or_else(|refusal| stored.map(Some).ok_or(refusal))?,
-            };
-            let weight = catalogue.as_ref().map_or(0, Catalogue::weight);
-            if self.catalogue_weight.fetch_add(weight, Relaxed) as u64
-                > MAX_REMEMBERED.within(Capacity::current())
-            {
-                self.catalogue_weight.store(0, Relaxed);
-                self.catalogues.forget_all();
-            }
-            Ok(catalogue.map(Arc::new))
+        let stored = match freshness {
+            Freshness::Current => None,
+            Freshness::Holding(_) => self.stored_catalogue(&key).await,
         };
-        self.catalogues.once(&format!("{} {}", key.digest, freshness == Freshness::Current), get).await
+        if let (Some(stored), Freshness::Holding(wanted)) = (&stored, freshness) {
+            let held = stored.versions();
+            if wanted.iter().all(|version| held.contains(version.as_str())) {
+                return Ok(Some(stored.clone()));
+            }
+        }
+        self.current_catalogue(source, name, &key).await.or_else(|refusal| stored.map(Some).ok_or(refusal))
+    }
+
+    async fn stored_catalogue(&self, key: &Key) -> Option<Arc<Catalogue>> {
+        let size = self.store.size_of(Shelf::Catalogues, key);
+        let read = || self.store.get::<Catalogue>(Shelf::Catalogues, key)?.spooled(&self.store.folder).ok();
+        let load = async |_| cache::work_on(size, read).await.map(Arc::new).ok_or(());
+        // A listing only gains versions, so its size tells one state of it from another.
+        cache::get_or_load(&format!("stored listing {} {size}", key.digest), None, load).await.ok()
+    }
+
+    async fn current_catalogue(
+        &self,
+        source: Source<'_>,
+        name: &str,
+        key: &Key,
+    ) -> Result<Option<Arc<Catalogue>>, Refusal> {
+        source.check_may_ask(name)?;
+        if self.upstream.is_offline() {
+            return Err(upstream::offline(&key.package.url()));
+        }
+        if let Some(built) = adapter(source.registry.ecosystem).listing_from_index(self, source, name) {
+            return Ok(built.await?.map(Arc::new));
+        }
+        let cache_key = format!("listing {}", key.digest);
+        let load = |old| self.fetch_listing(source, name, key, old);
+        let get = cache::get_or_load(&cache_key, Some(self.active_since()), load);
+        Ok(self.turns.alone(&cache_key, get).await?.catalogue.clone())
     }
 
     /// The files that the registry lists for `id`'s version, pinned or not.
@@ -97,37 +116,63 @@ impl CachingFetcher {
         Ok(whole.map(|whole| whole.release(id.ecosystem, &id.version)).unwrap_or_default())
     }
 
-    /// Those that can be frozen are also stored, with any version that has since been withdrawn.
-    async fn fetch_catalogue(
+    /// Asks the registry, which may only confirm the `old` answer.
+    async fn fetch_listing(
         &self,
         source: Source<'_>,
         name: &str,
         key: &Key,
-    ) -> Result<Option<Catalogue>, Refusal> {
-        let fetched = self.read_listing(source, name).await?;
-        if let Some(whole) = &fetched
-            && properties(source.registry.ecosystem).freezes_listings
-        {
-            let keep = || {
-                let old = self.store.get::<Catalogue>(Shelf::Catalogues, key).unwrap_or_default();
-                let mut kept = whole.clone();
-                let listed = whole.versions();
-                kept.files
-                    .extend(old.files.into_iter().filter(|file| !listed.contains(file.version.as_str())));
-                self.store.put(Shelf::Catalogues, key, &kept)
-            };
-            block_in_place(keep).map_err(storage_failed)?;
+        old: Option<Arc<Listed>>,
+    ) -> Result<Arc<Listed>, Refusal> {
+        let ecosystem = source.registry.ecosystem;
+        let is_kept = properties(ecosystem).freezes_listings;
+        let stored_size = self.store.size_of(Shelf::Catalogues, key);
+        let old = old.filter(|_| !is_kept || stored_size > 0);
+        let (url, accept) = adapter(ecosystem).listing_request(source.registry, name)?;
+        let conditional = Source { known_tag: old.as_ref().and_then(|old| old.tag.as_deref()), ..source };
+        let Some(raw) = self.upstream.raw_document(conditional, &url, Some(accept)).await? else {
+            return Ok(Arc::new(Listed { catalogue: None, tag: None }));
+        };
+        if let Some(old) = old.filter(|_| raw.is_unchanged) {
+            return Ok(old);
         }
-        Ok(fetched)
+        let tag = raw.tag.clone();
+        let read = |document: Document| {
+            let whole = Catalogue::read(ecosystem, &document)?;
+            drop(document);
+            let whole = whole.spooled(&self.store.folder).map_err(storage_failed)?;
+            if is_kept {
+                self.keep_catalogue(key, &whole)?;
+            }
+            Ok(whole)
+        };
+        let catalogue = Some(Arc::new(self.upstream.read(raw, read).await?));
+        Ok(Arc::new(Listed { catalogue, tag }))
     }
 
+    /// Stores a listing for frozen runs, together with any version that has since been withdrawn.
+    fn keep_catalogue(&self, key: &Key, whole: &Catalogue) -> Result<(), Refusal> {
+        let old = self.store.get::<Catalogue>(Shelf::Catalogues, key).unwrap_or_default();
+        let mut kept = whole.clone();
+        let listed = whole.versions();
+        kept.files.extend(old.files.into_iter().filter(|file| !listed.contains(file.version.as_str())));
+        self.store.put(Shelf::Catalogues, key, &kept).map_err(storage_failed)
+    }
+
+    /// A name's listing as it is now, for a sandbox that needs only a few releases of it.
     async fn read_listing(&self, source: Source<'_>, name: &str) -> Result<Option<Catalogue>, Refusal> {
         source.check_may_ask(name)?;
-        let (url, accept) = adapter(source.registry.ecosystem).listing_request(source.registry, name)?;
-        let document = self.upstream.document(source, &url, accept).await?;
-        let read =
-            |document: Document| block_in_place(|| Catalogue::read(source.registry.ecosystem, &document));
-        document.map(read).transpose().map_err(|refusal| self.upstream.scrubbed(refusal))
+        let ecosystem = source.registry.ecosystem;
+        if let Some(built) = adapter(ecosystem).listing_from_index(self, source, name) {
+            return built.await;
+        }
+        let (url, accept) = adapter(ecosystem).listing_request(source.registry, name)?;
+        match self.upstream.raw_document(source, &url, Some(accept)).await? {
+            Some(raw) => {
+                self.upstream.read(raw, |document| Catalogue::read(ecosystem, &document)).await.map(Some)
+            }
+            None => Ok(None),
+        }
     }
 
     /// The files of `pins`, which are all of one name. A version that the registry doesn't list has none.
@@ -145,30 +190,35 @@ impl CachingFetcher {
             };
             pins.iter().map(of).collect::<Option<Vec<_>>>().map(|all| Arc::new(Catalogue::of(all.concat())))
         };
-        let get = async |known: Option<Arc<Catalogue>>| {
-            if let Some(known) = known.or_else(|| stored(Release::covers)) {
-                return Ok((known.clone(), Some(known)));
+        let asked = Vec::from_iter(pins.iter().map(|pin| (&pin.version, &pin.hashes)));
+        let cache_key =
+            format!("releases {} {}", key.digest, outgate_trace::sha256_hex(format!("{asked:?}").as_bytes()));
+        // `pkg purge` may have removed what the cache was filled from.
+        let is_stored = self.store.size_of(Shelf::Releases, &self.key(source.registry, &first.id(""))) > 0;
+        if let Some(known) = cache::get(&cache_key).filter(|_| is_stored) {
+            return Ok(known);
+        }
+        let get = async {
+            let mut found = stored(Release::covers);
+            let mut turn = None;
+            if found.is_none() {
+                turn = self.store.take_turn(&key).await;
+                found = stored(Release::covers);
             }
-            let _turn = self.store.take_turn(&key).await;
-            let (found, is_sound) = match stored(Release::covers) {
-                Some(stored) => (stored, true),
-                None => match self.fetch_releases(source, pins).await {
-                    Ok(fetched) => fetched,
-                    Err(refusal) => (stored(|_, _| true).ok_or(refusal)?, true),
-                },
-            };
-            Ok((found.clone(), is_sound.then_some(found)))
+            // Only what the store has is shared, so that an offline sandbox gets no more than it would alone.
+            if let Some(found) = found {
+                cache::insert(&cache_key, &found);
+                return Ok(found);
+            }
+            let fetched = self.fetch_releases(source, pins).await;
+            drop(turn);
+            fetched.or_else(|refusal| stored(|_, _| true).ok_or(refusal))
         };
-        self.releases.in_turn(&key.digest, get).await
+        self.turns.alone(&cache_key, get).await
     }
 
     /// A listing that contradicts a pin is not kept, so that a registry's mistake doesn't outlive it.
-    /// The flag says that none did.
-    async fn fetch_releases(
-        &self,
-        source: Source<'_>,
-        pins: &[&Pin],
-    ) -> Result<(Arc<Catalogue>, bool), Refusal> {
+    async fn fetch_releases(&self, source: Source<'_>, pins: &[&Pin]) -> Result<Arc<Catalogue>, Refusal> {
         let mut whole = None;
         let mut files = Vec::new();
         let mut unsound = Vec::new();
@@ -198,7 +248,7 @@ impl CachingFetcher {
         if unsound.len() < pins.len() {
             unsound.iter().try_for_each(|id| self.keep_release(source.registry, id, &[], &[]))?;
         }
-        Ok((Arc::new(Catalogue::of(files)), unsound.is_empty()))
+        Ok(Arc::new(Catalogue::of(files)))
     }
 
     /// Adds to what the store has, since another sandbox may have pinned a file that is no longer listed.

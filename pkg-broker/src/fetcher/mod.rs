@@ -7,32 +7,31 @@ mod slots;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 pub(crate) use files::{Supplied, Wanted};
 pub(crate) use listings::Freshness;
 use outgate_fence::Capacity;
 use outgate_net::{Dialler, Secrets, Vault};
 use outgate_policy::{Ecosystem, Profile, Reason, Refusal, Registry, Size};
+use parking_lot::Mutex;
 pub(crate) use slots::Slots;
 
 use crate::Hash;
 use crate::ecosystem::adapter;
 use crate::naming::FileId;
-use crate::protocol::{Catalogue, ListedFile};
-use crate::store::{Key, Seen, Store};
+use crate::protocol::ListedFile;
+use crate::store::{Key, Store};
 use crate::upstream::Upstream;
 
 pub(crate) struct CachingFetcher {
     profile: Arc<Profile>,
     store: Store,
     pub(crate) upstream: Upstream,
-    files: Slots<Seen>,
-    releases: Slots<Arc<Catalogue>>,
-    catalogues: Slots<Option<Arc<Catalogue>>>,
-    /// Of all that `catalogues` holds.
-    catalogue_weight: AtomicUsize,
+    /// What is being fetched, so that the sandbox's other requests for it share the result or the failure.
+    pub(crate) turns: Slots<()>,
+    /// When the sandbox last became active. No listing that it gets is older.
+    active_since: Mutex<Option<Instant>>,
     version_details: Slots<Option<ListedFile>>,
     /// For each registry that has one, the pattern of its download URLs.
     pub(crate) download_templates: Slots<String>,
@@ -50,14 +49,12 @@ impl CachingFetcher {
     ) -> Self {
         let max_size = profile.packages.max_store.unwrap_or(Size(Capacity::current().disk_share()));
         Self {
-            store: Store { folder, max_size },
+            store: Store { folder: folder.clone(), max_size },
             first_secrets: vault.current(),
-            upstream: Upstream::new(dialler, profile.clone(), vault),
+            upstream: Upstream::new(dialler, profile.clone(), vault, folder),
             profile,
-            files: Slots::default(),
-            releases: Slots::default(),
-            catalogues: Slots::default(),
-            catalogue_weight: AtomicUsize::default(),
+            turns: Slots::default(),
+            active_since: Mutex::default(),
             version_details: Slots::default(),
             download_templates: Slots::default(),
         }
@@ -65,10 +62,13 @@ impl CachingFetcher {
 
     /// All of it can be had again, from the store or the registry.
     pub(crate) fn forget(&self) {
-        self.releases.forget_all();
-        self.catalogues.forget_all();
-        self.catalogue_weight.store(0, Relaxed);
+        *self.active_since.lock() = None;
+        self.version_details.forget_all();
         self.upstream.hang_up();
+    }
+
+    pub(crate) fn active_since(&self) -> Instant {
+        *self.active_since.lock().get_or_insert_with(Instant::now)
     }
 
     pub(crate) fn max_store(&self) -> Size {
@@ -80,7 +80,7 @@ impl CachingFetcher {
     }
 
     /// It covers the credential itself, since two policies may give one name to different secrets.
-    fn key(&self, registry: &Registry, id: &FileId) -> Key {
+    pub(crate) fn key(&self, registry: &Registry, id: &FileId) -> Key {
         let secret =
             registry.credential.as_ref().and_then(|known| self.first_secrets.header_value(known).ok());
         let credential =

@@ -15,6 +15,24 @@ struct Slot<T> {
     failure: Option<(Instant, Refusal)>,
 }
 
+/// Removes an empty slot when its last user leaves, so that a key costs memory only while it has a value.
+struct SlotUser<'a, T> {
+    slots: &'a Slots<T>,
+    key: &'a str,
+}
+
+impl<T> Drop for SlotUser<'_, T> {
+    fn drop(&mut self) {
+        let mut slots = self.slots.0.lock();
+        let is_unused = |slot: &Arc<tokio::sync::Mutex<Slot<T>>>| {
+            Arc::strong_count(slot) == 1 && slot.try_lock().is_ok_and(|slot| slot.value.is_none())
+        };
+        if slots.get(self.key).is_some_and(is_unused) {
+            slots.remove(self.key);
+        }
+    }
+}
+
 impl<T> Default for Slots<T> {
     fn default() -> Self {
         Self(Mutex::default())
@@ -36,7 +54,8 @@ impl<T: Clone> Slots<T> {
         let new = || Arc::new(Slot { value: None, failure: None }.into());
         let known = self.0.lock().get(key).cloned();
         let slot = known.unwrap_or_else(|| self.0.lock().entry(key.to_owned()).or_insert_with(new).clone());
-        let mut slot = slot.lock().await;
+        let _user = SlotUser { slots: self, key };
+        let mut slot = slot.lock_owned().await;
         if let Some((_, refusal)) = slot.failure.as_ref().filter(|(when, _)| *when > asked) {
             return Err(refusal.clone());
         }
@@ -61,6 +80,16 @@ impl<T: Clone> Slots<T> {
             };
             Ok((value.clone(), Some(value)))
         })
+    }
+
+    /// Runs `work` alone, and keeps nothing of its result.
+    pub(crate) fn alone<R>(
+        &self,
+        key: &str,
+        work: impl Future<Output = Result<R, Refusal>>,
+    ) -> impl Future<Output = Result<R, Refusal>> {
+        let work = Box::pin(work);
+        self.in_turn(key, |_| async move { Ok((work.await?, None)) })
     }
 
     pub(crate) fn forget_all(&self) {

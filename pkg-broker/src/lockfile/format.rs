@@ -8,25 +8,27 @@ use super::pins_file::VERSION_KEY;
 use super::{Fault, Package};
 use crate::ecosystem::adapter;
 
-const SUPPORTED: &str = "use the lockfile of cargo, uv, Poetry, PDM, Pipenv, npm, pnpm, yarn, bun or go, \
-    a pylock.toml or a requirements file";
+const SUPPORTED: &str = "use the lockfile of cargo, uv, Poetry, PDM, Pipenv, npm, pnpm, yarn, bun, go, pixi or \
+    conda-lock, an explicit conda list, Gradle's verification metadata, a pylock.toml or a requirements file";
 
 const BY_FETCH: &str = "allow its registry's host under [[fetch.allow]], where no hash is checked";
 
 /// The lockfiles that Outgate doesn't read: each one's name in lower case, whose it is, and what to do.
-const UNSUPPORTED: [(&str, &str, &str); 14] = [
+const UNSUPPORTED: [(&str, &str, &str); 12] = [
     ("bun.lockb", "bun's binary", "run `bun install --save-text-lockfile --lockfile-only`, and use bun.lock"),
     ("composer.lock", "Composer's", BY_FETCH),
     ("conan.lock", "Conan's", BY_FETCH),
-    ("conda-lock.yml", "conda-lock's", BY_FETCH),
     ("deno.lock", "Deno's", BY_FETCH),
     ("flake.lock", "Nix's", BY_FETCH),
     ("gemfile.lock", "Bundler's", BY_FETCH),
-    ("gradle.lockfile", "Gradle's", BY_FETCH),
+    (
+        "gradle.lockfile",
+        "Gradle's hashless",
+        "run `gradle --write-verification-metadata sha256 build`, and use that file",
+    ),
     ("mix.lock", "Mix's", BY_FETCH),
     ("package.resolved", "Swift's", BY_FETCH),
     ("packages.lock.json", "NuGet's", BY_FETCH),
-    ("pixi.lock", "pixi's", BY_FETCH),
     ("pubspec.lock", "Dart's", BY_FETCH),
     ("renv.lock", "renv's", BY_FETCH),
 ];
@@ -68,7 +70,10 @@ impl Format {
         if let Some(parser) = ecosystems.find_map(|ecosystem| adapter(*ecosystem).lockfile_parser(&sample)) {
             return Ok(Self::Lockfile(parser));
         }
-        if name.ends_with(".toml") || name.ends_with(".yaml") || name == "go.mod" {
+        if [".toml", ".yaml", ".yml"].iter().any(|suffix| name.ends_with(suffix))
+            || name == "go.mod"
+            || name == "pom.xml"
+        {
             return Err(format!("this is not a lockfile; {SUPPORTED}"));
         }
         Ok(Self::Requirements)

@@ -1,7 +1,9 @@
 //! Reads lockfiles. They come from the workspace, so they are data and never trusted: a name is
 //! checked before it can become part of a URL, and no entry is dropped without a row.
 
+mod effect;
 mod format;
+mod git;
 pub(crate) mod package;
 mod pins_file;
 pub(crate) mod syntax;
@@ -14,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use format::unsupported_lockfile;
 pub(crate) use format::{Parser, Sample};
+pub use git::GitSource;
 use outgate_fence::read_lockfile;
 use outgate_policy::{Size, decode_text};
 pub use package::{Package, Status};
@@ -46,6 +49,8 @@ pub struct Listing {
     pub(crate) frozen: Vec<FrozenListing>,
     /// Lines of pip's constraints files, which narrow a resolution and ask for nothing.
     pub(crate) constraints: Vec<String>,
+    /// The indexes that requirements files name.
+    pub indexes: Vec<String>,
     /// Real paths, and whether each was read as constraints.
     seen: BTreeSet<(PathBuf, bool)>,
     /// Every include, whether or not it could be read.
@@ -86,6 +91,19 @@ impl Listing {
 
     pub fn count(&self, status: Status) -> usize {
         self.packages.iter().filter(|package| package.status == status).count()
+    }
+
+    /// The packages that come from git at a known commit.
+    pub fn git_dependencies(&self) -> impl Iterator<Item = outgate_trace::GitDependency> {
+        self.packages.iter().filter_map(|package| {
+            let git = package.git.as_ref()?;
+            let version = package.version.as_deref().unwrap_or_default();
+            Some(outgate_trace::GitDependency {
+                package: crate::naming::package_url(package.ecosystem, &package.name, version),
+                repository: git.url(),
+                commit: git.commit.clone()?,
+            })
+        })
     }
 
     fn parse(&mut self, path: &Path, text: &str, projects: &[PathBuf]) -> Result<(), LockfileError> {

@@ -1,6 +1,6 @@
 //! Outgate's own lockfile, which `pkg pin` writes for people to review.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::path::Path;
 
@@ -50,9 +50,12 @@ pub(crate) struct FrozenListing {
     pub(crate) source: String,
     #[serde(default)]
     pub(crate) versions: Vec<String>,
-    /// npm's `dist-tags`.
+    /// npm's `dist-tags`, or the artifacts that a Maven group has for its plug-ins' prefixes.
     #[serde(default)]
     pub(crate) tags: BTreeMap<String, String>,
+    /// Files that a client looked for and the registry didn't have.
+    #[serde(default)]
+    pub(crate) absent: BTreeSet<String>,
 }
 
 #[derive(Deserialize)]
@@ -75,6 +78,7 @@ impl FrozenListing {
     pub(crate) fn absorb(&mut self, other: &Self) {
         let known: HashSet<_> = self.versions.iter().cloned().collect();
         self.versions.extend(other.versions.iter().filter(|version| !known.contains(*version)).cloned());
+        self.absent.extend(other.absent.iter().cloned());
         for (tag, version) in &other.tags {
             self.tags.entry(tag.clone()).or_insert_with(|| version.clone());
         }
@@ -165,6 +169,10 @@ impl PinsFile {
         &rest[..rest.partition_point(|pin| (pin.ecosystem, &pin.name) == (id.ecosystem, &id.name))]
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.pins.is_empty() && self.listings.is_empty()
+    }
+
     /// Each pin as `pkg pin --json` prints it.
     pub fn rows(&self) -> impl Iterator<Item = impl Serialize> {
         self.pins.iter()
@@ -219,10 +227,7 @@ impl fmt::Display for PinsFile {
                 items.into_iter().map(|item| format!("    {},\n", Value::from(item))).collect::<String>()
             ),
         };
-        writeln!(
-            f,
-            "# Written by `outgate pkg pin`. Review it, and name it in the policy's packages.lockfiles."
-        )?;
+        writeln!(f, "# Written by `outgate pkg pin`. Review each change to it.")?;
         writeln!(f, "{VERSION_KEY} = {FORMAT_VERSION}")?;
         for pin in &self.pins {
             writeln!(f, "\n[[pin]]\necosystem = \"{}\"", pin.ecosystem)?;
@@ -241,6 +246,9 @@ impl fmt::Display for PinsFile {
             field(f, "source", &listing.source)?;
             if !listing.versions.is_empty() {
                 writeln!(f, "versions = {}", Value::from(listing.versions.clone()))?;
+            }
+            if !listing.absent.is_empty() {
+                list(f, "absent", Vec::from_iter(listing.absent.iter().cloned()))?;
             }
             if !listing.tags.is_empty() {
                 writeln!(f, "tags = {}", Value::from(listing.tags.clone()))?;

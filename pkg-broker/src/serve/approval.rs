@@ -1,8 +1,9 @@
 //! `unpinned = "approve"`. A person first lets a name go to the registry, and then the very file come in.
+//! With `approve = "install"`, one answer covers all that an install needs.
 
 use jiff::Timestamp;
 use outgate_brokers::{Granted, Permit};
-use outgate_policy::{Hold, HoldKind, Refusal};
+use outgate_policy::{Hold, HoldKind, Reason, Refusal};
 use outgate_trace::{Entry, EventKind, shorten};
 use serde_json::{Map, Value, json};
 
@@ -30,8 +31,46 @@ impl PkgBroker {
             return Ok(None);
         }
         let package = package_url(registry.ecosystem, &registry.ecosystem.canonical_name(name), version);
+        if self.package_service.rules().approves_installs {
+            return self.clear_install(request, entry, &package).await.map(Some);
+        }
         let hold = Hold::new(HoldKind::PackageName, format!("{package} at {}", registry.name));
         self.sandbox.approval(request.context, entry, hold, Map::new()).await.map(Some)
+    }
+
+    /// Asks about the install that `package` is part of, unless that has been approved already.
+    async fn clear_install(
+        &self,
+        request: &PackageRequest<'_>,
+        entry: &Entry,
+        package: &str,
+    ) -> Result<Granted, Refusal> {
+        let installs = &self.first_uses.installs;
+        let clear = async {
+            let grant = installs.state.lock().grant.clone();
+            match grant.map(|id| self.sandbox.under_grant(request.context, &id)) {
+                Some(Err(refusal)) if refusal.reason == Reason::GrantExpired => {}
+                Some(decided) => return decided,
+                None => {}
+            }
+            let new_question = || format!("{package} and every other package that the same install needs");
+            // A client that tries again may ask for its packages in another order.
+            let question = installs.state.lock().question.get_or_insert_with(new_question).clone();
+            let answer = self
+                .sandbox
+                .approval(request.context, entry, Hold::new(HoldKind::Install, question), Map::new())
+                .await;
+            let mut state = installs.state.lock();
+            match &answer {
+                Ok(granted) => {
+                    state.question = None;
+                    state.grant = Some(granted.id.clone());
+                }
+                Err(refusal) => state.was_denied = refusal.reason == Reason::ApprovalDenied,
+            }
+            answer
+        };
+        installs.asking.alone("", clear).await
     }
 
     /// By now it is in the store and has passed every rule, so the question can say what it is.
@@ -44,6 +83,13 @@ impl PkgBroker {
     ) -> Result<(), Refusal> {
         if !self.package_service.rules().holds_unpinned || !id.is_package_file() {
             return Ok(());
+        }
+        if self.package_service.rules().approves_installs {
+            let entry = Entry::new(EventKind::PkgDownload, id.url()).rule(&request.registry.id);
+            return self
+                .clear_install(request, &entry, &id.release_url())
+                .await
+                .map(|granted| permit.depend_on(granted));
         }
         let record = &admitted.file.seen.record;
         let published = listed.as_ref().and_then(|listed| listed.published).or(record.dated).or(*dated);

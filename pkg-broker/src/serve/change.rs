@@ -5,8 +5,9 @@ use outgate_policy::Registry;
 use outgate_trace::Entry;
 
 use super::PkgBroker;
+use crate::Hash;
 use crate::naming::FileId;
-use crate::{Hash, Pins};
+use crate::pins::PinSet;
 
 impl PkgBroker {
     /// `decision` names the registry as its rule, and the package as its target.
@@ -30,8 +31,9 @@ impl PkgBroker {
             }
             let pinned = hashes(&pins, was, &id);
             let still_pinned = hashes(&now.package_service.pins, registry, &id);
-            let may_be_unpinned =
-                old.records_unpinned <= new.records_unpinned && old.holds_unpinned >= new.holds_unpinned;
+            let may_be_unpinned = old.records_unpinned <= new.records_unpinned
+                && old.holds_unpinned >= new.holds_unpinned
+                && old.approves_installs <= new.approves_installs;
             let is_upheld = pinned.iter().all(|hash| still_pinned.contains(hash))
                 && (may_be_unpinned || !pinned.is_empty())
                 && new.asks_no_more(old, id.subject())
@@ -42,7 +44,7 @@ impl PkgBroker {
 }
 
 /// Of every version, if `id` names none.
-fn hashes<'a>(pins: &'a Pins, registry: &Registry, id: &FileId) -> Vec<&'a Hash> {
+fn hashes<'a>(pins: &'a PinSet, registry: &Registry, id: &FileId) -> Vec<&'a Hash> {
     let versions = pins.versions(registry, &id.name).into_iter();
     versions
         .filter(|pin| id.version.is_empty() || pin.is_of(&id.version))

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use hyper::Method;
+use hyper::{Method, Response};
 use outgate_brokers::Permit;
+use outgate_brokers::http::Body;
 use outgate_policy::Refusal;
 use outgate_trace::{BuiltFrom, Entry, EventKind, field};
 
@@ -13,6 +14,7 @@ use crate::ecosystem::{adapter, properties};
 use crate::fetcher::Wanted;
 use crate::hash::Expected;
 use crate::naming::FileId;
+use crate::spool::Spool;
 use crate::used;
 
 /// Where the hashes that a file must match come from.
@@ -70,25 +72,56 @@ impl PkgBroker {
         basis: Basis,
         permit: Arc<Permit>,
     ) -> ServeResult {
-        let admit = async {
-            let mut wanted = wanted?;
-            if let Some(hashes) =
-                self.first_uses.pinned(request.registry, &wanted.id).filter(|_| basis == Basis::FirstUse)
-            {
-                wanted.expected = Expected::AllOf(hashes);
-            }
-            let admitted = self.package_service.admit(request.source(&permit), &wanted).await?;
-            if basis == Basis::FirstUse {
-                Box::pin(self.clear_file(request, &wanted, &admitted, &permit)).await?;
-                self.first_uses.pin(&self.sandbox, request, &wanted.id, &admitted.pin(&wanted.id))?;
-            }
-            Ok((wanted.id, admitted))
-        };
-        let (id, admitted) = admit.await.map_err(|refusal| permit.fail(refusal))?;
-        if request.head.method != Method::HEAD {
-            note_delivery(&permit, request, &id, &admitted);
+        let (id, admitted) =
+            self.admit(request, wanted, basis, &permit).await.map_err(|refusal| permit.fail(refusal))?;
+        Ok(request.respond_with_file(&id, admitted, permit, false))
+    }
+
+    /// Gets a file through every rule, and pins it if this is its first use. The refusal has not been recorded.
+    pub(crate) async fn admit(
+        &self,
+        request: &PackageRequest<'_>,
+        wanted: Result<Wanted, Refusal>,
+        basis: Basis,
+        permit: &Permit,
+    ) -> Result<(FileId, Admitted), Refusal> {
+        let mut wanted = wanted?;
+        if let Some(hashes) =
+            self.first_uses.pinned(request.registry, &wanted.id).filter(|_| basis == Basis::FirstUse)
+        {
+            wanted.expected = Expected::AllOf(hashes);
         }
-        Ok(file_body::respond(request.head, admitted.file, permit))
+        let admitted = self.package_service.admit(request.source(permit), &wanted).await?;
+        if basis == Basis::FirstUse {
+            Box::pin(self.clear_file(request, &wanted, &admitted, permit)).await?;
+            self.first_uses.pin(&self.sandbox, request, &wanted.id, &admitted.pin(&wanted.id))?;
+        }
+        Ok((wanted.id, admitted))
+    }
+}
+
+impl PackageRequest<'_> {
+    /// With `head_counts`, the trace has the file as used even if only its headers were asked for.
+    pub(crate) fn respond_with_file(
+        &self,
+        id: &FileId,
+        admitted: Admitted,
+        permit: Arc<Permit>,
+        head_counts: bool,
+    ) -> Response<Body> {
+        if head_counts || self.head.method != Method::HEAD {
+            note_delivery(&permit, self, id, &admitted);
+        }
+        file_body::respond(self.head, admitted.file, permit)
+    }
+
+    pub(crate) fn respond_with_document(
+        &self,
+        content_type: &'static str,
+        document: Arc<Spool>,
+        permit: Arc<Permit>,
+    ) -> Response<Body> {
+        file_body::respond_with_document(self.head, content_type, document, permit)
     }
 }
 

@@ -1,4 +1,4 @@
-//! A stored file as a response, whole or one range of it, read a block at a time.
+//! A stored file or a spooled document as a response, read a block at a time.
 
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -16,12 +16,33 @@ use outgate_brokers::{Permit, storage_failed};
 use outgate_policy::Refusal;
 use outgate_trace::field;
 
+use crate::spool::Spool;
 use crate::store::Verified;
 
 /// The file has just been hashed or written, so a read comes from memory and needs no thread.
 struct FileBody {
-    file: Verified,
+    contents: Contents,
     left: Range<u64>,
+}
+
+enum Contents {
+    File(Verified),
+    Document(Arc<Spool>),
+}
+
+/// The response that carries a document which the broker has rendered.
+pub(crate) fn respond_with_document(
+    head: &Parts,
+    content_type: &'static str,
+    document: Arc<Spool>,
+    permit: Arc<Permit>,
+) -> Response<Body> {
+    let size = document.size();
+    let left = if head.method == Method::HEAD { 0..0 } else { 0..size };
+    let body = FileBody { contents: Contents::Document(document), left };
+    let mut response = super::typed(content_type, Delivered::body(body, permit, "served"));
+    response.headers_mut().insert(CONTENT_LENGTH, size.into());
+    response
 }
 
 /// It has no `Last-Modified`, which would tell when another sandbox fetched the file.
@@ -54,8 +75,10 @@ pub(crate) fn respond(head: &Parts, file: Verified, permit: Arc<Permit>) -> Resp
     }
 
     let left = if head.method == Method::HEAD { 0..0 } else { range };
-    let mut response =
-        super::typed("application/octet-stream", Delivered::body(FileBody { file, left }, permit, "served"));
+    let mut response = super::typed(
+        "application/octet-stream",
+        Delivered::body(FileBody { contents: Contents::File(file), left }, permit, "served"),
+    );
     *response.status_mut() = status;
     let headers = headers.into_iter().chain(content_range.map(|range| (CONTENT_RANGE, range)));
     response
@@ -87,10 +110,19 @@ impl hyper::body::Body for FileBody {
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Refusal>>> {
         const BLOCK: u64 = 128 << 10;
-        let mut block = vec![0; (self.left.end - self.left.start).min(BLOCK) as usize];
-        let read = self.file.file().read_exact_at(&mut block, self.left.start).map_err(storage_failed);
-        self.left.start += block.len() as u64;
-        Poll::Ready((!block.is_empty()).then(|| read.map(|()| Frame::data(block.into()))))
+        let next = self.left.start..self.left.end.min(self.left.start + BLOCK);
+        if next.is_empty() {
+            return Poll::Ready(None);
+        }
+        self.left.start = next.end;
+        let block = match &self.contents {
+            Contents::Document(spool) => spool.read(next),
+            Contents::File(file) => {
+                let mut block = vec![0; (next.end - next.start) as usize];
+                file.file().read_exact_at(&mut block, next.start).map(|()| block)
+            }
+        };
+        Poll::Ready(Some(block.map(|block| Frame::data(block.into())).map_err(storage_failed)))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -14,6 +14,10 @@ use crate::{Hash, used};
 
 #[derive(Default)]
 pub(crate) struct FirstUses {
+    /// Kept here, since it outlives a reload as the rest does.
+    pub(crate) installs: super::install::Installs,
+    /// The records of the sandbox's checksum database for Go toolchains, in the order of their first look-up.
+    pub(crate) toolchains: Mutex<Vec<String>>,
     names: Mutex<HashSet<String>>,
     /// By the registry's id.
     pins: Mutex<BTreeMap<(String, FileId), Vec<Hash>>>,

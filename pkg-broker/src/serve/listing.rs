@@ -3,22 +3,36 @@
 use std::sync::Arc;
 
 use hyper::Response;
-use hyper::header::HeaderValue;
-use outgate_brokers::Permit;
+use hyper::header::{HeaderName, HeaderValue, USER_AGENT};
 use outgate_brokers::http::{self, Body};
+use outgate_brokers::{Permit, storage_failed};
 use outgate_policy::{Reason, Refusal};
-use outgate_trace::{Entry, EventKind};
+use outgate_trace::{Entry, EventKind, field};
 
 use super::{PackageRequest, PkgBroker, ServeResult, typed};
+use crate::cache::{self, Cached};
 use crate::ecosystem::{adapter, properties};
 use crate::naming::{FileId, package_url};
 use crate::offer::Reach;
 use crate::protocol::{self, Catalogue, ListedFile};
+use crate::spool::{MAX_IN_MEMORY, Spool};
 use crate::{fetcher, used};
 
 impl PackageRequest<'_> {
     pub(crate) fn has_header(&self, name: hyper::header::HeaderName, is_it: impl Fn(&str) -> bool) -> bool {
         self.head.headers.get_all(name).iter().any(|value| value.to_str().is_ok_and(&is_it))
+    }
+}
+
+/// A listing as a client gets it.
+struct Rendered {
+    content_type: &'static str,
+    body: Arc<Spool>,
+}
+
+impl Cached for Rendered {
+    fn weight(&self) -> u64 {
+        self.body.weight()
     }
 }
 
@@ -28,8 +42,13 @@ impl PkgBroker {
     pub(crate) async fn listing(&self, request: &PackageRequest<'_>, name: &str) -> ServeResult {
         let adapter = adapter(request.registry.ecosystem);
         let refusal = match self.offer(request, name).await {
-            Ok((offer, permit)) => {
-                return Ok(self.send(adapter.render_listing(request, name, &offer), &permit));
+            Ok((mut offer, permit)) => {
+                let notice = self.explain_hidden(request, name, &mut offer, &permit);
+                let mut response = self.send_listing(request, name, offer, permit).await?;
+                response
+                    .headers_mut()
+                    .extend(notice.map(|notice| (HeaderName::from_static("npm-notice"), notice)));
+                return Ok(response);
             }
             Err(refusal) => refusal,
         };
@@ -40,6 +59,75 @@ impl PkgBroker {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
         Ok(response)
+    }
+
+    /// Says in the trace, and in the listing where the client would print it, that versions are left out.
+    /// Returns the same for the header that npm prints, once for each install.
+    fn explain_hidden(
+        &self,
+        request: &PackageRequest<'_>,
+        name: &str,
+        offer: &mut Catalogue,
+        permit: &Permit,
+    ) -> Option<HeaderValue> {
+        const VERSIONS_NOTED: usize = 3;
+        let reason = offer.hidden_by?;
+        let ecosystem = request.registry.ecosystem;
+        let mut versions = offer.versions();
+        let mut offered = Vec::new();
+        while let Some(latest) =
+            protocol::latest(ecosystem, versions.iter().copied()).filter(|_| offered.len() < VERSIONS_NOTED)
+        {
+            versions.remove(latest);
+            offered.push(latest.to_owned());
+        }
+        permit.note(field::HIDDEN, reason.code());
+        permit.note(field::OFFERED, offered);
+        offer.files.extend(adapter(ecosystem).mark_of_hidden(request, name, reason));
+
+        let is_npm = request.has_header(USER_AGENT, |agent| agent.starts_with("npm/"));
+        if !is_npm || std::mem::replace(&mut self.first_uses.installs.state.lock().has_been_told, true) {
+            return None;
+        }
+        let notice = match reason {
+            Reason::PackageNotPinned => format!(
+                "Outgate lists only pinned versions. If one seems not to exist, {}",
+                self.how_to_pin(ecosystem, "NAME", "VERSION")
+            ),
+            _ => format!(
+                "Outgate leaves out the versions that its policy stops ({}), so one may seem not to exist",
+                reason.code()
+            ),
+        };
+        notice.try_into().ok()
+    }
+
+    async fn send_listing(
+        &self,
+        request: &PackageRequest<'_>,
+        name: &str,
+        offer: Catalogue,
+        permit: Arc<Permit>,
+    ) -> ServeResult {
+        let adapter = adapter(request.registry.ecosystem);
+        if offer.size() <= MAX_IN_MEMORY as u64 / 4 {
+            return Ok(self.send(adapter.render_listing(request, name, &offer), &permit));
+        }
+        // A large one is rendered once for every sandbox that is offered the same, and is sent from a file.
+        let upstream = &self.package_service.fetcher.upstream;
+        let accept = request.head.headers.get(hyper::header::ACCEPT);
+        let inputs = format!("{} {} {accept:?} {name} {offer:?}", request.registry.url, request.base);
+        let key = format!("rendered {}", outgate_trace::sha256_hex(inputs.as_bytes()));
+        drop(inputs);
+        let render = || {
+            let (content_type, text) = adapter.render_listing(request, name, &offer);
+            let mut spool = Spool::new(&upstream.folder);
+            spool.append(upstream.vault.current().scrub(text).as_bytes()).map_err(storage_failed)?;
+            Ok(Arc::new(Rendered { content_type, body: Arc::new(spool) }))
+        };
+        let rendered = cache::get_or_load(&key, None, |_| cache::work_on(offer.size(), render)).await;
+        let Rendered { content_type, body } = &*rendered.map_err(|refusal| permit.fail(refusal))?;
+        Ok(request.respond_with_document(content_type, body.clone(), permit))
     }
 
     pub(crate) async fn offer(&self, request: &PackageRequest<'_>, name: &str) -> Permitted<Catalogue> {

@@ -5,7 +5,9 @@ mod change;
 pub(crate) mod download;
 mod file_body;
 mod first_use;
+mod install;
 mod listing;
+mod remedy;
 mod routing;
 
 use std::io;
@@ -23,7 +25,7 @@ use outgate_brokers::{
     CurrentService, HttpOptions, Permit, SandboxView, Service, TokenPlace, token_in_path,
 };
 use outgate_fence::MemoryLimit;
-use outgate_policy::{FILES_MIRROR, Reason, Refusal, Registry, Scheme, Subject, Target};
+use outgate_policy::{Ecosystem, FILES_MIRROR, Reason, Refusal, Registry, Scheme, Target};
 use outgate_trace::{Entry, Event, EventKind, Role, SHARED_BUDGET};
 use parking_lot::Mutex;
 
@@ -112,6 +114,7 @@ impl Service for PkgBroker {
     async fn serve(self: Arc<Self>, client: Client) {
         let socket = client.handle();
         let context = client.context().clone();
+        let _connected = self.first_uses.installs.connection_opened();
         let tunnel = Mutex::new(None);
         http::serve_plain_or_tls(&self.sandbox, &self.certificates, client, |request, scheme| {
             socket.busy_with(self.latest().handle(&context, request, scheme, Some(&tunnel)))
@@ -151,6 +154,7 @@ impl PackageRequest<'_> {
             sandbox_chose_name: false,
             permit: Some(permit),
             may_leave_registry: false,
+            known_tag: None,
         }
     }
 
@@ -181,13 +185,9 @@ impl PkgBroker {
         let profile = &sandbox.profile;
         let folder = folder.ok_or_else(|| io::Error::other("control named no store"))?;
         let dialler = (may_dial && !wants_offline && !profile.packages.offline).then_some(dialler);
-        let package_service = PackageService::new(
-            profile.clone(),
-            dialler,
-            vault,
-            folder,
-            package_configs.of(profile, own_pins)?,
-        );
+        let (config, pins) = package_configs.of(profile, own_pins)?;
+        let mut package_service = PackageService::new(profile.clone(), dialler, vault, folder, config);
+        package_service.pins = pins;
         Ok(Self {
             current,
             sandbox,
@@ -285,10 +285,7 @@ impl PkgBroker {
 
     async fn follow(&self, request: &PackageRequest<'_>, route: &Route) -> ServeResult {
         match route {
-            _ if self.is_aside(request.registry, route) => self
-                .sandbox
-                .record(request.context, request.entry.clone().reason(SIDE_REQUEST))
-                .map(|()| nothing_here()),
+            _ if self.is_aside(request.registry, route) => self.side_request(request),
             _ if !matches!(request.head.method, Method::GET | Method::HEAD) => {
                 Err(self.refuse_route(request))
             }
@@ -305,6 +302,13 @@ impl PkgBroker {
                 adapter(request.registry.ecosystem).serve_custom(self, request, path).await
             }
         }
+    }
+
+    /// Records a request that a client makes in passing, and answers that there is nothing.
+    pub(crate) fn side_request(&self, request: &PackageRequest<'_>) -> ServeResult {
+        self.sandbox
+            .record(request.context, request.entry.clone().reason(SIDE_REQUEST))
+            .map(|()| nothing_here())
     }
 
     pub(crate) fn records(&self) -> bool {
@@ -332,45 +336,12 @@ impl PkgBroker {
         let is_near_a_module = || {
             let mut prefixes = name.match_indices('/').map(|(slash, _)| &name[..slash]);
             prefixes.any(|prefix| !pins.versions(registry, prefix).is_empty())
-                || pins.starting_with(registry, &format!("{name}/")).next().is_some()
+                || !pins.starting_with(registry, &format!("{name}/")).is_empty()
         };
         is_in_another_registry
             || (!self.records()
                 && (self_updating_clients.contains(&name.as_str())
                     || (probes_prefixes && is_near_a_module())))
-    }
-
-    /// Records the refusal. `version` may be empty.
-    pub(crate) fn not_pinned(
-        &self,
-        request: &PackageRequest<'_>,
-        entry: Entry,
-        name: &str,
-        version: &str,
-    ) -> Refusal {
-        let refusal = self.unpinned_refusal(&entry.target, request.registry, name, version);
-        self.sandbox.refuse(request.context, entry, refusal)
-    }
-
-    fn unpinned_refusal(&self, package: &str, registry: &Registry, name: &str, version: &str) -> Refusal {
-        let profile = &self.sandbox.profile;
-        let ecosystem = registry.ecosystem;
-        let lockfiles = profile.key("packages.lockfiles");
-        // The sandbox chose the name, and the operator may paste the command.
-        let is_plain = is_name(ecosystem, name) && (version.is_empty() || is_version(version));
-        let fix = if profile.packages.records_unpinned {
-            "nothing can be pinned at first use while offline".to_owned()
-        } else if let Some(fix) = adapter(ecosystem).how_to_pin(profile) {
-            fix
-        } else if is_plain && !format!("{name}{version}").contains(['!', '*', '\'', '(', ')']) {
-            format!(
-                "add it to a lockfile in {lockfiles}, or run `outgate pkg pin` (for this one alone, add {}); then start a new sandbox",
-                Subject { ecosystem, name, version }
-            )
-        } else {
-            format!("add it, with its hash, to a lockfile in {lockfiles}, and start a new sandbox")
-        };
-        Refusal::new(Reason::PackageNotPinned, format!("{package} is not pinned"), fix).by(&registry.id)
     }
 
     /// For a name that the sandbox chose. `version` is empty unless it goes upstream too.
@@ -383,7 +354,8 @@ impl PkgBroker {
     ) -> Result<Arc<Permit>, Refusal> {
         let ecosystem = request.registry.ecosystem;
         let checked = match is_name(ecosystem, name) && (version.is_empty() || is_version(version)) {
-            true if properties(ecosystem).addresses_by_path => Ok(()),
+            // What apt asks for is a path, and no package's name.
+            true if ecosystem == Ecosystem::Apt => Ok(()),
             true => self.package_service.rules().decide_name(ecosystem, name),
             false => Err(Refusal::new(
                 Reason::NameInvalid,

@@ -25,14 +25,17 @@ pub(crate) fn matches<'a>(profile: &'a Profile, target: &Target) -> Vec<RouteMat
     let shared_path =
         |registry: &'a Registry| Some(registry.url.path()).filter(|own| target.path.starts_with(own));
     let read = |registry: &'a Registry, is_mirror: bool| {
+        let is_at_own_host = registry.destination.host == target.destination.host;
+        let by_alias = adapter(registry.ecosystem).alias_root_length(&segments);
         let skipped = match shared_path(registry) {
             _ if is_mirror => 1,
-            Some(own_path) => own_path.split('/').filter(|segment| !segment.is_empty()).count(),
-            None => adapter(registry.ecosystem).alias_root_length(&segments),
+            Some(own_path) if is_at_own_host || by_alias == 0 => {
+                own_path.split('/').filter(|segment| !segment.is_empty()).count()
+            }
+            _ => by_alias,
         };
         let inside = segments.get(skipped..).unwrap_or_default();
-        let is_root_known = is_mirror
-            || (shared_path(registry).is_some() && registry.destination.host == target.destination.host);
+        let is_root_known = is_mirror || (shared_path(registry).is_some() && is_at_own_host);
         let adapter = adapter(registry.ecosystem);
         let (route, used) =
             if is_root_known { adapter.route_from_root(inside) } else { adapter.route(inside) };
@@ -66,6 +69,12 @@ pub(crate) fn matches<'a>(profile: &'a Profile, target: &Target) -> Vec<RouteMat
             .chain(single_file(profile, &segments))
             .collect();
     }
+    if let Some(found) = file_at_own_url(profile, target) {
+        return vec![found];
+    }
+    at_host.retain(|registry| {
+        shared_path(registry).is_some() || adapter(registry.ecosystem).may_come_by_alias(registry, &segments)
+    });
     at_host.sort_by_key(|registry| Reverse(shared_path(registry).map(str::len)));
     at_host.into_iter().map(|registry| read(registry, false)).collect()
 }
@@ -77,7 +86,18 @@ fn single_file<'a>(profile: &'a Profile, segments: &[&str]) -> Option<RouteMatch
         let path = percent_decode_str(origin.url.path()).decode_utf8_lossy();
         origin.name == asked || format!("{}{path}", origin.destination.host) == asked
     };
-    let registry = profile.packages.files.iter().map(|file| &*file.origin).find(is_it)?;
-    let route = Route::File { name: registry.name.clone(), version: String::new(), file_name: String::new() };
-    Some(RouteMatch { registry, route, is_mirror: true, base: String::new() })
+    profile.packages.files.iter().map(|file| &*file.origin).find(is_it).map(match_of_file)
+}
+
+/// A pinned file that is on a registry's host, and is asked for by its own URL.
+fn file_at_own_url<'a>(profile: &'a Profile, target: &Target) -> Option<RouteMatch<'a>> {
+    let served = profile.packages.files.iter().filter(|file| file.is_served_at_url);
+    let mut origins = served.map(|file| &*file.origin);
+    origins
+        .find(|origin| origin.destination == target.destination && origin.url.path() == target.path)
+        .map(match_of_file)
+}
+
+fn match_of_file(registry: &Registry) -> RouteMatch<'_> {
+    RouteMatch { registry, route: Route::file(&registry.name, "", ""), is_mirror: true, base: String::new() }
 }

@@ -200,6 +200,11 @@ impl Store {
         Verified::new(file, Arc::new(record)).map(Ok)
     }
 
+    /// The size of a note in bytes, or 0 if there is none.
+    pub(crate) fn size_of(&self, shelf: Shelf, key: &Key) -> u64 {
+        fs::metadata(self.folder.join(shelf.name()).join(&key.digest)).map_or(0, |found| found.len())
+    }
+
     /// Also marks the note as just used, which is what eviction goes by.
     pub(crate) fn get<T: DeserializeOwned>(&self, shelf: Shelf, key: &Key) -> Option<T> {
         let path = self.folder.join(shelf.name()).join(&key.digest);

@@ -1,24 +1,28 @@
 //! GETs from a registry, through the one dialler. Nothing of a sandbox's request is in them.
 
+mod document;
 mod pacing;
 
-use std::io::Read;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
-use hyper::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, HOST, LAST_MODIFIED, LOCATION, USER_AGENT};
+use hyper::header::{
+    ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, ETAG, HOST, IF_NONE_MATCH, LAST_MODIFIED, LOCATION, USER_AGENT,
+};
 use hyper::{Request, Response, StatusCode};
 use jiff::Timestamp;
 use outgate_brokers::{Permit, http};
 use outgate_net::{ConnectionPool, Dialler, HttpVersion, PooledConnection, Recorded, Vault, upstream_failed};
-use outgate_policy::{Destination, Guard, Profile, Reason, Refusal, Registry, Scheme, Size, Target};
+use outgate_policy::{Destination, Guard, Profile, Reason, Refusal, Registry, Scheme, Target};
 use outgate_trace::field;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use url::Url;
 
+pub(crate) use self::document::{Document, RawDocument};
 use self::pacing::{BACK_OFF, Pacing};
 use crate::protocol::mail_date;
 
@@ -26,7 +30,6 @@ const MAX_AT_ONCE: usize = 24;
 const MAX_REDIRECTS: usize = 5;
 /// For the answer to begin, and between its pieces. A caching mirror may first fetch the file itself.
 const TIMEOUT: Duration = Duration::from_secs(120);
-const MAX_DOCUMENT: Size = Size::mib(256);
 
 pub(crate) struct Upstream {
     /// `None` when offline.
@@ -34,6 +37,8 @@ pub(crate) struct Upstream {
     profile: Arc<Profile>,
     pub(crate) vault: Arc<Vault>,
     pool: Arc<ConnectionPool<PoolKey>>,
+    /// Where large documents are spooled.
+    pub(crate) folder: PathBuf,
     turns: Semaphore,
     pacing: Pacing,
 }
@@ -58,6 +63,8 @@ pub(crate) struct Source<'a> {
     pub(crate) permit: Option<&'a Permit>,
     /// Whether a redirect may lead to a host that the policy doesn't name. That holds only for a file whose hash is checked.
     pub(crate) may_leave_registry: bool,
+    /// The entity tag of a copy that is held already, which the registry may then confirm in place of sending it.
+    pub(crate) known_tag: Option<&'a str>,
 }
 
 impl<'a> Source<'a> {
@@ -68,6 +75,7 @@ impl<'a> Source<'a> {
             sandbox_chose_name: false,
             permit: None,
             may_leave_registry: false,
+            known_tag: None,
         }
     }
 
@@ -91,35 +99,15 @@ pub(crate) trait Sink {
     fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal>;
 }
 
-impl Sink for Vec<u8> {
-    fn check_size(&self, size: u64) -> Result<(), Refusal> {
-        let too_large = || {
-            Refusal::new(
-                Reason::PackageTooLarge,
-                format!("the registry's listing is over {MAX_DOCUMENT}"),
-                "check the registry",
-            )
-        };
-        (size <= MAX_DOCUMENT.0).then_some(()).ok_or_else(too_large)
-    }
-
-    fn write(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
-        self.extend_from_slice(bytes);
-        Ok(())
-    }
-}
-
 pub(crate) struct Fetched<S> {
     pub(crate) body: S,
     pub(crate) modified: Option<Timestamp>,
     /// After redirects.
     url: Url,
     is_gzipped: bool,
-}
-
-pub(crate) struct Document {
-    pub(crate) url: Url,
-    pub(crate) text: String,
+    pub(crate) tag: Option<String>,
+    /// Whether the registry confirmed [`Source::known_tag`], and so sent no body.
+    pub(crate) is_unchanged: bool,
 }
 
 /// A failed attempt.
@@ -142,13 +130,19 @@ fn lasting(refusal: Refusal) -> AttemptError {
 }
 
 impl Upstream {
-    pub(crate) fn new(dialler: Option<Dialler>, profile: Arc<Profile>, vault: Arc<Vault>) -> Self {
+    pub(crate) fn new(
+        dialler: Option<Dialler>,
+        profile: Arc<Profile>,
+        vault: Arc<Vault>,
+        folder: PathBuf,
+    ) -> Self {
         let turns = Semaphore::new(MAX_AT_ONCE);
         Self {
             dialler,
             profile,
             vault,
             pool: ConnectionPool::new(MAX_AT_ONCE),
+            folder,
             turns,
             pacing: Pacing::default(),
         }
@@ -160,28 +154,6 @@ impl Upstream {
 
     pub(crate) fn is_offline(&self) -> bool {
         self.dialler.is_none()
-    }
-
-    /// Metadata, which may come compressed. `None` if the registry has no such thing.
-    pub(crate) async fn document(
-        &self,
-        source: Source<'_>,
-        url: &Url,
-        accept: &str,
-    ) -> Result<Option<Document>, Refusal> {
-        let Some(fetched) = self.fetch(source, url, Some(accept), || Ok(Vec::new())).await? else {
-            return Ok(None);
-        };
-        let mut bytes = fetched.body;
-        if fetched.is_gzipped {
-            let packed = std::mem::take(&mut bytes);
-            let mut reader = flate2::read::MultiGzDecoder::new(&packed[..]).take(MAX_DOCUMENT.0 + 1);
-            reader.read_to_end(&mut bytes).map_err(|error| upstream_failed(&error))?;
-            bytes.check_size(bytes.len() as u64)?;
-        }
-        let text = String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
-        Ok(Some(Document { url: fetched.url, text }))
     }
 
     /// `None` if the registry has no such thing. Without `accept`, a file comes as it is.
@@ -234,12 +206,16 @@ impl Upstream {
             let (response, pooled) = self.send(source, &server, &url, accept).await?;
             let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
             match (response.status(), header(LOCATION).and_then(|location| url.join(location).ok())) {
-                (StatusCode::OK, _) => {
+                (status @ (StatusCode::OK | StatusCode::NOT_MODIFIED), _)
+                    if status == StatusCode::OK || source.known_tag.is_some() =>
+                {
+                    let is_unchanged = status == StatusCode::NOT_MODIFIED;
+                    let tag = header(ETAG).map(str::to_owned);
                     let modified = header(LAST_MODIFIED).and_then(mail_date);
                     let is_gzipped = header(CONTENT_ENCODING) == Some("gzip");
                     let body = drain(response.into_body(), new_sink()?, &url).await?;
                     pooled.give_back();
-                    return Ok(Some(Fetched { body, modified, url, is_gzipped }));
+                    return Ok(Some(Fetched { body, modified, url, is_gzipped, tag, is_unchanged }));
                 }
                 (StatusCode::NOT_FOUND | StatusCode::GONE, _) => return Ok(None),
                 (status, Some(next)) if status.is_redirection() => url = next,
@@ -254,7 +230,7 @@ impl Upstream {
 
     async fn send(
         &self,
-        Source { registry, recorded, .. }: Source<'_>,
+        Source { registry, recorded, known_tag, .. }: Source<'_>,
         server: &PoolKey,
         url: &Url,
         accept: Option<&str>,
@@ -265,6 +241,9 @@ impl Upstream {
             .header(USER_AGENT, concat!("outgate/", env!("CARGO_PKG_VERSION")))
             .header(ACCEPT, accept.unwrap_or("*/*"))
             .header(ACCEPT_ENCODING, if accept.is_some() { "gzip" } else { "identity" });
+        if let Some(tag) = known_tag {
+            request = request.header(IF_NONE_MATCH, tag);
+        }
         // An alias is often a shared download host, which must not learn the secret.
         if let Some(credential) =
             registry.credential.as_ref().filter(|_| server.is_named && url.origin() == registry.url.origin())

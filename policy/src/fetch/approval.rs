@@ -114,6 +114,7 @@ impl Rule {
             grants_websocket: true,
             implies_websocket: false,
             is_inspected: profile.inspects_by_default,
+            pinned_file: None,
             needs_approval: false,
         }
     }

@@ -69,7 +69,30 @@ pub(crate) fn compile(
         compiler.warnings.extend(warning.map(|(message, fix)| Diagnostic::warning(span, message, fix)));
         rules.push(Arc::new(rule));
     }
+    for file in packages.files.iter().filter(|file| file.is_served_at_url) {
+        // A registry's own host leads to the package broker already.
+        if !packages.registries.iter().any(|registry| registry.answers_to(&file.origin.destination.host)) {
+            rules.push(Arc::new(rule_for_file(compiler, &file.origin)?));
+        }
+    }
     Ok((rules, denies))
+}
+
+/// The rule that admits a pinned file's own URL.
+fn rule_for_file(compiler: &Compiler, origin: &crate::Registry) -> Result<Rule, Diagnostic> {
+    let crate::Destination { host, port } = &origin.destination;
+    let path = toml::Value::from(origin.url.path());
+    let text = format!("host = '{host}'\nports = [{port}]\nmethods = ['GET']\npaths = [{path}]");
+    let table = toml::from_str(&text).map_err(|error| {
+        let why = error.message().lines().next().unwrap_or_default().to_owned();
+        Diagnostic::error(
+            0..0,
+            format!("{} can't be served at its URL: {why}", origin.id),
+            "remove its serve_at_url",
+        )
+    })?;
+    let rule = rule(compiler, String::new(), table, true)?;
+    Ok(Rule { id: origin.id.clone(), pinned_file: Some(origin.name.clone()), ..rule })
 }
 
 fn rule(compiler: &Compiler, place: String, table: RuleTable, inspects: bool) -> Result<Rule, Diagnostic> {
@@ -105,6 +128,7 @@ fn rule(compiler: &Compiler, place: String, table: RuleTable, inspects: bool) ->
         budget_name: String::new(),
         max_rate: table.max_rate.map(|rate| rate.0),
         addresses: table.addresses.into_iter().map(|range| range.0.0).collect(),
+        pinned_file: None,
         needs_approval: table.approval.unwrap_or(false),
     })
 }

@@ -52,6 +52,8 @@ pub struct Rule {
     pub budget_name: String,
     pub max_rate: Option<Rate>,
     pub addresses: Vec<IpNet>,
+    /// The name of the pinned file whose URL this rule admits. Its requests are redirected to the package broker.
+    pub pinned_file: Option<String>,
     pub(crate) max_depth: Option<usize>,
     pub(crate) methods: Option<Vec<String>>,
     pub(crate) paths: Option<Vec<PathPattern>>,
@@ -81,7 +83,7 @@ impl Rule {
 
     /// A wider rule must not take this one's requests, which would then go unchecked or unsigned.
     pub(crate) fn is_tried_first(&self) -> bool {
-        self.credential.is_some() || self.deny_json.is_some()
+        self.credential.is_some() || self.deny_json.is_some() || self.pinned_file.is_some()
     }
 
     /// For a host that its pattern matches.

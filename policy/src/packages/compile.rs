@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::table::{FileTable, PackagesTable, RegistryTable, Selectors, Unpinned};
+use super::table::{ApprovalScope, FileTable, PackagesTable, RegistryTable, Selectors, Unpinned};
 use super::{AgeLimit, FILES_MIRROR, Packages, PinnedFile, Registry, Restriction, Selector};
 use crate::compile::{Compiler, check_name, size};
 use crate::file::{Spanned, Text};
@@ -75,6 +75,7 @@ pub(crate) fn compile(
         files,
         records_unpinned: matches!(table.unpinned, Some(Unpinned::Record | Unpinned::Approve)),
         holds_unpinned: table.unpinned == Some(Unpinned::Approve),
+        approves_installs: table.approve == Some(ApprovalScope::Install),
         offline: table.offline.unwrap_or(top.is_some_and(|top| top.offline)),
         weak_hashes,
         max_file: size(table.max_file, top.map_or(Size::mib(8 << 10), |top| top.max_file)),
@@ -136,7 +137,7 @@ fn registry(
     let name = name.into_inner();
     let is_it = |known: &Ecosystem| table.ecosystem.map_or(known.name() == name, |stated| stated == *known);
     let Some(ecosystem) = Ecosystem::with_registries().find(is_it) else {
-        let fix = "add ecosystem = \"cargo\", \"pypi\", \"npm\", \"go\" or \"apt\"";
+        let fix = "add ecosystem = \"cargo\", \"pypi\", \"npm\", \"go\", \"apt\", \"conda\" or \"maven\"";
         return Err(Diagnostic::error(span, format!("the registry `{name}` has no ecosystem"), fix));
     };
     if let Some(checksums) = table.checksums.as_ref().filter(|_| !ecosystem.has_checksum_database()) {
@@ -224,7 +225,7 @@ fn files(
             url,
             destination,
         });
-        files.push(PinnedFile { origin, hash });
+        files.push(PinnedFile { origin, hash, is_served_at_url: table.serve_at_url });
     }
     Ok(files)
 }

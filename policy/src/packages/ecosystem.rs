@@ -24,6 +24,8 @@ enum Names {
     Caseless,
     /// Case is ignored, and any run of `-`, `_` and `.` is one `-`.
     Pep503,
+    /// `GROUP/ARTIFACT`, which is also written with a colon.
+    Maven,
 }
 
 /// How versions are ordered.
@@ -32,6 +34,8 @@ enum Versions {
     Semantic,
     Pep440,
     Debian,
+    Conda,
+    Maven,
     /// A single file has no version.
     None,
 }
@@ -56,7 +60,11 @@ macro_rules! ecosystems {
 
 ecosystems! {
     Cargo => Conventions::new("cargo", "cargo", Names::Caseless, Versions::Semantic),
-    Pypi => Conventions { has_provenance: true, ..Conventions::new("pypi", "pypi", Names::Pep503, Versions::Pep440) },
+    Pypi => Conventions {
+        has_provenance: true,
+        is_package_file: |file| !file.ends_with(".metadata"),
+        ..Conventions::new("pypi", "pypi", Names::Pep503, Versions::Pep440)
+    },
     Npm => Conventions { has_provenance: true, ..Conventions::new("npm", "npm", Names::Exact, Versions::Semantic) },
     Go => Conventions {
         has_checksum_database: true,
@@ -66,6 +74,11 @@ ecosystems! {
     Apt => Conventions {
         is_package_file: |file| [".deb", ".udeb", ".ddeb"].iter().any(|suffix| file.ends_with(suffix)),
         ..Conventions::new("apt", "deb", Names::Exact, Versions::Debian)
+    },
+    Conda => Conventions::new("conda", "conda", Names::Exact, Versions::Conda),
+    Maven => Conventions {
+        is_package_file: |file| ![".pom", ".module", ".asc"].iter().any(|suffix| file.ends_with(suffix)),
+        ..Conventions::new("maven", "maven", Names::Maven, Versions::Maven)
     },
     /// A single file that the policy pins.
     File => Conventions::new("file", "generic", Names::Exact, Versions::None),
@@ -125,6 +138,7 @@ impl Ecosystem {
     pub fn canonical_name(self, name: &str) -> String {
         match self.conventions().names {
             Names::Exact => name.to_owned(),
+            Names::Maven => name.replace(':', "/"),
             Names::Caseless => name.to_ascii_lowercase(),
             Names::Pep503 => {
                 let words: Vec<_> = name.split(['-', '_', '.']).filter(|word| !word.is_empty()).collect();
@@ -149,6 +163,8 @@ impl Ecosystem {
             Versions::Semantic => Some(semantic(a)?.cmp_precedence(&semantic(b)?)),
             Versions::Pep440 => by::<pep440_rs::Version>(a, b),
             Versions::Debian => by::<debversion::Version>(a, b),
+            Versions::Conda => by::<rattler_conda_version::Version>(a, b),
+            Versions::Maven => Some(super::maven_version::compare(a, b)),
             Versions::None => None,
         }
     }
@@ -166,6 +182,8 @@ impl Ecosystem {
             Versions::Pep440 => {
                 version.parse::<pep440_rs::Version>().is_ok_and(|version| version.is_stable())
             }
+            Versions::Conda => !["a", "b", "rc", "dev"].iter().any(|mark| version.contains(mark)),
+            Versions::Maven => super::maven_version::is_final(version),
             Versions::Semantic | Versions::Debian | Versions::None => {
                 !version.split('+').next().unwrap_or_default().contains('-')
             }
@@ -174,7 +192,7 @@ impl Ecosystem {
 
     /// Whether a whole version may have fewer than three numbers.
     pub(crate) fn allows_short_versions(self) -> bool {
-        matches!(self.conventions().versions, Versions::Pep440 | Versions::Debian)
+        !matches!(self.conventions().versions, Versions::Semantic | Versions::None)
     }
 
     /// Whether `2.1.0+cpu` is a build of `2.1.0` that sorts after it.

@@ -3,6 +3,7 @@
 mod compile;
 mod decide;
 mod ecosystem;
+mod maven_version;
 mod purl;
 mod selector;
 mod table;
@@ -36,6 +37,8 @@ pub struct Packages {
     pub records_unpinned: bool,
     /// Whether that waits for a person.
     pub holds_unpinned: bool,
+    /// Whether one answer then covers a whole install, and not one name or one file.
+    pub approves_installs: bool,
     pub offline: bool,
     pub weak_hashes: bool,
     pub max_file: Size,
@@ -94,6 +97,8 @@ pub struct PinnedFile {
     pub origin: Arc<Registry>,
     /// As `algorithm:hex`.
     pub hash: String,
+    /// Whether a request for its own URL gets it too.
+    pub is_served_at_url: bool,
 }
 
 impl Registry {
@@ -117,6 +122,11 @@ impl Registry {
                 })
             })
         })
+    }
+
+    /// Whether the policy has said what this registry may be asked: it is a private one, or it has an `exclude`.
+    pub fn may_learn_private_names(&self) -> bool {
+        self.credential.is_some() || !self.exclude.is_empty()
     }
 
     pub fn answers_to(&self, host: &Host) -> bool {

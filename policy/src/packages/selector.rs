@@ -57,7 +57,8 @@ impl FromStr for Selector {
         // A Debian version may hold a colon too.
         let (ecosystem, rest) = match plain.split_once(':').filter(|(before, _)| !before.contains('@')) {
             Some((name, rest)) => {
-                let unknown = || invalid("doesn't start with cargo, pypi, npm, go, apt or file");
+                let unknown =
+                    || invalid("doesn't start with cargo, pypi, npm, go, apt, conda, maven or file");
                 (Some(Ecosystem::named(name.trim()).ok_or_else(unknown)?), rest.trim())
             }
             None => (None, &*plain),
@@ -66,6 +67,8 @@ impl FromStr for Selector {
             Some((name, versions)) => (name.trim(), Some(versions)),
             None => (rest, None),
         };
+        let name =
+            &*if ecosystem == Some(Ecosystem::Maven) { name.replace(':', "/") } else { name.to_owned() };
         if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "*@/-_.+~".contains(c)) {
             return Err(invalid("doesn't name a package"));
         }

@@ -22,6 +22,8 @@ pub(crate) struct PackagesTable {
     pub(super) lockfiles: Vec<PathBuf>,
     /// "record" pins a package at its first use, and "approve" does so once a person has agreed.
     pub(super) unpinned: Option<Unpinned>,
+    /// What one approval covers: a "package" (its name, and then its file), or a whole "install".
+    pub(super) approve: Option<ApprovalScope>,
     /// Serve from the store alone.
     pub(super) offline: Option<bool>,
     /// Whether SHA-1 or MD5 alone is a pin.
@@ -73,6 +75,13 @@ pub(super) enum Unpinned {
     Approve,
 }
 
+#[derive(Deserialize, JsonSchema, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum ApprovalScope {
+    Package,
+    Install,
+}
+
 #[derive(Debug, Default, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Scripts {
@@ -112,6 +121,9 @@ pub(super) struct FileTable {
     pub(super) url: Spanned<Text<FileUrl>>,
     pub(super) hash: Spanned<Text<FileHash>>,
     pub(super) name: Option<Spanned<String>>,
+    /// Whether a request for its own URL gets it too, as a lockfile that names that URL needs.
+    #[serde(default)]
+    pub(super) serve_at_url: bool,
     #[serde(default)]
     pub(super) aliases: Vec<Text<Host>>,
     pub(super) credential: Option<Spanned<String>>,

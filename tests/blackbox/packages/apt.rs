@@ -16,7 +16,7 @@ fn publish(world: &World, deb: &'static str, year: u32) -> (String, Vec<u8>) {
         .as_bytes(),
     );
     let release = format!(
-        "Date: Mon, 01 Jan {year} 00:00:00 UTC\nSHA256:\n {} {} main/binary-all/Packages.gz\n",
+        "Version: 12.10\nDate: Mon, 01 Jan {year} 00:00:00 UTC\nSHA256:\n {} {} main/binary-all/Packages.gz\n",
         sha256_hex(&index),
         index.len()
     );
@@ -83,7 +83,7 @@ fn freezing_pins_the_release_file_and_only_the_debs_that_were_used() {
     let world = World::new();
     let (release, index) = publish(&world, "deb", 2020);
     let up = world.up(&policy(""));
-    assert!(get(&up, RELEASE).phrase.contains("\"record\""));
+    assert!(get(&up, RELEASE).phrase.contains("--unpinned record"));
     up.stop();
     let up = world.up(&policy("unpinned = 'record'"));
     assert_eq!([RELEASE, INDEX, DEB].map(|path| get(&up, path).status), [200; 3]);
@@ -132,5 +132,23 @@ fn a_flat_archive_an_odd_file_name_and_a_component_that_the_mirror_lacks_are_ser
             ["served"; 2],
             "{index}"
         );
+    }
+}
+
+#[test]
+fn debians_advisories_hold_for_the_archives_own_release() {
+    for (ecosystem, fixed, expected) in [
+        ("Debian:12", "1:1.1", "advisory"),
+        ("Debian:12", "1:1.0", "served"),
+        ("Debian:13", "1:1.1", "served"),
+    ] {
+        let world = World::new();
+        publish(&world, "deb", 2020);
+        let range = json!({ "type": "ECOSYSTEM", "events": [{ "introduced": "0" }, { "fixed": fixed }] });
+        let affected = json!({ "package": { "ecosystem": ecosystem, "name": "tidy" }, "ranges": [range] });
+        world.write("osv.json", json!({ "id": "DSA-1", "affected": [affected] }).to_string());
+        let up = world.up(&policy("unpinned = 'record'\nadvisories = ['osv.json']"));
+        get(&up, RELEASE);
+        assert_eq!(verdict(&get(&up, DEB)), expected, "{ecosystem} {fixed}");
     }
 }

@@ -9,23 +9,23 @@ use std::process::Command;
 use super::*;
 
 /// A user who has every client, none of them configured.
-fn user(world: &World) -> User<'_> {
+pub(super) fn user(world: &World) -> User<'_> {
     assert!(std::path::Path::new(TOOLS).exists(), "run tests/install-clients");
     let mut user = User::ordinary(world);
     user.path = format!("{TOOLS}/bin:{}:/usr/sbin:/sbin", user.path);
     user
 }
 
-fn outgate(user: &User<'_>, words: &str) -> Ran {
+pub(super) fn outgate(user: &User<'_>, words: &str) -> Ran {
     user.outgate(words).output().unwrap().into()
 }
 
-fn run(user: &User<'_>, id: &str, script: &str) -> Ran {
+pub(super) fn run(user: &User<'_>, id: &str, script: &str) -> Ran {
     user.script(&format!("--id {id}"), script).output().unwrap().into()
 }
 
 /// The names that `init` finds the unconfigured clients to use, as a TOML list.
-fn usual_names(world: &World, user: &User<'_>, files: &[&str]) -> Value {
+pub(super) fn usual_names(world: &World, user: &User<'_>, files: &[&str]) -> Value {
     for file in files.iter() {
         world.write(file, "");
     }
@@ -39,7 +39,7 @@ fn usual_names(world: &World, user: &User<'_>, files: &[&str]) -> Value {
 }
 
 /// Starts a server on a free port, for which `PORT` stands, and makes `host` lead to it.
-fn serve(world: &mut World, host: &str, words: &str) -> (Process, u16) {
+pub(super) fn serve(world: &mut World, host: &str, words: &str) -> (Process, u16) {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let mut command = Command::new("sh");
     command

@@ -1,15 +1,23 @@
 //! The package broker and the commands under `pkg`.
 
+mod adding;
 mod apt;
 mod clients;
+mod conda;
 mod gate;
 mod go;
+mod initialising;
+mod maven;
+mod more_clients;
 mod pinning;
+mod projects;
 mod public_data;
+mod python_indexes;
 mod recording;
 mod registries;
 mod rules;
 mod serving;
+mod sharing;
 mod store;
 
 use std::fs;

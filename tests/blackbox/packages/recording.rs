@@ -105,7 +105,8 @@ fn what_a_sandbox_used_is_frozen_and_replays_with_no_registry() {
     world
         .outgate("pkg pin --from box")
         .exits(0)
-        .says("3 new pins in outgate-pins.toml; review it, and add it");
+        .says("3 new pins in outgate-pins.toml; review it")
+        .says("added outgate-pins.toml to packages.lockfiles");
     world.outgate("pkg pin --from box").exits(0).says("0 new pins");
 
     let connections = world.registry.origin.connections();

@@ -110,3 +110,29 @@ fn an_excluded_name_reaches_its_registry_by_no_command() {
     world.set_policy(&policy("a,b"));
     world.outgate("policy check").exits(2).says("not a pattern of package names");
 }
+
+#[test]
+fn stage_keeps_the_hosts_private_modules_from_a_public_proxy() {
+    let world = World::new();
+    world.write("go.sum", go::publish(&world));
+    world.set_policy(&go::policy("lockfiles = ['go.sum']"));
+    Ran::from(world.command("pkg stage").env("GOPRIVATE", "code.test").output().unwrap()).exits(0);
+    assert_eq!(world.origin.connections(), 0);
+    world.outgate("pkg stage").exits(0).says("2 files staged");
+}
+
+#[test]
+fn a_listing_at_the_registrys_own_host_has_the_registrys_own_tarball_urls() {
+    let world = World::new();
+    let own = "http://ok.test/api/npm/@a/b/-/@a/b-1.0.0.tgz";
+    let version = |tarball: &str| json!({ "dist": { "tarball": tarball, "shasum": "0".repeat(40) } });
+    let versions = json!({ "1.0.0": version(own), "2.0.0": version("http://no.test/b.tgz?key=1") });
+    world.origin.serve("/api/npm/@a%2fb", Reply::ok(json!({ "versions": versions }).to_string()));
+    let up = world
+        .up("[packages]\nunpinned = 'record'\n[packages.registries.npm]\nurl = 'http://ok.test/api/npm/'\n");
+    let listing = up.raw("packages", "GET /api/npm/@a%2fb HTTP/1.1\r\nHost: ok.test\r\n\r\n").text();
+    assert!(
+        listing.contains(own) && listing.contains("http://ok.test/api/npm/@a/b/-/b-2.0.0.tgz"),
+        "{listing}"
+    );
+}

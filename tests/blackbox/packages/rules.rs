@@ -79,7 +79,7 @@ fn advisories_come_from_a_zip_or_a_folder_and_can_be_excused_by_any_of_their_ids
         ["served", "served", "advisory"]
     );
 
-    world.write("other.json", record("A-4", "Maven", "tidy", json!([{ "introduced": "0" }])));
+    world.write("other.json", record("A-4", "RubyGems", "tidy", json!([{ "introduced": "0" }])));
     world.set_policy(&tables("advisories = ['osv', 'other.json']"));
     world.outgate("up --sandbox other").exits(2).says("it holds no advisory for");
     world.write("osv/broken.json", "{");
@@ -98,7 +98,6 @@ fn an_advisory_is_applied_in_any_syntax_or_else_named() {
         record("L-1", "npm", "@scope/tidy", "versions", json!(["1.0.0"])),
         record("COMMITS", "crates", "tidy", "ranges", commits.clone()),
         record("UNPINNED", "crates", "other", "ranges", commits),
-        record("DEBIAN", "Debian:12", "tidy", "versions", json!(["1.0"])),
         json!({ "id": "NAMELESS" }).to_string(),
     ];
     world.write("osv/all.jsonl", lines.join("\n"));
@@ -112,11 +111,6 @@ fn an_advisory_is_applied_in_any_syntax_or_else_named() {
     for name in ["(COMMITS)", "(NAMELESS)", "(advice.toml)"] {
         assert!(log.contains(name), "{log}");
     }
-    assert!(!log.contains("DEBIAN"), "{log}");
-
-    let with_apt = tables("advisories = ['osv']") + "apt = { url = 'http://ok.test/debian/' }";
-    world.set_policy(&with_apt);
-    world.outgate("pkg stage").says("(DEBIAN)");
 }
 
 #[test]

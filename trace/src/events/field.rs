@@ -34,6 +34,16 @@ pub enum SecretAction {
     Recorded,
 }
 
+/// A package that a lockfile takes from a git repository.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct GitDependency {
+    /// Its package URL.
+    pub package: String,
+    /// The repository's https URL, without `.git`.
+    pub repository: String,
+    pub commit: String,
+}
+
 /// The source that a package's attestation names.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BuiltFrom {
@@ -159,6 +169,12 @@ pub const SCRIPTS: Field<List> = Field::new("scripts");
 pub const PROVENANCE: Field<Data<BuiltFrom>> = Field::new("provenance");
 /// The versions that a listing showed beyond the pins.
 pub const VERSIONS: Field<List> = Field::new("versions");
+/// The reason for which a listing left out versions.
+pub const HIDDEN: Field<Text> = Field::new("hidden");
+/// The latest few of the versions that such a listing showed.
+pub const OFFERED: Field<List> = Field::new("offered");
+/// Files of a package that its registry doesn't have.
+pub const ABSENT: Field<List> = Field::new("absent");
 /// npm's `dist-tags` as a listing showed them.
 pub const TAGS: Field<Data<BTreeMap<String, String>>> = Field::new("tags");
 
@@ -217,6 +233,8 @@ pub const POLICY_FILE: Field<Data<PathBuf>> = Field::new("policy_file");
 pub const POLICY_SHA256: Field<Text> = Field::new("policy_sha256");
 /// The digest of each lockfile.
 pub const LOCKFILES: Field<Data<BTreeMap<PathBuf, String>>> = Field::new("lockfiles");
+/// The packages that the lockfiles take from git.
+pub const GIT_DEPENDENCIES: Field<Data<Vec<GitDependency>>> = Field::new("git_dependencies");
 /// How many pins there are.
 pub const PINS: Field<Number> = Field::new("pins");
 /// The command of `run`, and its arguments.

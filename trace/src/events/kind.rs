@@ -92,7 +92,8 @@ event_kinds! {
     PkgPin = "pkg.pin" { SOURCE, HASHES, PATH, VERSION }
     /// The result of a listing or a download.
     PkgEnd = "pkg.end" {
-        SOURCE, HASHES, PATH, VERSION, SHA256, FROM, RANGE, SCRIPTS, PROVENANCE, VERSIONS, TAGS, REDIRECTED_TO
+        SOURCE, HASHES, PATH, VERSION, SHA256, FROM, RANGE, SCRIPTS, PROVENANCE, VERSIONS, TAGS, REDIRECTED_TO,
+        HIDDEN, OFFERED, ABSENT
     }
     /// The refusal of a connection to the package broker.
     PkgConnection = "pkg.connection" {}
@@ -124,13 +125,13 @@ event_kinds! {
     SandboxOpen = "sandbox.open" {
         EVIDENCE, LABELS, ADDRESSES, EXPIRES, OFFLINE, APPLIANCE, COMMAND, FOLDER, READABLE, WRITABLE, HOME,
         PUBLISHED, FORWARDED, TTL_MS, ATTACHED, IMAGE, IMAGE_ID, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256,
-        LOCKFILES, PINS
+        LOCKFILES, PINS, GIT_DEPENDENCIES
     }
     /// `control` has started again, and serves the sandbox.
     SandboxResume = "sandbox.resume" {
         EVIDENCE, LABELS, ADDRESSES, EXPIRES, OFFLINE, APPLIANCE, COMMAND, FOLDER, READABLE, WRITABLE, HOME,
         PUBLISHED, FORWARDED, TTL_MS, ATTACHED, IMAGE, IMAGE_ID, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256,
-        LOCKFILES, PINS
+        LOCKFILES, PINS, GIT_DEPENDENCIES
     }
     /// A pod redeemed the sandbox's claim.
     SandboxClaim = "sandbox.claim" {}
@@ -154,13 +155,13 @@ event_kinds! {
     /// A new step began.
     SandboxMark = "sandbox.mark" {}
     /// The sandbox was given another profile.
-    SandboxSwitch = "sandbox.switch" { FROM, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256, LOCKFILES, PINS }
+    SandboxSwitch = "sandbox.switch" { FROM, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256, LOCKFILES, PINS, GIT_DEPENDENCIES }
     /// An operator or a tripwire cut the sandbox off.
     SandboxStop = "sandbox.stop" { OPERATOR, NOTE }
     /// An operator lifted a stop.
     SandboxUnstop = "sandbox.unstop" { OPERATOR, NOTE }
     /// The policy was reloaded, or a reload was refused.
-    PolicyReload = "policy.reload" { FROM, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256, LOCKFILES, PINS }
+    PolicyReload = "policy.reload" { FROM, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256, LOCKFILES, PINS, GIT_DEPENDENCIES }
     /// A request waits for an operator's approval.
     GrantRequest = "grant.request" { GRANT, CREDENTIAL, EXPIRES, USES, FACTS }
     /// An operator approved a request.

@@ -92,7 +92,9 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     let (launcher, _) = Launcher::start(reloader, instance, Vec::new(), |_| {})?;
 
     let watched = Watched::begin(&state, &builder)?;
+    let announcer = super::waiting::Announcer::start(settings, &state, &builder.id, builder.profile);
     let ended = container.start().and_then(|client| wait(&container, client, options.ttl, signals));
+    drop(announcer);
     drop(container);
     let facts = ended.as_ref().map_or(Detail::default().with(field::EXIT_CODE, NOT_STARTED), Ended::facts);
     // The command has run, so its exit code stands whatever else goes wrong.

@@ -5,15 +5,15 @@ mod scripts;
 mod serve;
 
 use std::future::ready;
-use std::io::{self, BufRead};
+use std::io;
 
 use futures_util::future::BoxFuture;
-use outgate_policy::{Profile, Refusal, Registry};
+use outgate_policy::{Refusal, Registry};
 use url::Url;
 
 pub(crate) use self::serve::Archives;
 use super::{Adapter, Listings, Pending, Properties};
-use crate::archive::Scripts;
+use crate::archive::{PackageReader, Scripts};
 use crate::fetcher::{CachingFetcher, Wanted};
 use crate::lockfile::{Parser, Sample};
 use crate::naming::{FileId, encode, is_path};
@@ -35,8 +35,7 @@ impl Adapter for Apt {
             probes_prefixes: false,
             needs_plain_errors: false,
             self_updating_clients: &[],
-            // Debian's records name source packages and releases, which a .deb's path doesn't give.
-            osv_name: None,
+            osv_name: Some("debian"),
         }
     }
 
@@ -47,7 +46,7 @@ impl Adapter for Apt {
     fn find_install_scripts(
         &self,
         id: &FileId,
-        file: &mut dyn BufRead,
+        file: &mut dyn PackageReader,
         found: &mut Scripts,
     ) -> io::Result<()> {
         if id.is_package_file() { scripts::find(file, found) } else { Ok(()) }
@@ -87,11 +86,6 @@ impl Adapter for Apt {
     /// Gives an index no name, so that it is one file whether it was asked for by its path or by its hash.
     fn stored_name<'a>(&self, id: &'a FileId) -> &'a str {
         if id.is_package_file() { &id.file } else { "" }
-    }
-
-    fn how_to_pin(&self, profile: &Profile) -> Option<String> {
-        let key = profile.key("packages.unpinned");
-        Some(format!("set {key} = \"record\" for one run, then use `outgate pkg pin --from ID`"))
     }
 
     fn alias_root_length(&self, segments: &[&str]) -> usize {

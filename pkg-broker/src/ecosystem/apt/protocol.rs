@@ -44,10 +44,31 @@ pub(crate) fn index_id(name: &str, path: &str, hash: &Hash, date: Option<Timesta
     FileId::new(Ecosystem::Apt, name, &format!("{date}{:.16}", hash.hex()), path)
 }
 
+/// The source package that a .deb was built from, after which its folder in the pool is named.
+pub(crate) fn source_package(id: &FileId) -> &str {
+    let folder = id
+        .file
+        .rsplit('/')
+        .nth(1)
+        .filter(|_| id.file.starts_with("pool/") && id.file.matches('/').count() >= 4);
+    folder.unwrap_or(&id.name)
+}
+
+/// Reads Debian's `12.5` or `12-updates` as `12`, and keeps Ubuntu's `24.04`.
+fn release_of(version: &str) -> Option<String> {
+    let version = version.split('-').next()?;
+    let is_ubuntus = version.split_once('.').is_some_and(|(year, month)| {
+        ["04", "10"].contains(&month) && year.parse().is_ok_and(|year: u32| year >= 14)
+    });
+    Some(if is_ubuntus { version } else { version.split('.').next()? }.to_owned())
+}
+
 /// What one Release file says.
 #[derive(Debug, Default)]
 pub(crate) struct Suite {
     pub(crate) date: Option<Timestamp>,
+    /// The distribution's release as advisories name it, such as `12` or `24.04`.
+    pub(crate) release: Option<String>,
     pub(crate) is_by_hash: bool,
     /// By their paths in the archive.
     indexes: HashMap<String, Vec<Hash>>,
@@ -64,6 +85,7 @@ impl Suite {
                 (field, value) = line.split_once(':').unwrap_or_default();
                 match field {
                     "Date" => suite.date = mail_date(value),
+                    "Version" => suite.release = release_of(value.trim()),
                     "Acquire-By-Hash" => suite.is_by_hash = value.trim() == "yes",
                     _ => {}
                 }

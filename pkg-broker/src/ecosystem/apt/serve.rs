@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use outgate_brokers::Permit;
 use outgate_brokers::storage_failed;
-use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
+use outgate_policy::{Ecosystem, Reason, Refusal, Registry, Subject};
 use outgate_trace::{Entry, EventKind};
-use tokio::task::block_in_place;
 
 use super::protocol as apt;
 use super::protocol::{Deb, Suite};
+use crate::cache::{self, Cached};
 use crate::fetcher::{Slots, Wanted};
 use crate::hash::Expected;
 use crate::naming::{FileId, is_path, package_url};
@@ -27,13 +27,11 @@ pub(crate) struct Archives {
     /// `None` for one that the archive doesn't have.
     roots: Slots<Option<Wanted>>,
     suites: Slots<Arc<Suite>>,
-    packages: Slots<Arc<HashMap<String, Deb>>>,
 }
 
 impl Archives {
     pub(crate) fn forget(&self) {
         self.suites.forget_all();
-        self.packages.forget_all();
     }
 }
 
@@ -56,9 +54,9 @@ impl PkgBroker {
         if let Some(wanted) = self.pinned_paths(registry, |pinned| pinned == path).pop() {
             let entry = entry(wanted.id.url());
             self.screen(request, &entry, &wanted.id)?;
-            return self
-                .deliver(request, Ok(wanted), Basis::Pin, self.permit(request, entry.reason("pinned")).await?)
-                .await;
+            let permit = self.permit(request, entry.reason("pinned")).await?;
+            let wanted = self.without_advisory(request.source(&permit), wanted).await;
+            return self.deliver(request, wanted, Basis::Pin, permit).await;
         }
 
         let is_above = |root: &str| path.starts_with(apt::folder_of(root));
@@ -89,13 +87,21 @@ impl PkgBroker {
         drop(permit);
         let entry = entry(wanted.id.url());
         self.screen(request, &entry, &wanted.id)?;
-        self.deliver(
-            request,
-            Ok(wanted),
-            Basis::FirstUse,
-            self.permit(request, entry.reason("indexed")).await?,
-        )
-        .await
+        let permit = self.permit(request, entry.reason("indexed")).await?;
+        let wanted = self.without_advisory(request.source(&permit), wanted).await;
+        self.deliver(request, wanted, Basis::FirstUse, permit).await
+    }
+
+    /// Refuses a .deb if an advisory for the archive's release affects its source package.
+    async fn without_advisory(&self, source: Source<'_>, wanted: Wanted) -> Result<Wanted, Refusal> {
+        let service = &self.package_service;
+        let subject = Subject { name: apt::source_package(&wanted.id), ..wanted.id.subject() };
+        if wanted.id.is_package_file() && service.advisories.mention(Ecosystem::Apt, subject.name) {
+            let suites = self.suites(source, |_| true).await?;
+            let releases = Vec::from_iter(suites.iter().filter_map(|suite| suite.release.clone()));
+            service.advisories.decide(service.rules(), subject, &releases)?;
+        }
+        Ok(wanted)
     }
 
     /// The latest comes last.
@@ -118,16 +124,17 @@ impl PkgBroker {
                 return Ok(Some(Wanted::new(id, Expected::AllOf(hashes))));
             }
             let url = super::in_archive(registry, path)?;
-            let Some(fetched) = fetcher.upstream.fetch(source, &url, None, || Ok(Vec::new())).await? else {
+            let Some(fetched) = fetcher.upstream.raw_document(source, &url, None).await? else {
                 return Ok(None);
             };
-            let hash = Hash::sha256_of(&fetched.body);
-            let date = Suite::read(path, &String::from_utf8_lossy(&fetched.body)).date;
+            let bytes = fetched.body.read(0..fetched.body.size()).map_err(storage_failed)?;
+            let hash = Hash::sha256_of(&bytes);
+            let date = Suite::read(path, &String::from_utf8_lossy(&bytes)).date;
             let wanted = Wanted::new(
                 apt::index_id(path, path, &hash, date.or(fetched.modified)),
                 Expected::AllOf(vec![hash]),
             );
-            fetcher.keep(registry, &wanted, &fetched.body).map(|()| Some(wanted))
+            fetcher.keep(registry, &wanted, &bytes).map(|()| Some(wanted))
         };
         self.archives.roots.once(&format!("{} {path}", registry.name), get).await
     }
@@ -226,12 +233,17 @@ impl PkgBroker {
                     &format!("has an unreadable {}: {error}", wanted.id.name),
                 )
             };
-            block_in_place(parse).map(Arc::new).map_err(unreadable)
+            cache::work_on(stored.file.size, parse).await.map(Arc::new).map_err(unreadable)
         };
-        self.archives
-            .packages
-            .once(&format!("{} {}", source.registry.name, wanted.id.release_url()), read)
-            .await
+        let key = format!("apt index {}", self.package_service.fetcher.file_key(source.registry, &wanted));
+        cache::get_or_load(&key, None, |_| read).await
+    }
+}
+
+impl Cached for HashMap<String, Deb> {
+    fn weight(&self) -> u64 {
+        const BYTES_FOR_A_PACKAGE: u64 = 512;
+        BYTES_FOR_A_PACKAGE * self.len() as u64
     }
 }
 

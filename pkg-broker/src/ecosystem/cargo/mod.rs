@@ -1,10 +1,11 @@
 //! Rust crates, from a sparse index.
 
+mod dependencies;
 mod lockfile;
 mod protocol;
 mod scripts;
 
-use std::io::{self, BufRead};
+use std::io;
 
 use futures_util::future::BoxFuture;
 use outgate_brokers::http;
@@ -12,11 +13,12 @@ use outgate_policy::{Refusal, Registry};
 use url::Url;
 
 use super::{Adapter, DocumentRequest, Listings, Pending, Properties};
-use crate::archive::Scripts;
+use crate::Need;
+use crate::archive::{PackageReader, Scripts};
 use crate::fetcher::{CachingFetcher, Wanted};
 use crate::lockfile::{Parser, Sample};
 use crate::naming::{FileId, is_plain};
-use crate::protocol::{Catalogue, Route, below};
+use crate::protocol::{Catalogue, ListedFile, Route, below};
 use crate::serve::{PackageRequest, PkgBroker, ServeResult, typed};
 use crate::upstream::{self, Document, Source};
 
@@ -45,7 +47,7 @@ impl Adapter for Cargo {
     fn find_install_scripts(
         &self,
         _: &FileId,
-        file: &mut dyn BufRead,
+        file: &mut dyn PackageReader,
         found: &mut Scripts,
     ) -> io::Result<()> {
         scripts::find(file, found)
@@ -74,6 +76,19 @@ impl Adapter for Cargo {
     fn source_url(&self, source: &str) -> Option<Url> {
         sparse_index_of(source)
             .or_else(|| source.trim_start_matches("sparse+").trim_start_matches("registry+").parse().ok())
+    }
+
+    fn finds_dependencies(&self) -> bool {
+        true
+    }
+
+    fn is_in_range(&self, range: &str, version: &str) -> bool {
+        let parsed = range.parse::<semver::VersionReq>().ok().zip(version.parse::<semver::Version>().ok());
+        parsed.is_some_and(|(range, version)| range.matches(&version))
+    }
+
+    fn dependencies(&self, listed: &ListedFile, features: &[String]) -> Vec<Need> {
+        dependencies::of(listed, features)
     }
 
     fn listing_request(&self, registry: &Registry, name: &str) -> DocumentRequest {

@@ -1,13 +1,12 @@
 //! Single files, each of which the policy pins by its URL and hash.
 
 use std::future::ready;
-use std::io::{self, BufRead};
+use std::io;
 
-use outgate_policy::Profile;
 use url::Url;
 
 use super::{Adapter, Listings, Pending, Properties};
-use crate::archive::Scripts;
+use crate::archive::{PackageReader, Scripts};
 use crate::fetcher::{CachingFetcher, Wanted};
 use crate::lockfile::{Parser, Sample};
 use crate::naming::{FileId, is_path};
@@ -37,7 +36,7 @@ impl Adapter for SingleFile {
     }
 
     /// Finds nothing, since no client installs a single file by itself.
-    fn find_install_scripts(&self, _: &FileId, _: &mut dyn BufRead, _: &mut Scripts) -> io::Result<()> {
+    fn find_install_scripts(&self, _: &FileId, _: &mut dyn PackageReader, _: &mut Scripts) -> io::Result<()> {
         Ok(())
     }
 
@@ -52,9 +51,5 @@ impl Adapter for SingleFile {
 
     fn download_url<'a>(&self, _: &'a CachingFetcher, source: Source<'a>, _: &'a Wanted) -> Pending<'a, Url> {
         Box::pin(ready(Ok(source.registry.url.clone())))
-    }
-
-    fn how_to_pin(&self, profile: &Profile) -> Option<String> {
-        Some(format!("add it under [[{}]]", profile.key("packages.files")))
     }
 }

@@ -1,25 +1,29 @@
 //! Go modules, from a module proxy.
 
+mod go_mod;
 mod h1;
 mod lockfile;
 pub(super) mod protocol;
+mod toolchains;
 
 use std::future::ready;
-use std::io::{self, BufRead};
+use std::io;
 
+use futures_util::future::BoxFuture;
 use outgate_policy::{Refusal, Registry};
 use url::Url;
 
+pub use self::go_mod::GoMod;
 pub(crate) use self::h1::{go_mod_hash, go_module_hash};
 pub(crate) use self::protocol::MOD_FILE;
 use super::{Adapter, DocumentRequest, Listings, Pending, Properties};
-use crate::archive::Scripts;
+use crate::archive::{PackageReader, Scripts};
 use crate::fetcher::{CachingFetcher, Wanted};
 use crate::hash::{Algorithm, Expected};
 use crate::lockfile::{Parser, Sample};
 use crate::naming::{FileId, is_path};
 use crate::protocol::{Catalogue, ListedFile, Route, below};
-use crate::serve::PackageRequest;
+use crate::serve::{PackageRequest, PkgBroker, ServeResult};
 use crate::upstream::{self, Document, Source};
 use crate::{Hash, PackageService};
 
@@ -46,7 +50,7 @@ impl Adapter for Go {
     }
 
     /// Finds nothing, since go runs none of a module's code to fetch or build it.
-    fn find_install_scripts(&self, _: &FileId, _: &mut dyn BufRead, _: &mut Scripts) -> io::Result<()> {
+    fn find_install_scripts(&self, _: &FileId, _: &mut dyn PackageReader, _: &mut Scripts) -> io::Result<()> {
         Ok(())
     }
 
@@ -91,6 +95,20 @@ impl Adapter for Go {
                 None => Expected::FirstUse(protocol::algorithm_of(&id.file)),
             })
         })
+    }
+
+    fn finds_dependencies(&self) -> bool {
+        true
+    }
+
+    /// Answers a request to the checksum database.
+    fn serve_custom<'a>(
+        &self,
+        broker: &'a PkgBroker,
+        request: &'a PackageRequest<'a>,
+        path: &'a str,
+    ) -> BoxFuture<'a, ServeResult> {
+        Box::pin(ready(broker.toolchain_checksums(request, path)))
     }
 
     fn spell_version(&self, version: &str) -> String {

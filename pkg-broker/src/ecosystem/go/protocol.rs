@@ -14,6 +14,7 @@ pub(crate) const MOD_FILE: &str = "go.mod";
 pub(super) fn route(segments: &[&str]) -> Route {
     let name = |segments: &[&str]| unescape(&segments.join("/"));
     match segments {
+        ["sumdb", super::toolchains::DATABASE, path @ ..] => Route::Custom { path: path.join("/") },
         ["sumdb", ..] => Route::Aside,
         [module @ .., "@latest"] => Route::Details { name: name(module), version: None },
         [module @ .., "@v", "list"] => Route::Listing { name: name(module) },

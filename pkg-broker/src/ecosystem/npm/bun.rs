@@ -46,6 +46,9 @@ fn package(entry: &[Value]) -> Result<Package, String> {
     // Only a registry's package has a string in second place: its tarball's URL, or nothing for the default registry.
     match text_at(1) {
         Some(url) => Ok(located(name, Some(resolution), Some(url), hashes_in(text_at(3), name)?)),
+        None if resolution.starts_with("http") => {
+            Ok(located(name, None, Some(resolution), hashes_in(text_at(2), name)?))
+        }
         None => Ok(located(name, None, Some(resolution), Vec::new())),
     }
 }

@@ -1,6 +1,7 @@
 //! Node packages, for npm, pnpm, yarn and bun.
 
 mod bun;
+mod dependencies;
 mod package_lock;
 mod pnpm;
 mod protocol;
@@ -9,13 +10,14 @@ mod yarn;
 
 use std::collections::BTreeMap;
 use std::future::ready;
-use std::io::{self, BufRead};
+use std::io;
 
 use outgate_policy::Registry;
 use url::Url;
 
 use super::{Adapter, DocumentRequest, Listings, Pending, Properties};
-use crate::archive::Scripts;
+use crate::Need;
+use crate::archive::{PackageReader, Scripts};
 use crate::fetcher::{CachingFetcher, Wanted};
 use crate::hash::Algorithm;
 use crate::lockfile::{Parser, Sample};
@@ -53,7 +55,7 @@ impl Adapter for Npm {
     fn find_install_scripts(
         &self,
         _: &FileId,
-        file: &mut dyn BufRead,
+        file: &mut dyn PackageReader,
         found: &mut Scripts,
     ) -> io::Result<()> {
         scripts::find(file, found)
@@ -147,7 +149,7 @@ impl Adapter for Npm {
         name: &str,
         offer: &Catalogue,
     ) -> (&'static str, String) {
-        ("application/json", protocol::listing(&request.base, name, offer))
+        ("application/json", protocol::listing(request, name, offer))
     }
 
     fn render_version(
@@ -157,7 +159,20 @@ impl Adapter for Npm {
         _: &str,
         release: &[ListedFile],
     ) -> Option<String> {
-        serde_json::to_string(&protocol::manifest(&request.base, name, release.first()?)).ok()
+        serde_json::to_string(&protocol::manifest(request, name, release.first()?)).ok()
+    }
+
+    fn finds_dependencies(&self) -> bool {
+        true
+    }
+
+    fn is_in_range(&self, range: &str, version: &str) -> bool {
+        let parsed = range.parse::<js_semver::Range>().ok().zip(version.parse::<js_semver::Version>().ok());
+        parsed.is_some_and(|(range, version)| range.satisfies(&version))
+    }
+
+    fn dependencies(&self, listed: &ListedFile, _: &[String]) -> Vec<Need> {
+        dependencies::of(listed)
     }
 
     fn tags<'a>(&self, offer: &'a Catalogue) -> Option<BTreeMap<&'a str, &'a str>> {

@@ -47,6 +47,7 @@ struct Resolution {
     integrity: Option<String>,
     tarball: Option<String>,
     repo: Option<String>,
+    commit: Option<String>,
     directory: Option<String>,
     url: Option<String>,
 }
@@ -98,7 +99,7 @@ fn package(key: &str, locked: &Locked, format: u32) -> Result<Package, String> {
         .filter(|version| !version.is_empty() && !version.contains([':', '/']));
     let version = locked.version.as_deref().or(bare);
 
-    let Resolution { kind, integrity, tarball, repo, directory, url } = &locked.resolution;
+    let Resolution { kind, integrity, tarball, repo, commit, directory, url } = &locked.resolution;
     let hashes = hashes_in(integrity.as_deref(), name)?;
     let (source, status, note) = match kind.as_deref() {
         None => {
@@ -108,7 +109,9 @@ fn package(key: &str, locked: &Locked, format: u32) -> Result<Package, String> {
         Some("git") => (repo, Status::Unpinned, FROM_GIT),
         Some(_) => (url, Status::Unpinned, FROM_URL),
     };
-    Ok(Package::in_registry(Ecosystem::Npm, name, version, source.as_deref(), hashes).elsewhere(status, note))
+    Ok(Package::in_registry(Ecosystem::Npm, name, version, source.as_deref(), hashes)
+        .elsewhere(status, note)
+        .at_commit(commit.as_deref()))
 }
 
 /// At the first `separator` that is not part of a scope.

@@ -9,7 +9,9 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::Hash;
+use crate::metadata::Metadata;
 use crate::protocol::{Catalogue, Fields, ListedFile, Route, latest, set};
+use crate::serve::PackageRequest;
 use crate::upstream::Document;
 
 pub(super) fn route(segments: &[&str]) -> (Route, usize) {
@@ -85,7 +87,7 @@ pub(super) fn catalogue(listing: &Document) -> Option<Catalogue> {
             url: dist["tarball"].as_str().and_then(|tarball| listing.url.join(tarball).ok()),
             hash: hash.or_else(|| Hash::from_hex("sha1", dist["shasum"].as_str()?)),
             published: time[&version].as_str().and_then(|time| time.parse().ok()),
-            metadata: Some(manifest),
+            metadata: Some(Metadata::InMemory(manifest)),
             version,
             ..ListedFile::default()
         })
@@ -94,12 +96,13 @@ pub(super) fn catalogue(listing: &Document) -> Option<Catalogue> {
     Some(Catalogue {
         files: versions.into_iter().filter_map(file).collect(),
         tags: serde_json::from_value(tags).unwrap_or_default(),
+        hidden_by: None,
     })
 }
 
 /// The registry's own manifests, since npm installs half a tree if `dependencies` or `bin` are missing.
 /// Nothing in it tells of a version that `catalogue` lacks.
-pub(crate) fn listing(base: &str, name: &str, catalogue: &Catalogue) -> String {
+pub(crate) fn listing(request: &PackageRequest<'_>, name: &str, catalogue: &Catalogue) -> String {
     #[derive(Serialize)]
     struct Packument<'a> {
         name: &'a str,
@@ -111,17 +114,33 @@ pub(crate) fn listing(base: &str, name: &str, catalogue: &Catalogue) -> String {
     let mut packument =
         Packument { name, tags: tags(catalogue), versions: BTreeMap::new(), time: BTreeMap::new() };
     for file in &catalogue.files {
-        packument.versions.insert(&file.version, manifest(base, name, file));
+        packument.versions.insert(&file.version, manifest(request, name, file));
         packument.time.extend(file.published.map(|time| (file.version.as_str(), format!("{time:.3}"))));
     }
     serde_json::to_string(&packument).unwrap_or_default()
 }
 
-pub(crate) fn manifest(base: &str, name: &str, file: &ListedFile) -> Fields {
+/// Where a client is sent for a tarball. Some write that into their lockfile, so it is the registry's own URL if
+/// the client came by the registry's host and a request for that URL would get this very file.
+fn tarball_url(request: &PackageRequest<'_>, name: &str, file: &ListedFile) -> String {
+    let leads_back = |url: &&url::Url| {
+        let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
+        let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
+        request.base == request.registry.url.as_str()
+            && url.origin() == request.registry.url.origin()
+            && url.query().is_none()
+            && !url.authority().contains('@')
+            && route(&segments).0 == Route::file(name, &file.version, "")
+    };
+    let usual = || format!("{}{}", request.base, tarball_path(name, &file.version));
+    file.url.as_ref().filter(leads_back).map_or_else(usual, ToString::to_string)
+}
+
+pub(crate) fn manifest(request: &PackageRequest<'_>, name: &str, file: &ListedFile) -> Fields {
     let mut manifest: Fields = file.read_metadata();
     let dist = manifest.get("dist").and_then(|dist| serde_json::from_str(dist.get()).ok());
     let mut dist: Fields = dist.unwrap_or_default();
-    set(&mut dist, "tarball", &format!("{base}{}", tarball_path(name, &file.version)));
+    set(&mut dist, "tarball", &tarball_url(request, name, file));
     for hash in file.hash.iter() {
         set(&mut dist, "integrity", &hash.integrity());
     }

@@ -82,15 +82,17 @@ pub(super) fn build_requirements(file_name: &str, file: &Verified) -> io::Result
     Ok(Pyproject::parse(&text.unwrap_or_default())?.build_requirements(false))
 }
 
+/// The text of a wheel's METADATA file.
+pub(super) fn of_wheel(file_name: &str, file: &Verified) -> io::Result<String> {
+    let is_it = |path: &[&str]| matches!(path, [folder, "METADATA"] if folder.ends_with(".dist-info"));
+    text_of(file_name, file.reader()?, is_it)?.ok_or_else(|| io::Error::other("it has no METADATA"))
+}
+
 /// `None` for a source archive whose dependencies only its build can tell.
 pub(super) fn dependencies(file_name: &str, file: &Verified) -> io::Result<Option<Vec<String>>> {
     let read = |is_wanted: fn(&[&str]) -> bool| text_of(file_name, file.reader()?, is_wanted);
     if file_name.ends_with(".whl") {
-        let metadata = read(|path| matches!(path, [folder, "METADATA"] if folder.ends_with(".dist-info")))?;
-        return Ok(Some(fields(
-            &metadata.ok_or_else(|| io::Error::other("it has no METADATA"))?,
-            "Requires-Dist",
-        )));
+        return Ok(Some(fields(&of_wheel(file_name, file)?, "Requires-Dist")));
     }
     let metadata = read(|path| matches!(path, [_, "PKG-INFO"]))?.unwrap_or_default();
     let stated = fields(&metadata, "Requires-Dist");

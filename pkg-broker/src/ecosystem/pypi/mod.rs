@@ -11,26 +11,28 @@ mod pylock;
 mod render;
 pub(crate) mod requirements;
 mod resolve;
+mod separate_metadata;
 mod uv;
 
 use std::future::ready;
-use std::io::{self, BufRead};
+use std::io;
 
+use futures_util::future::BoxFuture;
 use hyper::header::{ACCEPT, USER_AGENT};
 use outgate_policy::{Reason, Refusal, Registry};
 use url::Url;
 
 pub use self::pinning::{Project, PythonTarget};
 pub(crate) use self::platform::{for_this_platform, runs_here};
-pub(crate) use self::protocol::{admits, normalise, requirement};
+pub(crate) use self::protocol::{admits, name_and_version, normalise, requirement};
 use super::{Adapter, DocumentRequest, Listings, Pending, Properties};
-use crate::archive::Scripts;
+use crate::archive::{PackageReader, Scripts};
 use crate::fetcher::{self, CachingFetcher, Wanted};
 use crate::lockfile::{Parser, Sample};
 use crate::naming::{FileId, is_plain};
 use crate::pins::Pin;
 use crate::protocol::{Catalogue, ListedFile, Route, below, join};
-use crate::serve::PackageRequest;
+use crate::serve::{PackageRequest, PkgBroker, ServeResult};
 use crate::upstream::{Document, Source};
 
 /// The adapter for Python.
@@ -56,8 +58,13 @@ impl Adapter for Pypi {
     }
 
     /// Counts every source archive, since a build backend runs on it whatever it holds.
-    fn find_install_scripts(&self, id: &FileId, _: &mut dyn BufRead, found: &mut Scripts) -> io::Result<()> {
-        if !id.file.ends_with(".whl") {
+    fn find_install_scripts(
+        &self,
+        id: &FileId,
+        _: &mut dyn PackageReader,
+        found: &mut Scripts,
+    ) -> io::Result<()> {
+        if !id.file.ends_with(".whl") && id.is_package_file() {
             found.insert("sdist");
         }
         Ok(())
@@ -175,6 +182,26 @@ impl Adapter for Pypi {
         let is_pip = request.has_header(USER_AGENT, |agent| agent.starts_with("pip/"));
         let is_about_the_package = refusal.reason.is_denial() && refusal.reason != Reason::NameInvalid;
         (is_pip && is_about_the_package).then(|| render::stand_in(name, refusal.reason))
+    }
+
+    fn mark_of_hidden(&self, request: &PackageRequest<'_>, name: &str, reason: Reason) -> Option<ListedFile> {
+        request
+            .has_header(USER_AGENT, |agent| agent.starts_with("pip/"))
+            .then(|| render::mark_of_hidden(name, reason))
+    }
+
+    fn finds_dependencies(&self) -> bool {
+        true
+    }
+
+    /// Answers the request for a wheel's metadata.
+    fn serve_custom<'a>(
+        &self,
+        broker: &'a PkgBroker,
+        request: &'a PackageRequest<'a>,
+        wheel: &'a str,
+    ) -> BoxFuture<'a, ServeResult> {
+        Box::pin(broker.wheel_metadata(request, wheel))
     }
 
     fn is_stand_in(&self, version: &str) -> bool {

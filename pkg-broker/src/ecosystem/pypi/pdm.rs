@@ -34,6 +34,7 @@ struct Locked {
     files: Vec<File>,
     #[serde(alias = "hg", alias = "svn", alias = "bzr")]
     git: Option<String>,
+    revision: Option<String>,
     path: Option<String>,
     url: Option<String>,
 }
@@ -73,7 +74,9 @@ fn package(locked: &Locked, older: &OlderFiles) -> Result<Package, String> {
     let remote = locked.url.as_deref().filter(|url| !url.starts_with("file:"));
     let local = locked.path.as_deref().or(locked.url.as_deref());
     Ok(if locked.git.is_some() {
-        from(locked.git.as_deref()).elsewhere(Status::Unpinned, FROM_GIT)
+        from(locked.git.as_deref())
+            .elsewhere(Status::Unpinned, FROM_GIT)
+            .at_commit(locked.revision.as_deref())
     } else if remote.is_some() {
         from(remote).elsewhere(Status::Unpinned, FROM_URL)
     } else if local.is_some() {

@@ -15,7 +15,7 @@ use crate::offer::Reach;
 use crate::pinning::{PACKAGES_AT_ONCE, Pinner, Pinning, Task, to_hash};
 use crate::protocol::{self, Catalogue, ListedFile};
 use crate::upstream::Source;
-use crate::{Listing, Package, Status};
+use crate::{Listing, Need, Package, Status};
 
 /// The interpreter that the pins are for: CPython on Linux with this processor.
 #[derive(Debug, Clone)]
@@ -80,17 +80,18 @@ struct Group {
 }
 
 impl Pinner<'_> {
-    pub(crate) fn add_python(
-        &self,
-        listing: &Listing,
-        projects: &[Project],
-        tasks: &mut Vec<Task>,
-        pinning: &mut Pinning,
-    ) {
+    pub(crate) fn add_python(&self, projects: &[Project], tasks: &mut Vec<Task>, pinning: &mut Pinning) {
+        let listing = self.listing;
+        let added = self.needs.iter().filter(|need| need.ecosystem == Ecosystem::Pypi);
+        let mut wanted: Vec<_> = added.map(Need::requirement).collect();
         let is_python = |package: &&Package| package.ecosystem == Ecosystem::Pypi && package.from_registry;
         let packages: Vec<_> = listing.packages.iter().filter(is_python).collect();
         let has_tasks = tasks.iter().any(|task| task.release.ecosystem == Ecosystem::Pypi);
-        if packages.is_empty() && projects.is_empty() && !has_tasks {
+        if (packages.is_empty() || !self.completes_listing)
+            && projects.is_empty()
+            && !has_tasks
+            && wanted.is_empty()
+        {
             return;
         }
         let Some(target) = &self.python else {
@@ -103,11 +104,7 @@ impl Pinner<'_> {
         };
 
         let mut groups = Vec::new();
-        let mut wanted: Vec<_> = packages
-            .iter()
-            .filter(|package| package.can_be_pinned())
-            .flat_map(|package| package.requirements.clone())
-            .collect();
+        wanted.extend(self.incomplete().filter(is_python).flat_map(|package| package.requirements.clone()));
         for Project { file, text, needs_dependencies } in projects {
             match Pyproject::parse(text) {
                 Ok(parsed) => {
@@ -192,7 +189,8 @@ impl Pinner<'_> {
             let is_new = |task: &&Task| {
                 task.release.ecosystem == Ecosystem::Pypi && inspected.insert(task.release.clone())
             };
-            let fresh: Vec<_> = locked.iter().chain(&*tasks).filter(is_new).collect();
+            let fresh: Vec<_> =
+                locked.iter().filter(|_| self.completes_listing).chain(&*tasks).filter(is_new).collect();
             if fresh.is_empty() {
                 if !resolved.is_empty() {
                     pinning
@@ -231,7 +229,7 @@ impl Pinner<'_> {
         let is_left_out = |line: &&String| {
             pypi::requirement(line).is_some_and(|wanted| !wanted.marker.evaluate(&target.environment, &[]))
         };
-        for package in listing.packages.iter().filter(|package| package.version.is_none()) {
+        for package in self.incomplete().filter(|package| package.version.is_none()) {
             for line in package.requirements.iter().filter(is_left_out) {
                 let release = |version: &str| FileId::new(Ecosystem::Pypi, &package.name, version, "");
                 let chosen = tasks

@@ -41,6 +41,8 @@ struct Locked {
     index: Option<String>,
     #[serde(alias = "hg", alias = "svn", alias = "bzr")]
     git: Option<String>,
+    #[serde(rename = "ref")]
+    revision: Option<String>,
     file: Option<String>,
     path: Option<String>,
 }
@@ -66,7 +68,9 @@ fn package(name: &str, locked: &Locked, indexes: &[Index]) -> Result<Package, St
         exact.map(|version| version.trim_start_matches('=')).filter(|version| !version.contains('*'));
     let from = |source| Package::in_registry(Ecosystem::Pypi, &normalise(name), version, source, hashes);
     if locked.git.is_some() {
-        return Ok(from(locked.git.as_deref()).elsewhere(Status::Unpinned, FROM_GIT));
+        return Ok(from(locked.git.as_deref())
+            .elsewhere(Status::Unpinned, FROM_GIT)
+            .at_commit(locked.revision.as_deref()));
     }
     if let Some(place) = locked.file.as_deref().or(locked.path.as_deref()) {
         let is_remote = place.starts_with("http://") || place.starts_with("https://");

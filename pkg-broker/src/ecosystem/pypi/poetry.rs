@@ -53,6 +53,7 @@ struct Source {
     #[serde(rename = "type")]
     kind: String,
     url: Option<String>,
+    resolved_reference: Option<String>,
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Package>, Fault> {
@@ -89,7 +90,9 @@ fn package(locked: &Locked, by_name: &HashMap<String, Vec<File>>) -> Result<Pack
     Ok(match locked.source.kind.trim().to_ascii_lowercase().as_str() {
         "" | "legacy" | "pypi" => package,
         "directory" | "file" => package.elsewhere(Status::Local, IN_PROJECT),
-        "git" | "hg" => package.elsewhere(Status::Unpinned, FROM_GIT),
+        "git" | "hg" => package
+            .elsewhere(Status::Unpinned, FROM_GIT)
+            .at_commit(locked.source.resolved_reference.as_deref()),
         "url" => package.elsewhere(Status::Unpinned, FROM_URL),
         other => return Err(format!("{other:?} is not a kind of source")),
     })

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::Hash;
 use crate::hash::Algorithm;
+use crate::metadata::Metadata;
 use crate::protocol::{ListedFile, Route};
 use crate::upstream::Document;
 
@@ -18,8 +19,10 @@ pub(super) const ACCEPT: &str = "application/vnd.pypi.simple.v1+json, text/html;
 pub(crate) const ACCEPT_PROVENANCE: &str = "application/vnd.pypi.integrity.v1+json, application/json;q=0.1";
 
 const SOURCE_SUFFIXES: [&str; 5] = [".tar.gz", ".zip", ".tar.bz2", ".tar.xz", ".tgz"];
-/// What is passed on of a file's entry. Separate metadata files are left out, since none is pinned.
-const ATTRIBUTES: [&str; 4] = ["requires-python", "yanked", "size", "upload-time"];
+/// The key by which a file's entry says that its metadata can be had by itself (PEP 658).
+pub(super) const CORE_METADATA: &str = "core-metadata";
+/// What is passed on of a file's entry.
+const ATTRIBUTES: [&str; 5] = [CORE_METADATA, "requires-python", "yanked", "size", "upload-time"];
 
 pub(crate) fn normalise(name: &str) -> String {
     Ecosystem::Pypi.canonical_name(name)
@@ -79,6 +82,9 @@ pub(super) fn route(segments: &[&str]) -> (Route, usize) {
         [.., "pypi", name, version, "json"] => {
             return (Route::Details { name: normalise(name), version: Some((*version).to_owned()) }, 4);
         }
+        [.., last] if last.ends_with(".whl.metadata") => {
+            Route::Custom { path: last.trim_end_matches(".metadata").to_owned() }
+        }
         [.., last] if last.strip_suffix(".metadata").is_some_and(is_archive) => Route::Aside,
         [.., last] => match name_and_version(last) {
             Some((name, version)) => Route::file(&normalise(name), version, last),
@@ -116,10 +122,13 @@ pub(super) fn files(listing: &Document) -> Option<Vec<ListedFile>> {
         let text = |key: &str| entry.get(key).and_then(Value::as_str);
         let published = text("upload-time").and_then(|time| time.parse().ok());
         let provenance = text("provenance").and_then(|address| listing.url.join(address).ok());
+        let separate = [CORE_METADATA, "dist-info-metadata"].into_iter().find_map(|key| entry.remove(key));
+        let separate = separate.filter(|_| name.ends_with(".whl")).and_then(metadata_hashes);
+        entry.extend(separate.map(|hashes| (CORE_METADATA.to_owned(), hashes)));
         entry.retain(|key, value| ATTRIBUTES.contains(&key.as_str()) && !value.is_null());
         Some(ListedFile {
             version: name_and_version(&name)?.1.to_owned(),
-            metadata: serde_json::value::to_raw_value(&entry).ok().map(Into::into),
+            metadata: Metadata::of(&entry),
             url: Some(url),
             name,
             hash,
@@ -128,6 +137,15 @@ pub(super) fn files(listing: &Document) -> Option<Vec<ListedFile>> {
         })
     };
     Some(entries.into_iter().filter_map(file).collect())
+}
+
+/// The value of [`CORE_METADATA`] in its JSON form: its SHA-256, or else `true`. `None` if there is no such file.
+fn metadata_hashes(stated: Value) -> Option<Value> {
+    let digits = stated["sha256"].as_str().or_else(|| stated.as_str()?.strip_prefix("sha256="));
+    match digits.and_then(|digits| Hash::from_hex("sha256", digits)) {
+        Some(hash) => Some(serde_json::json!({ "sha256": hash.hex() })),
+        None => (stated != false && stated != "false" && !stated.is_null()).then_some(true.into()),
+    }
 }
 
 /// Each link as the JSON form would have it.

@@ -38,6 +38,8 @@ struct Locked {
 #[derive(Deserialize)]
 struct FileLocation {
     url: Option<String>,
+    #[serde(rename = "commit-id")]
+    commit: Option<String>,
     path: Option<String>,
     #[serde(default)]
     hashes: BTreeMap<String, String>,
@@ -77,7 +79,8 @@ fn package(locked: &Locked) -> Result<Package, String> {
         Some(place) => match place.remote() {
             None => from(place.path.as_deref().or(place.url.as_deref())).elsewhere(Status::Local, IN_PROJECT),
             remote => from(remote)
-                .elsewhere(Status::Unpinned, if locked.vcs.is_some() { FROM_GIT } else { FROM_URL }),
+                .elsewhere(Status::Unpinned, if locked.vcs.is_some() { FROM_GIT } else { FROM_URL })
+                .at_commit(place.commit.as_deref()),
         },
     })
 }

@@ -5,9 +5,12 @@ use std::fmt::Write;
 
 use html_escape::encode_double_quoted_attribute as escape;
 use outgate_policy::{Host, Reason, Registry};
+use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 use url::Url;
 
+use super::protocol::CORE_METADATA;
+use crate::metadata::Metadata;
 use crate::protocol::ListedFile;
 
 const STAND_IN: &str = "0+outgate.";
@@ -30,7 +33,7 @@ impl Links<'_> {
                     && (url.scheme() == "https" || url.origin() == registry.url.origin())
             });
             is_served
-                && url.path().ends_with(&file.name)
+                && percent_decode_str(url.path()).decode_utf8_lossy().ends_with(&file.name)
                 && url.query().is_none()
                 && !url.authority().contains('@')
         };
@@ -47,6 +50,13 @@ pub(crate) fn stand_in(name: &str, reason: Reason) -> ListedFile {
     let version = format!("{STAND_IN}{}", reason.code().replace('-', "."));
     let name = format!("{}-{version}-py3-none-any.whl", name.replace('-', "_"));
     ListedFile { version, name, ..ListedFile::default() }
+}
+
+/// A yanked file, which pip never takes. pip names it when it finds no version that fits.
+pub(crate) fn mark_of_hidden(name: &str, reason: Reason) -> ListedFile {
+    let version = format!("{STAND_IN}hides.other.versions.{}", reason.code().replace('-', "."));
+    let name = format!("{}-{version}-py3-none-any.whl", name.replace('-', "_"));
+    ListedFile { version, name, metadata: Metadata::of(&json!({ "yanked": true })), ..ListedFile::default() }
 }
 
 pub(crate) fn is_stand_in(version: &str) -> bool {
@@ -88,6 +98,11 @@ pub(crate) fn html_listing(links: &Links<'_>, files: &[ListedFile]) -> String {
             if let Some(value) = attributes.get(key).filter(|value| **value != false) {
                 _ = write!(page, " data-{key}=\"{}\"", escape(value.as_str().unwrap_or_default()));
             }
+        }
+        if let Some(stated) = attributes.get(CORE_METADATA) {
+            let value =
+                stated["sha256"].as_str().map_or("true".to_owned(), |digits| format!("sha256={digits}"));
+            _ = write!(page, " data-{CORE_METADATA}=\"{}\"", escape(&value));
         }
         _ = writeln!(page, ">{}</a><br>", escape(&file.name));
     }

@@ -24,7 +24,7 @@ enum Line {
         is_constraints: bool,
     },
     Index(String),
-    ExtraIndex,
+    ExtraIndex(String),
     Nothing,
 }
 
@@ -54,8 +54,14 @@ pub(crate) fn read(
                     let text = listing.load(&included, is_constraints || by_constraint)?;
                     pending.extend(text.map(|text| (included, text, is_constraints || by_constraint)));
                 }
-                Line::Index(url) => index = Some(without_secrets(&url)),
-                Line::ExtraIndex => has_extra_index = true,
+                Line::Index(url) => {
+                    listing.indexes.push(without_secrets(&url));
+                    index = Some(without_secrets(&url));
+                }
+                Line::ExtraIndex(url) => {
+                    listing.indexes.push(without_secrets(&url));
+                    has_extra_index = true;
+                }
                 Line::Nothing => {}
             }
             Ok(())
@@ -147,7 +153,7 @@ fn parse_line(line: &str) -> Result<Line, String> {
             "-c" | "--constraint" => meaning = Line::Include { path: value()?, is_constraints: true },
             "-e" | "--editable" => meaning = Line::Requirement(by_address(None, &value()?, Vec::new())),
             "-i" | "--index-url" => meaning = Line::Index(value()?),
-            "--extra-index-url" => meaning = Line::ExtraIndex,
+            "--extra-index-url" => meaning = Line::ExtraIndex(value()?),
             _ if OTHER_OPTIONS.split_whitespace().any(|known| known == option) => {}
             _ => {
                 return Err(format!(
@@ -224,6 +230,10 @@ fn parse_requirement(line: &str, hashes: Vec<Hash>) -> Result<Package, String> {
 fn by_address(name: Option<&str>, address: &str, hashes: Vec<Hash>) -> Package {
     let egg = address.split_once("#egg=").and_then(|(_, rest)| rest.split(['&', '[']).next());
     let name = name.or(egg).map_or_else(|| without_secrets(address), normalise);
+    let in_fragment = address
+        .split_once("#sha256=")
+        .and_then(|(_, rest)| Hash::from_hex("sha256", rest.split('&').next()?));
+    let hashes = hashes.into_iter().chain(in_fragment).collect();
     let package = Package::in_registry(Ecosystem::Pypi, &name, None, Some(address), hashes);
     match address.split_once("://").map(|(scheme, _)| scheme) {
         None | Some("file") => package.elsewhere(Status::Local, IN_PROJECT),

@@ -6,7 +6,7 @@ use outgate_policy::Ecosystem;
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::ecosystem::pypi::normalise;
+use crate::ecosystem::pypi::{normalise, runs_here};
 use crate::lockfile::package::{FROM_GIT, FROM_URL, IN_PROJECT};
 use crate::lockfile::syntax::{Text, too_new};
 use crate::lockfile::{Fault, Package, Status};
@@ -57,7 +57,11 @@ fn package(locked: &Locked) -> Result<Package, String> {
     );
     Ok(match kind.as_str() {
         "registry" if address.trim().starts_with("http") => {
-            package.with_file_at(files().find_map(|file| file.url.as_deref()))
+            let has_unhashed_files = files().any(|file| {
+                file.hash.is_none() && file.url.as_deref().is_some_and(|url| runs_here(url, None))
+            });
+            Package { has_unhashed_files, ..package }
+                .with_file_at(files().find_map(|file| file.url.as_deref()))
         }
         "registry" | "path" | "directory" | "editable" | "virtual" => {
             package.elsewhere(Status::Local, IN_PROJECT)

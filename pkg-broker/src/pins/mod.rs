@@ -1,11 +1,16 @@
 //! What a sandbox may have: pinned versions, each under the registries that may supply it.
 
+mod own;
+mod set;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use outgate_policy::{Ecosystem, Host, Packages, Registry};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::own::OwnPinsTable;
+pub(crate) use self::set::PinSet;
 use crate::ecosystem::{adapter, go, properties};
 use crate::hash::{Algorithm, Expected};
 use crate::lockfile::FrozenListing;
@@ -19,7 +24,7 @@ pub(crate) struct Pin {
     pub(crate) name: String,
     pub(crate) version: String,
     pub(crate) hashes: Vec<Hash>,
-    /// For apt, its places in the archive.
+    /// Its files' places in the registry, where clients ask for files by their paths.
     pub(crate) paths: Vec<String>,
     /// By name, the likeliest first.
     pub(crate) registries: Vec<String>,
@@ -31,16 +36,28 @@ impl Pin {
         let is_for_file = |hash: &&Hash| (hash.algorithm == Algorithm::GoMod) == (file == go::MOD_FILE);
         let hashes: Vec<_> = self.hashes.iter().filter(is_for_file).cloned().collect();
         match () {
-            _ if hashes.is_empty() => None,
+            _ if hashes.is_empty() || !self.covers_path(file) => None,
             _ if properties(self.ecosystem).has_many_files => Some(Expected::AnyOf(hashes)),
             _ => Some(Expected::AllOf(hashes)),
         }
     }
 
+    /// Holds for an empty `file`, which stands for the version as a whole.
+    fn covers_path(&self, file: &str) -> bool {
+        !properties(self.ecosystem).addresses_by_path
+            || file.is_empty()
+            || self.paths.iter().any(|path| path == file)
+    }
+
     /// Whether the registry's word on a file leaves it possible that it matches.
     pub(crate) fn may_match(&self, file: &ListedFile) -> bool {
         let expected = self.expected(&file.name);
-        file.hash.as_ref().zip(expected).is_none_or(|(claimed, expected)| !expected.contradicts(claimed))
+        self.covers_path(&file.name)
+            && file
+                .hash
+                .as_ref()
+                .zip(expected)
+                .is_none_or(|(claimed, expected)| !expected.contradicts(claimed))
     }
 
     pub(crate) fn id(&self, file: &str) -> FileId {
@@ -56,12 +73,19 @@ impl Pin {
     }
 }
 
-/// The pinned versions, by ecosystem and canonical name.
+/// All that is pinned of one name.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+struct NamePins {
+    versions: Vec<Pin>,
+    /// By the name of each registry under which it is served.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    frozen: BTreeMap<String, FrozenListing>,
+}
+
+/// The pins of some lockfiles, by ecosystem and canonical name.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Pins {
-    by_name: BTreeMap<String, Vec<Pin>>,
-    /// Then by the name of each registry under which it is served.
-    frozen: BTreeMap<String, BTreeMap<String, FrozenListing>>,
+    by_name: BTreeMap<String, NamePins>,
 }
 
 impl Pins {
@@ -77,7 +101,7 @@ impl Pins {
                 paths: Vec::new(),
                 registries: vec![name.clone()],
             };
-            pins.by_name.insert(name_key(Ecosystem::File, name), vec![pin]);
+            pins.by_name.entry(name_key(Ecosystem::File, name)).or_default().versions.push(pin);
         }
         pins.extend(listing, policy);
         pins
@@ -89,7 +113,7 @@ impl Pins {
         }
         for frozen in &listing.frozen {
             let registries = registries_for(frozen.ecosystem, Some(&frozen.source), &policy.registries);
-            let entry = self.frozen.entry(name_key(frozen.ecosystem, &frozen.name)).or_default();
+            let entry = &mut self.by_name.entry(name_key(frozen.ecosystem, &frozen.name)).or_default().frozen;
             for registry in registries {
                 entry
                     .entry(registry.name.clone())
@@ -112,7 +136,8 @@ impl Pins {
         if registries.is_empty() && !candidates.is_empty() {
             return;
         }
-        let versions = self.by_name.entry(name_key(package.ecosystem, &package.name)).or_default();
+        let versions =
+            &mut self.by_name.entry(name_key(package.ecosystem, &package.name)).or_default().versions;
         match versions.iter_mut().find(|pin| pin.is_of(version) && pin.registries == registries) {
             Some(pin) => {
                 pin.hashes.extend(hashes.cloned());
@@ -144,49 +169,18 @@ impl Pins {
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = &Pin> {
-        self.by_name.values().flatten()
+        self.by_name.values().flat_map(|named| &named.versions)
     }
 
-    /// Every pin that `registry` may supply, among the names that start with `prefix`.
-    pub(crate) fn starting_with<'a>(
-        &'a self,
-        registry: &'a Registry,
-        prefix: &str,
-    ) -> impl Iterator<Item = &'a Pin> + use<'a> {
-        let start = name_key(registry.ecosystem, prefix);
-        let names = self.by_name.range(start.clone()..).take_while(move |(key, _)| key.starts_with(&start));
-        names.flat_map(|(_, pins)| pins).filter(|pin| pin.registries.contains(&registry.name))
-    }
-
-    /// `key` is from [`name_key`].
+    /// Whether a name has a pin or a frozen listing. `key` is from [`name_key`].
     pub(crate) fn mention(&self, key: &str) -> bool {
-        self.by_name.contains_key(key) || self.frozen.contains_key(key)
-    }
-
-    /// Whether some registry of the policy may supply a pin of this name.
-    pub(crate) fn has_supplier(&self, key: &str) -> bool {
-        self.by_name.get(key).into_iter().flatten().any(|pin| !pin.registries.is_empty())
-    }
-
-    pub(crate) fn versions(&self, registry: &Registry, name: &str) -> Vec<&Pin> {
-        let all = self.by_name.get(&name_key(registry.ecosystem, name)).into_iter().flatten();
-        let mut versions: Vec<_> = all.filter(|pin| pin.registries.contains(&registry.name)).collect();
-        versions.sort_by_key(|pin| &pin.version);
-        versions.dedup_by_key(|pin| &pin.version);
-        versions
-    }
-
-    pub(crate) fn frozen(&self, registry: &Registry, name: &str) -> Option<&FrozenListing> {
-        self.frozen.get(&name_key(registry.ecosystem, name))?.get(&registry.name)
+        self.by_name.contains_key(key)
     }
 
     /// Each name with a frozen listing, and the name of its registry.
     pub(crate) fn frozen_names(&self) -> impl Iterator<Item = (&str, &str)> {
-        let names = self
-            .frozen
-            .iter()
-            .filter_map(|(key, under)| Some((key.split_once('/')?.1, under.first_key_value()?)));
-        names.map(|(name, (registry, _))| (name, registry.as_str()))
+        let first = self.by_name.values().filter_map(|named| named.frozen.first_key_value());
+        first.map(|(registry, listing)| (listing.name.as_str(), registry.as_str()))
     }
 }
 

@@ -1,22 +1,24 @@
 //! `pkg pin`: finds the hashes that lockfiles leave out. It reads listings and archives, and runs nothing.
 
+mod dependencies;
+mod locate;
+mod need;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use outgate_policy::{Ecosystem, Reason, Refusal, Registry, Selector, Subject};
+use outgate_policy::{Ecosystem, Reason, Refusal, Selector, Subject};
 use tokio::runtime::Runtime;
 
-use crate::ecosystem::Listings;
+pub use self::need::Need;
 use crate::ecosystem::pypi::{Project, PythonTarget};
-
-use crate::ecosystem::{adapter, properties};
+use crate::ecosystem::{Listings, adapter, properties};
 use crate::fetcher::{self, Freshness, Wanted};
 use crate::hash::{Algorithm, Expected};
 use crate::lockfile::WrittenPin;
-use crate::naming::{FileId, is_name, package_url};
+use crate::naming::{FileId, is_name};
 use crate::offer::Reach;
-use crate::pins::registries_for;
 use crate::protocol::{self, ListedFile};
 use crate::upstream::{Source, shown};
 use crate::{Hash, Listing, PackageService, PinsFile};
@@ -35,6 +37,12 @@ pub struct Pinner<'a> {
     pub builds_all: bool,
     /// What the pins file holds already. Its versions are preferred, and not pinned again.
     pub existing: &'a PinsFile,
+    /// The lockfiles' packages.
+    pub listing: &'a Listing,
+    /// Whether to pin what those lockfiles leave out too. Otherwise their versions are only preferred.
+    pub completes_listing: bool,
+    /// The packages that are to be pinned with their dependencies.
+    pub needs: &'a [Need],
 }
 
 /// The result of `pkg pin`.
@@ -56,30 +64,41 @@ pub(crate) struct Task {
     pub(crate) place: Option<String>,
     /// Weak ones, which the file must match too.
     pub(crate) known: Vec<Hash>,
+    /// The files to hash, if the lockfile names them or not all are needed.
+    pub(crate) files: Vec<String>,
     pub(crate) reason: String,
 }
 
 impl Pinner<'_> {
-    pub fn pin(&self, listing: &Listing, named: &[Selector], projects: &[Project]) -> Pinning {
+    pub fn pin(&self, named: &[Selector], projects: &[Project]) -> Pinning {
         let mut pinning = Pinning::default();
-        let mut tasks: Vec<_> =
-            listing.packages.iter().filter(|package| package.can_be_pinned()).filter_map(Task::of).collect();
+        let mut tasks: Vec<_> = self.incomplete().filter_map(Task::of).collect();
         for selector in named {
             match self.runtime.block_on(self.choose(selector)) {
                 Ok(task) => tasks.push(task),
                 Err(refusal) => pinning.failures.push((selector.to_string(), refusal)),
             }
         }
-        self.add_python(listing, projects, &mut tasks, &mut pinning);
+        self.runtime.block_on(self.add_needs(&mut tasks, &mut pinning));
+        self.add_python(projects, &mut tasks, &mut pinning);
 
         let is_pinned = |release: &FileId, source: &Option<String>, pin: &WrittenPin| {
             (pin.ecosystem, &pin.name, &pin.version) == (release.ecosystem, &release.name, &release.version)
                 && (source.is_none() || pin.source == *source)
         };
         let mut seen = HashSet::new();
-        tasks.retain(|Task { release, source, .. }| {
-            seen.insert((release.url(), source.clone()))
-                && !self.existing.named(release).iter().any(|pin| is_pinned(release, source, pin))
+        tasks.retain(|Task { release, source, files, .. }| {
+            // A pin of a Go module may have only the hash of its go.mod.
+            let has_files = |pin: &WrittenPin| match properties(release.ecosystem).listings {
+                Listings::Versions { files: all } => !files.is_empty() || pin.hashes.len() >= all.len(),
+                _ => files.iter().all(|file| pin.paths.contains(file)),
+            };
+            seen.insert((release.url(), source.clone(), files.clone()))
+                && !self
+                    .existing
+                    .named(release)
+                    .iter()
+                    .any(|pin| is_pinned(release, source, pin) && has_files(pin))
         });
         let settle = async |task: &Task| {
             self.settle(task).await.map_err(|refusal| (task.release.subject().to_string(), refusal))
@@ -97,6 +116,11 @@ impl Pinner<'_> {
         pinning
     }
 
+    /// The lockfiles' packages that are to be given pins.
+    pub(crate) fn incomplete(&self) -> impl Iterator<Item = &crate::Package> {
+        self.listing.packages.iter().filter(|package| self.completes_listing && package.can_be_pinned())
+    }
+
     /// The latest version that `selector` covers and the rules allow.
     async fn choose(&self, selector: &Selector) -> Result<Task, Refusal> {
         let bad = |message: &str, fix: &str| Refusal::new(Reason::NameInvalid, message, fix);
@@ -105,10 +129,8 @@ impl Pinner<'_> {
         let ecosystem = selector.ecosystem.or(kinds.iter().next().copied().filter(|_| kinds.len() == 1));
         let ecosystem = ecosystem
             .ok_or_else(|| bad("its ecosystem is not clear", "start it with cargo:, pypi:, npm: or go:"))?;
-        if properties(ecosystem).listings == Listings::None {
-            let fix =
-                "pin a file under [[packages.files]], and apt packages with unpinned = \"record\" and --from";
-            return Err(bad("it has no listing to pin it from", fix));
+        if !adapter(ecosystem).finds_dependencies() {
+            return Err(only_by_recording(ecosystem));
         }
         let name = if properties(ecosystem).normalises_names {
             ecosystem.canonical_name(&selector.name)
@@ -149,60 +171,20 @@ impl Pinner<'_> {
         Ok(Task::new(FileId::new(ecosystem, &name, &version, ""), None, "named in `pkg pin`".to_owned()))
     }
 
-    /// With several registries to choose from, it must be in just one. Taking the first would let a
-    /// public package stand in for a private one of the same name.
-    pub(crate) async fn locate(
-        &self,
-        ecosystem: Ecosystem,
-        place: Option<&str>,
-        name: &str,
-    ) -> Result<&Registry, Refusal> {
-        self.package_service.rules().decide_name(ecosystem, name)?;
-        let mut candidates = self.candidates(ecosystem, place);
-        candidates.retain(|registry| !registry.excludes(name));
-        let mut holders = Vec::new();
-        for registry in &candidates {
-            let source = Source::for_operator(registry);
-            if candidates.len() == 1
-                || self.package_service.fetcher.catalogue(source, name, Freshness::Current).await?.is_some()
-            {
-                holders.push(*registry);
-            }
-        }
-        match holders[..] {
-            [only] => Ok(only),
-            [] if candidates.is_empty() => Err(fetcher::no_registry(ecosystem)),
-            [] => Err(fetcher::not_found(&package_url(ecosystem, name, ""))),
-            _ => {
-                let names: Vec<_> = holders.iter().map(|registry| registry.name.as_str()).collect();
-                let message = format!("several registries have {name}: {}", names.join(", "));
-                Err(Refusal::new(
-                    Reason::RegistryHostUnknown,
-                    message,
-                    "say which one to prefer with --registry",
-                ))
-            }
-        }
-        .or_else(|refusal| {
-            holders.iter().copied().find(|registry| Some(&*registry.name) == self.registry).ok_or(refusal)
-        })
-    }
-
-    pub(crate) fn candidates(&self, ecosystem: Ecosystem, place: Option<&str>) -> Vec<&Registry> {
-        registries_for(ecosystem, place, &self.package_service.rules().registries)
-            .into_iter()
-            .map(|registry| &**registry)
-            .collect()
-    }
-
     async fn settle(&self, task: &Task) -> Result<WrittenPin, Refusal> {
         let Task { release, place, .. } = task;
+        if properties(release.ecosystem).addresses_by_path {
+            return self.settle_paths(task).await;
+        }
         let registry = self.locate(release.ecosystem, place.as_deref(), &release.name).await?;
         let source = Source::for_operator(registry);
         self.package_service.screen(release)?;
         let mut hashes = Vec::new();
         if let Listings::Versions { files } = properties(release.ecosystem).listings {
-            for id in files.iter().map(|file| FileId { file: (*file).to_owned(), ..release.clone() }) {
+            let wanted = files
+                .iter()
+                .filter(|file| task.files.is_empty() || task.files.iter().any(|named| named == *file));
+            for id in wanted.map(|file| FileId { file: (*file).to_owned(), ..release.clone() }) {
                 hashes.extend(
                     self.package_service
                         .admit(source, &self.package_service.wanted_unpinned(source, &id).await?)
@@ -221,6 +203,41 @@ impl Pinner<'_> {
             source: task.source.clone().or(is_one_of_several.then(|| shown(&registry.url))),
             reason: task.reason.clone(),
             paths: Vec::new(),
+            hashes,
+        })
+    }
+
+    /// Hashes the files that a lockfile names by their paths, from the first registry that has them.
+    async fn settle_paths(&self, task: &Task) -> Result<WrittenPin, Refusal> {
+        let Task { release, known, .. } = task;
+        let service = self.package_service;
+        let mut hashes = Vec::new();
+        for file in &task.files {
+            let id = FileId { file: file.clone(), ..release.clone() };
+            let mut found = Err(fetcher::no_registry(id.ecosystem));
+            for source in
+                self.candidates(id.ecosystem, task.place.as_deref()).into_iter().map(Source::for_operator)
+            {
+                let mut wanted =
+                    Wanted { may_be_absent: true, ..to_hash(&id, &ListedFile::default(), known) };
+                if properties(id.ecosystem).listings == Listings::Files && service.needs_date(&id) {
+                    let listed = service.fetcher.current_release(source, &id).await?;
+                    wanted.listed = listed.into_iter().find(|listed| listed.name == *file);
+                }
+                found = service.admit(source, &wanted).await;
+                if !found.as_ref().is_err_and(|refusal| refusal.reason == Reason::PackageNotFound) {
+                    break;
+                }
+            }
+            hashes.extend(found?.pin(&id));
+        }
+        Ok(WrittenPin {
+            ecosystem: release.ecosystem,
+            name: release.name.clone(),
+            version: release.version.clone(),
+            source: task.source.clone(),
+            reason: task.reason.clone(),
+            paths: task.files.clone(),
             hashes,
         })
     }
@@ -266,6 +283,15 @@ impl Pinner<'_> {
     }
 }
 
+/// The refusal for a package whose files only its client can choose.
+fn only_by_recording(ecosystem: Ecosystem) -> Refusal {
+    let fix = match ecosystem {
+        Ecosystem::File => "pin it in the policy, under [[packages.files]]",
+        _ => "run `outgate run --unpinned record -- COMMAND` once, then `outgate pkg pin --from last`",
+    };
+    Refusal::new(Reason::NameInvalid, format!("{ecosystem} packages have no listing to pin them from"), fix)
+}
+
 /// A file that is to match whatever is known of it, however weak.
 pub(crate) fn to_hash(id: &FileId, listed: &ListedFile, known: &[Hash]) -> Wanted {
     let expected = match (known, &listed.hash) {
@@ -278,12 +304,15 @@ pub(crate) fn to_hash(id: &FileId, listed: &ListedFile, known: &[Hash]) -> Wante
 
 impl Task {
     pub(crate) fn new(release: FileId, source: Option<String>, reason: String) -> Self {
-        Self { release, place: source.clone(), source, known: Vec::new(), reason }
+        Self { release, place: source.clone(), source, known: Vec::new(), files: Vec::new(), reason }
     }
 
     pub(crate) fn of(package: &crate::Package) -> Option<Self> {
         let release = FileId::new(package.ecosystem, &package.name, package.version.as_ref()?, "");
         let known: Vec<_> = package.hashes.iter().filter(|hash| hash.is_of_a_download()).cloned().collect();
+        // The files that have no hash can't be held to those of the others.
+        let known =
+            if package.has_unhashed_files && !known.iter().any(Hash::is_weak) { Vec::new() } else { known };
         let reason = if known.is_empty() {
             "its lockfile has no hash of it"
         } else {
@@ -292,6 +321,7 @@ impl Task {
         Some(Self {
             place: package.place(),
             known,
+            files: package.paths.clone(),
             ..Self::new(release, package.source.clone(), reason.to_owned())
         })
     }
