@@ -34,8 +34,11 @@ const TIMEOUT: [&str; 4] =
 const TIMEOUT_SECONDS: &str = "600";
 
 /// A look for a newer client would spend one of the sandbox's names.
-const NO_UPDATE_CHECKS: [(&str, &str); 2] =
-    [("PIP_DISABLE_PIP_VERSION_CHECK", "1"), ("npm_config_update_notifier", "false")];
+const NO_UPDATE_CHECKS: [(&str, &str); 3] = [
+    ("PDM_CHECK_UPDATE", "false"),
+    ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+    ("npm_config_update_notifier", "false"),
+];
 
 pub const APT_CONFIG_NAME: &str = "apt.conf";
 pub const BUNDLE_NAME: &str = "ca-bundle.pem";

@@ -13,6 +13,8 @@ use crate::settings::Settings;
 
 /// How many hosts and refusals the end of a run names.
 const SHOWN: usize = 5;
+/// How the package URL of a Go toolchain starts.
+const GO_TOOLCHAIN: &str = "pkg:golang/golang.org/toolchain@v0.0.1-";
 
 fn verdicts(summary: &Summary) -> String {
     let number = |key: &str| summary.artifacts.get(key).copied().unwrap_or(0);
@@ -169,6 +171,15 @@ fn hidden_versions(settings: &Settings, summary: &Summary) -> Vec<String> {
 fn lines(settings: &Settings, id: &SandboxId, summary: &Summary, has_failed: bool) -> Vec<String> {
     let mut lines = Vec::new();
     lines.push(format!("  allowed  {}", allowed(summary)));
+    // go runs it in place of the installed one.
+    for version in summary
+        .packages
+        .iter()
+        .filter_map(|url| url.strip_prefix(GO_TOOLCHAIN))
+        .filter(|rest| !rest.contains('?'))
+    {
+        lines.push(format!("  go       was given the toolchain {version}"));
+    }
     if summary.uploads > 0 {
         lines.push(format!("  uploads  {}", verdicts(summary)));
         lines.push(format!("           {}", settings.command(&format!("artifacts list {id}"))));

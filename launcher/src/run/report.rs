@@ -114,7 +114,9 @@ impl Report<'_> {
             .outcome
             .filter(|_| self.choices.home == HomeKind::Fresh)
             .map(|outcome| &outcome.written_in_home);
-        in_home.into_iter().flatten().chain(&self.seen.left_behind).collect()
+        // Every JVM leaves this folder, which is nobody's work.
+        let left_behind = self.seen.left_behind.iter().filter(|path| !path.starts_with("/tmp/hsperfdata_"));
+        in_home.into_iter().flatten().chain(left_behind).collect()
     }
 
     /// The summary's lines about files and limits, each with its label.

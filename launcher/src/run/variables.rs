@@ -50,10 +50,12 @@ pub(super) fn for_command(
     own.push(("UV_LINK_MODE", "copy".to_owned()));
     own.push(("APT_CONFIG", format!("{OWN_FOLDER}/{APT_CONFIG_NAME}")));
     let java_store = format!("{OWN_FOLDER}/{}/{}", super::JAVA_STORE_FOLDER, trust::JAVA_STORE_NAME);
-    own.push((trust::JAVA_VARIABLE, trust::java_option(&java_store)));
+    let home = own_folders::home();
+    // Java takes the home folder from /etc/passwd, and Maven and Gradle keep their caches there.
+    let java_home = format!("-Duser.home=\"{}\"", home.display());
+    own.push((trust::JAVA_VARIABLE, format!("{java_home} {}", trust::java_option(&java_store))));
     variables.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
     variables.extend([("OUTGATE_SANDBOX".into(), id.as_str().into()), ("PWD".into(), folder.into())]);
-    let home = own_folders::home();
     if variables
         .get(OsStr::new("HOME"))
         .is_none_or(|named| !crate::settings::is_same_file(Path::new(named), &home))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hyper::Response;
-use hyper::header::{HeaderName, HeaderValue, USER_AGENT};
+use hyper::header::{CACHE_CONTROL, HeaderValue, USER_AGENT};
 use outgate_brokers::http::{self, Body};
 use outgate_brokers::{Permit, storage_failed};
 use outgate_policy::{Reason, Refusal};
@@ -45,9 +45,11 @@ impl PkgBroker {
             Ok((mut offer, permit)) => {
                 let notice = self.explain_hidden(request, name, &mut offer, &permit);
                 let mut response = self.send_listing(request, name, offer, permit).await?;
-                response
-                    .headers_mut()
-                    .extend(notice.map(|notice| (HeaderName::from_static("npm-notice"), notice)));
+                if let Some(notice) = notice {
+                    response.headers_mut().insert("npm-notice", notice);
+                    // npm prints no notice of a response that it keeps.
+                    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+                }
                 return Ok(response);
             }
             Err(refusal) => refusal,

@@ -246,7 +246,7 @@ fn maven_and_gradle_build_with_plugins_and_libraries() {
             name: "maven",
             lock: "mvn -B -q compile",
             lockfile: None,
-            install: "mvn -B -q compile; java -cp target/classes:$(find ~/.m2 -name 'commons-lang3-debian.jar') App",
+            install: "mvn -B -q compile; java -cp target/classes:$(find ~/.m2/repository/ -name 'commons-lang3-*.jar' | head -1) App",
             unpinned: "mvn -B -q compile -Dlibrary=commons-text",
         },
         Client {

@@ -49,7 +49,7 @@ fn a_packaged_uv_project() {
 #[ignore = "needs namespaces, tests/install-clients and tests/fetch-packages"]
 fn pnpm_and_yarn_4_projects_that_name_their_package_manager() {
     for (manager, install) in [
-        ("pnpm@9.15.9", "pnpm install; pnpm --version; corepack pnpm --version; node"),
+        ("pnpm@9.15.9", "corepack pnpm install; corepack pnpm --version; node"),
         ("yarn@4.9.2", "corepack yarn install; corepack yarn --version; corepack yarn node"),
     ] {
         let mut world = World::new();
@@ -59,9 +59,7 @@ fn pnpm_and_yarn_4_projects_that_name_their_package_manager() {
         // Under corepack, the host has no yarn that could be asked for its registry.
         let tools = user.elsewhere.path().join("bin");
         fs::create_dir(&tools).unwrap();
-        for name in ["corepack", "pnpm"] {
-            std::os::unix::fs::symlink(format!("{TOOLS}/bin/{name}"), tools.join(name)).unwrap();
-        }
+        std::os::unix::fs::symlink(format!("{TOOLS}/bin/corepack"), tools.join("corepack")).unwrap();
         user.path = format!("{}:/usr/local/bin:/usr/bin:/bin", tools.display());
         world.write("../home/.npmrc", "registry=https://npm.test/\n");
         let manifest = json!({ "name": "app", "packageManager": manager, "dependencies": { "debug": "^4" } });
@@ -129,9 +127,14 @@ fn a_go_module_that_needs_a_newer_toolchain() {
     let processor = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
     for release in ["1.98.0", "1.99.0"] {
         let version = format!("v0.0.1-go{release}.linux-{processor}");
-        let paths = ["bin/go", "pkg/tool/x"].map(|file| format!("golang.org/toolchain@{version}/{file}"));
-        let zip =
-            zip_of(&[(&paths[0], &format!("#!/bin/sh\necho switched to {release}\n")), (&paths[1], "")]);
+        let paths = ["bin/go", "pkg/tool/x", "lib/x", "bin/gofmt"]
+            .map(|file| format!("golang.org/toolchain@{version}/{file}"));
+        let zip = zip_of(&[
+            (&paths[0], &format!("#!/bin/sh\necho switched to {release}\n")),
+            (&paths[1], ""),
+            (&paths[2], ""),
+            (&paths[3], ""),
+        ]);
         let info = json!({ "Version": version }).to_string();
         for (suffix, body) in
             [("zip", zip), ("mod", b"module golang.org/toolchain\n".to_vec()), ("info", info.into())]

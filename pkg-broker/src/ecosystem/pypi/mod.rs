@@ -48,7 +48,7 @@ impl Adapter for Pypi {
             normalises_names: true,
             probes_prefixes: false,
             needs_plain_errors: false,
-            self_updating_clients: &["pip"],
+            self_updating_clients: &["pip", "pdm"],
             osv_name: Some("pypi"),
         }
     }
