@@ -79,7 +79,7 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<CommandResult> {
         Command::Serve(options) => serve::role(&settings, &options),
         Command::Env(options) => env::run(&settings, &options),
         Command::Policy(command) => policy::run(&settings, &command),
-        Command::Pkg(command) => pkg::run(&settings, &command),
+        Command::Pkg(mut command) => pkg::run(&settings, &mut command),
         Command::Stop(options) => sandbox::stop_or_resume(&settings, &options, true),
         Command::Resume(options) => sandbox::stop_or_resume(&settings, &options, false),
         Command::Sandbox(command) => sandbox::run(&settings, &command),

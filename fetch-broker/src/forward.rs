@@ -61,7 +61,7 @@ impl Connection {
         let refusal = match admitted {
             Ok((screened, permit)) => {
                 if let Some(name) = &screened.verdict.rule.pinned_file {
-                    permit.succeed("pinned-file");
+                    permit.succeed(outgate_trace::reason::PINNED_FILE);
                     return redirect_to_pinned_file(target.scheme, name);
                 }
                 let trip = Trip { target: &target, permit: &permit, head_bytes, is_push: commands.is_some() };

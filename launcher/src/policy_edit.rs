@@ -97,7 +97,7 @@ impl PolicyEditor {
     /// Writes the edited policy over `file`, which must have passed the gate. What was accepted of it stays accepted.
     pub fn save(&self, settings: &Settings, state: &State, file: &PolicyFile) -> Result<()> {
         let shown = file.path.display();
-        let is_crlf = decode_text(&file.bytes).contains("\r\n");
+        let is_crlf = file.bytes.contains(&b'\r');
         let text =
             if is_crlf { self.text().replace("\r\n", "\n").replace('\n', "\r\n") } else { self.text() };
         if let Err(error) = Policy::parse(&text) {

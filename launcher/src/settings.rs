@@ -119,14 +119,23 @@ impl Settings {
             return Ok(());
         }
         let Some(database) = Database::existing(&self.read_state()?)? else { return Ok(()) };
-        if let (None, Some(newest)) = (database.find(id)?, database.newest()?) {
-            *id = newest.parse().map_err(anyhow::Error::msg)?;
+        if let (None, Some(newest)) = (database.find(id)?, database.newest(1)?.pop()) {
+            *id = newest;
         }
         Ok(())
     }
 
     /// Prints the policy's warnings.
     pub fn read_policy(&self) -> Result<PolicyFile> {
+        self.read_policy_with(console::block)
+    }
+
+    /// For a command that prints the warnings by reading the policy at another point.
+    pub fn read_policy_quietly(&self) -> Result<PolicyFile> {
+        self.read_policy_with(|_| {})
+    }
+
+    fn read_policy_with(&self, warn: fn(&str)) -> Result<PolicyFile> {
         let shown = self.policy.display().to_string();
         let bytes = match std::fs::read(&self.policy) {
             Ok(bytes) => bytes,
@@ -151,7 +160,7 @@ impl Settings {
                 .map_err(|why| BadInput(format!("scan.gitleaks: {why}; correct it, or remove it")))?;
         }
         for warning in policy.warnings.iter() {
-            console::block(&warning.render(&text, &shown));
+            warn(&warning.render(&text, &shown));
         }
         if let Some((profile, mode)) =
             self.unpinned.as_ref().filter(|(name, _)| policy.profiles.contains_key(name))

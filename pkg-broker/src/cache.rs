@@ -5,7 +5,7 @@
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outgate_fence::{Capacity, MemoryLimit};
 use quick_cache::sync::{Cache, DefaultLifecycle};
@@ -18,6 +18,8 @@ const MAX_MEMORY: MemoryLimit = MemoryLimit { bytes: 384 << 20, parts: 8 };
 const ENTRY_BYTES: u64 = 384;
 /// How many mebibytes of large documents are parsed or rendered at once. A larger one is worked on alone.
 const MIB_AT_ONCE: u32 = 64;
+/// How long a caller waits for another's load, which may be queued behind that sandbox's other requests.
+const MAX_WAIT: Duration = Duration::from_secs(20);
 
 static CACHE: LazyLock<Cache<String, Entry, ByWeight>> = LazyLock::new(|| {
     const EXPECTED_ENTRIES: usize = 4096;
@@ -85,9 +87,10 @@ pub(crate) async fn get_or_load<T: Cached, E, F: Future<Output = Result<Arc<T>, 
     let asked = Instant::now();
     let mut old = None;
     let guard = loop {
-        let entry = match CACHE.get_value_or_guard_async(key).await {
-            Ok(entry) => entry,
-            Err(guard) => break Some(guard),
+        let entry = match tokio::time::timeout(MAX_WAIT, CACHE.get_value_or_guard_async(key)).await {
+            Ok(Ok(entry)) => entry,
+            Ok(Err(guard)) => break Some(guard),
+            Err(_) => break None,
         };
         match entry.value() {
             Some(value) if since.is_none_or(|since| entry.loaded >= since) => return Ok(value),

@@ -124,7 +124,10 @@ impl Used {
             name: id.name.clone(),
             version: id.version.clone(),
             source: used.source.clone(),
-            reason: format!("used by sandbox {sandbox}"),
+            reason: match self.considered.contains_key(id) {
+                true => format!("its metadata was read by sandbox {sandbox}"),
+                false => format!("used by sandbox {sandbox}"),
+            },
             paths: Vec::from_iter(properties(id.ecosystem).addresses_by_path.then(|| id.file.clone())),
             hashes: used.hashes.clone(),
         };

@@ -31,7 +31,6 @@ impl Command {
             | Self::Approvals(ApprovalsCommand::List { sandbox: id, .. }) => id.as_mut(),
             Self::Artifacts(ArtifactsCommand::Release(options)) => Some(&mut options.id),
             Self::Artifacts(ArtifactsCommand::Purge(options)) => options.id.as_mut(),
-            Self::Pkg(PkgCommand::Pin(options)) => options.from.as_mut(),
             // The shards have state folders of their own.
             Self::Stop(options) | Self::Resume(options) if options.shards.is_none() => options.id.as_mut(),
             Self::BreakGlass(options) => Some(&mut options.id),

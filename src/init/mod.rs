@@ -82,7 +82,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
         write!(text, "\n{registry}")?;
     }
     let repositories = outside::add_git_rules(&mut text, &listing)?;
-    text = outside::with_single_files(&text, &listing)?;
+    let files = outside::add_single_files(&mut text, &listing)?;
     if !variables.is_empty() {
         write!(text, "\n[run]\nenv = {}\n", toml::Value::from(variables))?;
     }
@@ -108,6 +108,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
             "unpinned": listing.count(Status::Unpinned),
             "registries": found,
             "repositories": repositories,
+            "files": files,
         }))?;
     } else {
         let hosts = if repositories.is_empty() { "no hosts" } else { "no hosts but for git" };
@@ -121,6 +122,9 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
         }
         for repository in &repositories {
             output::aside(format_args!("  {:6} {repository}", "git"));
+        }
+        for url in &files {
+            output::aside(format_args!("  {:6} {url}", "file"));
         }
         if without_pin > 0 && !options.pin {
             output::aside(format_args!(

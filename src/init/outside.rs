@@ -8,6 +8,7 @@ use outgate_launcher::policy_edit::PolicyEditor;
 use outgate_pkg_broker::Listing;
 use outgate_policy::{DEFAULT_PROFILE, Ecosystem, Host};
 use toml::Value;
+use url::Url;
 
 use super::lockfiles;
 use crate::output;
@@ -57,11 +58,10 @@ pub(super) fn add_git_rules(policy: &mut String, listing: &Listing) -> Result<BT
 }
 
 /// Adds an entry for each hashed package from a URL, and for what the wrappers of Gradle and Maven download.
-pub(super) fn with_single_files(policy: &str, listing: &Listing) -> Result<String> {
-    let mut editor = PolicyEditor::new(policy)?;
-    for (url, hash) in listing.packages.iter().filter_map(|package| package.as_single_file()) {
-        editor.add_file(DEFAULT_PROFILE, url.as_str(), &hash.to_string())?;
-    }
+/// Returns their URLs.
+pub(super) fn add_single_files(policy: &mut String, listing: &Listing) -> Result<Vec<Url>> {
+    let packages = listing.packages.iter().filter_map(|package| package.as_single_file());
+    let mut files = Vec::from_iter(packages.map(|(url, hash)| (url, hash.to_string())));
     let wrappers = lockfiles::named(&["gradle-wrapper.properties"])
         .into_iter()
         .chain([".mvn/wrapper/maven-wrapper.properties".into()]);
@@ -72,8 +72,8 @@ pub(super) fn with_single_files(policy: &str, listing: &Listing) -> Result<Strin
             pairs.find(|(known, _)| known.trim() == key).map(|(_, value)| value.trim().replace('\\', ""))
         };
         let hash = property("distributionSha256Sum").filter(|digits| outgate_trace::is_sha256_hex(digits));
-        match (property("distributionUrl").filter(|url| url.starts_with("http")), hash) {
-            (Some(url), Some(hash)) => editor.add_file(DEFAULT_PROFILE, &url, &format!("sha256:{hash}"))?,
+        match (property("distributionUrl").and_then(|url| Url::parse(&url).ok()), hash) {
+            (Some(url), Some(hash)) => files.push((url, format!("sha256:{hash}"))),
             (Some(_), None) => output::note(format_args!(
                 "{} has no hash of what it downloads; add its distributionSha256Sum, then run `outgate init --force`",
                 path.display()
@@ -81,5 +81,18 @@ pub(super) fn with_single_files(policy: &str, listing: &Listing) -> Result<Strin
             (None, _) => {}
         }
     }
-    Ok(editor.text())
+    let mut editor = PolicyEditor::new(policy)?;
+    let mut added = Vec::new();
+    for (url, hash) in files {
+        if url.scheme() == "https" && url.domain().is_some_and(|name| name != "localhost") {
+            editor.add_file(DEFAULT_PROFILE, url.as_str(), &hash)?;
+            added.push(url);
+        } else {
+            output::note(format_args!(
+                "{url} is not https at a host name, so it is left out; if you trust it, add it under [[packages.files]]"
+            ));
+        }
+    }
+    *policy = editor.text();
+    Ok(added)
 }

@@ -1,5 +1,6 @@
 //! The commands under `pkg`.
 
+mod destination;
 mod pin;
 pub(crate) mod projects;
 mod resolve;
@@ -26,7 +27,7 @@ use crate::CommandResult;
 use crate::cli::{self, PkgCommand};
 use crate::output::{self, count};
 
-pub(crate) fn run(settings: &Settings, command: &PkgCommand) -> Result<CommandResult> {
+pub(crate) fn run(settings: &Settings, command: &mut PkgCommand) -> Result<CommandResult> {
     match command {
         PkgCommand::List { files, choice } => list(settings, files, choice),
         PkgCommand::Add(options) => pin::add(settings, options),

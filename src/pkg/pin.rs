@@ -12,23 +12,48 @@ use outgate_launcher::settings::{
     PINS_FILE, PolicyFile, Settings, actor, bad_lockfile, is_same_file, read_lockfiles,
 };
 use outgate_pkg_broker::PinsFile;
+use outgate_policy::DEFAULT_PROFILE;
 
+use super::destination;
 use super::resolve::{self, Request, Resolved};
 use crate::CommandResult;
 use crate::cli::{Add, Pin};
 use crate::output::{self, count};
 
-pub(super) fn pin(settings: &Settings, options: &Pin) -> Result<CommandResult> {
-    let path = options.output.clone().unwrap_or_else(|| settings.policy.with_file_name(PINS_FILE));
-    run(settings, Request::Pin(options), Some(&*path).filter(|path| *path != Path::new("-")))
+pub(super) fn pin(settings: &Settings, options: &mut Pin) -> Result<CommandResult> {
+    let file = settings.policy.exists().then(|| settings.read_policy_quietly()).transpose()?;
+    let choice = &mut options.resolving.choice;
+    let mut is_for_any_profile = false;
+    if let Some(id) = &mut options.from {
+        destination::resolve_last(settings, id)?;
+        if let Some(file) = file.as_ref().filter(|_| choice.profile == DEFAULT_PROFILE) {
+            match destination::profile_of_sandbox(settings, file, id)? {
+                Some(profile) => choice.profile = profile,
+                None => is_for_any_profile = true,
+            }
+        }
+    }
+    let own_name = match file.as_ref().filter(|_| !is_for_any_profile) {
+        Some(file) => destination::pins_file_name(file, file.profile(choice)?),
+        None => PINS_FILE.to_owned(),
+    };
+    let path = options.output.clone().unwrap_or_else(|| settings.policy.with_file_name(&own_name));
+    run(settings, Request::Pin(options), Some(&*path).filter(|path| *path != Path::new("-")), &own_name)
 }
 
 pub(super) fn add(settings: &Settings, options: &Add) -> Result<CommandResult> {
-    run(settings, Request::Add(options), Some(&settings.policy.with_file_name(PINS_FILE)))
+    let file = settings.read_policy_quietly()?;
+    let own_name = destination::pins_file_name(&file, file.profile(&options.resolving.choice)?);
+    run(settings, Request::Add(options), Some(&settings.policy.with_file_name(&own_name)), &own_name)
 }
 
-/// With no `path`, the pins go to standard output.
-fn run(settings: &Settings, request: Request<'_>, path: Option<&Path>) -> Result<CommandResult> {
+/// With no `path`, the pins go to standard output. `own_name` is the name of the profile's own pins file.
+fn run(
+    settings: &Settings,
+    request: Request<'_>,
+    path: Option<&Path>,
+    own_name: &str,
+) -> Result<CommandResult> {
     let mut pins = PinsFile::default();
     let mut existing = lockfile_review::Files::new();
     if let Some(path) = path.filter(|path| path.symlink_metadata().is_ok()) {
@@ -71,7 +96,7 @@ fn run(settings: &Settings, request: Request<'_>, path: Option<&Path>) -> Result
         None => pins.to_string().lines().try_for_each(output::line)?,
         Some(path) => {
             let is_named = file.as_ref().is_some_and(|file| file.names_lockfile(path));
-            let is_own = is_same_file(path, &settings.policy.with_file_name(PINS_FILE));
+            let is_own = is_same_file(path, &settings.policy.with_file_name(own_name));
             if is_named || !is_own || !pins.is_empty() {
                 write(settings, &state, path, &pins)?;
             }
@@ -81,10 +106,12 @@ fn run(settings: &Settings, request: Request<'_>, path: Option<&Path>) -> Result
                 ", and add it to the policy's packages.lockfiles"
             };
             let next = if gained > 0 { format!("; review it{naming}") } else { String::new() };
-            output::note(format_args!("{} in {}{next}", count(gained, "new pin"), path.display()));
+            let source = from.map(|id| format!(", from sandbox {id}")).unwrap_or_default();
+            output::note(format_args!("{} in {}{source}{next}", count(gained, "new pin"), path.display()));
             // Frozen pins are often for a profile of their own, which names them already.
             let should_be_named = is_own && !pins.is_empty() && !(is_named && from.is_some());
-            file.iter().try_for_each(|file| edit_policy(settings, &state, file, request, should_be_named))?;
+            let to_name = should_be_named.then_some(own_name);
+            file.iter().try_for_each(|file| edit_policy(settings, &state, file, request, to_name))?;
         }
     }
     if settings.json {
@@ -124,15 +151,16 @@ fn edit_policy(
     state: &State,
     file: &PolicyFile,
     request: Request<'_>,
-    names_pins: bool,
+    pins_file: Option<&str>,
 ) -> Result<()> {
     let profile = file.profile(&request.resolving().choice)?;
     let lockfiles = file.lockfiles(profile);
     let mut editor = PolicyEditor::of_file(file)?;
     let mut added = Vec::new();
-    if names_pins && !lockfiles.iter().any(|named| is_same_file(named, &file.folder().join(PINS_FILE))) {
-        editor.add_lockfile(&profile.name, PINS_FILE)?;
-        added.push(format!("{PINS_FILE} to {}", profile.key("packages.lockfiles")));
+    let is_named = |name: &&str| lockfiles.iter().any(|named| is_same_file(named, &file.folder().join(name)));
+    if let Some(name) = pins_file.filter(|name| !is_named(name)) {
+        editor.add_lockfile(&profile.name, name)?;
+        added.push(format!("{name} to {}", profile.key("packages.lockfiles")));
     }
     if matches!(request, Request::Pin(options) if options.wanted.is_empty() && options.from.is_none()) {
         let present: Vec<PathBuf> = lockfiles.into_iter().filter(|path| path.exists()).collect();
@@ -145,7 +173,8 @@ fn edit_policy(
         }
     }
     if !added.is_empty() {
-        editor.save(settings, state, file)?;
+        let by_hand = |_: &_| added.iter().for_each(|what| output::note(format_args!("add {what} yourself")));
+        editor.save(settings, state, file).inspect_err(by_hand)?;
     }
     for what in added {
         output::note(format_args!("added {what} in {}", settings.policy.display()));

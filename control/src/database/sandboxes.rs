@@ -197,10 +197,10 @@ impl Database {
         find(&self.connection, &self.state, id.as_str())
     }
 
-    /// The ID of the sandbox that was opened last.
-    pub fn newest(&self) -> Result<Option<String>> {
-        let query = "SELECT id FROM sandboxes WHERE kind != ? ORDER BY opened DESC LIMIT 1";
-        Ok(self.connection.query_row(query, [Kind::Appliance.name()], |row| row.get(0)).optional()?)
+    /// The IDs of the sandboxes that were opened last, newest first.
+    pub fn newest(&self, count: usize) -> Result<Vec<SandboxId>> {
+        let query = format!("SELECT id FROM sandboxes WHERE kind != ? ORDER BY opened DESC LIMIT {count}");
+        self.select_ids(&query, [Kind::Appliance.name()])
     }
 
     /// The sandboxes whose traces are past their retention, and have been sent to any collector.

@@ -325,10 +325,10 @@ fn add(list: &mut BTreeSet<String>, item: Option<String>) -> bool {
     item.is_none_or(|item| list.contains(&item) || (list.len() < MAX_LISTED && list.insert(item)))
 }
 
-/// Whether the end of a request says that nothing left: it was refused on a full disk, or it is a tunnel that was
-/// inspected, whose requests have events of their own.
+/// Whether the end of a request says that nothing left: it was refused on a full disk, it was redirected to a
+/// pinned file, or it is a tunnel that was inspected, whose requests have events of their own.
 pub(crate) fn was_never_sent(end: &Event) -> bool {
-    (end.reason == Reason::TraceFailed.code() || end.reason == reason::INSPECTED)
+    [Reason::TraceFailed.code(), reason::INSPECTED, reason::PINNED_FILE].contains(&end.reason.as_str())
         && end.get(field::ADDRESS).is_none()
 }
 

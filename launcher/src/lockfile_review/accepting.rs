@@ -73,7 +73,7 @@ pub(super) fn those_without_effect(
     database: &Database,
     policy: Option<&PolicyFile>,
     files: &Files,
-    changes: Vec<Change>,
+    mut changes: Vec<Change>,
 ) -> Result<Vec<Change>> {
     if changes.is_empty() {
         return Ok(changes);
@@ -86,35 +86,51 @@ pub(super) fn those_without_effect(
     let read = |path: &Path, bytes: &[u8]| Listing::read_as(path, bytes, &projects).ok();
 
     // What one profile trusts says nothing for another that uses the changed file without it.
-    let is_used_wherever = |other: &Path, changed: &Path| {
-        let mut profiles = policy
-            .iter()
-            .flat_map(|file| file.policy.profiles.values().map(|profile| file.lockfiles(profile)));
-        profiles.all(|named| {
-            let names = |path: &Path| named.iter().any(|known| real(known) == real(path));
-            names(other) || !names(changed)
-        })
+    let used_by = |file: &PolicyFile, profile| {
+        let named = file.lockfiles(profile).into_iter();
+        BTreeSet::from_iter(
+            named.flat_map(|path| Listing::files_behind(&path, &projects)).map(|path| real(&path)),
+        )
     };
-    let changed: BTreeSet<PathBuf> = changes.iter().map(|change| change.path.clone()).collect();
+    let used =
+        policy.iter().flat_map(|file| file.policy.profiles.values().map(|profile| used_by(file, profile)));
+    let used = Vec::from_iter(used);
+    let is_used_wherever = |other: &Path, changed: &Path| {
+        used.iter().all(|paths| paths.contains(&real(other)) || !paths.contains(changed))
+    };
+    let mut changed: BTreeSet<PathBuf> = changes.iter().map(|change| change.path.clone()).collect();
     let untouched = files.iter().filter(|(path, _)| !changed.contains(&real(path)));
     let untouched = untouched.filter_map(|(path, bytes)| {
         Some((path, read(path, bytes).filter(|listing| !listing.has_includes())?))
     });
-    let trusted = Vec::from_iter(untouched.map(|(path, listing)| (path, listing.effects(&registries))));
+    let trusted =
+        Vec::from_iter(untouched.map(|(path, listing)| (path, listing.effects(&registries), listing)));
 
+    // A file's old text is read with its includes as they are now, so those are judged first.
+    changes.sort_by_cached_key(|change| Listing::files_behind(&change.path, &projects).len());
     let mut waiting = Vec::new();
     for change in changes {
+        let behind = Listing::files_behind(&change.path, &projects);
+        if behind.iter().map(|path| real(path)).any(|path| path != change.path && changed.contains(&path)) {
+            waiting.push(change);
+            continue;
+        }
         let in_use = files
             .iter()
             .find(|(path, bytes)| real(path) == change.path && change.now.contents.as_ref() == Some(bytes));
         let before = trusted_contents(database, &change)?;
-        let effects = in_use.zip(before).and_then(|((path, now), before)| {
-            Some([read(path, &before)?, read(path, now)?].map(|listing| listing.effects(&registries)))
-        });
-        let others = Vec::from_iter(trusted.iter().filter(|(path, _)| is_used_wherever(path, &change.path)));
-        let is_trusted = |effect: &String| others.iter().any(|(_, effects)| effects.contains(effect));
+        let others = Vec::from_iter(trusted.iter().filter(|(path, ..)| is_used_wherever(path, &change.path)));
+        let effects_of = |mut listing: Listing| {
+            others.iter().for_each(|(.., other)| listing.drop_requirements_met_by(other));
+            listing.effects(&registries)
+        };
+        let effects = in_use
+            .zip(before)
+            .and_then(|((path, now), before)| Some([read(path, &before)?, read(path, now)?].map(effects_of)));
+        let is_trusted = |effect: &String| others.iter().any(|(_, effects, _)| effects.contains(effect));
         if effects.is_some_and(|[before, now]| before.symmetric_difference(&now).all(is_trusted)) {
             record(settings, database, &change, NO_OPERATOR)?;
+            changed.remove(&change.path);
         } else {
             waiting.push(change);
         }
@@ -143,6 +159,11 @@ pub(crate) fn after_run(
     if changed.is_empty() {
         return Ok(Vec::new());
     }
+    // `pkg add` may have given the policy a pins file meanwhile.
+    let is_policy_trusted = !changed.iter().any(|path| real(path) == real(&policy.path));
+    let current =
+        settings.read_policy_quietly().ok().filter(|now| is_policy_trusted && now.path == policy.path);
+    let policy = current.as_ref().unwrap_or(policy);
     let database = Database::open(state)?;
     let paths = policy
         .lockfiles_of_every_profile()

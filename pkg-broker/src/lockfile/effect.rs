@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use outgate_policy::{Host, Registry};
+use outgate_policy::{Ecosystem, Host, Registry};
 
 use super::{Listing, Package, Status};
-use crate::ecosystem::{adapter, properties};
+use crate::ecosystem::{adapter, properties, pypi};
 use crate::pins::{name_key, registries_for};
 
 impl Listing {
@@ -14,13 +14,32 @@ impl Listing {
     /// Two listings with equal statements give a sandbox the same under a policy with these `registries`.
     pub fn effects(&self, registries: &[Arc<Registry>]) -> BTreeSet<String> {
         let mut effects = BTreeSet::new();
-        for package in self.packages.iter().filter(|package| package.status != Status::Local) {
+        // `pkg pin` pins what a Python project's own packages need in order to be built and installed.
+        let has_effect =
+            |package: &&Package| package.status != Status::Local || package.ecosystem == Ecosystem::Pypi;
+        for package in self.packages.iter().filter(has_effect) {
             effects.extend(effects_of(package, registries));
         }
         effects.extend(self.frozen.iter().map(|listing| format!("{listing:?}")));
         effects.extend(self.constraints.iter().chain(&self.indexes).cloned());
         effects.extend(self.includes.iter().map(|path| path.display().to_string()));
         effects
+    }
+
+    /// Removes the requirements with no hash and no extras for which `other` pins a version.
+    pub fn drop_requirements_met_by(&mut self, other: &Self) {
+        self.packages.retain(|package| {
+            let pins = other.packages.iter().filter(|pin| {
+                (pin.ecosystem, &pin.name, pin.status) == (package.ecosystem, &package.name, Status::Pinned)
+            });
+            let is_met = |line: &String| {
+                !line.contains('[')
+                    && pins.clone().flat_map(|pin| &pin.version).any(|version| pypi::admits(line, version))
+            };
+            let is_bare =
+                package.from_registry && package.hashes.is_empty() && !package.requirements.is_empty();
+            !is_bare || !package.requirements.iter().all(is_met)
+        });
     }
 
     /// Whether reading it also read other files.
@@ -44,6 +63,7 @@ fn effects_of(package: &Package, registries: &[Arc<Registry>]) -> Vec<String> {
     let mut effects = Vec::from_iter(hashes.map(|hash| format!("{release} {hash}")));
     effects.extend(package.paths.iter().map(|path| format!("{release} {path}")));
     effects.extend(package.requirements.iter().filter(|_| package.status != Status::Pinned).cloned());
+    effects.extend(package.has_unhashed_files.then(|| format!("{release} has files with no hash")));
     effects.push(release);
 
     let is_a_registrys = |host: &str| {

@@ -289,7 +289,7 @@ fn only_by_recording(ecosystem: Ecosystem) -> Refusal {
         Ecosystem::File => "pin it in the policy, under [[packages.files]]",
         _ => "run `outgate run --unpinned record -- COMMAND` once, then `outgate pkg pin --from last`",
     };
-    Refusal::new(Reason::NameInvalid, format!("{ecosystem} packages have no listing to pin them from"), fix)
+    Refusal::new(Reason::BadRequest, format!("{ecosystem} packages have no listing to pin them from"), fix)
 }
 
 /// A file that is to match whatever is known of it, however weak.

@@ -46,6 +46,7 @@ impl PkgBroker {
         package: &str,
     ) -> Result<Granted, Refusal> {
         let installs = &self.first_uses.installs;
+        installs.state.lock().needs(package);
         let clear = async {
             let grant = installs.state.lock().grant.clone();
             match grant.map(|id| self.sandbox.under_grant(request.context, &id)) {
@@ -54,7 +55,6 @@ impl PkgBroker {
                 None => {}
             }
             let new_question = || format!("{package} and every other package that the same install needs");
-            // A client that tries again may ask for its packages in another order.
             let question = installs.state.lock().question.get_or_insert_with(new_question).clone();
             let answer = self
                 .sandbox
@@ -62,10 +62,7 @@ impl PkgBroker {
                 .await;
             let mut state = installs.state.lock();
             match &answer {
-                Ok(granted) => {
-                    state.question = None;
-                    state.grant = Some(granted.id.clone());
-                }
+                Ok(granted) => state.approved(granted.id.clone()),
                 Err(refusal) => state.was_denied = refusal.reason == Reason::ApprovalDenied,
             }
             answer

@@ -119,9 +119,10 @@ impl PackageRequest<'_> {
         &self,
         content_type: &'static str,
         document: Arc<Spool>,
+        turn: Option<tokio::sync::OwnedSemaphorePermit>,
         permit: Arc<Permit>,
     ) -> Response<Body> {
-        file_body::respond_with_document(self.head, content_type, document, permit)
+        file_body::respond_with_document(self.head, content_type, document, turn, permit)
     }
 }
 

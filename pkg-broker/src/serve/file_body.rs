@@ -15,6 +15,7 @@ use outgate_brokers::http::{Body, Delivered};
 use outgate_brokers::{Permit, storage_failed};
 use outgate_policy::Refusal;
 use outgate_trace::field;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::spool::Spool;
 use crate::store::Verified;
@@ -27,19 +28,20 @@ struct FileBody {
 
 enum Contents {
     File(Verified),
-    Document(Arc<Spool>),
+    Document { spool: Arc<Spool>, _turn: Option<OwnedSemaphorePermit> },
 }
 
-/// The response that carries a document which the broker has rendered.
+/// The response that carries a document which the broker has rendered. `turn` is held until it has been sent.
 pub(crate) fn respond_with_document(
     head: &Parts,
     content_type: &'static str,
     document: Arc<Spool>,
+    turn: Option<OwnedSemaphorePermit>,
     permit: Arc<Permit>,
 ) -> Response<Body> {
     let size = document.size();
     let left = if head.method == Method::HEAD { 0..0 } else { 0..size };
-    let body = FileBody { contents: Contents::Document(document), left };
+    let body = FileBody { contents: Contents::Document { spool: document, _turn: turn }, left };
     let mut response = super::typed(content_type, Delivered::body(body, permit, "served"));
     response.headers_mut().insert(CONTENT_LENGTH, size.into());
     response
@@ -116,7 +118,7 @@ impl hyper::body::Body for FileBody {
         }
         self.left.start = next.end;
         let block = match &self.contents {
-            Contents::Document(spool) => spool.read(next),
+            Contents::Document { spool, .. } => spool.read(next),
             Contents::File(file) => {
                 let mut block = vec![0; (next.end - next.start) as usize];
                 file.file().read_exact_at(&mut block, next.start).map(|()| block)

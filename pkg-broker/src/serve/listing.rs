@@ -117,8 +117,9 @@ impl PkgBroker {
         }
         // A large one is rendered once for every sandbox that is offered the same, and is sent from a file.
         let upstream = &self.package_service.fetcher.upstream;
-        let accept = request.head.headers.get(hyper::header::ACCEPT);
-        let inputs = format!("{} {} {accept:?} {name} {offer:?}", request.registry.url, request.base);
+        let turn = self.large_responses.clone().acquire_owned().await.ok();
+        let (format, _) = adapter.render_listing(request, name, &Catalogue::default());
+        let inputs = format!("{} {} {format} {name} {offer:?}", request.registry.url, request.base);
         let key = format!("rendered {}", outgate_trace::sha256_hex(inputs.as_bytes()));
         drop(inputs);
         let render = || {
@@ -129,7 +130,7 @@ impl PkgBroker {
         };
         let rendered = cache::get_or_load(&key, None, |_| cache::work_on(offer.size(), render)).await;
         let Rendered { content_type, body } = &*rendered.map_err(|refusal| permit.fail(refusal))?;
-        Ok(request.respond_with_document(content_type, body.clone(), permit))
+        Ok(request.respond_with_document(content_type, body.clone(), turn, permit))
     }
 
     pub(crate) async fn offer(&self, request: &PackageRequest<'_>, name: &str) -> Permitted<Catalogue> {

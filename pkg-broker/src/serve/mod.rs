@@ -28,6 +28,7 @@ use outgate_fence::MemoryLimit;
 use outgate_policy::{Ecosystem, FILES_MIRROR, Reason, Refusal, Registry, Scheme, Target};
 use outgate_trace::{Entry, Event, EventKind, Role, SHARED_BUDGET};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use self::first_use::FirstUses;
 use self::routing::RouteMatch;
@@ -40,6 +41,7 @@ use crate::{PackageConfigs, PackageService};
 
 /// The reason of a request that is answered with 404 and is nothing to raise an alert on.
 pub(crate) const SIDE_REQUEST: &str = "side-request";
+const MAX_LARGE_RESPONSES: usize = 8;
 
 /// The memory limit of a process that parses whole listings. A hostile registry can make a small one cost gigabytes.
 pub const MAX_MEMORY: MemoryLimit = MemoryLimit { bytes: 4 << 30, parts: 2 };
@@ -56,6 +58,8 @@ pub(crate) struct PkgBroker {
     certificates: Arc<Certificates>,
     pub(crate) package_service: PackageService,
     pub(crate) first_uses: Arc<FirstUses>,
+    /// Bounds the large listings that the sandbox is being sent, each of which keeps a file on the disk.
+    pub(crate) large_responses: Arc<Semaphore>,
     pub(crate) archives: apt::Archives,
 }
 
@@ -194,6 +198,7 @@ impl PkgBroker {
             certificates,
             package_service,
             first_uses,
+            large_responses: Arc::new(Semaphore::new(MAX_LARGE_RESPONSES)),
             archives: apt::Archives::default(),
         })
     }

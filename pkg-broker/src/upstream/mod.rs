@@ -61,7 +61,8 @@ pub(crate) struct Source<'a> {
     pub(crate) sandbox_chose_name: bool,
     /// The permit in whose end event a redirect is recorded. An operator's request has none.
     pub(crate) permit: Option<&'a Permit>,
-    /// Whether a redirect may lead to a host that the policy doesn't name. That holds only for a file whose hash is checked.
+    /// Whether a redirect may lead to a host that the policy doesn't name. That holds for a package's file,
+    /// and for the documents that lie beside it in a Maven repository.
     pub(crate) may_leave_registry: bool,
     /// The entity tag of a copy that is held already, which the registry may then confirm in place of sending it.
     pub(crate) known_tag: Option<&'a str>,

@@ -29,7 +29,8 @@ pub(super) fn settings(used: &[&Package]) -> Tool {
                 .map(str::to_owned),
         );
     }
-    names.retain(|name| name != "nodefaults");
+    // conda would put this host's variables into a name that has a `$`.
+    names.retain(|name| name != "nodefaults" && !name.contains('$'));
     let mut configured = Vec::from_iter(names.iter().filter_map(|name| parse(name)));
     let mut answers =
         ["micromamba", "mamba", "conda"].into_iter().map(|program| channels_of(program, &names));

@@ -6,28 +6,26 @@ use url::Url;
 
 use super::{Tool, ask, parse};
 use crate::init::lockfiles;
+use crate::output;
 
 pub(super) fn settings(used: &[&Package]) -> Tool {
+    // It is asked from the root, since it would put this host's variables into a URL that the project chose.
     let query = || {
         let mut command = host_tool("npm", None);
-        command.args(["config", "get", "registry", "--no-update-notifier", "--no-workspaces"]);
+        command
+            .args(["config", "get", "registry", "--no-update-notifier", "--no-workspaces"])
+            .current_dir("/");
         command
     };
     let mut bare = query();
-    bare.args(["--userconfig=/dev/null", "--globalconfig=/dev/null/none"]).current_dir("/");
+    bare.args(["--userconfig=/dev/null", "--globalconfig=/dev/null/none"]);
     bare.env_remove("npm_config_registry").env_remove("NPM_CONFIG_REGISTRY");
     let mut tool = Tool {
         configured: Vec::from_iter(parse(&ask(&mut query()))),
         defaults: Vec::from_iter(parse(&ask(&mut bare))),
         ..Tool::default()
     };
-    // With no npm, a project's own setting still holds.
-    let in_npmrc = lockfiles::text_of(".npmrc");
-    let stated = in_npmrc
-        .lines()
-        .filter_map(|line| line.split_once('='))
-        .filter(|(key, _)| key.trim().ends_with("registry"));
-    tool.configured.extend(stated.filter_map(|(_, url)| parse(url)));
+    add_projects_own(&mut tool.configured);
     let yarn_locks = lockfiles::named(&["yarn.lock"]);
     if yarn_locks.is_empty() {
         return tool;
@@ -53,6 +51,28 @@ pub(super) fn settings(used: &[&Package]) -> Tool {
         tool.variables.push(format!("YARN_NPM_REGISTRY_SERVER={}", url.as_str().trim_end_matches('/')));
     }
     tool
+}
+
+/// Adds the registries of the project's `.npmrc`. Its main one replaces the user's, unless a variable sets that.
+fn add_projects_own(configured: &mut Vec<Url>) {
+    let is_set_by_variable =
+        std::env::vars_os().any(|(name, _)| name.eq_ignore_ascii_case("npm_config_registry"));
+    let text = lockfiles::text_of(".npmrc");
+    let settings =
+        text.lines().filter_map(|line| line.split_once('=')).map(|(key, value)| (key.trim(), value));
+    for (key, value) in settings.filter(|(key, _)| key.ends_with("registry") && !key.starts_with(['#', ';']))
+    {
+        if value.contains("${") {
+            output::note(format_args!(
+                ".npmrc builds {key:?} from a variable, so it is left out; add that registry under [packages.registries]"
+            ));
+        } else if let Some(url) = parse(value.trim().trim_matches(['"', '\''])) {
+            match configured.first_mut() {
+                Some(main) if key == "registry" && !is_set_by_variable => *main = url,
+                _ => configured.push(url),
+            }
+        }
+    }
 }
 
 /// yarn has a name of its own for npm's registry. It is asked from the root, since in a project it

@@ -176,3 +176,88 @@ fn a_listing_says_that_versions_are_hidden_without_naming_them() {
     let hidden = json!({ "package": "pkg:pypi/tidy", "reason": "package-not-pinned", "offered": ["1.0.0"] });
     assert_eq!(world.summary()["hidden"][1], hidden);
 }
+
+#[test]
+fn the_gate_minds_a_pin_that_comes_by_way_of_an_include_or_a_local_project() {
+    let pin = |name: &str| format!("{name}==1.0 --hash=sha256:{}\n", "ab".repeat(32));
+    for (added, waiting) in [
+        (
+            vec![("requirements.txt", pin("new")), ("base.txt", pin("new"))],
+            vec!["requirements.txt", "base.txt"],
+        ),
+        (vec![("base.txt", pin("debugger"))], vec!["base.txt"]),
+        (vec![("requirements.txt", "-e .\n".to_owned())], vec!["requirements.txt"]),
+        (vec![("requirements.txt", "# a\n".to_owned()), ("base.txt", "# b\n".to_owned())], vec![]),
+    ] {
+        let world = World::new();
+        world.write("requirements.txt", "-r base.txt\n");
+        world.write("base.txt", pin("lib"));
+        world.write("dev.txt", pin("debugger"));
+        let profile = "[profiles.dev.packages]\nlockfiles = ['dev.txt']\n";
+        world.set_policy(&format!("[packages]\nlockfiles = ['requirements.txt']\n{REGISTRIES}{profile}"));
+        let up = Up::start(world.command("up --json --sandbox box"));
+        for (file, line) in &added {
+            world.write(file, world.read(file) + line);
+        }
+        up.stop();
+        let ran = world.outgate("pkg pin");
+        for file in ["requirements.txt", "base.txt"] {
+            assert_eq!(
+                ran.code == 2 && ran.err.contains(file),
+                waiting.contains(&file),
+                "{added:?}: {}",
+                ran.err
+            );
+        }
+    }
+}
+
+#[test]
+fn an_unanswered_question_does_not_stand_for_another_install() {
+    let (world, _) = with_npm_tree();
+    let up = world.up(&format!(
+        "[packages]\nunpinned = 'approve'\napprove = 'install'\n{REGISTRIES}[approvals]\nwait = '1s'\n"
+    ));
+    assert_eq!(verdict(&up.package("/npm/app")), "approval-timeout");
+    world.outgate(&format!("approvals approve {}", question_id(&world))).exits(0);
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert_eq!(verdict(&up.package("/npm/peer")), "approval-timeout");
+    assert!(question(&world)["target"].as_str().unwrap().starts_with("pkg:npm/peer and"));
+}
+
+#[test]
+fn one_profiles_pins_do_not_reach_another() {
+    let (world, _) = with_npm_tree();
+    world.set_policy(&format!("{REGISTRIES}[profiles.ci]\n"));
+    world.outgate("pkg add npm:peer").exits(0);
+    world.outgate("pkg add npm:lib --profile ci").exits(0).says("added outgate-pins.ci.toml to profiles.ci");
+    let list = |flags: &str| world.outgate(&format!("pkg list{flags}")).exits(0).out;
+    assert!(list("").contains("peer") && !list("").contains("lib"));
+    assert!(list(" --profile ci").contains("lib") && !list(" --profile ci").contains("peer"));
+}
+
+#[test]
+fn a_requirement_that_was_just_added_passes_the_gate_and_its_other_platforms_are_pinned() {
+    let world = World::new();
+    for (name, needs) in
+        [("cli", &["colour; sys_platform == 'win32'", "docs; extra == 'docs'"][..]), ("colour", &[])]
+    {
+        let (file, bytes) = wheel(name, "1.0", needs);
+        let link = format!("<a href='/{file}#sha256={}'>a</a>", sha256_hex(&bytes));
+        world.registry.origin.serve(&format!("/simple/{name}/"), Reply::ok(link));
+        world.registry.origin.serve(&format!("/{file}"), Reply::ok(bytes));
+    }
+    world.write("requirements.txt", "");
+    world.set_policy(&format!("[packages]\nlockfiles = ['requirements.txt']\n{REGISTRIES}"));
+    let policy = world.read("outgate.toml").replace('\n', "\r\n");
+    world.write("outgate.toml", &policy);
+    world.outgate("pkg add pypi:cli --python 3.12").exits(0).says("2 new pins");
+    assert_eq!(world.read("outgate.toml").matches("\r\n").count(), policy.matches("\r\n").count());
+    for (position, (line, code)) in [("cli>=1", 0), ("cli==1.0", 0), ("cli[docs]", 2)].into_iter().enumerate()
+    {
+        let up = Up::start(world.command(&format!("up --json --sandbox box{position}")));
+        world.write("requirements.txt", line);
+        up.stop();
+        world.outgate("pkg add pypi:cli --python 3.12").exits(code);
+    }
+}

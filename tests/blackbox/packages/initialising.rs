@@ -143,3 +143,24 @@ fn a_hashed_entry_is_served_at_its_own_url_and_nothing_else_there_is() {
         assert_eq!(origin.requests().len(), 2);
     }
 }
+
+#[test]
+fn a_projects_files_get_neither_the_hosts_variables_nor_a_download_from_an_address() {
+    let world = World::new();
+    world.write("package.json", "{}");
+    world.write(".npmrc", "registry=https://no.test/${HOME}/\n@team:registry = \"https://npm.test/\"\n");
+    for (folder, url) in [("a", "https://ok.test/gradle.zip"), ("b", "http://127.0.0.1:9/admin")] {
+        let properties = format!("distributionUrl={url}\ndistributionSha256Sum={}\n", "ab".repeat(32));
+        world.write(&format!("{folder}/gradle-wrapper.properties"), properties);
+    }
+    init(&world, "")
+        .exits(0)
+        .says("builds \"registry\" from a variable")
+        .says("file   https://ok.test/gradle.zip")
+        .says("http://127.0.0.1:9/admin is not https at a host name");
+    let policy = world.read("outgate.toml");
+    assert!(
+        policy.contains("npm.test") && !policy.contains("no.test") && !policy.contains("127.0.0.1"),
+        "{policy}"
+    );
+}

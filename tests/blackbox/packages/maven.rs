@@ -87,6 +87,7 @@ fn verification_metadata_pins_files_in_whichever_repository_and_under_the_module
         assert_eq!(verdict(&up.package("/plugins/org/demo/lib/1.0/lib-1.0.module")), "404");
         assert_eq!(up.package("/maven/org/demo/lib/1.0/lib-1.0.module").text(), module);
         assert_eq!(up.package(&format!("/maven/{JAR}")).text(), "jar");
+        assert_eq!(verdict(&up.package("/maven/org/demo/lib/1.0/lib-1.0.pom")), "package-not-pinned");
     }
     world.outgate("pkg stage").exits(0);
 }
@@ -106,4 +107,15 @@ fn a_deny_entry_and_an_advisory_name_a_package_as_maven_does() {
         assert!(!up.package("/maven/org/demo/lib/maven-metadata.xml").text().contains(">1.0<"));
         up.stop();
     }
+}
+
+#[test]
+fn a_checksum_may_be_on_another_host_or_withheld() {
+    let world = with_repository();
+    world.origin.serve(&format!("/maven2/{JAR}.sha1"), registries::redirect("https://b.ok.test/sha1"));
+    world.origin.serve("/sha1", Reply::ok("0".repeat(40)));
+    world.origin.serve("/maven2/org/demo/lib/2.0/lib-2.0.jar.sha1", Reply::status(403));
+    let up = world.up(&policy("unpinned = 'record'"));
+    assert_eq!(verdict(&up.package(&format!("/maven/{JAR}"))), "hash-mismatch");
+    assert_eq!(up.package("/maven/org/demo/lib/2.0/lib-2.0.jar").text(), "altered");
 }

@@ -228,7 +228,18 @@ fn maven_and_gradle_build_with_plugins_and_libraries() {
         plugins { id 'application' }
         repositories { mavenCentral() }
         application { mainClass = 'App' }
+        dependencies { implementation 'org.demo:modular:1.0' }
         dependencies { implementation \"org.apache.commons:${findProperty('library') ?: 'commons-lang3'}:debian\" }";
+    // Gradle records no hash of a POM that only sends it on to a `.module` file.
+    let modular = "/repository/org/demo/modular/1.0/modular-1.0";
+    let marker = "<!-- do_not_remove: published-with-gradle-metadata -->";
+    let pom = format!("<project>\n{marker}\n{}</project>", coordinates("org.demo", "modular", "1.0"));
+    let variant = |usage: &str| json!({ "name": usage, "attributes": { "org.gradle.usage": usage } });
+    let component = json!({ "group": "org.demo", "module": "modular", "version": "1.0" });
+    let variants = json!([variant("java-api"), variant("java-runtime")]);
+    let module = format!(r#"{{"formatVersion":"1.1","component":{component},"variants":{variants}}}"#);
+    world.origin.serve(&format!("{modular}.pom"), Reply::ok(pom));
+    world.origin.serve(&format!("{modular}.module"), Reply::ok(module));
     world.write("gradle/build.gradle", script);
     world.write("gradle/settings.gradle", "");
     for folder in ["maven", "gradle"] {
@@ -251,7 +262,7 @@ fn maven_and_gradle_build_with_plugins_and_libraries() {
         },
         Client {
             name: "gradle",
-            lock: "gradle -q --write-verification-metadata sha256 run",
+            lock: "gradle -q --write-verification-metadata sha256 run && ! grep modular-1.0.pom gradle/verification-metadata.xml",
             lockfile: Some("gradle/verification-metadata.xml"),
             install: "gradle -q run",
             unpinned: "gradle -q run -Plibrary=commons-text",

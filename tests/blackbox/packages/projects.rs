@@ -181,3 +181,30 @@ fn npm_is_told_of_hidden_versions_and_an_install_is_approved_once() {
     assert!(child.wait().unwrap().success());
     assert_eq!(questions, 1);
 }
+
+#[test]
+#[ignore = "needs namespaces and tests/install-clients"]
+fn the_last_run_is_this_projects_and_its_pins_go_to_its_profile() {
+    let world = stocked();
+    world.set_policy(&format!("{REGISTRIES}[profiles.ci]\n"));
+    for project in ["a", "b"] {
+        world.write(&format!("{project}/outgate.toml"), world.read("outgate.toml"));
+    }
+    let user = user(&world);
+    let in_project = |project: &str, mut command: Command| {
+        Ran::from(command.current_dir(world.path(project)).output().unwrap())
+    };
+    for (project, (path, ..)) in [("a", FILES[2]), ("b", FILES[1])] {
+        let script = format!("curl -sf http://packages.outgate.internal{path}");
+        in_project(
+            project,
+            user.script(&format!("--id in-{project} --profile ci --unpinned record"), &script),
+        )
+        .exits(0);
+    }
+    in_project("a", user.outgate("pkg pin --from last"))
+        .exits(0)
+        .says("from sandbox in-a")
+        .says("to profiles.ci");
+    assert!(world.read("a/outgate-pins.ci.toml").contains("@scope/tidy"));
+}

@@ -105,7 +105,7 @@ fn what_a_sandbox_used_is_frozen_and_replays_with_no_registry() {
     world
         .outgate("pkg pin --from box")
         .exits(0)
-        .says("3 new pins in outgate-pins.toml; review it")
+        .says("3 new pins in outgate-pins.toml, from sandbox box; review it")
         .says("added outgate-pins.toml to packages.lockfiles");
     world.outgate("pkg pin --from box").exits(0).says("0 new pins");
 

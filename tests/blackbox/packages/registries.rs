@@ -7,7 +7,7 @@ use super::*;
 const TOKEN: &str =
     "[credentials.corp]\nfrom_file = 'token'\nformat = 'Bearer {}'\nheader = 'Authorization'\n";
 
-fn redirect(url: &str) -> Reply {
+pub(super) fn redirect(url: &str) -> Reply {
     Reply::status(302).with("location", url)
 }
 

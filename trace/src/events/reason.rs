@@ -12,3 +12,5 @@ pub const PART_STORED: &str = "part-stored";
 pub const REMOVED: &str = "removed";
 /// In `artifact.release`: the copy was made.
 pub const RELEASED: &str = "released";
+/// In `fetch.end`: the client was redirected to the package broker, for a file that is pinned.
+pub const PINNED_FILE: &str = "pinned-file";

@@ -22,6 +22,7 @@ impl PkgBroker {
     pub(super) async fn channel_index(&self, request: &PackageRequest<'_>, platform: &str) -> ServeResult {
         let target = package_url(Ecosystem::Conda, platform, "");
         let entry = Entry::new(EventKind::PkgMetadata, target).rule(&request.registry.id);
+        let turn = self.large_responses.clone().acquire_owned().await.ok();
         let permit;
         let body = if self.records() {
             permit = self.permit_unpinned(request, entry, platform, "").await?;
@@ -32,7 +33,7 @@ impl PkgBroker {
             self.pinned_records(request.source(&permit), platform).await
         };
         let body = body.map_err(|refusal| permit.fail(refusal))?;
-        Ok(request.respond_with_document("application/json", body, permit))
+        Ok(request.respond_with_document("application/json", body, turn, permit))
     }
 
     async fn pinned_records(&self, source: Source<'_>, platform: &str) -> Result<Arc<Spool>, Refusal> {

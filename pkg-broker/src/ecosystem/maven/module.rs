@@ -46,3 +46,16 @@ pub(super) async fn files(service: &PackageService, registry: &Registry, pin: &P
     let variants = read.await.into_iter().flat_map(|module| module.variants);
     variants.flat_map(|variant| variant.files).filter_map(locate).collect()
 }
+
+/// A POM that only sends Gradle on to a pinned `.module` file, if `id` is the POM of one.
+///
+/// Gradle asks for the POM first. Where it then uses the `.module` file, it records no hash of the POM.
+pub(super) fn pom_for(pin: &Pin, id: &FileId) -> Option<String> {
+    pin.expected(&format!("{}{SUFFIX}", id.file.strip_suffix(".pom")?))?;
+    let (group, artifact) = id.name.split_once('/')?;
+    Some(format!(
+        "<project>\n<!-- do_not_remove: published-with-gradle-metadata -->\n<modelVersion>4.0.0</modelVersion>\n\
+         <groupId>{group}</groupId><artifactId>{artifact}</artifactId><version>{}</version>\n</project>\n",
+        id.version
+    ))
+}

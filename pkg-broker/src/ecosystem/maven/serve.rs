@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use hyper::header::USER_AGENT;
 use outgate_brokers::{Permit, http, storage_failed};
 use outgate_policy::{Ecosystem, Reason, Refusal};
 use outgate_trace::{Entry, EventKind, field};
@@ -87,6 +88,13 @@ impl PkgBroker {
             return self.side_request(request);
         }
         if expected.is_none() && !self.records() {
+            // Maven would take the made POM for one that has no dependencies.
+            let is_gradle = request.has_header(USER_AGENT, |agent| agent.starts_with("Gradle/"));
+            if let Some(pom) = of_version.and_then(|pin| module::pom_for(pin, &id)).filter(|_| is_gradle) {
+                self.screen(request, &entry, &id)?;
+                let entry = Entry::new(EventKind::PkgMetadata, id.url()).rule(&registry.id).reason("pinned");
+                return Ok(document_or_checksum(pom, checksum, &self.permit(request, entry).await?));
+            }
             return Err(self.not_pinned(request, entry, &id.name, &id.version));
         }
         self.screen(request, &entry, &id)?;
@@ -127,7 +135,12 @@ impl PkgBroker {
             return Ok(Wanted::new(id.clone(), Expected::AllOf(hashes)));
         }
         let url = in_repository(source.registry, &id.name, &format!("{}/{}.sha1", id.version, id.file))?;
-        let document = self.package_service.fetcher.upstream.document(source, &url, "*/*").await?;
+        let source = Source { may_leave_registry: true, ..source };
+        let document = match self.package_service.fetcher.upstream.document(source, &url, "*/*").await {
+            // A bucket answers 403 for a file that it lacks. If it means the artifact too, the download says so.
+            Err(refusal) if refusal.reason == Reason::PackageWithheld => None,
+            answer => answer?,
+        };
         let stated = document.and_then(|document| {
             document.text.split_whitespace().find_map(|word| Hash::from_hex("sha1", word))
         });
@@ -171,17 +184,15 @@ impl PkgBroker {
             permit.succeed(SIDE_REQUEST);
             return Ok(nothing_here());
         }
-        let xml = folder.render(name);
-        let Some(algorithm) = checksum else { return Ok(plain("text/xml", xml, &permit)) };
-        let mut hasher = Hasher::new([algorithm]);
-        hasher.update(xml.as_bytes());
-        Ok(plain("text/plain", hasher.finish().iter().map(Hash::hex).collect(), &permit))
+        Ok(document_or_checksum(folder.render(name), checksum, &permit))
     }
 
     /// What the repository lists, without the versions that a deny entry or an advisory stops.
     async fn current_folder(&self, source: Source<'_>, name: &str) -> Result<Folder, Refusal> {
         let service = &self.package_service;
         let url = in_repository(source.registry, name, metadata::FILE_NAME)?;
+        // Gradle's plug-in repository sends whatever it lacks on to another.
+        let source = Source { may_leave_registry: true, ..source };
         let Some(document) = service.fetcher.upstream.document(source, &url, "*/*").await? else {
             return Ok(Folder::default());
         };
@@ -201,6 +212,17 @@ fn counted_part(FileId { name, version, file, .. }: &FileId) -> String {
         Some("pom" | "jar" | "module" | "aar") => version.clone(),
         _ => format!("{version}:{file}"),
     }
+}
+
+fn document_or_checksum(
+    xml: String,
+    checksum: Option<Algorithm>,
+    permit: &Arc<Permit>,
+) -> hyper::Response<http::Body> {
+    let Some(algorithm) = checksum else { return plain("text/xml", xml, permit) };
+    let mut hasher = Hasher::new([algorithm]);
+    hasher.update(xml.as_bytes());
+    plain("text/plain", hasher.finish().iter().map(Hash::hex).collect(), permit)
 }
 
 fn plain(content_type: &'static str, body: String, permit: &Arc<Permit>) -> hyper::Response<http::Body> {

@@ -8,7 +8,7 @@ use pep440_rs::Version;
 use pep508_rs::{MarkerEnvironment, MarkerEnvironmentBuilder};
 
 use super::metadata::{self, Pyproject};
-use super::resolve::{Resolver, is_about_the_package, unresolved};
+use super::resolve::{Resolver, Solution, is_about_the_package, unresolved};
 use crate::ecosystem::pypi;
 use crate::naming::FileId;
 use crate::offer::Reach;
@@ -103,6 +103,9 @@ impl Pinner<'_> {
             return pinning.failures.push(("the Python packages".to_owned(), refusal));
         };
 
+        // uv, Poetry and PDM lock for every platform at once. pip, which reads requirements files, doesn't.
+        let may_be_locked_inside =
+            !wanted.is_empty() || projects.iter().any(|project| project.needs_dependencies);
         let mut groups = Vec::new();
         wanted.extend(self.incomplete().filter(is_python).flat_map(|package| package.requirements.clone()));
         for Project { file, text, needs_dependencies } in projects {
@@ -160,6 +163,7 @@ impl Pinner<'_> {
 
         let mut inspected = HashSet::new();
         let mut resolved = HashSet::new();
+        let mut left_out = Vec::new();
         loop {
             for Group { lines, reason, is_build } in
                 groups.drain(..).filter(|group| resolved.insert(group.lines.clone()))
@@ -167,7 +171,8 @@ impl Pinner<'_> {
                 let constraints = if is_build { &[][..] } else { &listing.constraints[..] };
                 let resolver = Resolver::new(self, target, index.as_deref(), &preferred, constraints);
                 match resolver.resolve(&lines, &mut pinning.notes) {
-                    Ok(chosen) => {
+                    Ok(Solution { releases: chosen, left_out: lines }) => {
+                        left_out.extend(lines.into_iter().filter(|_| may_be_locked_inside && !is_build));
                         for (release, parent) in
                             chosen.into_iter().filter(|(release, _)| !is_locked.contains(release))
                         {
@@ -197,6 +202,13 @@ impl Pinner<'_> {
                         .notes
                         .push(format!("resolved for Python 3.{}; --python names another", target.minor()));
                 }
+                let for_others =
+                    self.for_other_platforms(target, index.as_deref(), &preferred, left_out, pinning);
+                for release in for_others.into_iter().filter(|release| !is_locked.contains(release)) {
+                    if !tasks.iter().any(|task| task.release == release) {
+                        tasks.push(Task::new(release, index.clone(), "needed on other platforms".to_owned()));
+                    }
+                }
                 return self.add_other_platforms(listing, target, tasks, pinning);
             }
             let builds = futures_util::stream::iter(&fresh)
@@ -216,6 +228,33 @@ impl Pinner<'_> {
                 }
             }
         }
+    }
+
+    /// The releases for `lines`, which only other platforms need. Each is resolved alone, since they may rule each other out.
+    fn for_other_platforms(
+        &self,
+        target: &PythonTarget,
+        index: Option<&str>,
+        preferred: &HashMap<String, Vec<Version>>,
+        mut lines: Vec<String>,
+        pinning: &mut Pinning,
+    ) -> Vec<FileId> {
+        let mut seen = HashSet::new();
+        let mut releases = Vec::new();
+        while let Some(line) = lines.pop() {
+            if !seen.insert(line.clone()) {
+                continue;
+            }
+            let resolver = Resolver::new(self, target, index, preferred, &self.listing.constraints);
+            match resolver.for_any_platform().resolve(std::slice::from_ref(&line), &mut Vec::new()) {
+                Ok(solution) => {
+                    releases.extend(solution.releases.into_iter().map(|(release, _)| release));
+                    lines.extend(solution.left_out);
+                }
+                Err(_) => pinning.notes.push(format!("left out {line:?}, which is not for this platform")),
+            }
+        }
+        releases
     }
 
     /// A line whose marker leaves it out here is pinned by itself, so that its file has no gap.

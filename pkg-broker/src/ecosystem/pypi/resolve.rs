@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use outgate_policy::{Ecosystem, Reason, Refusal, Registry};
 use pep440_rs::{Version, VersionSpecifiers};
-use pep508_rs::{ExtraName, Requirement, VersionOrUrl};
+use pep508_rs::{ExtraName, MarkerTree, Requirement, VersionOrUrl};
 use pubgrub::{
     DefaultStringReporter, Dependencies, DependencyProvider, PackageResolutionStatistics, PubGrubError,
     Ranges, Reporter,
@@ -61,6 +61,18 @@ pub(super) struct Resolver<'a> {
     notes: RefCell<Vec<(Release, String)>>,
     /// Why a name or a version can't be had.
     absent: RefCell<Vec<String>>,
+    /// The requirements that only another platform or another Python has, each with its release and without its marker.
+    left_out: RefCell<Vec<(Release, String)>>,
+    /// Whether a version will do that has no file for this Python and platform.
+    takes_any_file: bool,
+}
+
+/// The releases that fit together.
+pub(super) struct Solution {
+    /// Each with a package that needs it, unless it was asked for by name.
+    pub(super) releases: Vec<(FileId, Option<String>)>,
+    /// What they need only on another platform or with another Python.
+    pub(super) left_out: Vec<String>,
 }
 
 pub(super) fn unresolved(message: String) -> Refusal {
@@ -97,15 +109,16 @@ impl<'a> Resolver<'a> {
             children: RefCell::default(),
             notes: RefCell::default(),
             absent: RefCell::default(),
+            left_out: RefCell::default(),
+            takes_any_file: false,
         }
     }
 
-    /// Each chosen release, with a package that needs it unless one of `lines` names it.
-    pub(super) fn resolve(
-        mut self,
-        lines: &[String],
-        notes: &mut Vec<String>,
-    ) -> Result<Vec<(FileId, Option<String>)>, Refusal> {
+    pub(super) fn for_any_platform(self) -> Self {
+        Self { takes_any_file: true, ..self }
+    }
+
+    pub(super) fn resolve(mut self, lines: &[String], notes: &mut Vec<String>) -> Result<Solution, Refusal> {
         self.roots = lines.to_vec();
         let solution =
             pubgrub::resolve(&self, Node::Root, Version::new([0])).map_err(|error| match error {
@@ -152,7 +165,11 @@ impl<'a> Resolver<'a> {
             let spelt = self.candidates.borrow().get(name)?.files.get(version)?.version.clone();
             Some((FileId::new(Ecosystem::Pypi, name, &spelt, ""), parents.get(name).cloned().flatten()))
         };
-        Ok(chosen.iter().filter_map(release).collect())
+        let left_out = self.left_out.take().into_iter().filter(|(about, _)| chosen.contains(about));
+        Ok(Solution {
+            releases: chosen.iter().filter_map(release).collect(),
+            left_out: left_out.map(|(_, line)| line).collect(),
+        })
     }
 
     fn candidates(&self, name: &str) -> Result<Rc<Candidates<'a>>, Refusal> {
@@ -163,8 +180,11 @@ impl<'a> Resolver<'a> {
         let mut candidates = Candidates { registry: None, files: BTreeMap::new() };
         match found {
             Ok((registry, catalogue)) => {
-                let mut files: Vec<_> =
-                    catalogue.files.into_iter().filter(|file| self.can_install(file)).collect();
+                let mut files: Vec<_> = catalogue
+                    .files
+                    .into_iter()
+                    .filter(|file| self.takes_any_file || self.can_install(file))
+                    .collect();
                 // The last of a version is kept: a wheel, if there is one.
                 files.sort_by_key(|file| (!file.is_yanked(), file.name.ends_with(".whl")));
                 candidates.files =
@@ -352,6 +372,10 @@ impl DependencyProvider for Resolver<'_> {
             };
             let name = wanted.name.to_string();
             if !wanted.marker.evaluate(&self.target.environment, &extras) {
+                if wanted.marker.evaluate_extras(&extras) {
+                    let bare = Requirement { marker: MarkerTree::TRUE, ..wanted };
+                    self.left_out.borrow_mut().push(((node.clone(), version.clone()), bare.to_string()));
+                }
                 continue;
             }
             if matches!(wanted.version_or_url, Some(VersionOrUrl::Url(_))) {

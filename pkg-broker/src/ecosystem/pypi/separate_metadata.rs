@@ -21,7 +21,7 @@ impl PkgBroker {
         let Some((name, version)) = name_and_version(wheel) else { return Err(self.refuse_route(request)) };
         let service = &self.package_service;
         let id = FileId::new(Ecosystem::Pypi, &normalise(name), version, wheel);
-        let entry = Entry::new(EventKind::PkgMetadata, id.url()).rule(&request.registry.id);
+        let entry = Entry::new(EventKind::PkgMetadata, metadata_file(&id).url()).rule(&request.registry.id);
         let pins = service.pins.versions(request.registry, &id.name);
         let pin = pins.iter().find(|pin| pin.is_of(version));
         if pin.is_none() && !self.records() {
@@ -54,16 +54,17 @@ impl PkgBroker {
         if service.needs_date(&wheel.id) {
             service.judge_age(&wheel.id, wheel.listed.as_ref().and_then(|listed| listed.published))?;
         }
-        // A frozen run resolves as this one did only if the wheel is listed there too.
-        permit.note_all(used::detail(
-            request.registry,
-            &wheel.id,
-            wheel.expected.hashes().get(..1).filter(|_| basis == Basis::FirstUse).unwrap_or_default(),
-        ));
         if let Some(text) = self.stated_metadata(request.source(permit), &wheel).await {
+            // A frozen run resolves as this one did only if the wheel is pinned there. Where a person decides
+            // on each file, reading about one must not pin it.
+            let is_frozen = basis == Basis::FirstUse && !service.rules().holds_unpinned;
+            let hashes = wheel.expected.hashes().get(..1).filter(|_| is_frozen).unwrap_or_default();
+            permit.note_all(used::detail(request.registry, &wheel.id, hashes));
             return Ok(text);
         }
         let (id, admitted) = self.admit(request, Ok(wheel), basis, permit).await?;
+        let hashes = Vec::from_iter(Hash::from_hex("sha256", &admitted.file.seen.record.sha256));
+        permit.note_all(used::detail(request.registry, &id, &hashes));
         let unreadable = |error| {
             upstream::failed(&request.registry.url, &format!("has an unreadable {}: {error}", id.file))
         };
@@ -79,7 +80,7 @@ impl PkgBroker {
             .and_then(|digits| Hash::from_hex("sha256", digits));
         let url = listed.url.as_mut()?;
         url.set_path(&format!("{}.metadata", url.path()));
-        let id = FileId { file: format!("{}.metadata", wheel.id.file), ..wheel.id.clone() };
+        let id = metadata_file(&wheel.id);
         let expected =
             stated.map_or(Expected::FirstUse(Algorithm::Sha256), |hash| Expected::AllOf(vec![hash]));
         let wanted = Wanted { listed: Some(listed), ..Wanted::new(id, expected) };
@@ -90,4 +91,8 @@ impl PkgBroker {
             .file;
         file.reader().and_then(archive::manifest).ok()
     }
+}
+
+fn metadata_file(wheel: &FileId) -> FileId {
+    FileId { file: format!("{}.metadata", wheel.file), ..wheel.clone() }
 }
