@@ -55,6 +55,7 @@ pub use sandbox::{Ended, Handles, INIT_COMMAND, Observations, Report, Sandbox};
 pub use socket::Socket;
 pub use socket_owners::{SocketOwner, SocketOwners};
 pub use sys::keep_descriptors_private;
+pub use sys::return_large_blocks;
 pub use throttle::{MAX_THROTTLED, THROTTLE_FACTOR, is_queue_half_full, throttle_senders};
 
 /// Says which step failed, since an errno alone helps nobody.

@@ -267,3 +267,15 @@ pub(crate) fn kill_all_others() {
         unsafe { libc::kill(-1, libc::SIGKILL) };
     }
 }
+
+/// Has the allocator give each large block back to the kernel once it is freed, as musl's always does.
+///
+/// glibc otherwise raises that threshold up to 32 MiB, and keeps the freed blocks in each thread's arena.
+pub fn return_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt only sets a parameter of the allocator, under the allocator's own lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10);
+        libc::mallopt(libc::M_ARENA_MAX, 4);
+    }
+}

@@ -13,9 +13,11 @@ use outgate_trace::StagedFile;
 use crate::cache::Cached;
 
 /// The most bytes that a spool keeps in memory.
-pub(crate) const MAX_IN_MEMORY: usize = 1 << 20;
-/// A spool's file counts as this part of its size in the cache, which bounds the disk and the open files too.
+pub(crate) const MAX_IN_MEMORY: usize = 256 << 10;
+/// A spool's file counts as this part of its size in the cache, which bounds the disk too.
 const FILE_WEIGHT_DIVISOR: u64 = 8;
+/// The least that a file counts as, which bounds how many are open.
+const MIN_FILE_WEIGHT: u64 = 96 << 10;
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
@@ -93,7 +95,9 @@ impl io::Write for Spool {
 
 impl Cached for Spool {
     fn weight(&self) -> u64 {
-        self.tail.capacity() as u64 + self.size_of_file / FILE_WEIGHT_DIVISOR
+        let of_file =
+            self.file.as_ref().map(|_| (self.size_of_file / FILE_WEIGHT_DIVISOR).max(MIN_FILE_WEIGHT));
+        self.tail.capacity() as u64 + of_file.unwrap_or_default()
     }
 }
 

@@ -48,6 +48,7 @@ pub const MAX_MEMORY: MemoryLimit = MemoryLimit { bytes: 4 << 30, parts: 2 };
 
 /// Serves as the package broker, until `control` ends it.
 pub fn run(source: ControlSource) -> io::Result<()> {
+    outgate_fence::return_large_blocks();
     outgate_brokers::run::<PkgBroker>(source)
 }
 

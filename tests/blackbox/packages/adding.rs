@@ -227,13 +227,17 @@ fn an_unanswered_question_does_not_stand_for_another_install() {
 
 #[test]
 fn one_profiles_pins_do_not_reach_another() {
-    let (world, _) = with_npm_tree();
+    let (mut world, _) = with_npm_tree();
+    world.registry.add_npm(json!({ "name": "alone", "version": "1.0.0" }), b"alone");
     world.set_policy(&format!("{REGISTRIES}[profiles.ci]\n"));
     world.outgate("pkg add npm:peer").exits(0);
-    world.outgate("pkg add npm:lib --profile ci").exits(0).says("added outgate-pins.ci.toml to profiles.ci");
+    world
+        .outgate("pkg add npm:alone --profile ci")
+        .exits(0)
+        .says("added outgate-pins.ci.toml to profiles.ci");
     let list = |flags: &str| world.outgate(&format!("pkg list{flags}")).exits(0).out;
-    assert!(list("").contains("peer") && !list("").contains("lib"));
-    assert!(list(" --profile ci").contains("lib") && !list(" --profile ci").contains("peer"));
+    assert!(list("").contains("peer") && !list("").contains("alone"));
+    assert!(list(" --profile ci").contains("alone") && !list(" --profile ci").contains("peer"));
 }
 
 #[test]

@@ -188,7 +188,9 @@ fn the_last_run_is_this_projects_and_its_pins_go_to_its_profile() {
     let world = stocked();
     world.set_policy(&format!("{REGISTRIES}[profiles.ci]\n"));
     for project in ["a", "b"] {
-        world.write(&format!("{project}/outgate.toml"), world.read("outgate.toml"));
+        for file in ["outgate.toml", "ca.pem"] {
+            world.write(&format!("{project}/{file}"), world.read(file));
+        }
     }
     let user = user(&world);
     let in_project = |project: &str, mut command: Command| {
