@@ -7,8 +7,10 @@ use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use outgate_apis::{EventEditor, graphql, mcp, model};
 use outgate_fetch_broker::fuzzing;
 use outgate_pkg_broker::Listing;
+use outgate_policy::{ApiRule, Endpoint, Policy};
 use outgate_secrets::{Detector, StreamScan};
 use outgate_trace::{
     Evidence, Expected, Head, PublicKey, Role, SandboxId, SigningKey, Stamp, Status, Writer,
@@ -19,6 +21,7 @@ static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match &*std::env::var("PAR
     "socks" => fuzzing::socks_request,
     "git" => fuzzing::git_commands,
     "chunks" => outgate_upload_broker::fuzz_chunks,
+    "apis" => apis,
     "lockfile" => lockfile,
     "secrets" => secrets,
     "trace" => trace,
@@ -26,6 +29,49 @@ static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match &*std::env::var("PAR
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| PARSER(bytes));
+
+/// The same bytes as a request and as a response of each API. What was stripped must pass, and usage must not depend on the pieces.
+fn apis(bytes: &[u8]) {
+    static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+        let keys = [
+            "meter = 'openai', provider_reach = 'strip'",
+            "meter = 'anthropic'",
+            "mcp.tools = ['a']",
+            "graphql = {}",
+        ];
+        let rules = keys.map(|keys| format!("{{ host = 'a.test', {keys} }}")).join(",");
+        Policy::parse(&format!("version = 1\nfetch.allow = [{rules}]")).unwrap()
+    });
+    for api in POLICY.profiles["default"].rules.iter().flat_map(|rule| &rule.api) {
+        match api {
+            ApiRule::Meter(meter) => {
+                let judge = |body: &[u8]| model::judge(meter, Endpoint::Completions, body, &|| false);
+                if let Some(rewritten) = judge(bytes).ok().and_then(|call| call.rewritten) {
+                    assert_eq!(judge(rewritten.as_bytes()).unwrap().rewritten, None);
+                }
+                let cost = |is_stream: bool, size: usize| {
+                    let mut reader = model::UsageReader::new(meter.provider, is_stream);
+                    bytes.chunks(size).for_each(|piece| reader.push(piece));
+                    reader.cost(model::Ceiling::default())
+                };
+                assert_eq!(
+                    [cost(true, 3), cost(false, 3)],
+                    [cost(true, usize::MAX), cost(false, usize::MAX)]
+                );
+            }
+            ApiRule::Mcp(rule) => {
+                _ = mcp::Messages::read(bytes).map(|messages| messages.judge(rule));
+                mcp::hide(rule, bytes);
+                EventEditor::default().push(bytes, |data| mcp::hide(rule, data));
+            }
+            ApiRule::Graphql(rule) => {
+                for body in [graphql::Body::Json(bytes), graphql::Body::Document(bytes)] {
+                    _ = graphql::judge(rule, "", &body, &|| false);
+                }
+            }
+        }
+    }
+}
 
 /// The first line is the file's name.
 fn lockfile(bytes: &[u8]) {

@@ -73,6 +73,12 @@ SEEDS = {
     "socks": [b"\5\1\0\3\6a.test\1\xbb", b"\5\1\0\1\x7f\0\0\1\0\x50", b"\5\1\0\4" + bytes(15) + b"\1\0\x50"],
     "git": [packets(f"shallow {HEX}", f"{'0' * 64} {HEX} refs/heads/a\0 report-status side-band-64k", f"{HEX} {'0' * 64} refs/tags/b\n")],
     "chunks": [b"3;chunk-signature=ab\r\nabc\r\n0\r\nx-amz-checksum-crc32: NSRBwg==\r\n\r\n"],
+    "apis": [
+        b'{"model":"a","stream":true,"tools":[{"type":"web_search"},{"type":"function"}],"input":[{"image_url":"data:"}]}',
+        b'[{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}},{"id":2,"result":{"tools":[{"name":"b"}]}}]',
+        b'query Q($a: [Int] = [1]) { a } mutation M { x: a(b: """c""") ...F } fragment F on M { ... { a } }',
+        b'event: a\r\ndata: {"type":"message_delta","usage":{"input_tokens":1,"output_tokens":2},"a":["\\""]}\r\n\r\n',
+    ],
     "lockfile": [text.encode() for text in LOCKFILES],
     "secrets": secrets(),
     "trace": [chain(), *map(signed, ["checkpoint", "receipt", "bundle"])],

@@ -168,6 +168,11 @@ impl FetchBroker {
         Ok(permit)
     }
 
+    /// Counts a call on a WebSocket against the rule's rate.
+    pub(crate) fn pace(&self, rule: &Rule) -> Result<(), Refusal> {
+        rule.max_rate.map_or(Ok(()), |rate| self.allowances.lock().pace(rule, rate, Instant::now()))
+    }
+
     pub(crate) fn guard<'a>(&'a self, rule: &'a Rule) -> Guard<'a> {
         Guard::for_rule(&self.sandbox.profile, rule, self.dialler.own_addresses())
     }

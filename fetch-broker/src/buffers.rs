@@ -43,6 +43,11 @@ impl Buffers {
         Ok(bytes)
     }
 
+    /// Room for bytes that have been read already. `None` if there isn't any.
+    pub(crate) fn try_take(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        self.0.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()
+    }
+
     /// All at once, so that requests that are half read can't wait for each other.
     pub(crate) async fn reserve(&self, body: &Inbound, limit: Size) -> Buffer {
         let wanted = body.size_hint().exact().unwrap_or(u64::MAX).min(limit.0).min(MAX_BUFFERED.0);

@@ -38,16 +38,24 @@ impl Cap {
     pub(crate) fn check(&self, bytes: u64) -> Result<(), Refusal> {
         let counted = self.seen.saturating_add(bytes).saturating_sub(self.free);
         let Some((limit, kind)) = self.limit.filter(|(limit, _)| counted > limit.0) else { return Ok(()) };
-        let (reason, what, key) = match kind {
-            Kind::Request => (Reason::RequestTooLarge, "request's body", "max_request"),
-            Kind::Response => (Reason::ResponseTooLarge, "response's body", "max_response"),
-            Kind::Pack => (Reason::PackTooLarge, "pack", "git.max_pack"),
-        };
-        Err(Refusal::new(reason, format!("the {what} is over {limit}"), format!("raise the rule's {key}")))
+        Err(too_large(limit, kind))
+    }
+
+    pub(crate) fn request_too_large(limit: Size) -> Refusal {
+        too_large(limit, Kind::Request)
     }
 
     /// Call this before the bytes are passed on.
     pub(crate) fn take(&mut self, bytes: usize) -> Result<(), Refusal> {
         self.check(bytes as u64).map(|()| self.seen += bytes as u64)
     }
+}
+
+fn too_large(limit: Size, kind: Kind) -> Refusal {
+    let (reason, what, key) = match kind {
+        Kind::Request => (Reason::RequestTooLarge, "request's body", "max_request"),
+        Kind::Response => (Reason::ResponseTooLarge, "response's body", "max_response"),
+        Kind::Pack => (Reason::PackTooLarge, "pack", "git.max_pack"),
+    };
+    Refusal::new(reason, format!("the {what} is over {limit}"), format!("raise the rule's {key}"))
 }

@@ -13,6 +13,7 @@ use outgate_trace::{Entry, EventKind, LogError, escape_bytes, field};
 use parking_lot::Mutex;
 
 use crate::FetchBroker;
+use crate::metered_socket::{Checks, MeteredSocket};
 use crate::pool::{POOL_CAPACITY, Pool};
 use crate::relay::Relay;
 use crate::tunnel::Tunnel;
@@ -37,6 +38,7 @@ pub(crate) struct Connection {
 pub(crate) enum Upgrade {
     Tunnel(Tunnel),
     WebSocket(Relay),
+    Metered(Box<(MeteredSocket, outgate_net::Stream, Checks)>),
 }
 
 impl FetchBroker {
@@ -76,6 +78,7 @@ impl FetchBroker {
         match upgrade {
             Upgrade::Tunnel(tunnel) => return Some((client, tunnel)),
             Upgrade::WebSocket(relay) => Box::pin(relay.run(client, &self.sandbox)).await,
+            Upgrade::Metered(parts) => Box::pin(parts.0.run(client, parts.1, parts.2)).await,
         }
         None
     }

@@ -11,17 +11,21 @@ use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body, Delivered, Inbound, MeteredBody};
 use outgate_brokers::{ClientHandle, Permit};
 use outgate_net::{HttpVersion, upstream_failed};
-use outgate_policy::{FILES_MIRROR, PACKAGES_NAME, Reason, Refusal, Scheme, Target};
+use outgate_policy::{ApiRule, FILES_MIRROR, PACKAGES_NAME, Reason, Refusal, Scheme, Target};
 use outgate_trace::{Entry, field};
 
+use crate::accounts::OpenCall;
 use crate::admit::Cost;
 use crate::answer::{FromOrigin, MAX_GATHERED, ResponseBody, Silence};
+use crate::api_request::ApiRequest;
+use crate::api_response::{ReadBody, Reading};
 use crate::cap::Cap;
 use crate::connection::{Connection, Upgrade};
 use crate::error_format::ErrorFormat;
 use crate::frames::Frames;
 use crate::headers;
 use crate::messages::OutgoingMessages;
+use crate::metered_socket::{Checks, MeteredSocket};
 use crate::outgoing::RequestBody;
 use crate::pool::{PoolKey, PooledConnection};
 use crate::range::WantedRange;
@@ -45,10 +49,12 @@ impl Connection {
         let body = Inbound::new(body, if is_a_stream { limits.idle_timeout } else { limits.body_timeout });
         let body = if head.version == Version::HTTP_2 { body.lingering() } else { body };
         let error_format = ErrorFormat::of(&head);
-        let mut arrival = Arrival { head, body, target, commands: None };
+        let mut arrival = Arrival { head, body, target, commands: None, rule: None, api: None };
 
         let screened = broker.screen(&self.context, &mut arrival, &mut entry).await;
-        let Arrival { head, body, target, commands } = arrival;
+        let Arrival { head, body, target, commands, rule, api } = arrival;
+        let socket_target =
+            screened.as_ref().is_ok_and(|screened| screened.is_websocket).then(|| entry.target.clone());
         let cost = Cost::Request { head: head_bytes, declared_body: body.size_hint().lower() };
         let body = RequestBody::new(body, screened.as_ref().map_or(Cap::default(), |screened| screened.cap));
         let admitted = match screened {
@@ -59,13 +65,21 @@ impl Connection {
             Err(refusal) => Err(broker.sandbox.refuse(&self.context, entry, refusal)),
         };
         let refusal = match admitted {
-            Ok((screened, permit)) => {
+            Ok((mut screened, permit)) => {
+                let call = screened.reservation.take().and_then(|reservation| reservation.recorded(&permit));
                 if let Some(name) = &screened.verdict.rule.pinned_file {
                     permit.succeed(outgate_trace::reason::PINNED_FILE);
                     return redirect_to_pinned_file(target.scheme, name);
                 }
-                let trip = Trip { target: &target, permit: &permit, head_bytes, is_push: commands.is_some() };
-                match self.carry_request(head, &body, screened, trip).await {
+                let trip = Trip {
+                    target: &target,
+                    socket_target: socket_target.as_deref().unwrap_or_default(),
+                    permit: &permit,
+                    head_bytes,
+                    is_push: commands.is_some(),
+                    api: api.as_deref(),
+                };
+                match self.carry_request(head, &body, screened, call.map(Box::new), trip).await {
                     Ok(response) => return response,
                     Err(refusal) => permit.fail(refusal),
                 }
@@ -76,7 +90,15 @@ impl Connection {
         if commands.is_some() {
             body.discard().await;
         }
-        error_format.refusal(&refusal, commands.as_ref())
+        // A request that no rule admits still gets the form that the host's clients read.
+        let named =
+            || broker.sandbox.profile.rules_for(&target.destination.host).find(|rule| rule.meter().is_some());
+        match rule.as_ref().or_else(named).and_then(|rule| rule.api.as_ref()) {
+            Some(rule) if refusal.reason != Reason::TokenRequired => {
+                error_format.api_refusal(&refusal, rule, api.as_deref())
+            }
+            _ => error_format.refusal(&refusal, commands.as_ref()),
+        }
     }
 
     async fn carry_request(
@@ -84,6 +106,7 @@ impl Connection {
         mut head: Parts,
         body: &RequestBody,
         screened: Screened,
+        call: Option<Box<OpenCall>>,
         trip: Trip<'_>,
     ) -> Result<Response<Body>, Refusal> {
         let sandbox = &self.broker.sandbox;
@@ -93,11 +116,21 @@ impl Connection {
             Version::HTTP_2 => HttpVersion::Http2,
             _ => HttpVersion::Http1,
         };
+        trip.api.map_or(Ok(()), |api| api.record_calls(permit))?;
+        let method = head.method.clone();
         let client_upgrade = head.extensions.remove::<OnUpgrade>();
         headers::for_origin(&mut head, trip.target, body.size_hint().exact(), &screened, &sandbox.profile)?;
         let proof = screened.is_websocket.then(|| headers::websocket_proof(&head.headers)).flatten();
-        let Screened { verdict, cap, scrubber, scrubs_only_errors, mut secret_check, is_websocket, .. } =
-            screened;
+        let Screened {
+            verdict,
+            cap,
+            scrubber,
+            scrubs_only_errors,
+            mut secret_check,
+            is_websocket,
+            login,
+            ..
+        } = screened;
         if let Some(check) = secret_check.take_if(|_| !is_websocket) {
             body.check_with(*check, permit.clone());
         }
@@ -107,6 +140,8 @@ impl Connection {
             .and_then(|scrubber| {
                 WantedRange::widen(&mut head.headers, &trip.target.path, scrubber.longest_spelling())
             });
+        let has_credential = login.is_the_policys();
+        login.attach(verdict.rule.credential.as_ref(), &mut head)?;
         let pool_key = PoolKey {
             scheme: trip.target.scheme,
             destination: verdict.destination.clone(),
@@ -139,19 +174,41 @@ impl Connection {
         }
         self.broker.redirects.note(&head, trip.target, &verdict, permit, sandbox.limits().redirect_timeout);
 
+        let tickets = &self.broker.tickets;
+        if head.status == StatusCode::UNAUTHORIZED
+            && verdict.rule.credential.is_some()
+            && verdict.redirect.is_none()
+        {
+            tickets.note_challenge(trip.target, &head);
+        }
+        if matches!(verdict.rule.api, Some(ApiRule::Mcp(_))) {
+            tickets.note_session(trip.target, &head);
+        }
+
         let response_cap = Cap::response(&verdict.rule);
         let origin_upgrade = head.extensions.remove::<OnUpgrade>();
         if let (StatusCode::SWITCHING_PROTOCOLS, Some(client), Some(origin)) =
             (head.status, client_upgrade, origin_upgrade)
         {
             let origin = Box::new(TokioIo::new(origin.await.map_err(|error| upstream_failed(&error))?));
-            let relay = Relay {
-                caps: (cap, response_cap),
-                frames: scrubber.map(Frames::new).map(Box::new),
-                messages: secret_check.map(|check| Box::new(OutgoingMessages::new(*check))),
-                ..Relay::new(origin, permit.clone())
+            let caps = (cap, response_cap);
+            let upgrade = if verdict.rule.meter().is_some() {
+                let socket = MeteredSocket {
+                    broker: self.broker.clone(),
+                    rule: verdict.rule.clone(),
+                    permit: permit.clone(),
+                    target: trip.socket_target.to_owned(),
+                };
+                Upgrade::Metered(Box::new((socket, origin, Checks { caps, secrets: secret_check, scrubber })))
+            } else {
+                Upgrade::WebSocket(Relay {
+                    caps,
+                    frames: scrubber.map(Frames::new).map(Box::new),
+                    messages: secret_check.map(|check| Box::new(OutgoingMessages::new(*check))),
+                    ..Relay::new(origin, permit.clone())
+                })
             };
-            *self.upgrade.lock() = Some((client, Upgrade::WebSocket(relay)));
+            *self.upgrade.lock() = Some((client, upgrade));
             return Ok(Response::from_parts(head, http::full("")));
         }
         let trim = range.map(|range| range.narrow(&mut head)).transpose()?.flatten();
@@ -159,6 +216,19 @@ impl Connection {
         let scrubbing = scrubber
             .map(|scrubber| Scrubbing::new(&mut head, scrubber, permit.clone()).map(Box::new))
             .transpose()?;
+        let may_issue_tickets = has_credential && head.status == StatusCode::OK && verdict.rule.api.is_none();
+        let reading = match may_issue_tickets.then(|| tickets.reader(&method, trip.target)).flatten() {
+            Some(reader) => Reading::of_document(reader),
+            None if verdict.redirect.is_some() => Reading::default(),
+            None => Reading::under(
+                &verdict.rule,
+                (&method, trip.target),
+                trip.api,
+                call.map(|call| *call),
+                &mut head,
+            )?,
+        };
+        let reading = (!reading.is_idle()).then(|| Box::new(reading));
         let is_short = body.size_hint().exact().is_some_and(|length| length <= MAX_GATHERED as u64);
         let waits_for_body = is_early_error || (scrubbing.is_some() && is_short);
         let mut body =
@@ -166,7 +236,11 @@ impl Connection {
         if waits_for_body {
             body.gather().await?;
         }
-        Ok(Response::from_parts(head, Delivered::body(body, permit.clone(), "complete")))
+        let body = match reading {
+            Some(reading) => Delivered::body(ReadBody::new(body, *reading), permit.clone(), "complete"),
+            None => Delivered::body(body, permit.clone(), "complete"),
+        };
+        Ok(Response::from_parts(head, body))
     }
 
     async fn exchange(
@@ -179,6 +253,7 @@ impl Connection {
     ) -> Result<(Response<Incoming>, PooledConnection), Refusal> {
         let permit = trip.permit;
         let send = async |mut pooled: PooledConnection, head, body| {
+            self.check_may_carry_credential(pool_key, &pooled)?;
             permit.reached(pooled.connection.address);
             pooled
                 .connection
@@ -204,12 +279,34 @@ impl Connection {
             Box::pin(self.broker.dialler.open_http(permit.recorded(), guard, to, speaks)).await?;
         send(self.pool.adopt(pool_key, connection), head, sent).await
     }
+
+    /// Over plain HTTP, a credential goes only to the host's own loopback, whatever a name has resolved to.
+    fn check_may_carry_credential(&self, to: &PoolKey, pooled: &PooledConnection) -> Result<(), Refusal> {
+        let is_exposed = to.scheme == Scheme::Http
+            && to.rule.credential_over_http
+            && to.rule.host.matches(&to.destination.host);
+        let is_local = || {
+            pooled.connection.address.ip().to_canonical().is_loopback()
+                && self.broker.dialler.parent_for(&to.destination).is_none()
+        };
+        if !is_exposed || is_local() {
+            return Ok(());
+        }
+        let message = format!(
+            "{} is not on the host's loopback, so its credential is sent only over TLS",
+            to.destination.host
+        );
+        Err(Refusal::new(Reason::TlsRequired, message, "use an https URL"))
+    }
 }
 
 /// One request that has been let through.
 #[derive(Clone, Copy)]
 struct Trip<'a> {
     target: &'a Target,
+    /// A WebSocket's URL, as the trace has it.
+    socket_target: &'a str,
+    api: Option<&'a ApiRequest>,
     permit: &'a Arc<Permit>,
     head_bytes: u64,
     is_push: bool,

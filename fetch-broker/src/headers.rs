@@ -9,7 +9,7 @@ use hyper::header::{
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, Version};
 use outgate_brokers::http::RawTarget;
-use outgate_policy::{Profile, Reason, Refusal, Target};
+use outgate_policy::{ApiRule, Profile, Reason, Refusal, Target};
 
 use crate::screen::Screened;
 
@@ -38,7 +38,7 @@ const FOR_DOWNLOADS: [&str; 9] = [
     "user-agent",
 ];
 
-/// A compressed answer can't be scrubbed.
+/// A compressed answer can't be scrubbed or metered.
 const OFFERS_OF_COMPRESSION: [&str; 4] =
     ["accept-encoding", "connect-accept-encoding", "grpc-accept-encoding", "sec-websocket-extensions"];
 
@@ -81,6 +81,8 @@ pub(crate) fn for_origin(
 
     let keys = profile.keys_at(host);
     let overrides = profile.overrides(&verdict.rule, host);
+    let is_response_read =
+        screened.scrubber.is_some() || matches!(verdict.rule.api, Some(ApiRule::Meter(_) | ApiRule::Mcp(_)));
     let is_unwanted = |name: &str| {
         // The client gets its `100 Continue` from the broker.
         matches!(name, "host" | "content-length" | "expect")
@@ -88,7 +90,7 @@ pub(crate) fn for_origin(
             || overrides.drops(name)
             // A compressed message could not be searched for secrets.
             || (screened.secret_check.is_some() && name == "sec-websocket-extensions")
-            || (screened.scrubber.is_some() && OFFERS_OF_COMPRESSION.contains(&name))
+            || (is_response_read && OFFERS_OF_COMPRESSION.contains(&name))
             // A cookie opens an account too, but clients send them unasked, so it is no cause to refuse.
             || keys.as_ref().is_some_and(|keys| name == "cookie" || keys.is_in_header(name))
     };
@@ -110,13 +112,12 @@ pub(crate) fn for_origin(
     if lists(&head.headers, TE, "trailers") {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
-    if screened.scrubber.is_some() {
+    if is_response_read {
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     }
     if screened.is_websocket {
         mark_websocket(&mut headers);
     }
-    headers.extend(screened.credential.clone());
     head.headers = headers;
     Ok(())
 }

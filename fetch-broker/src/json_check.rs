@@ -8,7 +8,9 @@ use std::io::Read;
 use std::sync::Arc;
 
 use hyper::body::Bytes;
-use outgate_policy::{JsonFilter, Reason, Refusal, Rule, Size};
+use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName};
+use outgate_apis::{Cancelled, unreadable};
+use outgate_policy::{Reason, Refusal, Size};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
@@ -25,6 +27,11 @@ const AT_ONCE: usize = 2;
 static MEDIUM_CHECKS: Semaphore = Semaphore::const_new(AT_ONCE);
 static LARGE_CHECKS: Semaphore = Semaphore::const_new(AT_ONCE);
 
+/// A function that judges a decoded body.
+pub(crate) trait Check<T>: Fn(&[u8], Cancelled<'_>) -> Result<T, Refusal> {}
+
+impl<T, F: Fn(&[u8], Cancelled<'_>) -> Result<T, Refusal>> Check<T> for F {}
+
 /// One sandbox's place in the queues.
 #[derive(Clone)]
 pub(crate) struct JsonChecks(Arc<Semaphore>);
@@ -40,10 +47,14 @@ impl JsonChecks {
         Self(Arc::new(Semaphore::new(1)))
     }
 
-    /// Dropping the future, as the cut of a connection does, ends the work.
-    pub(crate) async fn check(&self, rule: &Arc<Rule>, body: JsonBody, limit: Size) -> Result<(), Refusal> {
-        let Some(filter) = &rule.deny_json else { return Ok(()) };
-        if let Some(verdict) = body.check_within(filter, INLINE.min(limit), &CancellationToken::new()) {
+    /// Gives `check` the decoded body. Dropping the future, as the cut of a connection does, ends the work.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        body: JsonBody,
+        limit: Size,
+        check: impl Check<T> + Clone + Send + 'static,
+    ) -> Result<T, Refusal> {
+        if let Some(verdict) = body.check_within(&check, INLINE.min(limit), &CancellationToken::new()) {
             return verdict;
         }
         for (size, queue) in [(MEDIUM, &MEDIUM_CHECKS), (limit, &LARGE_CHECKS)] {
@@ -54,11 +65,11 @@ impl JsonChecks {
             let turn = (self.0.clone().acquire_owned().await, queue.acquire().await);
             let cancelled = CancellationToken::new();
             let _cancel_on_drop = cancelled.clone().drop_guard();
-            let rule = rule.clone();
+            let check = check.clone();
             let body = body.clone();
             let checked = tokio::task::spawn_blocking(move || {
                 let _turn = turn;
-                body.check_within(rule.deny_json.as_ref()?, size, &cancelled)
+                body.check_within(&check, size, &cancelled)
             });
             let overloaded =
                 |_| Refusal::new(Reason::Overloaded, "the body could not be checked", "try again");
@@ -66,7 +77,7 @@ impl JsonChecks {
                 return verdict;
             }
         }
-        Cap::request(Some(limit)).check(limit.0.saturating_add(1))
+        Err(Cap::request_too_large(limit))
     }
 }
 
@@ -76,21 +87,20 @@ impl JsonBody {
     }
 
     /// `None` if it is larger than `size` once decoded.
-    fn check_within(
+    fn check_within<T>(
         &self,
-        filter: &JsonFilter,
+        check: &impl Check<T>,
         size: Size,
         cancelled: &CancellationToken,
-    ) -> Option<Result<(), Refusal>> {
+    ) -> Option<Result<T, Refusal>> {
         let plain = match self.is_gzipped {
             // A stream of empty blocks is long and decodes to nothing.
             true if size <= INLINE && self.bytes.len() as u64 > 2 * INLINE.0 => return None,
             true => gunzip(&self.bytes, size)?.map(Cow::Owned),
             false if self.is_known_to_exceed(size) => return None,
-            false if self.bytes.is_empty() => return Some(Ok(())),
             false => Ok(Cow::Borrowed(&self.bytes[..])),
         };
-        Some(plain.and_then(|plain| filter.check_until(&plain, &|| cancelled.is_cancelled())))
+        Some(plain.and_then(|plain| check(&plain, &|| cancelled.is_cancelled())))
     }
 }
 
@@ -105,6 +115,36 @@ fn gunzip(bytes: &[u8], size: Size) -> Option<Result<Vec<u8>, Refusal>> {
     }
 }
 
-pub(crate) fn unreadable(what: &str, fix: &str) -> Refusal {
-    Refusal::new(Reason::BodyUnreadable, format!("the rule checks JSON bodies, and this one {what}"), fix)
+fn lowered(headers: &HeaderMap, name: HeaderName) -> String {
+    let values = headers
+        .get_all(name)
+        .into_iter()
+        .map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase());
+    Vec::from_iter(values).join(",")
+}
+
+/// What follows `application/` in a body's type, if it has one type and no character set but UTF-8.
+pub(crate) fn application_type(headers: &HeaderMap) -> Option<String> {
+    let content_type = lowered(headers, CONTENT_TYPE).replace([' ', '"'], "");
+    let (kind, parameters) = content_type.split_once(';').unwrap_or((&content_type, ""));
+    let subtype = kind.strip_prefix("application/").filter(|subtype| !subtype.contains(','))?;
+    matches!(parameters, "" | "charset=utf-8" | "charset=utf8").then(|| subtype.to_owned())
+}
+
+/// The same bytes would mean something else as a form or in another character set, so the origin must be told that they are JSON.
+pub(crate) fn check_labelled_as_json(headers: &HeaderMap) -> Result<(), Refusal> {
+    match application_type(headers).is_some_and(|subtype| subtype == "json" || subtype.ends_with("+json")) {
+        true => Ok(()),
+        false => {
+            Err(unreadable("is not labelled as JSON in UTF-8", "send it with Content-Type: application/json"))
+        }
+    }
+}
+
+pub(crate) fn is_gzipped(headers: &HeaderMap) -> Result<bool, Refusal> {
+    match lowered(headers, CONTENT_ENCODING).as_str() {
+        "" | "identity" => Ok(false),
+        "gzip" => Ok(true),
+        _ => Err(unreadable("has a coding other than gzip", "send it uncompressed")),
+    }
 }

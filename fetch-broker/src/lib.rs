@@ -4,8 +4,12 @@
 //! plain HTTP, TLS or plain TCP. Each of these ends in `FetchBroker::admit`, which records its
 //! decision before anything is looked up or dialled.
 
+mod accounts;
 mod admit;
 mod answer;
+mod api_request;
+mod api_response;
+mod attach;
 mod block;
 mod buffers;
 mod cap;
@@ -22,6 +26,7 @@ mod hello;
 mod host_ports;
 mod json_check;
 mod messages;
+mod metered_socket;
 mod no_route;
 mod outgoing;
 mod pool;
@@ -32,7 +37,9 @@ mod relay;
 mod screen;
 mod scrubbing;
 mod secret_check;
+mod sigv4;
 mod socks;
+mod tickets;
 mod token;
 mod tunnel;
 
@@ -51,11 +58,13 @@ use outgate_policy::{Host, Scheme};
 use outgate_trace::{Event, EventKind, Role};
 use parking_lot::Mutex;
 
+use crate::accounts::Accounts;
 use crate::admit::Allowances;
 use crate::buffers::Buffers;
 use crate::json_check::JsonChecks;
 use crate::no_route::Attempts;
 use crate::redirect::Redirects;
+use crate::tickets::Tickets;
 use crate::token::Token;
 
 /// Serves as the fetch broker, until `control` ends it.
@@ -72,7 +81,9 @@ struct FetchBroker {
     vault: Arc<Vault>,
     token: Token,
     allowances: Arc<Mutex<Allowances>>,
+    accounts: Accounts,
     redirects: Redirects,
+    tickets: Tickets,
     buffers: Buffers,
     json_checks: JsonChecks,
     /// The ports that the policy names.
@@ -99,21 +110,28 @@ impl Service for FetchBroker {
         accepts_claims: false,
         sends_credential: Some(|profile| profile.fetch_credentials().next().is_some()),
     };
-    type History = WildcardNames;
+    type History = (WildcardNames, Accounts);
     type Config = ();
 
-    fn replay(names: &mut WildcardNames, event: &Event) {
+    fn replay((names, accounts): &mut Self::History, event: &Event) {
         names.replay(event);
+        accounts.replay(event);
     }
 
-    fn open(context: Context<Self>, (): &(), names: WildcardNames) -> io::Result<Self> {
+    fn open(context: Context<Self>, (): &(), (names, accounts): Self::History) -> io::Result<Self> {
         let allowances = Arc::new(Mutex::new(Allowances::new(names)));
-        Ok(Self::new(context, allowances, Redirects::default(), Buffers::new()))
+        Ok(Self::new(context, allowances, accounts))
     }
 
     fn renew(&self, context: Context<Self>, (): &()) -> io::Result<Self> {
-        let next = Self::new(context, self.allowances.clone(), self.redirects.clone(), self.buffers.clone());
-        Ok(Self { no_route: self.no_route.clone(), json_checks: self.json_checks.clone(), ..next })
+        Ok(Self {
+            redirects: self.redirects.clone(),
+            tickets: self.tickets.clone(),
+            buffers: self.buffers.clone(),
+            no_route: self.no_route.clone(),
+            json_checks: self.json_checks.clone(),
+            ..Self::new(context, self.allowances.clone(), self.accounts.clone())
+        })
     }
 
     fn current(&self) -> &CurrentService<Self> {
@@ -152,12 +170,7 @@ impl Service for FetchBroker {
 }
 
 impl FetchBroker {
-    fn new(
-        context: Context<Self>,
-        allowances: Arc<Mutex<Allowances>>,
-        redirects: Redirects,
-        buffers: Buffers,
-    ) -> Self {
+    fn new(context: Context<Self>, allowances: Arc<Mutex<Allowances>>, accounts: Accounts) -> Self {
         let Context { current, sandbox, dialler, certificates, vault, fetch_listeners, .. } = context;
         let tcp_hosts =
             fetch_listeners.tcp_hosts.iter().filter_map(|(name, ip)| Some((*ip, Host::parse(name)?)));
@@ -170,8 +183,10 @@ impl FetchBroker {
             json_checks: JsonChecks::new(),
             token: Token::new(fetch_listeners.token_sha256),
             allowances,
-            redirects,
-            buffers,
+            accounts,
+            redirects: Redirects::default(),
+            tickets: Tickets::default(),
+            buffers: Buffers::new(),
             sandbox,
             dialler,
             certificates,

@@ -4,29 +4,30 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::Method;
 use hyper::body::Body as _;
-use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, EXPECT, HeaderMap, HeaderName, HeaderValue};
+use hyper::header::EXPECT;
 use hyper::http::request::Parts;
 use outgate_brokers::http::Inbound;
 use outgate_brokers::{ConnectionContext, Granted};
-use outgate_net::{Scrubber, Secrets};
+use outgate_net::Scrubber;
 use outgate_policy::{
-    Credential, FetchAttempt, GitRequest, HoldKind, Reason, Refusal, Request, Rule, Scheme, Size, Target,
+    Credential, FetchAttempt, GitRequest, HoldKind, Refusal, Request, Rule, Scheme, Target,
 };
 use outgate_trace::{Entry, field, shorten};
 use tokio::time::{Instant, timeout_at};
 
+use crate::accounts::Reservation;
 use crate::admit::Verdict;
+use crate::api_request::ApiRequest;
+use crate::attach::Login;
 use crate::buffers::MAX_BUFFERED;
 use crate::cap::Cap;
 use crate::git::{Commands, MAX_COMMANDS};
-use crate::json_check::{JsonBody, unreadable};
 use crate::question::HeldRequest;
 use crate::secret_check::{SecretCheck, unread_coding};
-use crate::{FetchBroker, headers};
+use crate::{FetchBroker, headers, sigv4};
 
-/// For a rule with `deny_json` and no `max_request`. Model APIs take no more.
-const MAX_JSON: Size = Size::mib(32);
 /// A body of up to this declared size comes right behind its head. It is waited for this long, so that nothing of
 /// a request with a secret in it reaches the origin.
 const MAX_READ_AHEAD: u64 = 256 << 10;
@@ -40,6 +41,10 @@ pub(crate) struct Arrival {
     pub(crate) target: Target,
     /// Of a push, once they have been read.
     pub(crate) commands: Option<Commands>,
+    /// The rule that admits its method and path, once that is known.
+    pub(crate) rule: Option<Arc<Rule>>,
+    /// What it asks of that rule's API, once that has been read.
+    pub(crate) api: Option<Box<ApiRequest>>,
 }
 
 /// What an allowed request is to be sent under.
@@ -48,7 +53,9 @@ pub(crate) struct Screened {
     pub(crate) granted: Option<Granted>,
     pub(crate) cap: Cap,
     pub(crate) is_websocket: bool,
-    pub(crate) credential: Option<(HeaderName, HeaderValue)>,
+    pub(crate) login: Login,
+    /// Its place in the rule's account, if that counts requests or tokens.
+    pub(crate) reservation: Option<Box<Reservation>>,
     /// If a secret could come back in the response.
     pub(crate) scrubber: Option<Scrubber>,
     /// The only secret is the parent proxy's password, which nothing but its error pages could quote.
@@ -108,18 +115,24 @@ impl FetchBroker {
                 .as_ref()
                 .map_or(cap, |commands| cap.or_pack(git.max_pack, commands.length as u64));
         }
-        if let Some(keys) = keys.as_ref().filter(|_| verdict.redirect.is_none()) {
-            keys.check_query(request.query.unwrap_or_default())?;
-            head.headers
-                .iter()
-                .try_for_each(|(name, value)| keys.check_header(name.as_str(), value.as_bytes()))?;
+        let Request { is_websocket, is_tls, .. } = request;
+        let is_own_request = verdict.redirect.is_none();
+        let credential = rule.credential.as_ref().filter(|_| is_own_request);
+        arrival.rule = Some(rule.clone());
+        let mut tickets = Vec::new();
+        if is_own_request {
+            tickets =
+                self.check_keys(keys.as_ref(), credential, (&mut arrival.head, &arrival.target), entry)?;
         }
-        cap.check(body.size_hint().lower())?;
-        if rule.deny_json.is_some() && has_body {
-            Box::pin(self.check_json(rule, &head.headers, body, rule.max_request.unwrap_or(MAX_JSON)))
-                .await?;
+        cap.check(arrival.body.size_hint().lower())?;
+        if let Some(meter) = rule.meter().filter(|_| is_own_request) {
+            entry.set(field::METER, meter.provider.name());
+        }
+        if rule.checks_bodies() && is_own_request {
+            Box::pin(self.check_body(rule, arrival, entry)).await?;
         }
 
+        let Arrival { head, body, target, api, .. } = arrival;
         if verdict.hold.as_ref().is_some_and(|hold| hold.kind == HoldKind::Request) {
             Box::pin(self.read_for_approval(rule, body)).await?;
         }
@@ -130,23 +143,42 @@ impl FetchBroker {
         let whole_body = body.is_all_read().then(|| &body.unread()[..]);
         let held = HeldRequest { head, body: whole_body, body_bytes: body.size_hint().exact() };
         let granted = self.clear(context, entry, &verdict, Some(held)).await?;
-        let secrets = self.vault.current();
-        let credential = rule.credential.as_ref().filter(|_| verdict.redirect.is_none());
-        let header = credential.map(|credential| header_for(credential, &secrets)).transpose()?;
-        if let Some(credential) = credential {
-            entry.set(field::CREDENTIAL, credential.name.as_str());
+        let mut payload = None;
+        if let Some(keys) = credential.and_then(Credential::aws) {
+            payload = Some(Box::pin(sigv4::payload(keys, rule, &head.headers, body, &self.buffers)).await?);
         }
+        // A metered WebSocket's calls are counted, and not its handshake.
+        let mut reservation = None;
+        if rule.account.is_some() && is_own_request && !(is_websocket && rule.meter().is_some()) {
+            let call = api.as_deref().and_then(ApiRequest::model_call);
+            reservation = Box::pin(self.accounts.reserve(rule, call)).await?.map(Box::new);
+        }
+        let secrets = self.vault.current();
+        let login = match credential {
+            _ if !tickets.is_empty() => {
+                entry.set(field::TICKET, true);
+                Login::Tickets(tickets)
+            }
+            Some(credential) => {
+                let login = Login::with(credential, &secrets, payload)?;
+                entry.set(field::CREDENTIAL, credential.name.as_str());
+                login
+            }
+            None => Login::None,
+        };
+        reservation.iter().for_each(|reservation| entry.detail.merge(reservation.detail()));
         if verdict.redirect.is_some() {
             entry.set(field::REDIRECTED, true);
         }
-        let parent = self.dialler.parent_for(&target.destination).filter(|_| !request.is_tls);
+        let parent = self.dialler.parent_for(&target.destination).filter(|_| !is_tls);
         let has_secret = keys.is_some() || parent.is_some_and(|parent| parent.credential.is_some());
         Ok(Screened {
-            is_websocket: request.is_websocket,
+            is_websocket,
             scrubber: has_secret.then(|| secrets.scrubber()).flatten(),
-            scrubs_only_errors: keys.is_none() && request.method != "TRACE",
-            credential: header,
-            secret_check: secret_check.filter(|_| has_body || request.is_websocket),
+            scrubs_only_errors: keys.is_none() && head.method != Method::TRACE,
+            login,
+            reservation,
+            secret_check: secret_check.filter(|_| has_body || is_websocket),
             verdict,
             granted,
             cap,
@@ -171,19 +203,6 @@ impl FetchBroker {
         }
         entry.set(field::UPDATES, updates.len());
         Ok(())
-    }
-
-    /// Holds the body back until all of it has passed.
-    async fn check_json(
-        &self,
-        rule: &Arc<Rule>,
-        headers: &HeaderMap,
-        body: &mut Inbound,
-        limit: Size,
-    ) -> Result<(), Refusal> {
-        let is_gzipped = json_coding(headers)?;
-        let bytes = self.buffers.read_whole(body, limit).await?;
-        self.json_checks.check(rule, JsonBody { bytes, is_gzipped }, limit).await
     }
 
     /// A grant for a request is bound to its body, so all of that is read first.
@@ -233,38 +252,4 @@ async fn read_ahead(body: &mut Inbound) -> Result<(), Refusal> {
     }
     body.put_back(bytes.into());
     Ok(())
-}
-
-fn header_for(credential: &Credential, secrets: &Secrets) -> Result<(HeaderName, HeaderValue), Refusal> {
-    let unnamed =
-        |_| Refusal::new(Reason::CredentialUnavailable, "its header's name is too long", "shorten it");
-    Ok((credential.header.parse().map_err(unnamed)?, secrets.header_value(credential)?))
-}
-
-/// Whether the body is gzipped. The same bytes would mean something else as a form or in another
-/// character set, so the origin must be told that they are JSON.
-fn json_coding(headers: &HeaderMap) -> Result<bool, Refusal> {
-    let lowered = |name| {
-        let values = headers.get_all(name).into_iter();
-        values
-            .map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase())
-            .collect::<Vec<_>>()
-            .join(",")
-    };
-    let content_type = lowered(CONTENT_TYPE).replace([' ', '"'], "");
-    let (kind, parameters) = content_type.split_once(';').unwrap_or((&content_type, ""));
-    let subtype = kind.strip_prefix("application/").filter(|subtype| !subtype.contains(','));
-    if !subtype.is_some_and(|subtype| subtype == "json" || subtype.ends_with("+json"))
-        || !matches!(parameters, "" | "charset=utf-8" | "charset=utf8")
-    {
-        return Err(unreadable(
-            "is not labelled as JSON in UTF-8",
-            "send it with Content-Type: application/json",
-        ));
-    }
-    match lowered(CONTENT_ENCODING).as_str() {
-        "" | "identity" => Ok(false),
-        "gzip" => Ok(true),
-        _ => Err(unreadable("has a coding other than gzip", "send it uncompressed")),
-    }
 }

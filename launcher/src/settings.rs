@@ -11,7 +11,7 @@ use clap::Args;
 use outgate_control::{Actor, BadInput, Database, Record, State};
 use outgate_net::Secrets;
 use outgate_pkg_broker::{Listing, LockfileError, Package, Pins, Status};
-use outgate_policy::{Policy, Profile, decode_text};
+use outgate_policy::{Credential, Policy, Profile, SecretSource, decode_text};
 use outgate_trace::{Role, SandboxId};
 use outgate_workers::UploadPolicy;
 
@@ -267,12 +267,27 @@ impl PolicyFile {
         Ok(self.policy.profile(&choice.profile).map_err(BadInput)?)
     }
 
-    /// Those that `role` sends. `control` holds them all.
-    pub fn secrets(&self, role: Role, profile: &Profile) -> Result<Secrets> {
-        outgate_control::read_secrets(
-            &outgate_control::credentials_of(role, &self.policy, profile),
-            self.folder(),
-        )
+    /// Their values. A command is run only if no sandbox has changed the policy, and an operator has named or accepted it.
+    pub fn secrets(
+        &self,
+        settings: &Settings,
+        state: &State,
+        credentials: &[&Credential],
+    ) -> Result<Secrets> {
+        let has_command =
+            self.policy.credentials.iter().any(|known| matches!(known.source, SecretSource::Command(_)));
+        if has_command && !self.is_kept {
+            crate::lockfile_review::check(settings, state, self, &Default::default())?;
+            crate::lockfile_review::check_reach(settings, state, self)?;
+        }
+        outgate_control::read_secrets(credentials, &self.policy, self.folder())
+    }
+
+    /// Reads the secrets of a profile that are in variables and files. It runs no command, and asks no server.
+    pub fn check_stored_secrets(&self, profile: &Profile) -> Result<()> {
+        let mut credentials = outgate_control::credentials_of(Role::Control, &self.policy, profile);
+        credentials.retain(|credential| !credential.is_renewed());
+        outgate_control::read_secrets(&credentials, &self.policy, self.folder()).map(drop)
     }
 
     /// The proxy password of `up`, if it has one.
@@ -361,24 +376,10 @@ pub fn projects(policy_folder: Option<&Path>) -> Vec<PathBuf> {
     std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned)).collect()
 }
 
-/// One of the host's own programs. A project's `.venv/bin` or `node_modules/.bin` is often on the
-/// path, and a sandbox can have written anything there.
+/// One of the host's own programs, and never one of the project's.
 pub fn host_tool(name: &str, policy_folder: Option<&Path>) -> Command {
-    let projects: Vec<_> =
-        projects(policy_folder).iter().filter_map(|folder| folder.canonicalize().ok()).collect();
-    let is_the_hosts = |folder: &PathBuf| {
-        let is_in_a_project = |path: &Path| {
-            projects.iter().any(|project| project.parent().is_some() && path.starts_with(project))
-        };
-        folder.is_absolute()
-            && !is_in_a_project(folder)
-            && folder.canonicalize().is_ok_and(|real| !is_in_a_project(&real))
-    };
-    let path = std::env::var_os("PATH").unwrap_or_default();
     let mut command = Command::new(name);
-    // An empty path would mean the working folder.
-    let kept = std::env::split_paths(&path).filter(is_the_hosts);
-    command.env("PATH", std::env::join_paths(kept.chain(["/nonexistent".into()])).unwrap_or_default());
+    command.env("PATH", outgate_control::host_path(policy_folder));
     command
 }
 

@@ -180,6 +180,21 @@ fn lines(settings: &Settings, id: &SandboxId, summary: &Summary, has_failed: boo
     {
         lines.push(format!("  go       was given the toolchain {version}"));
     }
+    if summary.tokens > 0 {
+        let estimated = match summary.worst_case_calls {
+            0 => String::new(),
+            calls => {
+                format!(", with {} at the worst case, since no usage could be read", count(calls, "call"))
+            }
+        };
+        lines.push(format!("  model    {}{estimated}", count(summary.tokens, "token")));
+    }
+    if !summary.stripped.is_empty() {
+        lines.push(format!(
+            "  stripped {}, which the model's provider would have run",
+            few(&summary.stripped)
+        ));
+    }
     if summary.uploads > 0 {
         lines.push(format!("  uploads  {}", verdicts(summary)));
         lines.push(format!("           {}", settings.command(&format!("artifacts list {id}"))));

@@ -220,6 +220,9 @@ pub struct Report {
     pub events: Vec<(Outcome, String, u64)>,
     pub bytes_out: u64,
     pub bytes_in: u64,
+    /// By the fetch rule's ID.
+    #[serde(default)]
+    pub rules: std::collections::BTreeMap<String, outgate_trace::RuleUsage>,
     pub unrecorded_unknown_clients: u64,
     pub connections: u64,
     /// What keeps it from serving.

@@ -16,3 +16,7 @@ pub fn full(bytes: impl Into<Bytes>) -> Body {
 /// A request's path and query as the client sent them. It is an extension of a request whose `Uri` differs from that.
 #[derive(Clone)]
 pub struct RawTarget(pub Bytes);
+
+/// A request's extension: the name of one of its headers, in the case in which HTTP/1.1 is to send it.
+#[derive(Clone)]
+pub struct HeaderSpelling(pub String);

@@ -11,9 +11,9 @@ mod tasks;
 mod thread_pool;
 
 pub use accept::AcceptFailures;
-pub use body::{Body, BoxError, RawTarget, full};
+pub use body::{Body, BoxError, HeaderSpelling, RawTarget, full};
 pub use certificate::{Identity, Offer};
-pub use credentials::{Scrubber, Secrets, Vault};
+pub use credentials::{Renewal, Scrubber, Secrets, Vault, unavailable};
 pub use dial::{
     AbortCondition, Dialler, Family, Found, HostNetworkConfig, HttpConnection, HttpVersion, Recorded, Route,
     Stream, bare_socket, out_of_descriptors, upstream_failed,

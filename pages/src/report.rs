@@ -1,10 +1,12 @@
 //! One sandbox's report.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use maud::{Markup, PreEscaped, html};
 use outgate_control::{Approval, ApprovalStatus, Catalogue, Database, Item, Record, Refused, State, Summary};
 use outgate_policy::{HoldKind, Profile, Size};
-use outgate_trace::{EventKind, Outcome, Role, SandboxId, Status, Verification, redact};
+use outgate_trace::{EventKind, Outcome, Role, RuleUsage, SandboxId, Status, Verification, redact};
 use serde_json::{Value, json};
 
 use crate::timeline::Timeline;
@@ -72,6 +74,7 @@ impl Report {
             "trace": self.verification,
             "channels": self.account["channels"],
             "counts": self.account["counts"],
+            "rules": self.account["rules"],
             "break_glass": self.summary.break_glass,
             "hosts": self.timeline.hosts,
             "packages": self.summary.packages,
@@ -97,6 +100,7 @@ impl Report {
                 section.card #budgets { h2 { "Bytes out, against the budget" } (self.budgets()) }
                 (listing("Hosts", &["Host", "#Requests", "#Out", "#In"], hosts))
             }
+            (self.rules())
             (listing("Refusals", &["Reason", "Target", "#Times", "Why, and the remedy"], refusals.into_iter().map(refusal)))
             (listing("Approvals", &["Status", "Kind", "Target", "Step", "By"], self.approvals.iter().map(approval)))
             (listing("Artifacts", &["Verdict", "Name", "#Size", "Step", "Status", "SHA-256"], self.artifacts.iter().map(artifact)))
@@ -191,6 +195,24 @@ impl Report {
                 pre #detail hidden {}
             }
         }
+    }
+
+    fn rules(&self) -> Markup {
+        let rules: BTreeMap<String, RuleUsage> =
+            serde_json::from_value(self.account["rules"].clone()).unwrap_or_default();
+        let rows = rules.iter().map(|(rule, usage)| {
+            let statuses = usage.statuses.iter().map(|(status, count)| format!("{status} × {count}"));
+            let tokens = [usage.tokens.input, usage.tokens.output, usage.tokens.cached, usage.charged];
+            html! {
+                td { (text(rule)) } td.number { (usage.requests) } td { (text(&Vec::from_iter(statuses).join(", "))) }
+                @for count in tokens { td.number { @if usage.charged > 0 { (count) } } }
+            }
+        });
+        listing(
+            "Rules",
+            &["Rule", "#Requests", "Statuses", "#Input tokens", "#Output", "#Cached", "#Charged"],
+            rows,
+        )
     }
 
     fn budgets(&self) -> Markup {

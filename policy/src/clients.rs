@@ -74,9 +74,17 @@ impl Profile {
     /// Each credential's variable and placeholder. A project's settings, or an SDK, may insist on a key in these variables.
     pub fn placeholders(&self) -> impl Iterator<Item = (&str, String)> {
         let credentials = self.fetch_credentials().chain(self.registry_credentials());
-        let by_name: BTreeMap<_, _> = credentials
-            .filter_map(|known| Some((known.sandbox_env.as_deref()?, known.placeholder.clone())))
-            .collect();
+        let mut by_name = BTreeMap::new();
+        for credential in credentials {
+            // AWS's clients send nothing until they have found keys to sign with.
+            if let Some(keys) = credential.aws() {
+                by_name.insert("AWS_ACCESS_KEY_ID", keys.access_key.placeholder.clone());
+                by_name.insert("AWS_SECRET_ACCESS_KEY", keys.secret_key.placeholder.clone());
+            }
+            for known in credential.held_by_sender() {
+                by_name.extend(known.sandbox_env.as_deref().map(|name| (name, known.placeholder.clone())));
+            }
+        }
         by_name.into_iter()
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use outgate_secrets::Detector;
 
+use crate::Credential;
 use crate::detector::gitleaks_rules;
-use crate::error::suggest;
 use crate::fetch::TripwiresTable;
 use crate::file::{self, Amount, File, OneOrMany, ProfileTable, Spanned, Text};
 use crate::host::HostIndex;
@@ -16,7 +16,6 @@ use crate::model::*;
 use crate::{Diagnostic, Host, ReleaseDestination, Size};
 
 const FORMAT_VERSION: i64 = 1;
-const PLACEHOLDER: &str = "outgate-placeholder";
 
 impl Policy {
     /// `text` comes from [`crate::decode_text`].
@@ -28,7 +27,7 @@ impl Policy {
         let (gitleaks_rules, gitleaks) = gitleaks_rules(std::mem::take(&mut file.scan.gitleaks), &texts)?;
         let (scan, patterns) = crate::uploads::scan(file.scan)?;
         rules.extend(patterns.into_iter().chain(gitleaks_rules));
-        let credentials = file.credentials.into_iter().map(credential).collect::<Result<_, _>>()?;
+        let credentials = crate::credential::compile(file.credentials)?;
         let mut compiler = Compiler {
             credentials,
             warnings: Vec::new(),
@@ -189,17 +188,18 @@ impl Compiler {
         Ok(profile)
     }
 
+    /// A credential that is sent in a header, as everything but a fetch rule needs.
     pub(crate) fn credential(&self, name: &Spanned<String>) -> Result<&Credential, Diagnostic> {
-        self.credentials.iter().find(|credential| credential.name == *name.get_ref()).ok_or_else(|| {
-            let known: Vec<_> = self.credentials.iter().map(|credential| credential.name.as_str()).collect();
-            let message = format!("there is no [credentials.{}] table", name.get_ref());
-            let add = format!("add [credentials.{}] with its `from_env` or `from_file`", name.get_ref());
-            Diagnostic::error(
-                name.span(),
-                message,
-                if known.is_empty() { add } else { suggest(name.get_ref(), &known) },
-            )
-        })
+        let credential = self.credential_of_any_kind(name)?;
+        if credential.query.is_none() && credential.aws().is_none() {
+            return Ok(credential);
+        }
+        let message = "only a fetch rule can use a credential that has `query` or `aws`";
+        Err(Diagnostic::error(name.span(), message, "name one that goes in a header"))
+    }
+
+    pub(crate) fn credential_of_any_kind(&self, name: &Spanned<String>) -> Result<&Credential, Diagnostic> {
+        crate::credential::find(&self.credentials, name)
     }
 }
 
@@ -214,35 +214,6 @@ pub(crate) fn check_name(name: &Spanned<String>, what: &str) -> Result<(), Diagn
     }
     let fix = "use letters, digits, `.`, `-` and `_`, starting with a letter or digit";
     Err(Diagnostic::error(name.span(), format!("{text:?} can't be a {what}'s name"), fix))
-}
-
-fn credential((name, table): (Spanned<String>, file::CredentialTable)) -> Result<Credential, Diagnostic> {
-    let sandbox_env = table.sandbox_env.map(|variable| variable.0.0).or(table.from_env.clone());
-    let source = match (table.from_env, table.from_file) {
-        (Some(variable), None) => SecretSource::Variable(variable),
-        (None, Some(path)) => SecretSource::File(path),
-        _ => {
-            let fix = "give either `from_env` or `from_file`";
-            return Err(Diagnostic::error(name.span(), "a credential has one source", fix));
-        }
-    };
-    let header = table.header.map_or("authorization".to_owned(), |header| header.0.0);
-    let usual = match (&table.username, header.as_str()) {
-        (Some(_), _) => "Basic {}",
-        (None, "authorization") => "Bearer {}",
-        (None, _) => "{}",
-    };
-    let format = table.format.map_or(usual.to_owned(), |format| format.0.0);
-    Ok(Credential {
-        name: name.into_inner(),
-        source,
-        header,
-        format,
-        username: table.username,
-        sandbox_env,
-        placeholder: table.placeholder.map_or(PLACEHOLDER.to_owned(), |placeholder| placeholder.0.0),
-        other_keys: table.other_keys.into_iter().map(|name| name.0.0).collect(),
-    })
 }
 
 fn tcp_addresses(

@@ -7,6 +7,7 @@ mod address;
 mod clients;
 mod compile;
 mod control;
+mod credential;
 mod decide;
 mod detector;
 mod error;
@@ -30,19 +31,21 @@ mod upstream;
 pub use address::{Guard, OwnAddresses, VettedAddress, is_forbidden, range_needed};
 pub use clients::GO_CHECKSUM_DATABASE;
 pub use control::{Api, Approvals, Recipient, RemoteApi};
+pub use credential::{AwsKeys, Credential, OauthClient, SecretSource};
 pub use decide::NameDecision;
 pub use detector::GitleaksFiles;
 pub use error::Diagnostic;
 pub use fetch::{
-    FetchAttempt, GitRequest, GitRule, JsonFilter, Keys, OnSecret, Overrides, PlantedValue, Push, RefUpdate,
-    Request, Rule, could_be_a_push, is_quiet, is_stopping_tripwire, is_tripwire, needs_tls,
+    ApiRule, Endpoint, FetchAttempt, GitRequest, GitRule, GraphqlRule, JsonFilter, Keys, McpRule, Meter,
+    NamePatterns, OnReach, OnSecret, Overrides, Placeholders, PlantedValue, Provider, Push, RefUpdate,
+    Request, Rule, could_be_a_push, is_quiet, is_stopping_tripwire, is_tripwire, name_matches, needs_tls,
 };
 pub use file::schema;
 pub use hold::{GlassScope, Hold, HoldKind};
 pub use host::{FETCH_NAME, Host, HostPattern, PACKAGES_NAME, UPLOAD_NAME};
 pub use housekeeping::without_service_labels;
 pub use lint::{Channel, Finding};
-pub use model::{Credential, DEFAULT_PROFILE, Limits, Listen, Policy, Profile, SecretSource};
+pub use model::{DEFAULT_PROFILE, Limits, Listen, Policy, Profile};
 pub use packages::{
     Ecosystem, FILES_MIRROR, PackageUrl, Packages, PinnedFile, ProvenanceNeed, Registry, Selector, Subject,
 };

@@ -9,6 +9,7 @@ use std::time::Duration;
 use outgate_secrets::Detector;
 use serde::{Deserialize, Serialize};
 
+use crate::Credential;
 use crate::fetch::Denies;
 use crate::host::HostIndex;
 use crate::{
@@ -72,30 +73,6 @@ pub struct Profile {
     pub(crate) redirects: HostIndex<Arc<Rule>>,
     pub(crate) denies: Denies,
     pub(crate) search_suffixes: Vec<Host>,
-}
-
-/// Where a secret lives, and how it is sent. The secret itself is never here.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Credential {
-    pub name: String,
-    pub source: SecretSource,
-    /// In lower case.
-    pub header: String,
-    /// The header's value, with `{}` for the secret.
-    pub format: String,
-    /// With one, `{}` stands for it and the secret as HTTP Basic encodes them.
-    pub username: Option<String>,
-    /// The variable in which the sandbox gets `placeholder`.
-    pub sandbox_env: Option<String>,
-    pub placeholder: String,
-    pub(crate) other_keys: Vec<String>,
-}
-
-/// Where a credential's value is read from.
-#[derive(Debug, Clone, PartialEq)]
-pub enum SecretSource {
-    Variable(String),
-    File(PathBuf),
 }
 
 /// One value for each broker.

@@ -102,10 +102,8 @@ fn exit(settings: &Settings, state: &State, options: &Release) -> Result<Exit> {
     if let DestinationKind::Folder(folder) = &release_destination.place {
         check_not_planted(state, &options.id, &file.folder().join(folder))?;
     }
-    let secrets = outgate_control::read_secrets(
-        &outgate_control::credentials_of_release_destination(&file.policy, release_destination),
-        file.folder(),
-    )?;
+    let credentials = outgate_control::credentials_of_release_destination(&file.policy, release_destination);
+    let secrets = file.secrets(settings, state, &credentials)?;
     Exit::named(
         &file.terms(),
         release_destination,

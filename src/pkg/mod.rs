@@ -97,12 +97,15 @@ fn read_policy_with_private_names(settings: &Settings) -> Result<PolicyFile> {
 
 /// From here on this process reads a registry's bytes, so it is confined as the broker is.
 fn confined_package_service(
+    settings: &Settings,
     file: &PolicyFile,
     state: &State,
     profile: &Arc<Profile>,
     package_config: PackageConfig,
 ) -> Result<(PackageService, Runtime)> {
-    let vault = Arc::new(Vault::new(file.secrets(outgate_trace::Role::PkgBroker, profile)?));
+    let credentials = outgate_control::credentials_of(Role::PkgBroker, &file.policy, profile);
+    let vault =
+        Arc::new(Vault::new(file.secrets(settings, state, &credentials)?.only(credentials.into_iter())));
     let host_network = outgate_control::survey(&file.policy, file.folder(), Vec::new())?;
     let dialler = Dialler::new(file.policy.clone(), host_network, vault.clone());
     let threads = std::thread::available_parallelism()?.get();

@@ -118,7 +118,8 @@ pub(super) fn as_child(
     let python = python.clone().or_else(|| projects::host_python(&file));
     let package_config =
         packages::gather(&file, &state, profile, Pins::new(&listing, &profile.packages), true)?;
-    let (package_service, runtime) = super::confined_package_service(&file, &state, profile, package_config)?;
+    let (package_service, runtime) =
+        super::confined_package_service(settings, &file, &state, profile, package_config)?;
     let pinner = Pinner {
         package_service: &package_service,
         runtime: &runtime,

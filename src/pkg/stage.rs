@@ -25,6 +25,7 @@ pub(super) fn run(settings: &Settings, options: &Stage) -> Result<CommandResult>
     let bar = ProgressBar::new(pins.count() as u64)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}")?);
     let (package_service, runtime) = super::confined_package_service(
+        settings,
         &file,
         &state,
         profile,

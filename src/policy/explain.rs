@@ -86,6 +86,9 @@ pub(super) fn run(settings: &Settings, file: &PolicyFile, options: &Explain) -> 
             "fix": fix,
             "inspected": allowing.map(|(_, is_inspected)| is_inspected),
             "credential": credential,
+            "api": allowing.and_then(|(rule, _)| Some(rule.api.as_ref()?.key())),
+            "max_tokens": allowing.and_then(|(rule, _)| rule.max_tokens),
+            "max_requests": allowing.and_then(|(rule, _)| rule.max_requests),
         }))
     } else {
         let why = message.map(|message| format!("{reason}: {message}")).unwrap_or_default();
@@ -113,6 +116,10 @@ fn terms(rule: &Rule, is_inspected: bool) -> Option<String> {
         is_inspected.then(|| "TLS inspected".to_owned()),
         rule.credential.as_ref().map(|credential| format!("the credential `{}` added", credential.name)),
         rule.deny_json.as_ref().map(|_| "its body checked by deny_json".to_owned()),
+        rule.api.as_ref().map(ToString::to_string),
+        rule.max_tokens.map(|limit| format!("at most {limit} tokens")),
+        rule.max_requests.map(|limit| format!("at most {limit} requests")),
+        rule.credential_over_http.then(|| "plain HTTP only to the host's loopback".to_owned()),
     ];
     let terms: Vec<_> = terms.into_iter().flatten().collect();
     (!terms.is_empty()).then(|| format!("  with  {}", terms.join(", ")))
@@ -192,10 +199,10 @@ impl<'a> Question<'a> {
                     push,
                 };
                 let rule = profile.decide_fetch(destination, FetchAttempt::Request(request))?;
-                profile
-                    .keys_at(&destination.host)
-                    .map(|keys| keys.check_query(query.unwrap_or_default()))
-                    .transpose()?;
+                let query = query.unwrap_or_default();
+                let added = rule.credential.as_ref();
+                profile.keys_at(&destination.host).map(|keys| keys.check_query(query, added)).transpose()?;
+                policy.distinctive_placeholders().check_url(path, query, added)?;
                 (rule, profile.hold(rule, destination, FetchAttempt::Request(request)))
             }
         };

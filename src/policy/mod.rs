@@ -11,7 +11,7 @@ use anyhow::Result;
 use outgate_launcher::config::packages;
 use outgate_launcher::settings::{PolicyFile, Settings, missing_registries};
 use outgate_pkg_broker::Pins;
-use outgate_trace::{Role, redact};
+use outgate_trace::redact;
 use serde_json::json;
 
 use crate::CommandResult;
@@ -55,7 +55,7 @@ fn check(settings: &Settings, file: &PolicyFile) -> Result<CommandResult> {
         let pins = Pins::new(&listing, &profile.packages);
         warnings.extend(missing_registries(&pins));
         let others = [
-            file.secrets(Role::Control, profile).err(),
+            file.check_stored_secrets(profile).err(),
             file.token().err(),
             packages::trusted_root(file, profile).err(),
         ];

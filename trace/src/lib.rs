@@ -33,6 +33,7 @@ pub use digest::{copy_hashed, is_sha256_hex, random_hex, sha256_hex};
 pub use document::Document;
 pub use escape::{escape, escape_bytes, to_json};
 pub use events::field::{BuiltFrom, FoundSecret, GitDependency, SecretAction};
+pub use events::usage::{RuleUsage, Tokens, UsageChange};
 pub use events::{
     Artifact, Data, Detail, Entry, Event, EventKind, Field, FieldType, FieldValue, Flag, NAMES_BUDGET,
     Number, Outcome, SHARED_BUDGET, Text, charged_bytes, field, reason, recorded_upload_name, shorten,

@@ -69,6 +69,9 @@ impl ChainFlusher {
             }
             report.bytes_out += counters.bytes_out;
             report.bytes_in += counters.bytes_in;
+            for (rule, usage) in counters.rules {
+                report.rules.entry(rule).or_default().absorb(usage);
+            }
         }
         report.events = events
             .into_iter()

@@ -1,13 +1,14 @@
 //! One sandbox's trace chain and its budget accounts, kept under one lock so that they never disagree.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 
 use outgate_policy::{Policy, Reason, Refusal, is_tripwire};
 use outgate_secrets::Detector;
 use outgate_trace::{
-    Entry, Event, EventKind, Head, LogError, Outcome, When, Writer, field, is_loss, shorten,
+    Entry, Event, EventKind, Head, LogError, Outcome, RuleUsage, UsageChange, When, Writer, field, is_loss,
+    shorten,
 };
 
 use super::budget::{Account, Budget, BudgetAccounts, Charge};
@@ -35,6 +36,8 @@ pub(crate) struct Counters {
     pub(crate) events: Vec<((Outcome, &'static str), u64)>,
     pub(crate) bytes_out: u64,
     pub(crate) bytes_in: u64,
+    /// By the fetch rule's ID.
+    pub(crate) rules: BTreeMap<String, RuleUsage>,
 }
 
 /// A sandbox's chain in one broker, with all that must change together with it.
@@ -156,6 +159,14 @@ impl Ledger {
         }
         (counters.bytes_out, counters.bytes_in) =
             (counters.bytes_out + entry.bytes_out, counters.bytes_in + entry.bytes_in);
+        if let (Some(rule), Some(change)) =
+            (&entry.rule, UsageChange::of_entry(entry.kind, entry.outcome, &entry.detail))
+        {
+            match counters.rules.get_mut(rule) {
+                Some(usage) => usage.apply(change),
+                None => counters.rules.entry(rule.clone()).or_default().apply(change),
+            }
+        }
         Ok(())
     }
 

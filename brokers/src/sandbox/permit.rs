@@ -115,6 +115,11 @@ impl Permit {
         self.stream_guard.open_stream.address.get_or_init(|| address.ip());
     }
 
+    /// Whether a connection to the origin has been made for it.
+    pub fn has_reached(&self) -> bool {
+        self.stream_guard.open_stream.address.get().is_some()
+    }
+
     /// For long work that the cut of a connection would not end.
     pub fn check_upheld(&self) -> Result<(), Refusal> {
         self.state

@@ -135,6 +135,7 @@ fn release(state: &State, approval: &Approval, record: &Record, by: &Actor) -> R
         terms.policy.artifacts.release_destination(fact("destination")).map_err(BadInput)?;
     let secrets = crate::read_secrets(
         &crate::credentials_of_release_destination(&terms.policy, release_destination),
+        &terms.policy,
         &terms.folder,
     )?;
     let mut exit = Exit::named(

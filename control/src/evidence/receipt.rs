@@ -5,8 +5,8 @@ use std::io;
 
 use outgate_policy::{PackageUrl, Profile, Reason, Target, is_tripwire};
 use outgate_trace::{
-    Artifact, Event, EventKind, Head, NAMES_BUDGET, Outcome, Role, SHARED_BUDGET, SandboxId, charged_bytes,
-    field, reason,
+    Artifact, Event, EventKind, Head, NAMES_BUDGET, Outcome, Role, RuleUsage, SHARED_BUDGET, SandboxId,
+    UsageChange, charged_bytes, field, reason,
 };
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -48,6 +48,8 @@ pub(crate) struct Receipt {
     refused: Refusals,
     /// The counts for each step that `sandbox mark` named.
     steps: BTreeMap<String, Counts>,
+    /// The totals of each fetch rule that admitted a request, by the rule's ID.
+    rules: BTreeMap<String, RuleUsage>,
     /// Whether a list above was cut at its limit.
     truncated: bool,
     artifacts: Vec<ArtifactRecord>,
@@ -218,6 +220,7 @@ impl Receipt {
         if let (Some(budget), Some(leased)) = (event.get(field::BUDGET), event.get(field::LEASED)) {
             self.channel(event.broker, budget).bytes_out = leased;
         }
+        self.add_usage(event);
         match event.kind() {
             EventKind::FetchRequest | EventKind::FetchTunnel if event.outcome == Outcome::Allow => {
                 self.unended.insert(event.request.clone(), event.target.clone());
@@ -253,6 +256,18 @@ impl Receipt {
                 },
             ));
         }
+    }
+
+    fn add_usage(&mut self, event: &Event) {
+        let (Some(rule), Some(change)) = (&event.rule, UsageChange::of_event(event)) else { return };
+        let usage = self.rules.entry(rule.clone()).or_default();
+        // A call counts at its worst case until its usage is recorded, which a broker that died never did.
+        let reserved = event.get(field::RESERVED).unwrap_or(0);
+        usage.charged = match change {
+            UsageChange::Request => usage.charged.saturating_add(reserved),
+            _ => usage.charged.saturating_sub(reserved),
+        };
+        usage.apply(change);
     }
 
     /// `artifact` is the position of the upload that the event continues.

@@ -21,6 +21,11 @@ pub struct Summary {
     pub hosts: BTreeSet<String>,
     pub requests: u64,
     pub bytes_out: u64,
+    /// The tokens that were charged under metered rules, and how many of those calls were charged their worst case.
+    pub tokens: u64,
+    pub worst_case_calls: u64,
+    /// The provider's tools that were removed from calls of a model.
+    pub stripped: BTreeSet<String>,
     /// Hosts that were looked up or dialled outside, and never reached.
     pub attempted: BTreeSet<String>,
     /// Connections from the host to a port that `run` published.
@@ -119,6 +124,9 @@ impl Summary {
     fn note_inspection(&mut self, event: &Event) {
         let Some(host) = host_of(&event.target).filter(|_| event.broker == Role::FetchBroker) else { return };
         let secrets = event.get(field::SECRETS).filter(|_| event.outcome == Outcome::Allow);
+        if self.stripped.len() < MAX_LISTED {
+            self.stripped.extend(event.get(field::STRIPPED).unwrap_or_default());
+        }
         for secret in secrets.unwrap_or_default() {
             if secret.action == SecretAction::Recorded && self.secrets_sent.len() < MAX_LISTED {
                 self.secrets_sent.insert(format!("{} to {host}", secret.kind));
@@ -142,6 +150,10 @@ impl Summary {
             }
             EventKind::FetchRequest | EventKind::FetchTunnel if is_allowed => {
                 unended.insert(event.request.clone(), host_of(&event.target));
+            }
+            EventKind::FetchUsage => {
+                self.tokens = self.tokens.saturating_add(event.get(field::CHARGED).unwrap_or(0));
+                self.worst_case_calls += u64::from(event.has(field::WORST_CASE));
             }
             EventKind::FetchEnd => {
                 self.bytes_out += event.bytes_out;

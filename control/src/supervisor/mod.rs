@@ -134,7 +134,7 @@ impl Control {
         loop_events: Sender<LoopEvent>,
     ) -> Result<Self> {
         outgate_fence::raise_open_file_limit();
-        let (in_force, rotation) = ActiveRules::of(&launch.config)?;
+        let (in_force, rotation) = ActiveRules::of(&launch.config, None)?;
         let key = Arc::new(keys::signing_key(&launch.state, launch.signing_key.as_deref())?);
         // Before the sandbox is on record or its stop is read, so that no `stop` falls in between.
         let listener = Instance::bind(&launch.state, &launch.instance, rpc::CONTROL)?;
@@ -237,7 +237,7 @@ impl Control {
                 .first()
                 .map(|(time, _)| time.duration_since(SystemTime::now()).unwrap_or_default());
             let wake = retries
-                .chain(self.rotation.has_files().then_some(next_reading))
+                .chain(self.rotation.can_change().then_some(next_reading))
                 .chain(due.map(|left| now + left.min(TICK)))
                 .fold(next_tick, Instant::min);
             if let Ok(loop_event) = inbox.recv_timeout(wake.saturating_duration_since(now))

@@ -32,12 +32,12 @@ pub(crate) struct ActiveRules {
 pub(crate) struct Current(Arc<RwLock<Arc<ActiveRules>>>);
 
 impl ActiveRules {
-    pub(super) fn of(config: &ConfigSnapshot) -> Result<(Self, Rotation)> {
+    pub(super) fn of(config: &ConfigSnapshot, earlier: Option<&Rotation>) -> Result<(Self, Rotation)> {
         let terms = UploadPolicy::parse(config.policy.clone(), config.folder().to_owned())?;
         let credentials = credentials_of_all(Role::Control, &terms.policy, &config.profiles);
-        let rotation = Rotation::new(config.secrets.clone(), &credentials, config.folder())?;
+        let rotation = Rotation::new(config, &terms.policy, &credentials, earlier)?;
         Ok((
-            Self { terms, host_network: config.host_network.clone(), secrets: config.secrets.clone() },
+            Self { terms, host_network: config.host_network.clone(), secrets: rotation.secrets().clone() },
             rotation,
         ))
     }
@@ -95,7 +95,7 @@ impl Control {
     fn secrets_of(&self, role: Role) -> Secrets {
         let policy = self.current.policy();
         self.rotation
-            .secrets
+            .secrets()
             .only(credentials_of_all(role, &policy, &self.launch.config.profiles).into_iter())
     }
 
@@ -143,7 +143,7 @@ impl Control {
                 broker_process.send(ToBroker::Rotate(self.secrets_of(broker_process.role)));
             }
             self.current.set(ActiveRules {
-                secrets: self.rotation.secrets.clone(),
+                secrets: self.rotation.secrets().clone(),
                 ..ActiveRules::clone(&self.current.get())
             });
         }
@@ -271,7 +271,7 @@ impl Control {
         caller: RpcClient,
     ) -> Result<()> {
         self.check_not_ending()?;
-        let (in_force, rotation) = ActiveRules::of(&config)?;
+        let (in_force, rotation) = ActiveRules::of(&config, Some(&self.rotation))?;
         let policy = in_force.terms.policy.clone();
         let own = self.launch.sandbox.clone();
         let profile_of = |id: &SandboxId, name: &String| {

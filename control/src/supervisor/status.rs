@@ -14,6 +14,9 @@ use crate::telemetry::Deliveries;
 
 /// Well above the reason codes that there are, and a bound on what a broker that was taken over could add.
 const MAX_REASONS: usize = 256;
+/// How many rules have metrics of their own, in the order of their first use.
+const MAX_RULES: usize = 1000;
+const MAX_RULE_ID_BYTES: usize = 512;
 /// How many sandboxes that have lost evidence are named.
 const MAX_NAMED: usize = 10;
 
@@ -24,6 +27,9 @@ pub(crate) struct Status {
     pub(crate) policy: String,
     pub(crate) brokers: BTreeMap<Role, BrokerStatus>,
     pub(crate) broker_exits: BTreeMap<Role, u64>,
+    /// By the fetch rule's ID.
+    #[serde(default)]
+    pub(crate) rules: BTreeMap<String, outgate_trace::RuleUsage>,
     pub(crate) open: u64,
     pub(crate) stopped: u64,
     pub(crate) closed: u64,
@@ -61,6 +67,13 @@ impl Status {
         add(&mut broker.bytes_out, report.bytes_out);
         add(&mut broker.bytes_in, report.bytes_in);
         add(&mut broker.unrecorded_unknown_clients, report.unrecorded_unknown_clients);
+        for (rule, usage) in std::mem::take(&mut report.rules) {
+            if rule.len() <= MAX_RULE_ID_BYTES
+                && (self.rules.len() < MAX_RULES || self.rules.contains_key(&rule))
+            {
+                self.rules.entry(rule).or_default().absorb(usage);
+            }
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Renders the status in Prometheus's text format. Every label's values are Outgate's own words.
+//! Renders the status in Prometheus's text format. Every label's values are Outgate's own words or the policy's.
 
 use crate::supervisor::Status;
 
@@ -27,7 +27,9 @@ impl Page {
     ) {
         self.0 += &format!("# HELP outgate_{name} {help}.\n# TYPE outgate_{name} {kind}\n");
         for (labels, value) in samples {
-            let pairs: Vec<_> = labels.iter().map(|(key, text)| format!("{key}=\"{text}\"")).collect();
+            let escaped = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            let pairs: Vec<_> =
+                labels.iter().map(|(key, text)| format!("{key}=\"{}\"", escaped(text))).collect();
             let labels = if pairs.is_empty() { String::new() } else { format!("{{{}}}", pairs.join(",")) };
             self.0 += &format!("outgate_{name}{labels} {value}\n");
         }
@@ -104,6 +106,8 @@ pub(crate) fn metrics(status: &Status) -> String {
         unrecorded,
     );
 
+    add_rules(&mut page, status);
+
     page.gauge(
         "delivery_lag",
         "Events or messages that have yet to be delivered",
@@ -125,4 +129,29 @@ pub(crate) fn metrics(status: &Status) -> String {
         recipients().map(|(to, counts)| (to, counts.failed_attempts)),
     );
     page.0
+}
+
+fn add_rules(page: &mut Page, status: &Status) {
+    let rules = || status.rules.iter().map(|(rule, usage)| (("rule", rule.clone()), usage));
+    let metered = || rules().filter(|(_, usage)| usage.charged > 0);
+    page.counter(
+        "rule_requests",
+        "Requests that a fetch rule admitted",
+        rules().map(|(rule, usage)| (vec![rule], usage.requests)),
+    );
+    let statuses = rules().flat_map(|(rule, usage)| {
+        usage
+            .statuses
+            .iter()
+            .map(move |(status, count)| (vec![rule.clone(), ("status", status.clone())], *count))
+    });
+    page.counter("rule_responses", "Responses of origins, by their status", statuses);
+    let tokens = metered().flat_map(|(rule, usage)| {
+        let kinds =
+            [("input", usage.tokens.input), ("output", usage.tokens.output), ("cached", usage.tokens.cached)];
+        kinds.map(|(kind, count)| (vec![rule.clone(), ("kind", kind.to_owned())], count))
+    });
+    page.counter("rule_tokens", "Tokens that a model's provider reported", tokens);
+    let charged = metered().map(|(rule, usage)| (vec![rule], usage.charged));
+    page.counter("rule_charged_tokens", "Tokens that counted against max_tokens", charged);
 }

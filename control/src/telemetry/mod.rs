@@ -2,7 +2,7 @@
 
 mod metrics;
 mod otlp;
-mod poster;
+pub(crate) mod poster;
 mod shipper;
 mod webhook;
 

@@ -307,7 +307,7 @@ impl Shared {
         let collector = in_force.terms.policy.collector.as_ref().context("the policy no longer has it")?;
         let mut head = Request::builder().header(CONTENT_TYPE, "application/x-protobuf");
         if let Some(credential) = &collector.credential {
-            head = head.header(&credential.header, in_force.secrets.header_value(credential)?);
+            head = in_force.secrets.add_header(credential, head)?;
         }
         let root = collector.url.path.trim_end_matches('/').trim_end_matches(LOGS_PATH);
         poster.post(

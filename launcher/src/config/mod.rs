@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use outgate_control::{BadInput, ConfigSnapshot, Kind, State, credentials_of_all, is_hanging, read_secrets};
+use outgate_control::{BadInput, ConfigSnapshot, Kind, State, credentials_of_all, is_hanging};
 use outgate_fence::Socket;
 use outgate_link::FetchListeners;
 use outgate_net::Secrets;
@@ -40,7 +40,7 @@ pub struct ListenerPlan {
 
 impl Contents {
     /// Of `one` profile, or else of all. A sandbox's own pins are in files to be read now, or in a
-    /// listing that was read before. `in_force` is the policy that this is to replace.
+    /// listing that was read before. `in_force` is the policy that this is to replace, with its secrets.
     pub fn read(
         settings: &Settings,
         file: &PolicyFile,
@@ -48,7 +48,7 @@ impl Contents {
         one: Option<&str>,
         own_files: &[PathBuf],
         own: &Listing,
-        in_force: Option<&Policy>,
+        in_force: Option<(&Policy, &Secrets)>,
     ) -> Result<Self> {
         let policy = &file.policy;
         let profiles =
@@ -71,13 +71,15 @@ impl Contents {
             lockfiles.extend(listing.files);
         }
         let mut credentials = credentials_of_all(Role::Control, policy, &profiles);
-        // A mount that hangs must not keep a tighter policy out, so such a credential keeps the value that it has.
+        // A mount or a secret manager that hangs must not keep a tighter policy out, so such a credential keeps its value.
         credentials.retain(|credential| {
-            let is_unchanged =
-                in_force.iter().flat_map(|policy| &policy.credentials).any(|old| old == *credential);
-            !(is_unchanged && is_hanging(credential, file.folder()))
+            let Some((_, held)) = in_force.filter(|(policy, _)| policy.credentials.contains(credential))
+            else {
+                return true;
+            };
+            !held.renewals.contains_key(&credential.name) && !is_hanging(credential, file.folder())
         });
-        let secrets = read_secrets(&credentials, file.folder())?;
+        let secrets = file.secrets(settings, state, &credentials)?;
         let scrubbed = profiles
             .iter()
             .filter_map(|name| policy.profiles.get(name))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -72,8 +72,15 @@ impl ConfigReader {
                 self.id
             )));
         }
-        let contents =
-            Contents::read(&self.settings, &file, &self.state, profile, &[], &self.own, Some(&in_force))?;
+        let contents = Contents::read(
+            &self.settings,
+            &file,
+            &self.state,
+            profile,
+            &[],
+            &self.own,
+            Some((&in_force, &before.secrets)),
+        )?;
         let is_fenced = matches!(self.binder, ListenerBinder::Fenced(..));
         if anew && is_fenced {
             crate::lockfile_review::check_reach(&self.settings, &self.state, &file)?;
@@ -172,10 +179,10 @@ impl ConfigReader {
 }
 
 /// The files that `run` hides from its command, or keeps it from changing.
-fn guarded(policy: &Policy) -> BTreeSet<&PathBuf> {
-    let secrets = policy.credentials.iter().filter_map(|credential| match &credential.source {
+fn guarded(policy: &Policy) -> BTreeSet<&Path> {
+    let files = policy.credentials.iter().filter_map(|credential| match &credential.source {
         SecretSource::File(path) => Some(path),
-        SecretSource::Variable(_) => None,
+        _ => None,
     });
     let folders = policy.artifacts.release_destinations.iter().filter_map(|release_destination| {
         match &release_destination.place {
@@ -185,11 +192,15 @@ fn guarded(policy: &Policy) -> BTreeSet<&PathBuf> {
     });
     let packages = policy.profiles.values().map(|profile| &profile.packages);
     let rules = packages.flat_map(|packages| packages.advisories.iter().chain(&packages.trusted_root));
-    secrets
+    let of_commands =
+        policy.credentials.iter().flat_map(|credential| credential.command_paths()).map(Path::new);
+    files
         .chain(folders)
         .chain(rules)
         .chain(&policy.upstream.ca_files)
         .chain(&policy.gitleaks.paths)
+        .map(PathBuf::as_path)
+        .chain(of_commands)
         .collect()
 }
 

@@ -71,10 +71,30 @@ pub fn reach_of(settings: &Settings, file: &PolicyFile) -> Result<BTreeSet<Strin
         let source = match &credential.source {
             SecretSource::Variable(name) => Some(name.clone()),
             SecretSource::File(path) => outside(path),
+            _ => None,
         };
-        let Some(source) = source else { continue };
         let name = &credential.name;
-        borrowed.insert(format!("credentials.{name} reads the host's {source}"));
+        match (&credential.source, source) {
+            (SecretSource::Command(words), _) => {
+                _ = reach.insert(format!("credentials.{name} runs {words:?} on the host"))
+            }
+            (SecretSource::Oauth(client), _) => {
+                let parts = Vec::from_iter(
+                    credential.parts().iter().map(|part| format!("credentials.{}", part.name)),
+                );
+                borrowed.insert(format!(
+                    "credentials.{name} sends {} to {}",
+                    parts.join(" and "),
+                    client.token_url
+                ));
+            }
+            (SecretSource::Aws(keys), _) => {
+                borrowed
+                    .insert(format!("credentials.{name} signs with credentials.{}", keys.secret_key.name));
+            }
+            (_, Some(source)) => _ = borrowed.insert(format!("credentials.{name} reads the host's {source}")),
+            (_, None) => continue,
+        }
         for profile in file.policy.profiles.values() {
             let rules = profile.rules.iter().filter(|rule| rule.credential.as_ref() == Some(credential));
             let sources =
@@ -82,7 +102,13 @@ pub fn reach_of(settings: &Settings, file: &PolicyFile) -> Result<BTreeSet<Strin
             let hosts = rules
                 .map(|rule| rule.host.to_string())
                 .chain(sources.map(|source| source.destination.host.to_string()));
-            borrowed.extend(hosts.map(|host| format!("credentials.{name} is sent to {host}")));
+            // Whoever accepts a command must also accept where its secret goes.
+            let list = if matches!(credential.source, SecretSource::Command(_)) {
+                &mut reach
+            } else {
+                &mut borrowed
+            };
+            list.extend(hosts.map(|host| format!("credentials.{name} is sent to {host}")));
         }
     }
     for rule in file.policy.profiles.values().flat_map(|profile| &profile.rules) {

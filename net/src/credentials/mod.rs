@@ -4,17 +4,21 @@ mod scrub;
 mod spellings;
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper::header::HeaderValue;
+use hyper::http::request::Builder;
 use outgate_policy::{Credential, Reason, Refusal};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 pub use self::scrub::Scrubber;
 use self::spellings::Spellings;
+use crate::HeaderSpelling;
 
 /// A shorter secret also turns up in ordinary text.
 const SHORTEST_DISTINCTIVE: usize = 8;
@@ -25,6 +29,8 @@ const MAX_RETIRED: usize = 16;
 #[derive(Default, Clone, Serialize, Deserialize)]
 pub struct Secrets {
     by_name: BTreeMap<String, Secret>,
+    /// By name, for the credentials that a command or an OAuth server makes.
+    pub renewals: BTreeMap<String, Renewal>,
     #[serde(skip)]
     retired: Vec<Secret>,
     #[serde(skip)]
@@ -36,6 +42,19 @@ struct Secret {
     header_value: String,
     /// As it was given, and as it is sent.
     forms: [String; 2],
+}
+
+/// What `control` needs in order to make a value again in time. No broker is given it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Renewal {
+    /// When the next value is to be made.
+    pub due: SystemTime,
+    /// When the value is withdrawn, if no other could be made by then.
+    pub expires: SystemTime,
+    /// The OAuth refresh token that has replaced the policy's, where that can't be written back.
+    pub refresh_token: Option<String>,
+    /// The variables that a command was first run with. `control` itself has none of the user's.
+    pub environment: Vec<(OsString, OsString)>,
 }
 
 impl Secret {
@@ -72,6 +91,9 @@ impl Secrets {
         for (name, secret) in &earlier.by_name {
             self.by_name.entry(name.clone()).or_insert_with(|| secret.clone());
         }
+        for (name, renewal) in &earlier.renewals {
+            self.renewals.entry(name.clone()).or_insert_with(|| renewal.clone());
+        }
         self.spellings.take();
     }
 
@@ -84,19 +106,26 @@ impl Secrets {
         }
     }
 
+    /// The value that is sent, in the credential's format.
+    pub fn formatted(&self, credential: &Credential) -> Result<&str, Refusal> {
+        self.by_name
+            .get(&credential.name)
+            .map(|secret| secret.header_value.as_str())
+            .ok_or_else(|| unavailable(credential))
+    }
+
     pub fn header_value(&self, credential: &Credential) -> Result<HeaderValue, Refusal> {
-        let secret = self.by_name.get(&credential.name);
         let mut value =
-            secret.and_then(|secret| HeaderValue::from_str(&secret.header_value).ok()).ok_or_else(|| {
-                let message = format!(
-                    "the file of the credential `{}` has gone, or holds no secret on one line",
-                    credential.name
-                );
-                Refusal::new(Reason::CredentialUnavailable, message, "put the secret back")
-            })?;
+            HeaderValue::from_str(self.formatted(credential)?).map_err(|_| unavailable(credential))?;
         // Keeps it out of HTTP/2's compression table, whose hits can be measured.
         value.set_sensitive(true);
         Ok(value)
+    }
+
+    /// Adds the credential's header to a request, spelt as the policy spells it.
+    pub fn add_header(&self, credential: &Credential, request: Builder) -> Result<Builder, Refusal> {
+        let spelling = HeaderSpelling(credential.header.clone());
+        Ok(request.header(&credential.header, self.header_value(credential)?).extension(spelling))
     }
 
     /// For a key that signs requests, and is not sent as it is.
@@ -135,6 +164,22 @@ impl Secrets {
         let forms = self.by_name.values().chain(&self.retired).map(|secret| &secret.forms);
         self.spellings.get_or_init(|| Spellings::of(forms).map(Arc::new)).as_ref()
     }
+}
+
+/// The refusal of a request whose credential has no value now.
+pub fn unavailable(credential: &Credential) -> Refusal {
+    let name = &credential.name;
+    let (message, fix) = match credential.is_renewed() {
+        true => (
+            format!("the credential `{name}` could not be renewed"),
+            "see why in the trace's credential.rotate event",
+        ),
+        false => (
+            format!("the file of the credential `{name}` has gone, or holds no secret on one line"),
+            "put the secret back",
+        ),
+    };
+    Refusal::new(Reason::CredentialUnavailable, message, fix)
 }
 
 /// A broker's secrets as they are now. `control` replaces them when a file is rotated.

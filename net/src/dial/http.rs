@@ -13,7 +13,7 @@ use outgate_policy::{Destination, Guard, Refusal, Scheme};
 use tokio_util::sync::DropGuard;
 
 use super::early::HearsEarlyAnswers;
-use super::http1_stream::{Http1Stream, NextTarget};
+use super::http1_stream::{Http1Stream, NextHead};
 use super::{Dialler, parent, upstream_failed};
 use crate::Body;
 use crate::tasks::Tasks;
@@ -39,7 +39,7 @@ pub enum HttpVersion {
 pub struct HttpConnection {
     pub address: SocketAddr,
     sender: Sender,
-    next_target: NextTarget,
+    next_head: NextHead,
     tasks: Arc<DropGuard>,
 }
 
@@ -97,13 +97,13 @@ impl HttpConnection {
             .allow_spaces_after_header_name_in_responses(true)
             .allow_obsolete_multiline_headers_in_responses(true)
             .ignore_invalid_headers_in_responses(true);
-        let next_target = NextTarget::default();
+        let next_head = NextHead::default();
         let (requests, connection) = options
-            .handshake(TokioIo::new(Http1Stream::new(HearsEarlyAnswers::new(stream), next_target.clone())))
+            .handshake(TokioIo::new(Http1Stream::new(HearsEarlyAnswers::new(stream), next_head.clone())))
             .await
             .map_err(|error| upstream_failed(&error))?;
         tasks.execute(connection.with_upgrades());
-        Ok(Self { address, sender: sender(requests), next_target, tasks: Arc::new(guard) })
+        Ok(Self { address, sender: sender(requests), next_head, tasks: Arc::new(guard) })
     }
 
     async fn http2(stream: Stream, address: SocketAddr) -> Result<Self, Refusal> {
@@ -122,7 +122,7 @@ impl HttpConnection {
         Ok(Self {
             address,
             sender: Sender::Http2(requests),
-            next_target: NextTarget::default(),
+            next_head: NextHead::default(),
             tasks: Arc::new(guard),
         })
     }
@@ -133,7 +133,7 @@ impl HttpConnection {
         Some(Self {
             address: self.address,
             sender: Sender::Http2(requests.clone()),
-            next_target: self.next_target.clone(),
+            next_head: self.next_head.clone(),
             tasks: self.tasks.clone(),
         })
     }
@@ -152,7 +152,7 @@ impl HttpConnection {
 
     /// `request` is as HTTP/1.1 has it: a path, and a `Host` header.
     pub async fn send(&mut self, mut request: Request<Body>) -> Result<Response<Incoming>, Refusal> {
-        self.next_target.expect(&request);
+        self.next_head.expect(&request);
         let response = match &mut self.sender {
             Sender::Origin(requests) => requests.send_request(join_cookies(request)).await,
             Sender::Parent(requests, headers) => {

@@ -1,7 +1,7 @@
 //! The stream under an HTTP/1.1 connection to an origin.
 //!
-//! It adds two things to hyper: a request's target goes out as the client sent it, and an origin may close without
-//! ending its TLS.
+//! It adds three things to hyper: a request's target goes out as the client sent it, a credential's header as the policy
+//! spells it, and an origin may close without ending its TLS.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -14,30 +14,63 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::early::HearsEarlyAnswers;
-use crate::RawTarget;
+use crate::{HeaderSpelling, RawTarget};
 
-/// Tells an [`Http1Stream`] what the target of its next request is to be replaced by.
+/// Tells an [`Http1Stream`] what to change in the head of its next request.
 #[derive(Clone, Default)]
-pub(super) struct NextTarget(Arc<Mutex<Option<(String, RawTarget)>>>);
+pub(super) struct NextHead(Arc<Mutex<HeadChanges>>);
 
-impl NextTarget {
+#[derive(Default)]
+struct HeadChanges {
+    /// The target as hyper writes it, and as it is to go out.
+    target: Option<(String, RawTarget)>,
+    header: Option<HeaderSpelling>,
+}
+
+impl NextHead {
     /// Call it just before `request` is sent, on a connection that is ready.
     pub(super) fn expect<B>(&self, request: &Request<B>) {
-        let replacement = request.extensions().get::<RawTarget>().zip(request.uri().path_and_query());
-        *self.0.lock() = replacement.map(|(raw, encoded)| (encoded.to_string(), raw.clone()));
+        let target = request.extensions().get::<RawTarget>().zip(request.uri().path_and_query());
+        *self.0.lock() = HeadChanges {
+            target: target.map(|(raw, encoded)| (encoded.to_string(), raw.clone())),
+            header: request.extensions().get().cloned(),
+        };
+    }
+}
+
+impl HeadChanges {
+    /// `None` if `head` can go out as it is. The start of the body may follow it.
+    fn apply(self, head: &[u8]) -> Option<Vec<u8>> {
+        let with_target = self.target.and_then(|(encoded, RawTarget(raw))| {
+            let start = memchr::memmem::find(head, encoded.as_bytes())?;
+            Some([&head[..start], &raw, &head[start + encoded.len()..]].concat())
+        });
+        let head = with_target.as_deref().unwrap_or(head);
+        let with_header = self.header.and_then(|HeaderSpelling(name)| {
+            let wanted = format!("{name}:").into_bytes();
+            let mut starts = memchr::memchr_iter(b'\n', head)
+                .map(|end| end + 1)
+                .take_while(|start| head.get(*start) != Some(&b'\r'));
+            let written = |start: usize| head.get(start..start + wanted.len()).unwrap_or_default();
+            let start = starts
+                .find(|start| written(*start).eq_ignore_ascii_case(&wanted))
+                .filter(|start| written(*start) != wanted)?;
+            Some([&head[..start], &wanted, &head[start + wanted.len()..]].concat())
+        });
+        with_header.or(with_target)
     }
 }
 
 pub(super) struct Http1Stream {
     stream: HearsEarlyAnswers,
-    next_target: NextTarget,
+    next_head: NextHead,
     /// What is left to write of a request's head, and how many of hyper's bytes it stands for.
     replacement: Option<(Bytes, usize)>,
 }
 
 impl Http1Stream {
-    pub(super) fn new(stream: HearsEarlyAnswers, next_target: NextTarget) -> Self {
-        Self { stream, next_target, replacement: None }
+    pub(super) fn new(stream: HearsEarlyAnswers, next_head: NextHead) -> Self {
+        Self { stream, next_head, replacement: None }
     }
 }
 
@@ -66,14 +99,13 @@ impl AsyncWrite for Http1Stream {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { stream, next_target, replacement } = self.get_mut();
+        let Self { stream, next_head, replacement } = self.get_mut();
         // hyper writes a head from one buffer. It goes out in one write too, since some origins read only once.
-        if let Some((encoded, RawTarget(raw))) = next_target.0.lock().take()
-            && let Some(head) = parts.first()
-            && let Some(start) = memchr::memmem::find(head, encoded.as_bytes())
+        let changes = std::mem::take(&mut *next_head.0.lock());
+        if let Some(head) = parts.first()
+            && let Some(changed) = changes.apply(head)
         {
-            let whole = [&head[..start], &raw, &head[start + encoded.len()..]].concat();
-            *replacement = Some((whole.into(), head.len()));
+            *replacement = Some((changed.into(), head.len()));
         }
         let Some((unwritten, replaced)) = replacement else {
             return Pin::new(stream).poll_write_vectored(cx, parts);

@@ -1,6 +1,7 @@
 //! Tells a client which versions it can have.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
 use hyper::Response;
 use hyper::header::{CACHE_CONTROL, HeaderValue, USER_AGENT};
@@ -8,6 +9,7 @@ use outgate_brokers::http::{self, Body};
 use outgate_brokers::{Permit, storage_failed};
 use outgate_policy::{Reason, Refusal};
 use outgate_trace::{Entry, EventKind, field};
+use parking_lot::Mutex;
 
 use super::{PackageRequest, PkgBroker, ServeResult, typed};
 use crate::cache::{self, Cached};
@@ -117,11 +119,12 @@ impl PkgBroker {
         }
         // A large one is rendered once for every sandbox that is offered the same, and is sent from a file.
         let upstream = &self.package_service.fetcher.upstream;
-        let turn = self.large_responses.clone().acquire_owned().await.ok();
         let (format, _) = adapter.render_listing(request, name, &Catalogue::default());
         let inputs = format!("{} {} {format} {name} {offer:?}", request.registry.url, request.base);
         let key = format!("rendered {}", outgate_trace::sha256_hex(inputs.as_bytes()));
         drop(inputs);
+        let offer = one_copy(&key, offer);
+        let turn = self.large_responses.clone().acquire_owned().await.ok();
         let render = || {
             let (content_type, text) = adapter.render_listing(request, name, &offer);
             let mut spool = Spool::new(&upstream.folder);
@@ -267,6 +270,18 @@ impl PkgBroker {
         permit.succeed("served");
         typed(content_type, http::full(body))
     }
+}
+
+/// The copy of `offer` that all requests share which wait for the same rendered listing.
+fn one_copy(key: &str, offer: Catalogue) -> Arc<Catalogue> {
+    static WAITING: Mutex<BTreeMap<String, Weak<Catalogue>>> = Mutex::new(BTreeMap::new());
+    let mut waiting = WAITING.lock();
+    waiting.retain(|_, offer| offer.strong_count() > 0);
+    waiting.get(key).and_then(Weak::upgrade).unwrap_or_else(|| {
+        let offer = Arc::new(offer);
+        waiting.insert(key.to_owned(), Arc::downgrade(&offer));
+        offer
+    })
 }
 
 /// go tries every prefix of a package's path as a module, and clients look for updates of their own.

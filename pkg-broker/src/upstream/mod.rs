@@ -249,7 +249,7 @@ impl Upstream {
         if let Some(credential) =
             registry.credential.as_ref().filter(|_| server.is_named && url.origin() == registry.url.origin())
         {
-            request = request.header(&credential.header, self.vault.current().header_value(credential)?);
+            request = self.vault.current().add_header(credential, request)?;
         }
         let request = request.body(http::full("")).map_err(|error| upstream_failed(&error))?;
         let mut pooled = match self.pool.take(server, true).await {

@@ -32,6 +32,10 @@ impl Profile {
             && key(rule) == key(old)
             && (before.keys_at(host).is_some() || self.keys_at(host).is_none())
             && (rule.deny_json.is_none() || rule.deny_json == old.deny_json)
+            && (rule.api.is_none() || rule.api == old.api)
+            && (rule.account.is_none() || rule.account == old.account)
+            && is_no_lower(rule.max_tokens.map(Size), old.max_tokens.map(Size))
+            && is_no_lower(rule.max_requests.map(Size), old.max_requests.map(Size))
             && rule.secrets <= old.secrets
             && is_no_lower(budget(self, rule), budget(before, old))
             && is_no_lower(rule.max_request, old.max_request)

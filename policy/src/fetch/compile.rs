@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::compile_api::{GRAPHQL_PATHS, api_rule, meters_websocket};
 use super::deny::{Denial, DeniedPath};
 use super::table::{FetchTable, GitTable, List, Protocol, RuleTable, ValuePattern};
-use super::{GitRule, JsonFilter, OnSecret, Rule};
+use super::{ApiRule, GitRule, JsonFilter, OnSecret, Rule};
 use crate::compile::{Compiler, size};
 use crate::file::{Spanned, Text};
 use crate::host::HostIndex;
+use crate::path::PathPattern;
 use crate::{Diagnostic, HostPattern, Packages, Size};
 
 /// Each with its id.
@@ -57,6 +59,7 @@ pub(crate) fn compile(
 
     let mut rules = Vec::new();
     let mut budgets = HashMap::new();
+    let mut accounts = HashMap::new();
     for (position, table) in table.allow.into_iter().enumerate() {
         let span = table.host.span();
         let mut rule = rule(compiler, format!("{place}.allow[{position}]"), table, inspects)?;
@@ -64,6 +67,11 @@ pub(crate) fn compile(
             let rank: &mut u32 = budgets.entry(rule.host.clone()).or_default();
             *rank += 1;
             rule.budget_name = format!("{} #{rank}", rule.host);
+        }
+        if rule.meter().is_some() || rule.max_requests.is_some() {
+            let rank: &mut u32 = accounts.entry(rule.host.clone()).or_default();
+            *rank += 1;
+            rule.account = Some(format!("{} #{rank}", rule.host));
         }
         let warning = pointless(&rule, &denies, packages).or_else(|| slip(&rule));
         compiler.warnings.extend(warning.map(|(message, fix)| Diagnostic::warning(span, message, fix)));
@@ -95,7 +103,12 @@ fn rule_for_file(compiler: &Compiler, origin: &crate::Registry) -> Result<Rule, 
     Ok(Rule { id: origin.id.clone(), pinned_file: Some(origin.name.clone()), ..rule })
 }
 
-fn rule(compiler: &Compiler, place: String, table: RuleTable, inspects: bool) -> Result<Rule, Diagnostic> {
+fn rule(
+    compiler: &Compiler,
+    place: String,
+    mut table: RuleTable,
+    inspects: bool,
+) -> Result<Rule, Diagnostic> {
     let is_tcp = table.protocol.as_ref().is_some_and(|protocol| *protocol.get_ref() == Protocol::Tcp);
     let inspecting = inspecting_keys(&table);
     check_host(&table, is_tcp)?;
@@ -105,6 +118,11 @@ fn rule(compiler: &Compiler, place: String, table: RuleTable, inspects: bool) ->
     let implies_websocket = says_only_where && table.websocket.is_none();
     let is_inspected = !inspecting.is_empty() || (inspects && table.inspect.is_none());
     let usual_secrets = if table.credential.is_some() { OnSecret::Record } else { OnSecret::Refuse };
+    let is_metered_websocket = meters_websocket(&table) && table.websocket.is_none();
+    let api = api_rule(&mut table)?;
+    let is_graphql = matches!(api, Some(ApiRule::Graphql(_)));
+    let usual_paths =
+        is_graphql.then(|| GRAPHQL_PATHS.map(|path| PathPattern::unchecked(path.to_owned())).into());
     let Text(host) = table.host.into_inner();
     Ok(Rule {
         id: format!("{place} {host}"),
@@ -113,12 +131,20 @@ fn rule(compiler: &Compiler, place: String, table: RuleTable, inspects: bool) ->
         ports: non_empty(table.ports, |port| port.0.0)?.unwrap_or(vec![80, 443]),
         is_tcp,
         methods: non_empty(table.methods, |method| method.0.0)?,
-        paths: non_empty(table.paths, |path| path.0)?,
+        paths: non_empty(table.paths, |path| path.0)?.or(usual_paths),
         git: table.git.map(git).transpose()?,
-        credential: table.credential.map(|name| compiler.credential(&name).cloned()).transpose()?,
+        credential: table
+            .credential
+            .map(|name| compiler.credential_of_any_kind(&name).cloned())
+            .transpose()?,
+        credential_over_http: if_set(&table.credential_over_http).is_some(),
+        api,
+        max_tokens: table.max_tokens.map(Spanned::into_inner),
+        max_requests: table.max_requests.map(Spanned::into_inner),
+        account: None,
         deny_json: table.deny_json.map(json_filter).transpose()?,
         secrets: table.secrets.map_or(usual_secrets, Spanned::into_inner),
-        grants_websocket: implies_websocket || if_set(&table.websocket).is_some(),
+        grants_websocket: implies_websocket || is_metered_websocket || if_set(&table.websocket).is_some(),
         implies_websocket,
         redirects: non_empty(table.redirects, |host| host.0)?.unwrap_or_default(),
         is_inspected,
@@ -143,6 +169,10 @@ fn inspecting_keys(table: &RuleTable) -> Vec<Key> {
         ("git", span(&table.git)),
         ("credential", span(&table.credential)),
         ("deny_json", span(&table.deny_json)),
+        ("meter", span(&table.meter)),
+        ("mcp", span(&table.mcp)),
+        ("graphql", span(&table.graphql)),
+        ("max_requests", span(&table.max_requests)),
         ("redirects", span(&table.redirects)),
         ("max_request", span(&table.max_request)),
         ("max_response", span(&table.max_response)),
@@ -152,7 +182,7 @@ fn inspecting_keys(table: &RuleTable) -> Vec<Key> {
     keys.into_iter().filter_map(|(key, span)| Some((key, span?))).collect()
 }
 
-fn span<T>(key: &Option<Spanned<T>>) -> Option<Range<usize>> {
+pub(super) fn span<T>(key: &Option<Spanned<T>>) -> Option<Range<usize>> {
     key.as_ref().map(Spanned::span)
 }
 
@@ -187,6 +217,13 @@ fn check_host(table: &RuleTable, is_tcp: bool) -> Result<(), Diagnostic> {
 
 /// A key that another makes void would allow more than its author meant.
 fn check_together(table: &RuleTable, is_tcp: bool, inspecting: &[Key]) -> Result<(), Diagnostic> {
+    if let Some(span) = if_set(&table.credential_over_http).filter(|_| table.credential.is_none()) {
+        return Err(Diagnostic::error(
+            span,
+            "this rule has no credential",
+            "add `credential`, or remove this key",
+        ));
+    }
     let websocket = if_set(&table.websocket).map(|span| ("websocket", span));
     let among = |names: &[&str]| inspecting.iter().chain(&websocket).find(|(key, _)| names.contains(key));
     let apart = "give each a rule of its own";
@@ -196,13 +233,14 @@ fn check_together(table: &RuleTable, is_tcp: bool, inspecting: &[Key]) -> Result
         (inspecting.first(), "`inspect = false` leaves requests unread", "remove one of the two")
     } else if table.git.is_some() {
         (
-            among(&["methods", "paths", "deny_json", "websocket"]),
+            among(&["methods", "paths", "deny_json", "meter", "mcp", "graphql", "websocket"]),
             "`git` admits only git's own requests",
             apart,
         )
     } else {
         (
-            among(&["deny_json"]).filter(|_| websocket.is_some()),
+            among(&["deny_json", "meter", "mcp", "graphql"])
+                .filter(|_| websocket.is_some() && !meters_websocket(table)),
             "a WebSocket's messages are not checked as JSON",
             apart,
         )
@@ -290,12 +328,12 @@ fn slip(rule: &Rule) -> Option<(String, String)> {
     });
     let others = [
         (
-            rule.grants_websocket && !rule.admits_method("GET"),
+            rule.grants_websocket && rule.api.is_none() && !rule.admits_method("GET"),
             "a WebSocket begins with a GET",
             "add GET to the rule's methods",
         ),
         (
-            rule.credential.is_some() && rule.ports == [80],
+            rule.credential.is_some() && !rule.credential_over_http && rule.ports == [80],
             "a credential is sent only over TLS",
             "use the host's https port",
         ),

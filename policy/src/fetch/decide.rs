@@ -137,7 +137,12 @@ impl Profile {
     /// Whether a blind tunnel would be a way round another entry for `host`.
     pub(super) fn always_inspects(&self, host: &Host) -> bool {
         self.denies.paths.matching(host).next().is_some()
-            || self.rules_for(host).any(|rule| rule.credential.is_some() || rule.holds_some_requests())
+            || self.rules_for(host).any(|rule| {
+                rule.credential.is_some()
+                    || rule.api.is_some()
+                    || rule.max_requests.is_some()
+                    || rule.holds_some_requests()
+            })
     }
 
     /// A rule that only names the host must not carry in a WebSocket what another rule there would check or sign.
@@ -150,7 +155,7 @@ impl Profile {
     pub fn remedy_for_distrust(&self, host: &Host) -> String {
         let otherwise = match self.always_inspects(host) {
             true => format!(
-                "{host} has a credential, a denied path or an approval, so inspect = false can't apply"
+                "{host} has a credential, a denied path, an approval or a rule on its API, so inspect = false can't apply"
             ),
             false => format!("if it pins certificates, give {host} a rule with inspect = false"),
         };
@@ -243,7 +248,7 @@ impl Rule {
             return miss(Nearness::OtherPort, Reason::PortNotAllowed, &what, &fix);
         }
         let (FetchAttempt::Request(request), false) = (ask, self.is_tcp) else { return Ok(()) };
-        if (self.paths.is_some() || self.git.is_some()) && is_ambiguous(request.path) {
+        if (self.paths.is_some() || self.git.is_some() || self.api.is_some()) && is_ambiguous(request.path) {
             return Err((Nearness::OtherRequest, ambiguous()));
         }
         if let Some(git) = &self.git {
@@ -282,9 +287,16 @@ impl Rule {
                 fix,
             );
         }
-        if self.credential.is_some() && !request.is_tls {
+        if let Some(Err(admitted)) = self.api.as_ref().map(|api| api.admits(request)) {
+            let fix = "give other requests a rule of their own";
+            let what = format!(", but only for {admitted}");
+            return miss(Nearness::OneThingLacking, Reason::PathNotAllowed, &what, fix);
+        }
+        if self.credential.is_some() && !request.is_tls && !self.credential_over_http {
             let what = ", but its credential is sent only over TLS";
-            return miss(Nearness::OneThingLacking, Reason::TlsRequired, what, "use an https URL");
+            let fix =
+                "use an https URL; for a server on the host's loopback, set credential_over_http = true";
+            return miss(Nearness::OneThingLacking, Reason::TlsRequired, what, fix);
         }
         Ok(())
     }
@@ -297,6 +309,9 @@ impl Rule {
         if let Some(git) = &self.git {
             return self.holds_any() && git.is_dodged_by(request, self.needs_approval);
         }
+        if !self.needs_approval && !self.is_tried_first() {
+            return false;
+        }
         let paths = self.paths.as_deref();
         let is_as_written = self.admits_method(method) && self.admits_path(path);
         let could_mean = |known: &PathPattern| {
@@ -304,9 +319,14 @@ impl Rule {
                 .zip(fold(known.as_str()))
                 .is_none_or(|(path, known)| PathPattern::unchecked(known).matches(&path))
         };
-        (self.needs_approval || (has_body && self.deny_json.is_some()))
-            && !is_as_written
-            && self.admits_method(&method.to_ascii_uppercase())
+        let is_checked =
+            (has_body && self.deny_json.is_some()) || self.api.is_some() || self.max_requests.is_some();
+        let upper_method = method.to_ascii_uppercase();
+        let is_respelt =
+            !is_as_written || self.api.as_ref().is_some_and(|api| api.is_respelt(request, paths.is_some()));
+        (self.needs_approval || is_checked)
+            && is_respelt
+            && self.admits_method(&upper_method)
             && paths.is_none_or(|paths| paths.iter().any(could_mean))
     }
 

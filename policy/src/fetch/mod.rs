@@ -1,8 +1,10 @@
 //! The fetch broker's rules.
 
+mod api;
 mod approval;
 mod change;
 mod compile;
+mod compile_api;
 mod decide;
 mod deny;
 mod git;
@@ -16,13 +18,16 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use self::api::{
+    ApiRule, Endpoint, GraphqlRule, McpRule, Meter, NamePatterns, OnReach, Provider, name_matches,
+};
 pub(crate) use self::compile::{Denies, compile};
 pub use self::decide::{FetchAttempt, Request, needs_tls};
 pub use self::deny::is_quiet;
 pub(crate) use self::deny::{DeniedPath, fold};
 pub use self::git::{GitRequest, GitRule, Push, RefUpdate, could_be_a_push};
 pub use self::json::JsonFilter;
-pub use self::keys::Keys;
+pub use self::keys::{Keys, Placeholders};
 pub use self::overrides::Overrides;
 pub(crate) use self::table::FetchTable;
 pub(crate) use self::tripwire::TripwiresTable;
@@ -41,7 +46,14 @@ pub struct Rule {
     pub is_tcp: bool,
     pub git: Option<GitRule>,
     pub credential: Option<Credential>,
+    /// Whether the credential may go over plain HTTP to a server on the host's loopback.
+    pub credential_over_http: bool,
     pub deny_json: Option<JsonFilter>,
+    pub api: Option<ApiRule>,
+    pub max_tokens: Option<u64>,
+    pub max_requests: Option<u64>,
+    /// The name under which its requests and tokens are counted, if they are. It is made as `budget_name` is.
+    pub account: Option<String>,
     pub secrets: OnSecret,
     pub redirects: Vec<HostPattern>,
     pub max_request: Option<Size>,
@@ -83,7 +95,22 @@ impl Rule {
 
     /// A wider rule must not take this one's requests, which would then go unchecked or unsigned.
     pub(crate) fn is_tried_first(&self) -> bool {
-        self.credential.is_some() || self.deny_json.is_some() || self.pinned_file.is_some()
+        self.credential.is_some()
+            || self.checks_bodies()
+            || self.max_requests.is_some()
+            || self.pinned_file.is_some()
+    }
+
+    /// Whether a request's body is held back until it has been judged.
+    pub fn checks_bodies(&self) -> bool {
+        self.deny_json.is_some() || self.api.is_some()
+    }
+
+    pub fn meter(&self) -> Option<&Meter> {
+        match &self.api {
+            Some(ApiRule::Meter(meter)) => Some(meter),
+            _ => None,
+        }
     }
 
     /// For a host that its pattern matches.

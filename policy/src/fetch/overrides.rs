@@ -82,7 +82,7 @@ impl Profile {
                 continue;
             }
             let would_catch = |other: &&Arc<Rule>| {
-                (other.holds_any() || other.deny_json.is_some())
+                (other.holds_any() || other.checks_bodies())
                     && other.admits_method(&method)
                     && !other.admits_method(request.method)
             };

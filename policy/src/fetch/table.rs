@@ -7,6 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::OnSecret;
+use super::api::{OnReach, Provider};
+use super::compile_api::NamePattern;
 use super::deny::Denial;
 use super::git::{RefPattern, RepositoryPattern};
 use crate::file::{Amount, Method, OpenableRange, Port, Spanned, Text};
@@ -51,7 +53,23 @@ pub(super) struct RuleTable {
     pub(super) credential: Option<Spanned<String>>,
     /// Refuses a JSON body if a field has one of these values, as in { "tools.type" = ["web_search*"] }.
     pub(super) deny_json: Option<Spanned<BTreeMap<String, Vec<ValuePattern>>>>,
-    /// Whether a request may become a WebSocket. Default: only if the rule has no key about requests.
+    /// Sends the credential over plain HTTP too, but only to a server on the host's loopback. Default: false.
+    pub(super) credential_over_http: Option<Spanned<bool>>,
+    /// Reads each call of a model with this provider's API, and counts its tokens.
+    pub(super) meter: Option<Spanned<Provider>>,
+    /// The models that may be called, as in ["small-*"]. Default: any.
+    pub(super) models: List<Text<NamePattern>>,
+    /// The tokens that a sandbox may use in its life. The call that reaches this is the last.
+    pub(super) max_tokens: Option<Spanned<u64>>,
+    /// The requests that a sandbox may make in its life.
+    pub(super) max_requests: Option<Spanned<u64>>,
+    /// What becomes of a tool that the provider's servers would run, such as web search. Default: "refuse".
+    pub(super) provider_reach: Option<Spanned<OnReach>>,
+    /// Those of the provider's tools and fields that pass, as in ["web_search*", "url"]. Default: none.
+    pub(super) allow_provider_reach: List<Text<NamePattern>>,
+    pub(super) mcp: Option<Spanned<McpTable>>,
+    pub(super) graphql: Option<Spanned<GraphqlTable>>,
+    /// Whether a request may become a WebSocket. Default: if the rule has no key about requests, or meter = "openai".
     pub(super) websocket: Option<Spanned<bool>>,
     /// Hosts on which this origin's redirects may be followed, to that exact URL.
     pub(super) redirects: List<Text<HostPattern>>,
@@ -79,6 +97,26 @@ pub(super) struct RuleTable {
 pub(super) enum Protocol {
     Http,
     Tcp,
+}
+
+/// Admits only MCP over HTTP, and in that only these tools.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table such as { tools = [\"search\"] }")]
+pub(super) struct McpTable {
+    /// The tools that may be called, as in ["search", "read_*"]. The others are hidden from tools/list.
+    pub(super) tools: Vec<Text<NamePattern>>,
+    /// Methods that pass beside those for tools and for the session, as in ["resources/*"]. Default: none.
+    #[serde(default)]
+    pub(super) methods: Vec<Text<NamePattern>>,
+}
+
+/// Admits only GraphQL: any query, and these mutations.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table such as { mutations = [\"addComment\"] }")]
+pub(super) struct GraphqlTable {
+    /// The fields of the mutation type that may be called. Default: none.
+    #[serde(default)]
+    pub(super) mutations: Vec<Text<NamePattern>>,
 }
 
 /// Admits only git's smart HTTP, for these repositories.

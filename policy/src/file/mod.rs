@@ -15,6 +15,7 @@ use serde::{Deserialize, de};
 pub use self::schema::schema;
 pub(crate) use self::values::*;
 use crate::control::{ApiTable, ApprovalsTable, PostUrl};
+use crate::credential::CredentialTable;
 use crate::fetch::{FetchTable, TripwiresTable};
 use crate::packages::PackagesTable;
 use crate::run::RunTable;
@@ -71,28 +72,6 @@ pub(crate) struct ProfileTable {
     pub(crate) dns: DnsTable,
     pub(crate) packages: PackagesTable,
     pub(crate) upload: Option<UploadTable>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct CredentialTable {
-    /// The variable that holds the secret. The sandbox gets a placeholder in it.
-    pub(crate) from_env: Option<String>,
-    /// The file that holds the secret. It is read again when it changes.
-    pub(crate) from_file: Option<PathBuf>,
-    /// The header that carries it. Default: Authorization.
-    pub(crate) header: Option<Text<HeaderName>>,
-    /// The header's value, with {} for the secret. Default: "Bearer {}" for Authorization, else "{}".
-    pub(crate) format: Option<Text<HeaderFormat>>,
-    /// Sends the secret as this user's password, with HTTP Basic.
-    pub(crate) username: Option<String>,
-    /// The variable in which the sandbox gets the placeholder. Default: from_env.
-    pub(crate) sandbox_env: Option<Text<Variable>>,
-    /// What the sandbox holds in the secret's place, for a client that checks a key's shape.
-    pub(crate) placeholder: Option<Text<Placeholder>>,
-    /// Further headers and query parameters in which the host takes a key, and which are refused.
-    #[serde(default)]
-    pub(crate) other_keys: Vec<Text<HeaderName>>,
 }
 
 /// The resolver.

@@ -104,7 +104,7 @@ macro_rules! value {
     ($name:ident($inner:ty), |$text:ident| $parse:expr) => {
         pub(crate) struct $name(pub(crate) $inner);
 
-        impl FromStr for $name {
+        impl std::str::FromStr for $name {
             type Err = String;
 
             fn from_str($text: &str) -> Result<Self, String> {
@@ -127,7 +127,7 @@ value!(Method(String), |text| {
 });
 value!(HeaderName(String), |text| {
     let is_word = !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b));
-    let name = is_word.then(|| text.to_ascii_lowercase());
+    let name = is_word.then(|| text.to_owned());
     name.ok_or(format!("{text:?} is not a header's name\nwrite the name alone, such as \"Authorization\""))
 });
 value!(HeaderFormat(String), |text| {

@@ -1,8 +1,12 @@
 //! What can still leave under a profile, and the rules that don't do what they seem to.
 
+mod apis;
 mod overlap;
 
-use crate::{Destination, Host, HostPattern, OnSecret, Policy, Profile, Rule, RunSettings, Size, Uploads};
+use crate::{
+    ApiRule, Destination, GraphqlRule, Host, HostPattern, McpRule, OnSecret, Policy, Profile, Rule,
+    RunSettings, Size, Uploads,
+};
 
 const NARROW_THE_KEY: &str =
     "narrow the paths and the key's own rights, or start each sandbox with a secret of its own";
@@ -105,6 +109,7 @@ impl Policy {
                 .flatten(),
             );
             findings.extend(credential(rule));
+            findings.extend(apis::findings(profile, rule));
         }
         let private = profile
             .packages
@@ -173,6 +178,13 @@ fn sample(pattern: &HostPattern) -> Option<Host> {
 fn writes(rule: &Rule) -> Option<String> {
     match (&rule.git, &rule.methods) {
         _ if rule.is_tcp => Some("anything, over plain TCP".to_owned()),
+        _ if let Some(ApiRule::Graphql(GraphqlRule { mutations })) = &rule.api => {
+            (!mutations.patterns().is_empty()).then(|| format!("the mutations {mutations}"))
+        }
+        _ if let Some(ApiRule::Mcp(McpRule { tools, .. })) = &rule.api => {
+            Some(format!("calls of the tools {tools}"))
+        }
+        _ if rule.meter().is_some() => Some("calls of a model".to_owned()),
         (Some(git), _) => {
             let refs: Vec<_> = git.pushable.iter().map(|pattern| pattern.0.as_str()).collect();
             (!refs.is_empty()).then(|| format!("pushes to {}", refs.join(", ")))

@@ -50,7 +50,8 @@ pub(super) fn bypassed(profile: &Profile, rule: &Arc<Rule>) -> Option<Finding> {
         other.ports.iter().any(|port| rule.ports.contains(port))
             && (name(rule).is_none() || name(rule) == name(other))
     };
-    let is_narrowed = rule.deny_json.is_none()
+    let is_narrowed = !rule.checks_bodies()
+        && rule.max_requests.is_none()
         && !rule.holds_any()
         && (rule.methods.is_some() || rule.paths.is_some() || rule.git.is_some());
     let others = || earlier.iter().chain(&later);
@@ -81,7 +82,7 @@ fn posts_to(rule: &Rule, git: &GitRule) -> bool {
     let has_path =
         |push: String| rule.paths.as_ref().is_none_or(|paths| paths.iter().any(|path| path.matches(&push)));
     rule.git.is_none()
-        && rule.deny_json.is_none()
+        && !rule.checks_bodies()
         && rule.admits_method("POST")
         && pushes.into_iter().any(has_path)
 }
@@ -123,7 +124,11 @@ fn covers(wide: &Rule, narrow: &Rule) -> bool {
     let has_git =
         wide.git.as_ref().is_none_or(|wider| narrow.git.as_ref().is_some_and(|git| covers_git(wider, git)));
     let has_plain_http = wide.credential.is_none() || narrow.credential.is_some() || narrow.ports == [443];
+    // A meter admits only the calls that it can read.
+    let has_calls =
+        wide.meter().is_none_or(|wider| narrow.meter().is_some_and(|meter| meter.provider == wider.provider));
     has_methods
+        && has_calls
         && has_paths
         && has_git
         && has_plain_http

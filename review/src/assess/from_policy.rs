@@ -53,8 +53,8 @@ pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
         "secrets.scoped" => linted(&["wide-credential", "shared-credential"], "each goes to one exact host"),
         "secrets.lifetime" => (Unknown, format!("the policy doesn't say how long these last: {}", some_of(credentials().map(|credential| &credential.name)))),
         "incident.rotation" => {
-            let fixed = credentials().filter(|credential| match &credential.source { SecretSource::Variable(_) => true, SecretSource::File(path) => path.starts_with("/dev") });
-            unless(fixed.map(|credential| credential.name.clone()).collect(), "these are read once, from a variable or a pipe: ", "each is read again when its file changes")
+            let fixed = credentials().flat_map(|credential| credential.held_by_sender()).filter(|credential| match &credential.source { SecretSource::Variable(_) => true, SecretSource::File(path) => path.starts_with("/dev"), _ => false });
+            unless(fixed.map(|credential| credential.name.clone()).collect(), "these are read once, from a variable or a pipe: ", "each is renewed, or read again when its file changes")
         }
         "resources.logs" => (if policy.max_trace_bytes <= MOST_THAT_BOUNDS_LOGS { Pass } else { Warn }, format!("each broker records up to {} for a sandbox, and then refuses it", policy.max_trace_bytes)),
         "audit.transfers" => linted(&["uninspected"], "no key of the policy turns the trace off, and no tunnel hides its requests"),

@@ -9,7 +9,7 @@ use crate::support::*;
 const JSON: &str = "Content-Type: application/json\r\n";
 const NO_SEARCH: &str = "deny_json = { 'tools.type' = ['web_search*'] }\n";
 
-pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()

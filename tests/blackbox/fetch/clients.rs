@@ -31,12 +31,6 @@ const POLICY: &str = "
     credential = 'git'
 ";
 
-const CERTIFICATES: &str = "
-    key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
-    openssl req -x509 $key -keyout ca.key -out project/ca.pem -subj /CN=origins
-    openssl req -x509 $key -keyout key.pem -out leaf.pem -subj /CN=origin -CA project/ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE \
-        -addext subjectAltName=DNS:web.test,DNS:cdn.test,DNS:git.test,DNS:rpc.test,DNS:socket.test";
-
 fn origin(world: &World, program: &str, source: &str) -> Process {
     let mut command = Command::new(program);
     command.args([if program == "node" { "-e" } else { "-c" }, source]).current_dir(world.root());
@@ -46,7 +40,7 @@ fn origin(world: &World, program: &str, source: &str) -> Process {
 /// With the origins, which last as long as the second value.
 fn world() -> (World, [Process; 2]) {
     let mut world = World::new();
-    shell(world.root(), CERTIFICATES);
+    make_certificates(&world, &["web", "cdn", "git", "rpc", "socket"]);
     let mut web = origin(&world, "node", include_str!("programs/origin.js"));
     let mut others = origin(&world, "/usr/bin/python3", include_str!("programs/origins.py"));
     let web_port = web.line();

@@ -50,10 +50,7 @@ fn the_secret_goes_only_to_its_rules_host_methods_and_paths_over_tls() {
     assert!(world.origin.requests().iter().all(|seen| !seen.headers.contains_key("cookie")));
     up.send("POST", "https://a.ok.test/v1/a", placeholder, "");
     let real = Some(format!("Bearer {SECRET}"));
-    assert_eq!(
-        keys_seen(&world),
-        [real.clone(), real, None, None, None, None, Some("Bearer outgate-placeholder".to_owned())]
-    );
+    assert_eq!(keys_seen(&world), [real.clone(), real, None, None, None, None, None]);
 
     up.stop();
     let uses: Vec<_> =

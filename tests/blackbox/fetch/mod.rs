@@ -15,4 +15,6 @@ mod passes;
 mod redirects;
 mod refuses;
 mod secrets;
-mod websocket;
+pub(crate) mod websocket;
+
+pub(crate) use bodies::gzip;

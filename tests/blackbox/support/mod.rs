@@ -4,6 +4,7 @@ mod api;
 mod archives;
 pub(crate) mod faults;
 mod http2;
+mod s3_server;
 mod script;
 mod up;
 mod user;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use outgate_fixtures::{Nameserver, Origin, Registry, Reply, TestAuthority};
 use serde_json::Value;
 
+pub(crate) use self::s3_server::start_s3_server;
 pub(crate) use archives::*;
 pub(crate) use http2::{Http2, Http2Origin};
 pub(crate) use script::{Peer, Script, scripted};
@@ -292,4 +294,16 @@ pub(crate) fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
 
 pub(crate) fn shell(folder: &Path, script: &str) {
     Ran::from(Command::new("sh").args(["-ec", script]).current_dir(folder).output().unwrap()).exits(0);
+}
+
+/// Writes `leaf.pem` and `key.pem` beside the project, for these names under `.test`, and has the policy trust only their authority.
+pub(crate) fn make_certificates(world: &World, names: &[&str]) {
+    let names = Vec::from_iter(names.iter().map(|name| format!("DNS:{name}.test"))).join(",");
+    let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+    let script = format!(
+        "openssl req -x509 {key} -keyout ca.key -out project/ca.pem -subj /CN=origins
+        openssl req -x509 {key} -keyout key.pem -out leaf.pem -subj /CN=origin -CA project/ca.pem -CAkey ca.key \
+            -addext basicConstraints=CA:FALSE -addext subjectAltName={names}"
+    );
+    shell(world.root(), &script);
 }

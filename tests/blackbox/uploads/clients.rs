@@ -1,7 +1,6 @@
 //! The real S3 clients, a real S3 server and a real clamd.
 
 use std::fs;
-use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
@@ -130,38 +129,14 @@ print(*(f'--form-string {name}={value}' for name, value in made['fields'].items(
     assert_eq!(world.events(UPLOAD).iter().find(|event| event["outcome"] != "allow"), None);
 }
 
-/// SeaweedFS listens on a port, and on the one 10,000 above it.
-fn free_port() -> u16 {
-    let is_free = |port: &u16| {
-        [*port, port + 10_000].iter().all(|port| TcpListener::bind(("127.5.0.2", *port)).is_ok())
-    };
-    static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(18_300);
-    std::iter::repeat_with(|| NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed))
-        .take(500)
-        .find(is_free)
-        .unwrap()
-}
-
 #[test]
 #[ignore = "needs SeaweedFS and the AWS CLI"]
 fn a_release_reaches_a_real_s3_server() {
     let world = World::new();
     let [small, large] = write_samples(&world);
     write_keys(&world);
-    let keys = r#"{"accessKey": "release-key-id", "secretKey": "release-key-secret"}"#;
-    world.write(
-        "weed/s3.json",
-        format!(r#"{{"identities": [{{"name": "a", "credentials": [{keys}], "actions": ["Admin"]}}]}}"#),
-    );
-    let mut weed = Command::new(format!("{TOOLS}/weed"));
-    let port = free_port();
-    weed.args("server -dir=. -ip=127.5.0.2 -ip.bind=127.5.0.2 -s3 -s3.config=s3.json -s3.port.iceberg=0 -master.telemetry=false".split(' '))
-        .args("-master.volumeSizeLimitMB=64 -volume.max=20 -volume.minFreeSpace=0 -volume.preStopSeconds=0".split(' '))
-        .args(["master", "volume", "filer"].map(|part| format!("-{part}.port={}", free_port())))
-        .arg(format!("-s3.port={port}"))
-        .current_dir(world.path("weed"));
-    let _weed = Process::start(weed);
-    let endpoint = format!("http://127.5.0.2:{port}");
+    let (_weed, address) = start_s3_server(&world);
+    let endpoint = format!("http://{address}");
     let aws = |words: &str| {
         let mut command = Command::new(format!("{TOOLS}/aws"));
         let keys = [
@@ -177,7 +152,6 @@ fn a_release_reaches_a_real_s3_server() {
             .output()
             .unwrap()
     };
-    eventually("SeaweedFS", || outgate_fixtures::Connection::open(([127, 5, 0, 2], port).into()).ok());
     eventually("the bucket", || aws("s3 mb s3://kept").status.success().then_some(()));
 
     let up = world.up(&format!("[upload]\nauto_release = {{ diffs = 'archive' }}\n{}", bucket_at(&endpoint)));

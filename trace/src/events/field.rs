@@ -126,6 +126,34 @@ pub const THROUGH_PARENT: Field<Flag> = Field::new("through_parent");
 pub const SECRETS: Field<Data<Vec<FoundSecret>>> = Field::new("secrets");
 /// The compression that kept its body from being searched for secrets.
 pub const NOT_SEARCHED: Field<Text> = Field::new("not_searched");
+/// The headers that were left out because they held a placeholder.
+pub const DROPPED_HEADERS: Field<List> = Field::new("dropped_headers");
+/// Whether it carries a ticket that the origin gave this sandbox, in place of the credential.
+pub const TICKET: Field<Flag> = Field::new("ticket");
+/// The provider whose API the rule meters.
+pub const METER: Field<Text> = Field::new("meter");
+/// The name under which the rule's requests and tokens are counted.
+pub const ACCOUNT: Field<Text> = Field::new("account");
+/// The model that a call names.
+pub const MODEL: Field<Text> = Field::new("model");
+/// What was removed from a call because the provider's servers would have run it.
+pub const STRIPPED: Field<List> = Field::new("stripped");
+/// The most tokens that a call can use. They count as spent until its `fetch.usage`.
+pub const RESERVED: Field<Number> = Field::new("reserved");
+/// The tokens that a call counts for in the end.
+pub const CHARGED: Field<Number> = Field::new("charged");
+/// The tokens that the provider reported for a call.
+pub const TOKENS: Field<Data<super::usage::Tokens>> = Field::new("tokens");
+/// Whether a call's usage could not be read whole, so that it was charged its worst case.
+pub const WORST_CASE: Field<Flag> = Field::new("worst_case");
+/// An MCP method, `mutation`, or `response.create`.
+pub const CALL: Field<Text> = Field::new("call");
+/// The MCP tool that is called.
+pub const TOOL: Field<Text> = Field::new("tool");
+/// The GraphQL mutation that is called.
+pub const MUTATION: Field<Text> = Field::new("mutation");
+/// The size of a tool's arguments, as JSON.
+pub const ARGUMENTS_BYTES: Field<Number> = Field::new("arguments_bytes");
 /// git's service.
 pub const SERVICE: Field<Text> = Field::new("service");
 /// How many refs a push changes.

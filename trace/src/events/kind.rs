@@ -68,8 +68,13 @@ event_kinds! {
     /// The decision about an HTTP request.
     FetchRequest = "fetch.request" {
         ENTRANCE, METHOD, QUERY_BYTES, HTTP2, WEBSOCKET, CREDENTIAL, REDIRECTED, THROUGH_PARENT, SECRETS,
-        NOT_SEARCHED, SERVICE, UPDATES, REFS, DELETES, WILDCARD_NAME
+        NOT_SEARCHED, SERVICE, UPDATES, REFS, DELETES, WILDCARD_NAME, DROPPED_HEADERS, TICKET, METER, ACCOUNT, MODEL,
+        STRIPPED, RESERVED
     }
+    /// A call inside a request or a WebSocket: of an MCP tool, a GraphQL mutation or a model.
+    FetchCall = "fetch.call" { CALL, TOOL, ARGUMENTS_BYTES, MUTATION, METER, ACCOUNT, MODEL, STRIPPED, RESERVED }
+    /// What a call of a model used.
+    FetchUsage = "fetch.usage" { ACCOUNT, MODEL, RESERVED, CHARGED, TOKENS, WORST_CASE }
     /// The decision about a tunnel.
     FetchTunnel = "fetch.tunnel" { ENTRANCE, PROTOCOL, THROUGH_PARENT, WILDCARD_NAME }
     /// Secrets that were found in a stream, before they go out.
@@ -176,7 +181,7 @@ event_kinds! {
     GrantExpire = "grant.expire" { GRANT }
     /// One use of a grant, before the request that takes it.
     GrantUse = "grant.use" { GRANT }
-    /// A credential's file changed or went.
+    /// A credential was renewed, or became unavailable.
     CredentialRotate = "credential.rotate" {}
     /// A broker is serving.
     BrokerStart = "broker.start" { PID, CONFINEMENT }

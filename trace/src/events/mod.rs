@@ -5,6 +5,7 @@ mod detail;
 pub mod field;
 mod kind;
 pub mod reason;
+pub(crate) mod usage;
 
 use std::fmt;
 use std::time::SystemTime;

@@ -1,0 +1,107 @@
+//! Runs a credential's `from_command`, on the host and outside every broker.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use outgate_policy::{Credential, SecretSource, decode_text};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use super::MAX_SECRET_BYTES;
+use super::renewal::Failure;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// How long its output is waited for once it has ended. An agent that it started may keep the pipes open for good.
+const OUTPUT_TIMEOUT: Duration = Duration::from_millis(250);
+const MAX_PRINTED_BYTES: usize = 500;
+
+/// `PATH` without the folders of the project. Its `.venv/bin` or `node_modules/.bin` is often there, and a sandbox can
+/// have written anything in those.
+pub fn host_path(policy_folder: Option<&Path>) -> OsString {
+    let folders = std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned));
+    let projects: Vec<_> = folders.filter_map(|folder| folder.canonicalize().ok()).collect();
+    let is_in_a_project =
+        |path: &Path| projects.iter().any(|project| project.parent().is_some() && path.starts_with(project));
+    let is_the_hosts = |folder: &PathBuf| {
+        folder.is_absolute()
+            && !is_in_a_project(folder)
+            && folder.canonicalize().is_ok_and(|real| !is_in_a_project(&real))
+    };
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    // An empty path would mean the working folder.
+    std::env::join_paths(std::env::split_paths(&path).filter(is_the_hosts).chain(["/nonexistent".into()]))
+        .unwrap_or_default()
+}
+
+/// This process's variables, with the host's own `PATH`.
+pub(super) fn environment(policy_folder: &Path) -> Vec<(OsString, OsString)> {
+    let others = std::env::vars_os().filter(|(name, _)| name != "PATH");
+    others.chain([("PATH".into(), host_path(Some(policy_folder)))]).collect()
+}
+
+/// Returns what it printed. It runs in `/`, since many programs load code or settings from their working folder.
+pub(super) fn run(
+    credential: &Credential,
+    policy_folder: &Path,
+    environment: &[(OsString, OsString)],
+) -> Result<String, Failure> {
+    let SecretSource::Command(words) = &credential.source else { return Ok(String::new()) };
+    let mut words = words.iter().map(|word| match credential.command_paths().any(|path| path == word) {
+        true => policy_folder.join(word).into_os_string(),
+        false => word.into(),
+    });
+    let program = words.next().unwrap_or_default();
+    let shown = program.to_string_lossy().into_owned();
+    let mut command = Command::new(program);
+    command.args(words).env_clear().envs(environment.iter().cloned()).current_dir("/").process_group(0);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().map_err(|error| format!("{shown} can't be run: {error}"))?;
+    let output = read_in_background(child.stdout.take());
+    let errors = read_in_background(child.stderr.take());
+
+    let deadline = Instant::now() + TIMEOUT;
+    let status = loop {
+        match child.try_wait().map_err(|error| error.to_string())? {
+            Some(status) => break status,
+            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
+            None => {
+                // It has ended already if this fails.
+                _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+                _ = child.wait();
+                return Err(format!("{shown} did not end in {TIMEOUT:?}").into());
+            }
+        }
+    };
+    let collect = |pieces: Receiver<Vec<u8>>| {
+        std::iter::from_fn(|| pieces.recv_timeout(OUTPUT_TIMEOUT).ok()).flatten().collect::<Vec<_>>()
+    };
+    let output = collect(output);
+    if output.len() as u64 > MAX_SECRET_BYTES {
+        return Err(format!("{shown} printed over 64 KiB").into());
+    }
+    if status.success() {
+        return Ok(decode_text(&output));
+    }
+    let errors = collect(errors);
+    let printed = decode_text(&errors[errors.len().saturating_sub(MAX_PRINTED_BYTES)..]);
+    Err(Failure { why: format!("{shown}, which is run in /, ended with {status}"), printed })
+}
+
+fn read_in_background(pipe: Option<impl Read + Send + 'static>) -> Receiver<Vec<u8>> {
+    let (sender, pieces) = mpsc::channel();
+    let read = move || {
+        let mut pipe = pipe?.take(MAX_SECRET_BYTES + 1);
+        let mut buffer = [0; 4096];
+        while let Ok(count @ 1..) = pipe.read(&mut buffer) {
+            sender.send(buffer[..count].to_vec()).ok()?;
+        }
+        Some(())
+    };
+    // With no thread, the output is empty, which is no secret.
+    _ = std::thread::Builder::new().spawn(read);
+    pieces
+}
