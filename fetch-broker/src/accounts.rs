@@ -150,6 +150,14 @@ impl Accounts {
         }))
     }
 
+    /// A call for which nothing was set aside.
+    pub(crate) fn unreserved(&self, rule: &Rule, permit: &Arc<Permit>) -> Option<OpenCall> {
+        let account = rule.account.clone()?;
+        let ceiling = Some(Ceiling::default());
+        Reservation { accounts: self.clone(), account, ceiling, model: None, is_recorded: true }
+            .recorded(permit)
+    }
+
     fn change(&self, name: &str, change: impl FnOnce(&mut Account)) {
         self.0.by_name.lock().get_mut(name).map(change);
         self.0.has_settled.notify_waiters();

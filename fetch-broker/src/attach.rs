@@ -6,10 +6,11 @@ use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use outgate_brokers::http::RawTarget;
 use outgate_net::{HeaderSpelling, Secrets};
-use outgate_policy::{Credential, Keys, Reason, Refusal, Target};
+use outgate_policy::{Credential, Keys, Reason, Refusal, Scheme, Target};
 use outgate_trace::{Entry, field, shorten};
 use url::form_urlencoded;
 
+use crate::pool::{PoolKey, PooledConnection};
 use crate::{FetchBroker, sigv4};
 
 type Header = (HeaderName, HeaderValue);
@@ -63,6 +64,29 @@ impl FetchBroker {
         }
         stray.iter().for_each(|name| drop(head.headers.remove(name)));
         Ok(tickets)
+    }
+
+    /// Over plain HTTP, a credential goes only to the host's own loopback, whatever a name has resolved to.
+    pub(crate) fn check_may_carry_credential(
+        &self,
+        to: &PoolKey,
+        pooled: &PooledConnection,
+    ) -> Result<(), Refusal> {
+        let is_exposed = to.scheme == Scheme::Http
+            && to.rule.credential_over_http
+            && to.rule.host.matches(&to.destination.host);
+        let is_local = || {
+            pooled.connection.address.ip().to_canonical().is_loopback()
+                && self.dialler.parent_for(&to.destination).is_none()
+        };
+        if !is_exposed || is_local() {
+            return Ok(());
+        }
+        let message = format!(
+            "{} is not on the host's loopback, so its credential is sent only over TLS",
+            to.destination.host
+        );
+        Err(Refusal::new(Reason::TlsRequired, message, "use an https URL"))
     }
 }
 

@@ -11,7 +11,7 @@ use hyper_util::rt::TokioIo;
 use outgate_brokers::http::{self, Body, Delivered, Inbound, MeteredBody};
 use outgate_brokers::{ClientHandle, Permit};
 use outgate_net::{HttpVersion, upstream_failed};
-use outgate_policy::{ApiRule, FILES_MIRROR, PACKAGES_NAME, Reason, Refusal, Scheme, Target};
+use outgate_policy::{FILES_MIRROR, PACKAGES_NAME, Reason, Refusal, Scheme, Target};
 use outgate_trace::{Entry, field};
 
 use crate::accounts::OpenCall;
@@ -174,16 +174,7 @@ impl Connection {
         }
         self.broker.redirects.note(&head, trip.target, &verdict, permit, sandbox.limits().redirect_timeout);
 
-        let tickets = &self.broker.tickets;
-        if head.status == StatusCode::UNAUTHORIZED
-            && verdict.rule.credential.is_some()
-            && verdict.redirect.is_none()
-        {
-            tickets.note_challenge(trip.target, &head);
-        }
-        if matches!(verdict.rule.api, Some(ApiRule::Mcp(_))) {
-            tickets.note_session(trip.target, &head);
-        }
+        self.broker.tickets.note(&verdict, trip.target, &head);
 
         let response_cap = Cap::response(&verdict.rule);
         let origin_upgrade = head.extensions.remove::<OnUpgrade>();
@@ -217,17 +208,18 @@ impl Connection {
             .map(|scrubber| Scrubbing::new(&mut head, scrubber, permit.clone()).map(Box::new))
             .transpose()?;
         let may_issue_tickets = has_credential && head.status == StatusCode::OK && verdict.rule.api.is_none();
-        let reading = match may_issue_tickets.then(|| tickets.reader(&method, trip.target)).flatten() {
-            Some(reader) => Reading::of_document(reader),
-            None if verdict.redirect.is_some() => Reading::default(),
-            None => Reading::under(
-                &verdict.rule,
-                (&method, trip.target),
-                trip.api,
-                call.map(|call| *call),
-                &mut head,
-            )?,
-        };
+        let reading =
+            match may_issue_tickets.then(|| self.broker.tickets.reader(&method, trip.target)).flatten() {
+                Some(reader) => Reading::of_document(reader),
+                None if verdict.redirect.is_some() => Reading::default(),
+                None => Reading::under(
+                    &verdict.rule,
+                    (&method, trip.target),
+                    trip.api,
+                    call.map(|call| *call),
+                    &mut head,
+                )?,
+            };
         let reading = (!reading.is_idle()).then(|| Box::new(reading));
         let is_short = body.size_hint().exact().is_some_and(|length| length <= MAX_GATHERED as u64);
         let waits_for_body = is_early_error || (scrubbing.is_some() && is_short);
@@ -253,7 +245,7 @@ impl Connection {
     ) -> Result<(Response<Incoming>, PooledConnection), Refusal> {
         let permit = trip.permit;
         let send = async |mut pooled: PooledConnection, head, body| {
-            self.check_may_carry_credential(pool_key, &pooled)?;
+            self.broker.check_may_carry_credential(pool_key, &pooled)?;
             permit.reached(pooled.connection.address);
             pooled
                 .connection
@@ -278,25 +270,6 @@ impl Connection {
         let connection =
             Box::pin(self.broker.dialler.open_http(permit.recorded(), guard, to, speaks)).await?;
         send(self.pool.adopt(pool_key, connection), head, sent).await
-    }
-
-    /// Over plain HTTP, a credential goes only to the host's own loopback, whatever a name has resolved to.
-    fn check_may_carry_credential(&self, to: &PoolKey, pooled: &PooledConnection) -> Result<(), Refusal> {
-        let is_exposed = to.scheme == Scheme::Http
-            && to.rule.credential_over_http
-            && to.rule.host.matches(&to.destination.host);
-        let is_local = || {
-            pooled.connection.address.ip().to_canonical().is_loopback()
-                && self.broker.dialler.parent_for(&to.destination).is_none()
-        };
-        if !is_exposed || is_local() {
-            return Ok(());
-        }
-        let message = format!(
-            "{} is not on the host's loopback, so its credential is sent only over TLS",
-            to.destination.host
-        );
-        Err(Refusal::new(Reason::TlsRequired, message, "use an https URL"))
     }
 }
 

@@ -64,7 +64,8 @@ struct Calls {
 }
 
 impl Calls {
-    fn hear(&mut self, event: SocketEvent) {
+    /// `unexpected` stands in for a call whose end finds none open, so that its usage is still charged.
+    fn hear(&mut self, event: SocketEvent, unexpected: impl FnOnce() -> Option<OpenCall>) {
         let take_smallest = |calls: &mut Vec<OpenCall>| {
             calls.sort_by_key(|call| std::cmp::Reverse(call.reserved()));
             calls.pop()
@@ -75,16 +76,16 @@ impl Calls {
                 self.started.extend(self.sent.pop());
             }
             SocketEvent::Ended(usage) => {
-                if let Some(mut call) =
-                    take_smallest(&mut self.started).or_else(|| take_smallest(&mut self.sent))
-                {
+                let open = take_smallest(&mut self.started).or_else(|| take_smallest(&mut self.sent));
+                if let Some(mut call) = open.or_else(unexpected) {
                     call.billing = Billing::Reported(usage);
                 }
             }
-            SocketEvent::Error => match take_smallest(&mut self.sent) {
-                Some(mut refused) => refused.billing = Billing::Free,
-                None => drop(take_smallest(&mut self.started)),
-            },
+            // While a response runs, an error may be about that one, whose end then follows.
+            SocketEvent::Error if !self.started.is_empty() => {}
+            SocketEvent::Error => take_smallest(&mut self.sent)
+                .into_iter()
+                .for_each(|mut refused| refused.billing = Billing::Free),
             SocketEvent::Other => {}
         }
     }
@@ -245,7 +246,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Ends<'_, S> {
             permit.count_in(message.len() as u64);
             let message = match message {
                 Message::Text(text) => {
-                    self.calls.lock().hear(SocketEvent::read(text.as_bytes()));
+                    let unexpected = || self.socket.broker.accounts.unreserved(&self.socket.rule, permit);
+                    self.calls.lock().hear(SocketEvent::read(text.as_bytes()), unexpected);
                     Message::Text(as_text(&text))
                 }
                 Message::Close(frame) => {

@@ -7,15 +7,16 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hyper::Method;
 use hyper::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use hyper::http::response::Parts;
+use hyper::{Method, StatusCode};
 use outgate_apis::{Edit, logins};
-use outgate_policy::Target;
+use outgate_policy::{ApiRule, Target};
 use outgate_trace::sha256_hex;
 use parking_lot::Mutex;
 use url::Url;
 
+use crate::admit::Verdict;
 use crate::api_response::Reader;
 
 /// Past this many, the oldest is forgotten.
@@ -74,15 +75,17 @@ impl Tickets {
         self.age(&digest(target, &target.path, MCP_SESSION, b"")).is_some()
     }
 
-    /// For a response under an MCP rule.
-    pub(crate) fn note_session(&self, target: &Target, head: &Parts) {
-        if head.headers.contains_key("mcp-session-id") {
-            self.remember(digest(target, &target.path, MCP_SESSION, b""));
+    /// Remembers what a response's head issues: an MCP session, or the address of a token service.
+    pub(crate) fn note(&self, Verdict { rule, redirect, .. }: &Verdict, asked: &Target, head: &Parts) {
+        if matches!(rule.api, Some(ApiRule::Mcp(_))) && head.headers.contains_key("mcp-session-id") {
+            self.remember(digest(asked, &asked.path, MCP_SESSION, b""));
+        }
+        if head.status == StatusCode::UNAUTHORIZED && rule.credential.is_some() && redirect.is_none() {
+            self.note_challenge(asked, head);
         }
     }
 
-    /// For a response from a host that has a credential. It may name that host's token service.
-    pub(crate) fn note_challenge(&self, asked: &Target, head: &Parts) {
+    fn note_challenge(&self, asked: &Target, head: &Parts) {
         let challenges =
             head.headers.get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
         for service in challenges.filter_map(logins::realm).filter_map(|url| on_same_host(&url, asked)) {

@@ -139,7 +139,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
     for words in next.pinning {
         if !options.pin {
             commands.push(settings.policy_command(&words.join(" ")));
-        } else if !run_again(settings, &words)? {
+        } else if !run_again(settings, words)? {
             result = CommandResult::No;
         }
     }

@@ -2,7 +2,7 @@
 
 use outgate_policy::{Endpoint, Meter, Reason, Refusal};
 
-use super::reach::{Stored, Walk};
+use super::reach::Walk;
 use crate::json::{self, Cancelled, Object};
 
 /// The output of a call that states no limit. The providers' models give no more in one response.
@@ -12,6 +12,8 @@ const MAX_CONTEXT: u64 = 1_050_000;
 /// What a provider adds to the input for a call with tools, and for each image beyond its bytes.
 const FOR_TOOLS: u64 = 1_000;
 const FOR_AN_IMAGE: u64 = 5_000;
+/// The same for gpt-4o-mini, which counts an image many times over.
+const FOR_A_MINI_IMAGE: u64 = 50_000;
 /// The most answers that one call can ask for.
 const MAX_CHOICES: u64 = 128;
 
@@ -35,15 +37,15 @@ pub struct Call {
 pub struct Ceiling {
     pub input: u64,
     pub output: u64,
-    /// Whether its input also has an earlier response, which the provider has kept.
-    continues: bool,
+    /// How many earlier responses, which the provider has kept, are part of its input too.
+    references: u64,
 }
 
 impl Ceiling {
     /// `largest` is the most that one of the sandbox's calls has used, if it has made any.
     pub fn after(self, largest: Option<u64>) -> Self {
-        let earlier = if self.continues { largest.unwrap_or(MAX_CONTEXT) } else { 0 };
-        Self { input: self.input.saturating_add(earlier), continues: false, ..self }
+        let earlier = largest.unwrap_or(MAX_CONTEXT).saturating_mul(self.references).min(MAX_CONTEXT);
+        Self { input: self.input.saturating_add(earlier), references: 0, ..self }
     }
 
     pub fn total(self) -> u64 {
@@ -81,22 +83,29 @@ fn judge_object(
 ) -> Result<Call, Refusal> {
     let model = call.text("model")?.map(String::from);
     check_model(meter, model.as_deref())?;
-    let attempts = 1 + check_fallbacks(meter, &call)?;
+    let first_output = max_output(endpoint, &call)?;
+    let mut models = Vec::from_iter(model.clone());
+    let mut output = first_output;
+    let mut attempts = 1;
+    for Fallback { model, max_tokens } in fallbacks(&call)? {
+        check_model(meter, model.as_deref())?;
+        models.extend(model);
+        output = output.saturating_add(first_output.max(max_tokens));
+        attempts += 1;
+    }
     let mut walk = Walk::new(meter, cancelled);
-    let mut is_changed = walk.call(&mut call, model.as_deref())?;
+    let mut is_changed = walk.call(&mut call, &models)?;
 
     let is_streamed = call.get("stream")? == Some("true");
     let adds_usage_chunk = endpoint == Endpoint::Completions && is_streamed && ask_for_usage(&mut call)?;
     is_changed |= adds_usage_chunk;
 
     // A token is never shorter than a byte.
-    let seen = size as u64 + FOR_AN_IMAGE * walk.images + if walk.has_tools { FOR_TOOLS } else { 0 };
-    let input = if walk.stored == Stored::Anything { seen.max(MAX_CONTEXT) } else { seen };
-    let ceiling = Ceiling {
-        input: input.saturating_mul(attempts),
-        output: max_output(endpoint, &call)?.saturating_mul(attempts),
-        continues: walk.stored == Stored::EarlierResponse,
-    };
+    let for_an_image =
+        if models.iter().any(|model| model.contains("4o-mini")) { FOR_A_MINI_IMAGE } else { FOR_AN_IMAGE };
+    let seen = size as u64 + for_an_image * walk.images + if walk.has_tools { FOR_TOOLS } else { 0 };
+    let input = if walk.has_unseen_input { seen.max(MAX_CONTEXT) } else { seen };
+    let ceiling = Ceiling { input: input.saturating_mul(attempts), output, references: walk.references };
     Ok(Call {
         model,
         ceiling: (endpoint != Endpoint::Counting).then_some(ceiling),
@@ -126,22 +135,32 @@ pub(super) fn check_model(meter: &Meter, model: Option<&str>) -> Result<(), Refu
     ))
 }
 
-/// Checks the models that would take over from the first, and returns how many there are.
-fn check_fallbacks(meter: &Meter, call: &Object<'_>) -> Result<u64, Refusal> {
-    let mut count = 0;
+/// A model that would take over from the first.
+struct Fallback {
+    /// `None` if the provider chooses it.
+    model: Option<String>,
+    /// Its own limit on the output, or 0.
+    max_tokens: u64,
+}
+
+fn fallbacks(call: &Object<'_>) -> Result<Vec<Fallback>, Refusal> {
+    let mut fallbacks = Vec::new();
     for key in ["fallbacks", "models"] {
         let Some(value) = call.get(key)? else { continue };
         // Anything but a list leaves the choice to the provider.
         for item in json::list(value)?.unwrap_or(vec!["null"]) {
-            let model = match Object::parse(item)? {
-                Some(fallback) => fallback.text("model")?.map(String::from),
-                None => json::string(item).map(String::from),
-            };
-            check_model(meter, model.as_deref())?;
-            count += 1;
+            fallbacks.push(match Object::parse(item)? {
+                Some(fallback) => Fallback {
+                    model: fallback.text("model")?.map(String::from),
+                    max_tokens: fallback
+                        .get("max_tokens")?
+                        .map_or(0, |json| json.parse().unwrap_or(MAX_OUTPUT)),
+                },
+                None => Fallback { model: json::string(item).map(String::from), max_tokens: 0 },
+            });
         }
     }
-    Ok(count)
+    Ok(fallbacks)
 }
 
 /// Chat Completions reports a stream's usage only if asked. Returns whether the call had not asked.

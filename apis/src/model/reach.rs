@@ -68,21 +68,15 @@ const OPAQUE_FIELDS: &[&str] = &[
 const MAX_DEPTH: usize = 24;
 const MAX_NOTED: usize = 20;
 
-/// How much of a call's input is not in its body.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Stored {
-    Nothing,
-    EarlierResponse,
-    /// A stored file or conversation, a compressed document, or what a provider's tool finds.
-    Anything,
-}
-
 /// One walk through a call, with what it has found.
 pub(super) struct Walk<'a> {
     meter: &'a Meter,
     cancelled: Cancelled<'a>,
     pub(super) stripped: Vec<String>,
-    pub(super) stored: Stored,
+    /// Whether the input has a part of unknown size: a stored file or conversation, a compressed document, or what a provider's tool finds.
+    pub(super) has_unseen_input: bool,
+    /// How often it refers to an earlier response, or to an item of one.
+    pub(super) references: u64,
     pub(super) images: u64,
     pub(super) has_tools: bool,
 }
@@ -105,25 +99,29 @@ struct Place {
 
 impl<'a> Walk<'a> {
     pub(super) fn new(meter: &'a Meter, cancelled: Cancelled<'a>) -> Self {
-        Self { meter, cancelled, stripped: Vec::new(), stored: Stored::Nothing, images: 0, has_tools: false }
+        Self {
+            meter,
+            cancelled,
+            stripped: Vec::new(),
+            has_unseen_input: false,
+            references: 0,
+            images: 0,
+            has_tools: false,
+        }
     }
 
-    /// Returns whether it removed anything from `call`.
-    pub(super) fn call(&mut self, call: &mut Object<'_>, model: Option<&str>) -> Result<bool, Refusal> {
-        if model.is_some_and(|model| matches_any(SEARCHING_MODELS, model)) {
+    /// Returns whether it removed anything from `call`. `models` are all that could answer it.
+    pub(super) fn call(&mut self, call: &mut Object<'_>, models: &[String]) -> Result<bool, Refusal> {
+        if models.iter().any(|model| matches_any(SEARCHING_MODELS, model)) {
             self.found("search_model", false)?;
         }
         // A stored prompt brings its own tools. In the older Completions, a prompt is only text.
         if call.get("prompt")?.is_some_and(|prompt| prompt.starts_with('{')) {
             self.found("prompt", false)?;
         }
-        for (key, stored) in [
-            ("previous_response_id", Stored::EarlierResponse),
-            ("conversation", Stored::Anything),
-            ("resumption", Stored::Anything),
-            ("thread", Stored::Anything),
-        ] {
-            self.stored = self.stored.max(if call.get(key)?.is_some() { stored } else { Stored::Nothing });
+        self.references += u64::from(call.get("previous_response_id")?.is_some());
+        for key in ["conversation", "resumption", "thread"] {
+            self.has_unseen_input |= call.get(key)?.is_some();
         }
         let had_tools = call.get("tools")?.is_some_and(json::is_set);
         let is_changed = self.members(call, 0, false)?;
@@ -169,7 +167,11 @@ impl<'a> Walk<'a> {
             return self.found("url", false);
         }
         if among(&["file_id", "file_data"]).is_some() {
-            self.stored = Stored::Anything;
+            // Some gateways fetch a URL that stands here.
+            if json::string(value).is_some_and(|text| text.contains("://")) {
+                return self.found("url", false);
+            }
+            self.has_unseen_input = true;
         }
         // It only picks among the tools, and is void for one that is gone.
         if key == "tool_choice" && depth == 0 {
@@ -206,7 +208,11 @@ impl<'a> Walk<'a> {
     }
 
     fn object(&mut self, mut object: Object<'_>, place: Place) -> Result<Outcome, Refusal> {
-        let kind = object.text("type")?.map(|kind| kind.trim().to_lowercase()).unwrap_or_default();
+        let mut kind = object.text("type")?.map(|kind| kind.trim().to_lowercase()).unwrap_or_default();
+        // Gateways pass on tools such as `{"googleSearch": {}}`, which have neither a type nor a name.
+        if kind.is_empty() && place.holds_tools && object.get("name")?.or(object.get("function")?).is_none() {
+            kind = "untyped_tool".to_owned();
+        }
         let is_providers = match kind.as_str() {
             "" => false,
             "shell" if place.holds_tools => !is_local_shell(&object)?,
@@ -222,10 +228,13 @@ impl<'a> Walk<'a> {
         }
         match kind.as_str() {
             "url" => return self.found("url", false),
-            "image" | "image_url" | "input_image" => self.images += 1,
-            "item_reference" => self.stored = self.stored.max(Stored::EarlierResponse),
+            "computer_screenshot" | "image" | "image_url" | "input_image" => self.images += 1,
+            "item_reference" => self.references += 1,
+            "" if place.is_in_list && object.get("id")?.is_some() && object.get("role")?.is_none() => {
+                self.references += 1
+            }
             "base64" if object.text("media_type")?.is_none_or(|media| !media.starts_with("image/")) => {
-                self.stored = Stored::Anything;
+                self.has_unseen_input = true;
             }
             _ => {}
         }
@@ -237,7 +246,7 @@ impl<'a> Walk<'a> {
     /// Decides on something that the provider would act on. Content can't be stripped, since that would change the question.
     fn found(&mut self, name: &str, can_be_stripped: bool) -> Result<Outcome, Refusal> {
         if self.meter.allowed_reach.matches(name) {
-            self.stored = Stored::Anything;
+            self.has_unseen_input = true;
             return Ok(Outcome::Kept);
         }
         let name = shorten(name.to_owned());

@@ -59,6 +59,13 @@ fn the_providers_reach_is_found_wherever_it_stands() {
             false,
         ),
         (Endpoint::Completions, json!({ "web_search_options": {} }), true),
+        (Endpoint::Completions, json!({ "tools": [{ "googleSearch": {} }] }), true),
+        (Endpoint::Completions, json!({ "model": "small", "models": ["small:online"] }), false),
+        (
+            Endpoint::Completions,
+            json!({ "messages": [{ "content": [{ "file": { "file_data": url } }] }] }),
+            false,
+        ),
         (Endpoint::Completions, json!({ "model": "small-search-preview" }), false),
     ] {
         assert_eq!(reason("", endpoint, &body), Some(Reason::BodyDenied), "{body}");
@@ -162,6 +169,14 @@ fn the_worst_case_covers_what_the_body_does_not_show() {
     let continued = ceiling(Endpoint::Responses, json!({ "previous_response_id": "r" }));
     assert_eq!(continued.after(Some(500)).input, continued.input + 500);
     assert!(continued.after(None).input > 1_000_000);
+    let referring = ceiling(
+        Endpoint::Responses,
+        json!({ "input": [{ "id": "a" }, { "type": "item_reference", "id": "b" }] }),
+    );
+    assert_eq!(referring.after(Some(500)).input, referring.input + 1000);
+    let falling_back =
+        json!({ "max_tokens": 1, "fallbacks": [{ "model": "a", "max_tokens": 900 }, { "model": "b" }] });
+    assert_eq!(ceiling(Endpoint::Messages, falling_back).output, 902);
 }
 
 /// The cost is the same in pieces of any size. The call's ceiling is 1,000 in and 100 out.

@@ -19,9 +19,22 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const OUTPUT_TIMEOUT: Duration = Duration::from_millis(250);
 const MAX_PRINTED_BYTES: usize = 500;
 
-/// `PATH` without the folders of the project. Its `.venv/bin` or `node_modules/.bin` is often there, and a sandbox can
-/// have written anything in those.
-pub fn host_path(policy_folder: Option<&Path>) -> OsString {
+/// The variables that list where a program, or its interpreter, finds code.
+const CODE_PATHS: [&str; 9] = [
+    "BASH_ENV",
+    "CLASSPATH",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "NODE_PATH",
+    "PATH",
+    "PERL5LIB",
+    "PYTHONPATH",
+    "RUBYLIB",
+];
+
+/// The entries of such a variable that are outside the project. Its `.venv/bin` or `node_modules/.bin` is often there,
+/// and a sandbox can have written anything in those.
+fn host_entries(variable: &str, policy_folder: Option<&Path>) -> Vec<PathBuf> {
     let folders = std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned));
     let projects: Vec<_> = folders.filter_map(|folder| folder.canonicalize().ok()).collect();
     let is_in_a_project =
@@ -31,16 +44,34 @@ pub fn host_path(policy_folder: Option<&Path>) -> OsString {
             && !is_in_a_project(folder)
             && folder.canonicalize().is_ok_and(|real| !is_in_a_project(&real))
     };
-    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&std::env::var_os(variable).unwrap_or_default()).filter(is_the_hosts).collect()
+}
+
+/// `PATH` without the folders of the project.
+pub fn host_path(policy_folder: Option<&Path>) -> OsString {
     // An empty path would mean the working folder.
-    std::env::join_paths(std::env::split_paths(&path).filter(is_the_hosts).chain(["/nonexistent".into()]))
+    std::env::join_paths(host_entries("PATH", policy_folder).into_iter().chain(["/nonexistent".into()]))
         .unwrap_or_default()
 }
 
-/// This process's variables, with the host's own `PATH`.
+/// Each place where a command would look for code, with the variable that lists it.
+pub fn command_code_paths(policy_folder: &Path) -> impl Iterator<Item = (&'static str, PathBuf)> {
+    CODE_PATHS
+        .into_iter()
+        .flat_map(|name| host_entries(name, Some(policy_folder)).into_iter().map(move |path| (name, path)))
+}
+
+/// This process's variables, with no place in the project to look for code.
 pub(super) fn environment(policy_folder: &Path) -> Vec<(OsString, OsString)> {
-    let others = std::env::vars_os().filter(|(name, _)| name != "PATH");
-    others.chain([("PATH".into(), host_path(Some(policy_folder)))]).collect()
+    let others = std::env::vars_os().filter(|(name, _)| !CODE_PATHS.iter().any(|known| name == known));
+    let narrowed = CODE_PATHS.into_iter().filter_map(|name| {
+        let value = match name {
+            "PATH" => host_path(Some(policy_folder)),
+            _ => std::env::join_paths(host_entries(name, Some(policy_folder))).ok()?,
+        };
+        (!value.is_empty()).then(|| (name.into(), value))
+    });
+    others.chain(narrowed).collect()
 }
 
 /// Returns what it printed. It runs in `/`, since many programs load code or settings from their working folder.

@@ -18,7 +18,7 @@ use outgate_policy::{
 };
 use outgate_trace::Role;
 
-pub use self::command::host_path;
+pub use self::command::{command_code_paths, host_path};
 use self::renewal::Inputs;
 pub(crate) use self::rotation::{CHECK_INTERVAL, Rotation};
 use crate::BadInput;

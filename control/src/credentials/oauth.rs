@@ -1,9 +1,9 @@
 //! Gets an access token from an OAuth server, with the client's credentials or a refresh token (RFC 6749).
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io::{Read, Seek, Write};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -25,17 +25,15 @@ const MAX_RESPONSE_BYTES: usize = 256 << 10;
 pub(super) struct Token {
     pub(super) secret: String,
     pub(super) lifetime: Option<Duration>,
-    /// The refresh token to use next, if that is neither the policy's nor in its file.
-    pub(super) refresh_token: Option<String>,
 }
 
-/// `replaced` is the refresh token that an earlier response gave.
+/// `replaced` holds the refresh token that a response gave, where that is not in a file. It is set even if this fails.
 ///
 /// Many servers let a refresh token be used once. So its file is locked meanwhile, and gets the next one.
 pub(super) fn fetch_token(
     client: &OauthClient,
     inputs: &Inputs,
-    replaced: Option<&str>,
+    replaced: &mut Option<String>,
 ) -> Result<Token, String> {
     let value = |part: &Credential| {
         inputs
@@ -45,12 +43,9 @@ pub(super) fn fetch_token(
             .ok_or(format!("the credential `{}` has no value", part.name))
     };
     let secret = client.client_secret.as_ref().map(value).transpose()?;
-    let mut stored = client
-        .refresh_token
-        .as_ref()
-        .filter(|_| replaced.is_none())
-        .and_then(|part| TokenFile::lock(part, inputs));
-    let refresh_token = match (replaced, &stored) {
+    let in_file = client.refresh_token.as_ref().filter(|_| replaced.is_none());
+    let mut stored = in_file.and_then(|part| TokenFile::lock(part, inputs)).transpose()?;
+    let refresh_token = match (&*replaced, &stored) {
         (Some(token), _) => Some(token.to_owned()),
         (None, Some(stored)) => Some(stored.token.clone()),
         (None, None) => client.refresh_token.as_ref().map(value).transpose()?,
@@ -69,6 +64,7 @@ pub(super) fn fetch_token(
             "the OAuth server replaced the refresh token; to keep it beyond this run, hold it in a writable from_file"
         );
     }
+    *replaced = unsaved.map(str::to_owned).or(replaced.take());
     let seconds = response["expires_in"].as_f64().or_else(|| response["expires_in"].as_str()?.parse().ok());
     Ok(Token {
         secret: response["access_token"]
@@ -78,7 +74,6 @@ pub(super) fn fetch_token(
         lifetime: seconds
             .filter(|seconds| *seconds > 0.0)
             .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
-        refresh_token: unsaved.or(replaced).map(str::to_owned),
     })
 }
 
@@ -90,13 +85,20 @@ struct TokenFile {
 
 impl TokenFile {
     /// `None` unless the token is in a plain file that can be written.
-    fn lock(credential: &Credential, inputs: &Inputs) -> Option<Self> {
+    fn lock(credential: &Credential, inputs: &Inputs) -> Option<Result<Self, String>> {
         let SecretSource::File(path) = &credential.source else { return None };
         let path = Some(inputs.folder.join(path)).filter(|path| path.is_file())?;
         let mut file = File::options().read(true).write(true).open(path).ok()?;
+        let deadline = Instant::now() + 2 * TIMEOUT;
+        while let Err(TryLockError::WouldBlock) = file.try_lock() {
+            if Instant::now() > deadline {
+                return Some(Err(format!("another process keeps the file of `{}` locked", credential.name)));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
         let mut bytes = Vec::new();
-        file.lock().and_then(|()| file.read_to_end(&mut bytes)).ok()?;
-        Some(Self { file, token: decode_text(&bytes).trim().to_owned() })
+        file.read_to_end(&mut bytes).ok()?;
+        Some(Ok(Self { file, token: decode_text(&bytes).trim().to_owned() }))
     }
 
     /// In place, since a running sandbox has this very file hidden.

@@ -59,19 +59,16 @@ impl Failure {
 pub(super) fn make(
     credential: &Credential,
     inputs: &Inputs,
-    last: Option<&Renewal>,
+    mut last: Option<&mut Renewal>,
 ) -> Result<(String, Renewal), Failure> {
     let started = SystemTime::now();
     let environment =
-        last.map_or_else(|| command::environment(&inputs.folder), |last| last.environment.clone());
-    let refresh_token = last.and_then(|last| last.refresh_token.as_deref());
-    let oauth::Token { secret, lifetime, refresh_token } = match &credential.source {
+        last.as_ref().map_or_else(|| command::environment(&inputs.folder), |last| last.environment.clone());
+    let mut first_refresh_token = None;
+    let refresh_token = last.as_mut().map_or(&mut first_refresh_token, |last| &mut last.refresh_token);
+    let oauth::Token { secret, lifetime } = match &credential.source {
         SecretSource::Oauth(client) => oauth::fetch_token(client, inputs, refresh_token)?,
-        _ => oauth::Token {
-            secret: command::run(credential, &inputs.folder, &environment)?,
-            lifetime: None,
-            refresh_token: None,
-        },
+        _ => oauth::Token { secret: command::run(credential, &inputs.folder, &environment)?, lifetime: None },
     };
     Secrets::default()
         .add(credential, &secret)
@@ -79,7 +76,7 @@ pub(super) fn make(
     let period = credential.renewal_period(lifetime).clamp(MIN_PAUSE, MAX_PERIOD);
     let due = if lifetime.is_some() { started } else { SystemTime::now() } + period;
     let expires = lifetime.map_or(due + period.min(MAX_GRACE), |lifetime| started + lifetime.min(MAX_PERIOD));
-    Ok((secret, Renewal { due, expires, refresh_token, environment }))
+    Ok((secret, Renewal { due, expires, refresh_token: refresh_token.clone(), environment }))
 }
 
 /// Renews one credential until `control` no longer wants it. It goes by the wall clock, which runs on while a laptop sleeps.
@@ -93,7 +90,7 @@ pub(super) fn keep_renewed(credential: &Credential, watch: &Weak<Mutex<Watch>>) 
             std::thread::sleep(CHECK_INTERVAL);
             continue;
         }
-        let made = make(credential, &inputs, last.as_ref());
+        let made = make(credential, &inputs, last.as_mut());
         let Some(watch) = watch.upgrade() else { return };
         let mut watch = watch.lock();
         match made {

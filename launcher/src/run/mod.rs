@@ -1,6 +1,7 @@
 //! `run`: a command inside the fence, with the four brokers as its only network.
 
 mod choices;
+mod commands;
 mod container;
 mod files;
 mod own_folders;

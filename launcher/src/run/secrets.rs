@@ -40,14 +40,7 @@ pub(super) fn paths(file: &PolicyFile, state: &State, choices: &Choices) -> Resu
             }
             hidden.push(path);
         }
-        // The host runs the command again while the sandbox lives, so the sandbox must not be able to change its files.
-        for path in
-            credential.command_paths().map(|path| file.folder().join(path)).filter(|path| path.exists())
-        {
-            check_not_planted(&format!("credentials.{}", credential.name), &path, &choices.writable)?;
-            let real = path.canonicalize()?;
-            hidden.extend(choices.writable.iter().any(|folder| real.starts_with(folder)).then_some(path));
-        }
+        hidden.extend(super::commands::files_to_hide(file, credential, &choices.writable)?);
     }
     hidden.extend(destinations(file, &choices.writable)?);
     hidden.extend(SECRETS_BY_VARIABLE.into_iter().filter_map(std::env::var_os).map(PathBuf::from));

@@ -244,3 +244,34 @@ fn the_metrics_have_each_rules_totals() {
         eventually(&sample, || (up.metric(&sample) == Some(value)).then_some(()));
     }
 }
+
+#[test]
+fn an_error_on_a_websocket_frees_no_other_call() {
+    use crate::fetch::websocket::{AGREE, ASK};
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    let up = world.up(&format!("{RAW}meter = 'openai'"));
+    let mut client = up.open("fetch");
+    client.send(ASK.replace("/live", "/v1/responses")).unwrap();
+    let mut origin = script.accept();
+    origin.head();
+    origin.send(AGREE);
+    client.read_head().unwrap();
+    let call = [&[0x81, 0x80 + 26, 0, 0, 0, 0][..], br#"{"type":"response.create"}"#].concat();
+    client.send(call.repeat(2)).unwrap();
+    origin.take(2 * call.len());
+    for (kind, input) in [
+        ("response.created", 0),
+        ("error", 0),
+        ("response.failed", 1),
+        ("response.completed", 20),
+        ("response.completed", 300),
+    ] {
+        let event =
+            json!({ "type": kind, "response": { "usage": { "input_tokens": input, "output_tokens": 0 } } })
+                .to_string();
+        origin.send([&[0x81, event.len() as u8], event.as_bytes()].concat());
+    }
+    let usage = eventually("the usage", || Some(details(&world, "fetch.usage")).filter(|all| all.len() == 3));
+    assert_eq!(Vec::from_iter(usage.iter().map(|call| &call["charged"])), [1, 20, 300]);
+}

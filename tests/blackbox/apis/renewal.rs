@@ -93,6 +93,21 @@ fn a_sandbox_can_not_change_the_script_that_the_host_runs() {
     let ran = Ran::from(user.script("--policy outgate.toml", script).output().unwrap()).says("hello");
     assert!(!ran.out.contains("first-secret"));
     assert_eq!(world.read("make.sh"), "echo first-secret");
+
+    // Python would import a file that the sandbox put beside its script.
+    let policy = world.read("outgate.toml");
+    for command in ["'python3', './make.sh'", "'sh', './later.sh'"] {
+        world.write("outgate.toml", policy.replace("'sh', './make.sh'", command));
+        Ran::from(user.script("--policy outgate.toml", "true").output().unwrap())
+            .exits(125)
+            .says("move it outside");
+    }
+    world.write("outgate.toml", policy);
+    let tools = user.elsewhere.path().display();
+    let mut run = user.script(&format!("--policy outgate.toml --write {tools}"), "true");
+    Ran::from(run.env("PYTHONPATH", tools.to_string()).output().unwrap())
+        .exits(125)
+        .says("take it out of PYTHONPATH");
 }
 
 fn with_oauth(world: &World, keys: &str) -> String {

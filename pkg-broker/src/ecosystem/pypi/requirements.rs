@@ -16,7 +16,7 @@ const OTHER_OPTIONS: &str = "--no-index --require-hashes --pre --prefer-binary -
     -f --find-links --use-feature --config-settings -C --global-option --all-releases --only-final";
 
 enum Line {
-    Requirement(Package),
+    Requirement(Box<Package>),
     /// Hashes that a blank line or a comment has parted from their requirement.
     Hashes(Vec<Hash>),
     Include {
@@ -44,7 +44,7 @@ pub(crate) fn read(
         let mut take = |number: usize, line: &str| {
             let located = |message: String| at(&path, (Some(number), message));
             match parse_line(line).map_err(located)? {
-                Line::Requirement(package) => here.push(package),
+                Line::Requirement(package) => here.push(*package),
                 Line::Hashes(hashes) => match here.last_mut() {
                     Some(package) => package.hashes.extend(hashes),
                     None => return Err(located("this hash has no requirement before it".to_owned())),
@@ -151,7 +151,9 @@ fn parse_line(line: &str) -> Result<Line, String> {
             "--hash" => hashes.push(value()?.parse()?),
             "-r" | "--requirement" => meaning = Line::Include { path: value()?, is_constraints: false },
             "-c" | "--constraint" => meaning = Line::Include { path: value()?, is_constraints: true },
-            "-e" | "--editable" => meaning = Line::Requirement(by_address(None, &value()?, Vec::new())),
+            "-e" | "--editable" => {
+                meaning = Line::Requirement(by_address(None, &value()?, Vec::new()).into())
+            }
             "-i" | "--index-url" => meaning = Line::Index(value()?),
             "--extra-index-url" => meaning = Line::ExtraIndex(value()?),
             _ if OTHER_OPTIONS.split_whitespace().any(|known| known == option) => {}
@@ -165,7 +167,9 @@ fn parse_line(line: &str) -> Result<Line, String> {
     match (requirement.trim(), meaning) {
         ("", Line::Nothing) if !hashes.is_empty() => Ok(Line::Hashes(hashes)),
         ("", meaning) => Ok(meaning),
-        (requirement, Line::Nothing) => parse_requirement(requirement, hashes).map(Line::Requirement),
+        (requirement, Line::Nothing) => {
+            parse_requirement(requirement, hashes).map(Box::new).map(Line::Requirement)
+        }
         _ => Err("this option needs a line of its own".to_owned()),
     }
 }
