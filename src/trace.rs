@@ -168,6 +168,10 @@ fn describe(event: &Event) -> String {
     let texts = [
         field::METHOD,
         field::RECORD_TYPE,
+        field::CALL,
+        field::TOOL,
+        field::MUTATION,
+        field::MODEL,
         field::ADDRESS,
         field::CLIENT,
         field::OPERATOR,
@@ -175,7 +179,7 @@ fn describe(event: &Event) -> String {
         field::EXECUTABLE,
     ];
     facts.extend(texts.into_iter().filter_map(|text| event.get(text)).map(str::to_owned));
-    let labelled = [field::STATUS.key(), field::EXIT_CODE.key(), field::PID.key()];
+    let labelled = [field::STATUS.key(), field::CHARGED.key(), field::EXIT_CODE.key(), field::PID.key()];
     facts.extend(labelled.into_iter().filter_map(|key| Some(format!("{key} {}", event.detail.get(key)?))));
     let bytes =
         [(event.bytes_out, "out"), (event.bytes_in, "in")].into_iter().filter(|(bytes, _)| *bytes > 0);

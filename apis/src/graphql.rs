@@ -78,7 +78,11 @@ pub fn judge(
     match mutations.iter().find(|name| !rule.mutations.matches(name)) {
         Some(name) => {
             let message = format!("the rule doesn't allow the mutation {}", shorten(name.clone()));
-            Err(Refusal::new(Reason::OperationNotAllowed, message, "add it to the rule's graphql.mutations"))
+            Err(Refusal::new(
+                Reason::OperationNotAllowed,
+                message,
+                format!("add {:?} to the rule's graphql.mutations", shorten(name.clone())),
+            ))
         }
         None => Ok(mutations),
     }

@@ -148,7 +148,11 @@ impl Message {
             _ => return Ok(()),
         };
         let message = format!("the rule doesn't allow the MCP {what} {:?}", shorten(name.clone()));
-        Err(Refusal::new(Reason::ToolNotAllowed, message, format!("add it to the rule's mcp.{key}")))
+        Err(Refusal::new(
+            Reason::ToolNotAllowed,
+            message,
+            format!("add {:?} to the rule's mcp.{key}", shorten(name.clone())),
+        ))
     }
 }
 

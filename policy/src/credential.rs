@@ -236,7 +236,12 @@ pub(crate) fn compile(
                     fix,
                 ));
             }
-            find(&credentials, &name).cloned()
+            // It is not repeated, since it may be the secret itself.
+            let fix =
+                "this key takes the name of another [credentials] table, which says where the secret is";
+            find(&credentials, &name)
+                .cloned()
+                .map_err(|_| Diagnostic::error(name.span(), "no credential has this name", fix))
         };
         let compiled = credential(name, table, part)?;
         credentials.push(compiled);
@@ -251,10 +256,9 @@ pub(crate) fn find<'a>(
 ) -> Result<&'a Credential, Diagnostic> {
     credentials.iter().find(|credential| credential.name == *name.get_ref()).ok_or_else(|| {
         let known: Vec<_> = credentials.iter().map(|credential| credential.name.as_str()).collect();
-        let shown = name.get_ref();
-        let add = format!("add [credentials.{shown}] with its `from_env` or `from_file`");
+        let add = format!("add [credentials.{}] with its `from_env` or `from_file`", name.get_ref());
         let fix = if known.is_empty() { add } else { suggest(name.get_ref(), &known) };
-        Diagnostic::error(name.span(), format!("there is no [credentials.{shown}] table"), fix)
+        Diagnostic::error(name.span(), format!("there is no [credentials.{}] table", name.get_ref()), fix)
     })
 }
 

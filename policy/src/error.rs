@@ -105,6 +105,8 @@ fn syntax_advice(message: &str, line: &str) -> &'static str {
         "keep one of the two; a second rule needs its own [[fetch.allow]] line"
     } else if message.contains("expected an address") {
         "write the address too, such as \"127.0.0.1:3128\""
+    } else if message.contains("expected a table") {
+        "write a table in braces, with its keys inside"
     } else if message.contains("sequence, expected") {
         "this key takes one value; for several hosts, write one [[fetch.allow]] table each"
     } else if message.starts_with("invalid type") || message.starts_with("invalid value") {

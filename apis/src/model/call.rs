@@ -122,17 +122,14 @@ pub(super) fn check_model(meter: &Meter, model: Option<&str>) -> Result<(), Refu
     else {
         return Ok(());
     };
-    let message = match model {
-        Some(model) => {
-            format!("the rule doesn't allow the model {:?}", outgate_trace::shorten(model.to_owned()))
-        }
-        None => "the call doesn't name its model".to_owned(),
+    let (message, fix) = match model.map(|model| outgate_trace::shorten(model.to_owned())) {
+        Some(model) => (
+            format!("the rule doesn't allow the model {model:?}"),
+            format!("use {models}, or add {model:?} to the rule's models"),
+        ),
+        None => ("the call doesn't name its model".to_owned(), format!("name one of {models}")),
     };
-    Err(Refusal::new(
-        Reason::ModelNotAllowed,
-        message,
-        format!("use {models}, or add it to the rule's models"),
-    ))
+    Err(Refusal::new(Reason::ModelNotAllowed, message, fix))
 }
 
 /// A model that would take over from the first.

@@ -258,12 +258,12 @@ impl<'a> Walk<'a> {
         }
         let message =
             format!("the call has {name:?}, with which the provider's servers would act for the sandbox");
-        let fix = match can_be_stripped {
-            true => {
-                "leave it out, have the rule remove it with provider_reach = \"strip\", or list it in allow_provider_reach"
-            }
-            false => "send the content itself, or list that name in the rule's allow_provider_reach",
+        let instead = if can_be_stripped {
+            "set provider_reach = \"strip\" in the rule"
+        } else {
+            "send the content itself"
         };
+        let fix = format!("{instead}, or add {name:?} to the rule's allow_provider_reach");
         Err(Refusal::new(Reason::BodyDenied, message, fix))
     }
 }

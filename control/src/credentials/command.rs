@@ -90,7 +90,9 @@ pub(super) fn run(
     let mut command = Command::new(program);
     command.args(words).env_clear().envs(environment.iter().cloned()).current_dir("/").process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().map_err(|error| format!("{shown} can't be run: {error}"))?;
+    let mut child = command.spawn().map_err(|error| {
+        format!("{shown} can't be run: {error}; a file beside the policy is written ./NAME")
+    })?;
     let output = read_in_background(child.stdout.take());
     let errors = read_in_background(child.stderr.take());
 

@@ -152,7 +152,7 @@ impl Rotation {
             ),
             _ => (
                 format!("it could not be renewed: {why}"),
-                "put that right; it is tried again until it works",
+                "check its command or its OAuth server; it is tried again until it works",
             ),
         };
         Entry { outcome: Outcome::Error, ..entry }

@@ -6,47 +6,93 @@ use anyhow::{Result, bail};
 use outgate_control::{BadInput, command_code_paths};
 use outgate_policy::{Credential, SecretSource};
 
-use super::choices::check_not_planted;
+use super::choices::{Choices, check_not_planted};
 use crate::lockfile_review::real;
 use crate::settings::PolicyFile;
 
 /// The programs that load nothing from beside the file that they are given. Python, node and most others do.
-const PLAIN_READERS: [&str; 5] = ["bash", "cat", "dash", "head", "sh"];
+const SHELLS: [&str; 3] = ["bash", "dash", "sh"];
+const READERS: [&str; 2] = ["cat", "head"];
 
-/// The command's own files in the `writable` folders. Fails where hiding those would not be enough.
-pub(super) fn files_to_hide(
-    file: &PolicyFile,
-    credential: &Credential,
-    writable: &[PathBuf],
-) -> Result<Vec<PathBuf>> {
-    let SecretSource::Command(words) = &credential.source else { return Ok(Vec::new()) };
-    let key = format!("credentials.{}", credential.name);
-    let is_writable = |path: &Path| writable.iter().any(|folder| real(path).starts_with(folder));
-    if let Some((variable, path)) = command_code_paths(file.folder()).find(|(_, path)| is_writable(path)) {
-        bail!(BadInput(format!(
-            "{key} would run code from {}, which the sandbox can write; take it out of {variable}, or out of the writable folders",
-            path.display()
-        )));
+/// The files in writable folders that the policy's commands use.
+#[derive(Default)]
+pub(super) struct CommandFiles {
+    /// Shell scripts, which the sandbox gets read-only.
+    pub(super) scripts: Vec<PathBuf>,
+    /// Files that are printed, which it must not see.
+    pub(super) secrets: Vec<PathBuf>,
+}
+
+/// Call it before any command is run. A mistake in the `choices` is left for the caller to report, after the gate.
+pub(super) fn scripts(file: &PolicyFile, choices: &Result<Choices>) -> Result<Vec<PathBuf>> {
+    let Ok(choices) = choices else { return Ok(Vec::new()) };
+    Ok(CommandFiles::find(file, &choices.writable)?.scripts)
+}
+
+impl CommandFiles {
+    /// Fails where protecting those files would not be enough.
+    pub(super) fn find(file: &PolicyFile, writable: &[PathBuf]) -> Result<Self> {
+        let mut found = Self::default();
+        file.policy.credentials.iter().try_for_each(|credential| found.add(file, credential, writable))?;
+        Ok(found)
     }
-    let program = words.first().map_or("", String::as_str);
-    let mut hidden = Vec::new();
-    for word in credential.command_paths() {
-        let path = file.folder().join(word);
-        if path.exists() {
-            check_not_planted(&key, &path, writable)?;
-        }
-        if !is_writable(&path) {
-            continue;
-        }
-        let reader = if word == program { interpreter(&path) } else { program.to_owned() };
-        if !path.is_file() || !PLAIN_READERS.contains(&reader.rsplit('/').next().unwrap_or_default()) {
+
+    fn add(&mut self, file: &PolicyFile, credential: &Credential, writable: &[PathBuf]) -> Result<()> {
+        let SecretSource::Command(words) = &credential.source else { return Ok(()) };
+        let key = format!("credentials.{}", credential.name);
+        let is_writable = |path: &Path| writable.iter().any(|folder| real(path).starts_with(folder));
+        if let Some((variable, path)) = command_code_paths(file.folder()).find(|(_, path)| is_writable(path))
+        {
             bail!(BadInput(format!(
-                "{key} runs with {word}, and the sandbox can write that file's folder; move it outside the project, or make it a shell script"
+                "{key} would run code from {}, which the sandbox can write; take it out of {variable}, or out of the writable folders",
+                path.display()
             )));
         }
-        hidden.push(path);
+        for (program, word) in named_files(file, credential, words) {
+            let path = file.folder().join(word);
+            if path.exists() {
+                check_not_planted(&key, &path, writable)?;
+            }
+            if !is_writable(&path) {
+                continue;
+            }
+            let reader = program.map_or_else(|| interpreter(&path), str::to_owned);
+            match reader.rsplit('/').next().filter(|_| path.is_file()) {
+                Some(name) if SHELLS.contains(&name) => self.scripts.push(path),
+                Some(name) if READERS.contains(&name) && program.is_some() => self.secrets.push(path),
+                _ => bail!(BadInput(format!(
+                    "{key} uses {word}, in a folder that the sandbox can write; move it outside the project, \
+                     or give a shell script's path as a word of its own"
+                ))),
+            }
+        }
+        Ok(())
     }
-    Ok(hidden)
+}
+
+/// Each path in a command, with the program that it is given to, or `None` if it is itself the program.
+/// A word that is no file may be a shell's command line, whose absolute paths count too.
+fn named_files<'a>(
+    file: &PolicyFile,
+    credential: &'a Credential,
+    words: &'a [String],
+) -> Vec<(Option<&'a str>, &'a str)> {
+    let mut named = Vec::new();
+    for (position, word) in words.iter().enumerate() {
+        let is_path = credential.command_paths().any(|path| path == word);
+        if is_path && (!word.starts_with('/') || file.folder().join(word).exists()) {
+            named.push((words.first().filter(|_| position > 0).map(String::as_str), word.as_str()));
+            continue;
+        }
+        for part in word.split([';', '|', '&', '(', ')', '`', '\n', '>']) {
+            let tokens = Vec::from_iter(
+                part.split([' ', '\t', '\'', '"', '=', '<']).filter(|token| !token.is_empty()),
+            );
+            let paths = tokens.iter().enumerate().filter(|(_, token)| token.starts_with('/'));
+            named.extend(paths.map(|(place, token)| (tokens.first().copied().filter(|_| place > 0), *token)));
+        }
+    }
+    named
 }
 
 /// The last word of a script's `#!` line that is not an option. Empty for any other file.

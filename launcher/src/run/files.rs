@@ -246,6 +246,11 @@ impl<'a> View<'a> {
         }
     }
 
+    /// Makes these files read-only.
+    pub(super) fn freeze(&mut self, paths: Vec<PathBuf>) {
+        self.files.frozen.extend(paths);
+    }
+
     /// Adds what protects the policy, the secrets and git, and makes the sandbox's own folders ready.
     pub(super) fn finish(
         &mut self,

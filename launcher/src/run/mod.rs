@@ -85,8 +85,10 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     project.check_narrow()?;
     let storage =
         Storage::open(&state, &project.root, options.home.or(file.policy.run.home).unwrap_or_default())?;
+    let choices = Choices::new(options, &file, &project);
+    let scripts = commands::scripts(&file, &choices)?;
     let builder = LaunchBuilder::new(settings, &file, &state, Kind::Run, id.clone(), &options.sandbox)?;
-    let choices = Choices::new(options, &file, &project)?;
+    let choices = choices?;
     lockfile_review::check_reach(settings, &state, &file)?;
     let receipt = options.receipt.as_deref().map(ReceiptDestination::open).transpose()?;
     let profile = builder.profile;
@@ -116,6 +118,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     let workspace = Workspace::start(&spec, &storage.lock)?;
     let mut view =
         View::new(&project, &file, &choices, &storage, options.command.first().map(|word| &**word))?;
+    view.freeze(scripts);
     let prepared = workspace.prepared()?;
     prepared.notes.iter().for_each(console::note);
     let network = Network::fenced(choices.ports.clone(), options);

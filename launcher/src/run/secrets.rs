@@ -40,8 +40,8 @@ pub(super) fn paths(file: &PolicyFile, state: &State, choices: &Choices) -> Resu
             }
             hidden.push(path);
         }
-        hidden.extend(super::commands::files_to_hide(file, credential, &choices.writable)?);
     }
+    hidden.extend(super::commands::CommandFiles::find(file, &choices.writable)?.secrets);
     hidden.extend(destinations(file, &choices.writable)?);
     hidden.extend(SECRETS_BY_VARIABLE.into_iter().filter_map(std::env::var_os).map(PathBuf::from));
     // `KUBECONFIG=/dev/null` is a common way to say "none".

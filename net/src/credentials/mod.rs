@@ -170,10 +170,9 @@ impl Secrets {
 pub fn unavailable(credential: &Credential) -> Refusal {
     let name = &credential.name;
     let (message, fix) = match credential.is_renewed() {
-        true => (
-            format!("the credential `{name}` could not be renewed"),
-            "see why in the trace's credential.rotate event",
-        ),
+        true => {
+            (format!("the credential `{name}` could not be renewed"), "`outgate trace why` has the cause")
+        }
         false => (
             format!("the file of the credential `{name}` has gone, or holds no secret on one line"),
             "put the secret back",

@@ -333,6 +333,11 @@ fn slip(rule: &Rule) -> Option<(String, String)> {
             "add GET to the rule's methods",
         ),
         (
+            rule.meter().is_some() && rule.max_request.is_some_and(|size| size.0 < 10_000),
+            "`max_request` is a size in bytes, and this is too small for a model's calls",
+            "for a number of requests, write `max_requests`",
+        ),
+        (
             rule.credential.is_some() && !rule.credential_over_http && rule.ports == [80],
             "a credential is sent only over TLS",
             "use the host's https port",

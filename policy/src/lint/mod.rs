@@ -204,7 +204,10 @@ fn writes(rule: &Rule) -> Option<String> {
 
 fn accepts_writes(rule: &Rule) -> Option<Finding> {
     let whose = if rule.credential.is_some() || rule.git.is_some() { "" } else { ", for any account" };
-    let fix = "if it is only read, set methods = [\"GET\"]; a credential keeps writes to your own account";
+    let fix = match rule.api {
+        Some(_) => "allow only the calls that it needs; a credential keeps them to your own account",
+        None => "if it is only read, set methods = [\"GET\"]; a credential keeps writes to your own account",
+    };
     writes(rule).map(|what| note("accepts-writes", rule, format!("accepts {what}{whose}"), fix))
 }
 

@@ -91,17 +91,24 @@ fn a_sandbox_can_not_change_the_script_that_the_host_runs() {
     let user = User::ordinary(&world);
     let script = "set +e; echo 'echo changed' > make.sh; cat make.sh; curl -s https://ok.test/";
     let ran = Ran::from(user.script("--policy outgate.toml", script).output().unwrap()).says("hello");
-    assert!(!ran.out.contains("first-secret"));
+    assert!(ran.err.contains("Read-only file system"));
     assert_eq!(world.read("make.sh"), "echo first-secret");
 
     // Python would import a file that the sandbox put beside its script.
     let policy = world.read("outgate.toml");
-    for command in ["'python3', './make.sh'", "'sh', './later.sh'"] {
+    let in_a_line = format!("'sh', '-c', 'true; python3 {} | head -1'", world.path("make.sh").display());
+    for command in ["'python3', './make.sh'", "'sh', './later.sh'", "'sh', '-c', './make.sh a'", &in_a_line] {
         world.write("outgate.toml", policy.replace("'sh', './make.sh'", command));
         Ran::from(user.script("--policy outgate.toml", "true").output().unwrap())
             .exits(125)
             .says("move it outside");
     }
+    world.write("key.txt", "a-stored-secret");
+    world.write("outgate.toml", policy.replace("'sh', './make.sh'", "'cat', './key.txt'"));
+    assert_eq!(
+        Ran::from(user.script("--policy outgate.toml", "cat key.txt").output().unwrap()).exits(0).out,
+        ""
+    );
     world.write("outgate.toml", policy);
     let tools = user.elsewhere.path().display();
     let mut run = user.script(&format!("--policy outgate.toml --write {tools}"), "true");

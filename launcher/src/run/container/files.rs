@@ -17,11 +17,12 @@ use crate::trust::{Roots, SystemStore};
 
 /// The flags that mount the paths of `--read` and `--write` at their own places.
 ///
-/// Within them, `hidden` is covered. The policy is read-only, and so is each `.git` above it or at their top.
+/// Within them, `hidden` is covered. The policy and the `scripts` are read-only, and so is each `.git` above it or at their top.
 pub(super) fn mounts(
     choices: &Choices,
     policy: &Path,
     hidden: &[PathBuf],
+    scripts: &[PathBuf],
     resolv_conf: &Path,
     working_folder: &Path,
 ) -> Result<Vec<OsString>> {
@@ -38,7 +39,10 @@ pub(super) fn mounts(
         |path: &Path, folders: &[PathBuf]| path.canonicalize().ok().filter(|real| is_within(real, folders));
     let repositories =
         writable.iter().map(PathBuf::as_path).chain(policy.ancestors()).map(|folder| folder.join(".git"));
-    let protected = repositories.chain([policy.to_owned()]).filter_map(|path| real_within(&path, writable));
+    let protected = repositories
+        .chain([policy.to_owned()])
+        .chain(scripts.iter().cloned())
+        .filter_map(|path| real_within(&path, writable));
     let read_only: Vec<_> = choices.readable.iter().cloned().chain(protected).collect();
     let hidden: Vec<_> = hidden.iter().filter_map(|path| real_within(path, &shown)).collect();
 

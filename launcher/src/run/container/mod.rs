@@ -50,9 +50,11 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     let state = settings.create_state()?;
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
     let project = Project::around(settings)?;
+    let choices = Choices::new(options, &file, &project);
+    let scripts = super::commands::scripts(&file, &choices)?;
     // As under `attach`, Outgate gives this sandbox its network and vouches for nothing else.
     let builder = LaunchBuilder::new(settings, &file, &state, Kind::Attach, id.clone(), &options.sandbox)?;
-    let choices = Choices::new(options, &file, &project)?;
+    let choices = choices?;
     lockfile_review::check_reach(settings, &state, &file)?;
     let receipt = options.receipt.as_deref().map(ReceiptDestination::open).transpose()?;
     let image_id = docker::find_image(image)?;
@@ -71,6 +73,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
         &choices,
         &file.path,
         &hidden,
+        &scripts,
         &holder.resolv_conf(),
         &project.working_folder,
     )?);
