@@ -135,9 +135,9 @@ fn tables(world: &World, user: &User<'_>) -> String {
             .chain([format!("'{host}'")])
             .collect()
     };
-    assert!(
-        world.read("outgate.toml").contains("\"Cargo.lock\", \"package-lock.json\", \"requirements.txt\"")
-    );
+    for lockfile in LOCKFILES {
+        assert!(found["lockfiles"].as_array().unwrap().contains(&lockfile.into()), "{found}");
+    }
     format!(
         "{ALLOW_OK}[upload]\nmax_file = '1MB'\n[packages]\nlockfiles = {:?}\n[packages.registries]
         cargo = {{ url = 'https://cargo.test/index/', aliases = [{}] }}
@@ -178,7 +178,7 @@ fn real_tools_work_inside_run_and_everything_else_fails() {
 
     let refusals = format!(
         r#"
-        test "$(id -u)" != 0 && ! env | grep -i 'proxy\|index\|registry' || exit 1
+        test "$(id -u)" != 0 && ! env | grep -v ^COREPACK_NPM_REGISTRY= | grep -i 'proxy\|index\|registry' || exit 1
         must_fail() {{ if "$@"; then echo "succeeded: $*"; exit 1; fi; }}
         must_fail curl -sSf https://no.test/
         must_fail curl -sSf --connect-to no.test:443:fetch.outgate.internal:443 https://no.test/

@@ -260,7 +260,7 @@ fn another_profiles_lockfile_changed_by_a_killed_run_stops_the_next_under_any_na
     world.set_policy("[profiles.grading.packages]\nlockfiles = ['sub/grading.txt']");
     let user = User::ordinary(&world);
     let mut run =
-        Process::start(user.script("--id box", "echo '# mine' > sub/grading.txt; echo ready; sleep 60"));
+        Process::start(user.script("--id box", "echo mine==1 > sub/grading.txt; echo ready; sleep 60"));
     assert_eq!(run.line(), "ready");
     run.end_with(Signal::KILL);
     let mut next = user.command(world.path("bin/outgate"));
