@@ -117,7 +117,7 @@ fn stocked() -> World {
 }
 
 /// The loopback registries, under the names that `init` finds the unconfigured clients to use.
-fn tables(world: &World, user: &User<'_>) -> String {
+fn tables(user: &User<'_>) -> String {
     let found = Ran::from(user.outgate("init --json").output().unwrap()).exits(0).rows().remove(0);
     let names = |ecosystem: &str| -> String {
         let registry = found["registries"]
@@ -173,7 +173,7 @@ fn real_tools_work_inside_run_and_everything_else_fails() {
     let world = stocked();
     let mut user = User::ordinary(&world);
     let _toolchain = user.lend_rust();
-    world.set_policy(&tables(&world, &user));
+    world.set_policy(&tables(&user));
     let before = LOCKFILES.map(|name| world.read(name));
 
     let refusals = format!(
@@ -237,7 +237,7 @@ fn real_tools_work_at_the_mirror_door_with_the_settings_from_env() {
     let world = stocked();
     let mut user = User::ordinary(&world);
     let _toolchain = user.lend_rust();
-    world.set_policy(&format!("{}[listen]\n", tables(&world, &user)));
+    world.set_policy(&format!("{}[listen]\n", tables(&user)));
     let before = LOCKFILES.map(|name| world.read(name));
     Ran::from(user.outgate("pkg stage").output().unwrap()).exits(1).says("1 refused, 0 failed");
 
