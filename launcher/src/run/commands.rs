@@ -7,6 +7,7 @@ use outgate_control::{BadInput, command_code_paths};
 use outgate_policy::{Credential, SecretSource};
 
 use super::choices::{Choices, check_not_planted};
+use crate::folder::is_within;
 use crate::lockfile_review::real;
 use crate::settings::PolicyFile;
 
@@ -23,16 +24,12 @@ pub(super) struct CommandFiles {
     pub(super) secrets: Vec<PathBuf>,
 }
 
-/// Call it before any command is run. A mistake in the `choices` is left for the caller to report, after the gate.
-pub(super) fn scripts(file: &PolicyFile, choices: &Result<Choices>) -> Result<Vec<PathBuf>> {
-    let Ok(choices) = choices else { return Ok(Vec::new()) };
-    Ok(CommandFiles::find(file, &choices.writable)?.scripts)
-}
-
 impl CommandFiles {
-    /// Fails where protecting those files would not be enough.
-    pub(super) fn find(file: &PolicyFile, writable: &[PathBuf]) -> Result<Self> {
+    /// Call it before any command is run. It fails where protecting those files would not be enough.
+    /// A mistake in the `choices` is left for the caller to report, after the gate.
+    pub(super) fn find(file: &PolicyFile, choices: &Result<Choices>) -> Result<Self> {
         let mut found = Self::default();
+        let Ok(Choices { writable, .. }) = choices else { return Ok(found) };
         file.policy.credentials.iter().try_for_each(|credential| found.add(file, credential, writable))?;
         Ok(found)
     }
@@ -40,7 +37,7 @@ impl CommandFiles {
     fn add(&mut self, file: &PolicyFile, credential: &Credential, writable: &[PathBuf]) -> Result<()> {
         let SecretSource::Command(words) = &credential.source else { return Ok(()) };
         let key = format!("credentials.{}", credential.name);
-        let is_writable = |path: &Path| writable.iter().any(|folder| real(path).starts_with(folder));
+        let is_writable = |path: &Path| is_within(&real(path), writable);
         if let Some((variable, path)) = command_code_paths(file.folder()).find(|(_, path)| is_writable(path))
         {
             bail!(BadInput(format!(

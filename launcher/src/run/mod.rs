@@ -86,7 +86,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     let storage =
         Storage::open(&state, &project.root, options.home.or(file.policy.run.home).unwrap_or_default())?;
     let choices = Choices::new(options, &file, &project);
-    let scripts = commands::scripts(&file, &choices)?;
+    let commands = commands::CommandFiles::find(&file, &choices)?;
     let builder = LaunchBuilder::new(settings, &file, &state, Kind::Run, id.clone(), &options.sandbox)?;
     let choices = choices?;
     lockfile_review::check_reach(settings, &state, &file)?;
@@ -100,7 +100,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     secrets::check_not_given(&builder.contents.secrets, &options.command, &variables)?;
     let published = listen_on_host(&choices)?;
 
-    let hidden = secrets::paths(&file, &state, &choices)?;
+    let hidden = secrets::paths(&file, &state, &choices, &commands)?;
     let spec = Spec {
         state: state.clone(),
         sandbox: id,
@@ -118,7 +118,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     let workspace = Workspace::start(&spec, &storage.lock)?;
     let mut view =
         View::new(&project, &file, &choices, &storage, options.command.first().map(|word| &**word))?;
-    view.freeze(scripts);
+    view.freeze(commands.scripts);
     let prepared = workspace.prepared()?;
     prepared.notes.iter().for_each(console::note);
     let network = Network::fenced(choices.ports.clone(), options);

@@ -10,6 +10,7 @@ use outgate_net::Secrets;
 use outgate_policy::{DestinationKind, SecretSource};
 
 use super::choices::{Choices, check_not_planted};
+use super::commands::CommandFiles;
 use super::project::homes;
 use crate::folder::is_within;
 use crate::settings::{PolicyFile, default_state_folder};
@@ -27,7 +28,12 @@ const SECRETS_BY_VARIABLE: [&str; 8] = [
 ];
 
 /// Those that exist, as they are named. Fails if a path that the command is to have is inside one.
-pub(super) fn paths(file: &PolicyFile, state: &State, choices: &Choices) -> Result<Vec<PathBuf>> {
+pub(super) fn paths(
+    file: &PolicyFile,
+    state: &State,
+    choices: &Choices,
+    commands: &CommandFiles,
+) -> Result<Vec<PathBuf>> {
     let policy = &file.policy;
     let mut hidden = Vec::from_iter([state.root().to_owned()].into_iter().chain(default_state_folder()));
     let keys = policy.signing_key.iter().chain(&policy.token_file).chain(policy.api.secret_files());
@@ -41,7 +47,7 @@ pub(super) fn paths(file: &PolicyFile, state: &State, choices: &Choices) -> Resu
             hidden.push(path);
         }
     }
-    hidden.extend(super::commands::CommandFiles::find(file, &choices.writable)?.secrets);
+    hidden.extend_from_slice(&commands.secrets);
     hidden.extend(destinations(file, &choices.writable)?);
     hidden.extend(SECRETS_BY_VARIABLE.into_iter().filter_map(std::env::var_os).map(PathBuf::from));
     // `KUBECONFIG=/dev/null` is a common way to say "none".

@@ -39,7 +39,7 @@ pub(super) fn usual_names(world: &World, user: &User<'_>, files: &[&str]) -> Val
 }
 
 /// Starts a server on a free port, for which `PORT` stands, and makes `host` lead to it.
-pub(super) fn serve(world: &mut World, host: &str, words: &str) -> (Process, u16) {
+fn serve(world: &mut World, host: &str, words: &str) -> (Process, u16) {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let mut command = Command::new("sh");
     command
@@ -98,6 +98,12 @@ impl Client {
         let refused = step("refused", &format!("{{ {install}; }} 2>&1"));
         assert!(refused.code != 0 && refused.out.contains(shows), "{name}:\n{}", refused.out);
     }
+}
+
+/// Starts pypiserver as `python.test`, with the downloaded packages of these folders.
+pub(super) fn serve_python(world: &mut World, folders: [&str; 2]) -> (Process, u16) {
+    let folders = folders.map(|folder| downloaded(folder).display().to_string()).join(" ");
+    serve(world, "python.test", &format!("pypi-server run -i 127.0.0.1 -p PORT --disable-fallback {folders}"))
 }
 
 #[test]
@@ -170,12 +176,7 @@ fn npm_pnpm_and_yarn_install_from_a_private_verdaccio() {
 #[ignore = "needs namespaces, tests/install-clients and tests/fetch-packages"]
 fn pip_uv_and_poetry_install_from_pypiserver_and_build_a_source_archive() {
     let mut world = World::new();
-    let folders = ["python", "python-more"].map(|folder| downloaded(folder).display().to_string()).join(" ");
-    let _server = serve(
-        &mut world,
-        "python.test",
-        &format!("pypi-server run -i 127.0.0.1 -p PORT --disable-fallback {folders}"),
-    );
+    let _server = serve_python(&mut world, ["python", "python-more"]);
     let user = user(&world);
     let names = usual_names(&world, &user, &["pyproject.toml"]);
     let policy = |keys: &str| {

@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use super::clients::{outgate, run, serve, user, usual_names};
+use super::clients::{outgate, run, serve_python, user, usual_names};
 use super::*;
 
 struct Client {
@@ -94,12 +94,7 @@ fn bun_installs_from_its_lockfile() {
 #[ignore = "needs namespaces, tests/install-clients and tests/fetch-packages"]
 fn pdm_and_pipenv_install_from_their_lockfiles() {
     let mut world = World::new();
-    let folders = ["python", "pytest"].map(|folder| downloaded(folder).display().to_string()).join(" ");
-    let _server = serve(
-        &mut world,
-        "python.test",
-        &format!("pypi-server run -i 127.0.0.1 -p PORT --disable-fallback {folders}"),
-    );
+    let _server = serve_python(&mut world, ["python", "pytest"]);
     let user = user(&world);
     let names = usual_names(&world, &user, &["pyproject.toml"]);
     let project =

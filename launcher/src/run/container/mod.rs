@@ -51,7 +51,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
     let project = Project::around(settings)?;
     let choices = Choices::new(options, &file, &project);
-    let scripts = super::commands::scripts(&file, &choices)?;
+    let commands = super::commands::CommandFiles::find(&file, &choices)?;
     // As under `attach`, Outgate gives this sandbox its network and vouches for nothing else.
     let builder = LaunchBuilder::new(settings, &file, &state, Kind::Attach, id.clone(), &options.sandbox)?;
     let choices = choices?;
@@ -64,7 +64,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     let asked = Vec::from_iter(java_options.into_iter().chain(choices.variables.iter().cloned()));
     let variables = variables::for_container(&file.policy, builder.profile, &id, &asked)?;
     secrets::check_not_given(&builder.contents.secrets, &options.command, &variables)?;
-    let hidden = secrets::paths(&file, &state, &choices)?;
+    let hidden = secrets::paths(&file, &state, &choices, &commands)?;
     let published = listen_on_host(&choices)?;
 
     let holder = PauseContainer::start(&id)?;
@@ -73,7 +73,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
         &choices,
         &file.path,
         &hidden,
-        &scripts,
+        &commands.scripts,
         &holder.resolv_conf(),
         &project.working_folder,
     )?);
