@@ -34,8 +34,8 @@ pub use client::reload::{
 pub use client::shards::Shards;
 pub use client::stop::{Selection, Switched, resume, stop};
 pub use credentials::{
-    command_code_paths, credentials_of, credentials_of_all, credentials_of_release_destination, host_path,
-    is_hanging, read_secrets,
+    NamedFile, command_code_paths, credentials_of, credentials_of_all, credentials_of_release_destination,
+    host_path, is_hanging, named_files, read_command_files, read_secrets,
 };
 pub use database::Database;
 pub use database::contents::identity;

@@ -4,7 +4,7 @@
 //! So a broker that dies loses no count. A call is admitted while those sums are below `max_tokens`, which only the
 //! last call can then pass.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ use tokio::sync::Notify;
 
 /// How long a call waits for those in flight, when their worst cases would use up what is left.
 const MAX_WAIT: Duration = Duration::from_secs(20);
+/// How many IDs of responses and items an account remembers.
+const MAX_IDS: usize = 4096;
 
 /// All of one sandbox's accounts.
 #[derive(Clone, Default)]
@@ -34,8 +36,9 @@ struct Account {
     spent: u128,
     /// The worst cases of the calls in flight.
     reserved: u128,
-    /// The most that one call has been charged.
-    largest: Option<u64>,
+    /// The charge of each recent response, by its ID and by those of its items. A new broker knows none.
+    sizes: HashMap<String, u64>,
+    oldest_first: VecDeque<String>,
 }
 
 /// A request that its account has room for. It is given back if it is dropped before its decision is recorded.
@@ -74,7 +77,7 @@ impl Accounts {
         let reserved = event.get(field::RESERVED).unwrap_or(0).into();
         if event.kind() == EventKind::FetchUsage {
             account.spent = account.spent.saturating_sub(reserved);
-            account.charge(event.get(field::CHARGED).unwrap_or(0));
+            account.spent += u128::from(event.get(field::CHARGED).unwrap_or(0));
         } else {
             account.requests += 1;
             account.spent += reserved;
@@ -124,7 +127,7 @@ impl Accounts {
                 "raise the rule's max_requests; it never refills",
             ));
         }
-        let ceiling = call.and_then(|call| call.ceiling).map(|ceiling| ceiling.after(account.largest));
+        let ceiling = call.and_then(|call| call.whole_ceiling(|id| account.sizes.get(id).copied()));
         if let Some(limit) = rule.max_tokens.filter(|_| ceiling.is_some()) {
             if account.spent >= limit.into() {
                 let message = format!("the sandbox has used {} of its {limit} tokens", account.spent);
@@ -165,9 +168,16 @@ impl Accounts {
 }
 
 impl Account {
-    fn charge(&mut self, tokens: u64) {
+    fn charge(&mut self, tokens: u64, ids: Vec<String>) {
         self.spent += u128::from(tokens);
-        self.largest = self.largest.max(Some(tokens).filter(|tokens| *tokens > 0));
+        for id in ids {
+            if self.sizes.insert(id.clone(), tokens).is_none() {
+                self.oldest_first.push_back(id);
+            }
+            if self.oldest_first.len() > MAX_IDS {
+                self.oldest_first.pop_front().and_then(|oldest| self.sizes.remove(&oldest));
+            }
+        }
     }
 }
 
@@ -212,8 +222,13 @@ impl OpenCall {
 impl Drop for OpenCall {
     fn drop(&mut self) {
         let reserved = self.reserved();
+        let mut ids = Vec::new();
         let cost = match std::mem::replace(&mut self.billing, Billing::Free) {
-            Billing::Reported(reader) => reader.cost(self.reservation.ceiling.unwrap_or_default()),
+            Billing::Reported(mut reader) => {
+                let cost = reader.cost(self.reservation.ceiling.unwrap_or_default());
+                ids = reader.into_ids();
+                cost
+            }
             Billing::Unknown if self.permit.has_reached() => {
                 Cost { charged: reserved, is_worst_case: true, ..Cost::default() }
             }
@@ -227,7 +242,7 @@ impl Drop for OpenCall {
         self.permit.record(EventKind::FetchUsage, detail).or_log("a call's usage was not recorded");
         self.reservation.accounts.change(&self.reservation.account, |account| {
             account.reserved -= u128::from(reserved);
-            account.charge(cost.charged);
+            account.charge(cost.charged, ids);
         });
     }
 }

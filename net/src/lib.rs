@@ -13,7 +13,7 @@ mod thread_pool;
 pub use accept::AcceptFailures;
 pub use body::{Body, BoxError, HeaderSpelling, RawTarget, full};
 pub use certificate::{Identity, Offer};
-pub use credentials::{Renewal, Scrubber, Secrets, Vault, unavailable};
+pub use credentials::{CommandFile, Renewal, Scrubber, Secrets, Vault, unavailable};
 pub use dial::{
     AbortCondition, Dialler, Family, Found, HostNetworkConfig, HttpConnection, HttpVersion, Recorded, Route,
     Stream, bare_socket, out_of_descriptors, upstream_failed,

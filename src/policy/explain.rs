@@ -4,11 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::Result;
+use outgate_apis::graphql;
 use outgate_control::BadInput;
 use outgate_launcher::settings::{PolicyFile, Settings};
 use outgate_policy::{
-    Destination, FetchAttempt, Guard, Hold, NameDecision, OwnAddresses, Policy, Profile, Push, Reason,
-    RefUpdate, Refusal, Request, Rule, Scheme, Target, needs_tls,
+    ApiRule, Credential, Destination, FetchAttempt, Guard, Hold, NameDecision, OwnAddresses, Policy, Profile,
+    Push, Reason, RefUpdate, Refusal, Request, Rule, Scheme, SecretSource, Target, needs_tls,
 };
 use serde_json::json;
 
@@ -114,7 +115,7 @@ pub(super) fn run(settings: &Settings, file: &PolicyFile, options: &Explain) -> 
 fn terms(rule: &Rule, is_inspected: bool) -> Option<String> {
     let terms = [
         is_inspected.then(|| "TLS inspected".to_owned()),
-        rule.credential.as_ref().map(|credential| format!("the credential `{}` added", credential.name)),
+        rule.credential.as_ref().map(credential_term),
         rule.deny_json.as_ref().map(|_| "its body checked by deny_json".to_owned()),
         rule.api.as_ref().map(ToString::to_string),
         rule.max_tokens.map(|limit| format!("at most {limit} tokens")),
@@ -123,6 +124,19 @@ fn terms(rule: &Rule, is_inspected: bool) -> Option<String> {
     ];
     let terms: Vec<_> = terms.into_iter().flatten().collect();
     (!terms.is_empty()).then(|| format!("  with  {}", terms.join(", ")))
+}
+
+fn credential_term(credential: &Credential) -> String {
+    let name = &credential.name;
+    let place = credential.query.as_ref().map(|parameter| format!(" as ?{parameter}=")).unwrap_or_default();
+    match &credential.source {
+        SecretSource::Aws(keys) => format!("a signature for {} in {} by `{name}`", keys.service, keys.region),
+        SecretSource::Oauth(client) => {
+            format!("the credential `{name}` added{place} (a token from {})", client.token_url)
+        }
+        SecretSource::Command(_) => format!("the credential `{name}` added{place} (made by a command)"),
+        SecretSource::Variable(_) | SecretSource::File(_) => format!("the credential `{name}` added{place}"),
+    }
 }
 
 impl<'a> Question<'a> {
@@ -203,6 +217,13 @@ impl<'a> Question<'a> {
                 let added = rule.credential.as_ref();
                 profile.keys_at(&destination.host).map(|keys| keys.check_query(query, added)).transpose()?;
                 policy.distinctive_placeholders().check_url(path, query, added)?;
+                // With no query, the operation would be in a body, which `explain` doesn't have.
+                if let Some(ApiRule::Graphql(allowed)) =
+                    rule.api.as_ref().filter(|_| !query.is_empty() && !request.has_body)
+                {
+                    graphql::judge(allowed, query, &graphql::Body::None, &|| false)
+                        .map_err(|refusal| refusal.by(&rule.id))?;
+                }
                 (rule, profile.hold(rule, destination, FetchAttempt::Request(request)))
             }
         };

@@ -22,7 +22,9 @@ const MAX_CHOICES: u64 = 128;
 pub struct Call {
     pub model: Option<String>,
     /// `None` if it uses no tokens.
-    pub ceiling: Option<Ceiling>,
+    pub(super) ceiling: Option<Ceiling>,
+    /// The IDs of the responses and items, kept by the provider, that are part of its input too.
+    references: Vec<String>,
     pub is_streamed: bool,
     /// Whether the broker has asked for a chunk with the usage, which the client doesn't expect.
     pub adds_usage_chunk: bool,
@@ -37,17 +39,19 @@ pub struct Call {
 pub struct Ceiling {
     pub input: u64,
     pub output: u64,
-    /// How many earlier responses, which the provider has kept, are part of its input too.
-    references: u64,
+}
+
+impl Call {
+    /// Its ceiling with what it refers to. `size_of` gives the tokens of a response or an item that this sandbox was
+    /// given. Any other may fill the context.
+    pub fn whole_ceiling(&self, size_of: impl Fn(&str) -> Option<u64>) -> Option<Ceiling> {
+        let sizes = self.references.iter().map(|id| size_of(id).unwrap_or(MAX_CONTEXT));
+        let earlier = sizes.fold(0, u64::saturating_add).min(MAX_CONTEXT);
+        self.ceiling.map(|own| Ceiling { input: own.input.saturating_add(earlier), ..own })
+    }
 }
 
 impl Ceiling {
-    /// `largest` is the most that one of the sandbox's calls has used, if it has made any.
-    pub fn after(self, largest: Option<u64>) -> Self {
-        let earlier = largest.unwrap_or(MAX_CONTEXT).saturating_mul(self.references).min(MAX_CONTEXT);
-        Self { input: self.input.saturating_add(earlier), references: 0, ..self }
-    }
-
     pub fn total(self) -> u64 {
         self.input.saturating_add(self.output)
     }
@@ -105,10 +109,11 @@ fn judge_object(
         if models.iter().any(|model| model.contains("4o-mini")) { FOR_A_MINI_IMAGE } else { FOR_AN_IMAGE };
     let seen = size as u64 + for_an_image * walk.images + if walk.has_tools { FOR_TOOLS } else { 0 };
     let input = if walk.has_unseen_input { seen.max(MAX_CONTEXT) } else { seen };
-    let ceiling = Ceiling { input: input.saturating_mul(attempts), output, references: walk.references };
+    let ceiling = Ceiling { input: input.saturating_mul(attempts), output };
     Ok(Call {
         model,
         ceiling: (endpoint != Endpoint::Counting).then_some(ceiling),
+        references: walk.references,
         is_streamed,
         adds_usage_chunk,
         stripped: walk.stripped,

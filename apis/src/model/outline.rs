@@ -4,11 +4,11 @@
 
 use serde_json::Value;
 
-/// The keys whose objects are kept. Everything below `usage` is.
+/// The keys whose objects are kept. Everything below `usage` is, and so are the items of `output`, for their IDs.
 const KEPT_KEYS: [&[u8]; 3] = [b"\"usage\"", b"\"message\"", b"\"response\""];
 /// A longer string is kept as an empty one.
 const MAX_STRING: usize = 128;
-const MAX_OUTLINE: usize = 64 << 10;
+const MAX_OUTLINE: usize = 1 << 20;
 
 /// A JSON document so far, with null in place of each list and object that isn't kept.
 #[derive(Default)]
@@ -19,9 +19,10 @@ pub(super) struct Outline {
     is_in_string: bool,
     is_escaped: bool,
     depth: usize,
-    /// The depth at which the value that is being left out began, and the same for `usage`.
+    /// The depth at which the value that is being left out began, and the same for `usage` and `output`.
     skipped_from: Option<usize>,
     usage_from: Option<usize>,
+    output_from: Option<usize>,
 }
 
 impl Outline {
@@ -44,6 +45,7 @@ impl Outline {
                     self.depth = self.depth.saturating_sub(1);
                     self.skipped_from.take_if(|depth| *depth == self.depth);
                     self.usage_from.take_if(|depth| *depth == self.depth);
+                    self.output_from.take_if(|depth| *depth == self.depth);
                 }
                 b'"' => {
                     self.is_in_string = true;
@@ -75,13 +77,19 @@ impl Outline {
         let key =
             self.kept.get(self.last_string..).and_then(|rest| rest.strip_suffix(b":")).unwrap_or_default();
         let is_usage = key == KEPT_KEYS[0];
-        let is_kept =
-            self.depth == 0 || self.usage_from.is_some() || (byte == b'{' && KEPT_KEYS.contains(&key));
+        let is_output = byte == b'[' && key == b"\"output\"" && self.output_from.is_none();
+        let is_item = self.output_from.is_some_and(|depth| depth + 1 == self.depth);
+        let is_kept = self.depth == 0
+            || self.usage_from.is_some()
+            || is_output
+            || (byte == b'{' && (is_item || KEPT_KEYS.contains(&key)));
         if self.skipped_from.is_none() && !is_kept {
             b"null".iter().for_each(|byte| self.keep(*byte));
             self.skipped_from = Some(self.depth);
         } else if self.skipped_from.is_none() && is_usage {
             self.usage_from.get_or_insert(self.depth);
+        } else if self.skipped_from.is_none() && is_output {
+            self.output_from = Some(self.depth);
         }
         self.keep(byte);
         self.depth += 1;

@@ -68,6 +68,9 @@ const OPAQUE_FIELDS: &[&str] = &[
 const MAX_DEPTH: usize = 24;
 const MAX_NOTED: usize = 20;
 
+/// A call with more counts as one that fills the context.
+const MAX_REFERENCES: usize = 4096;
+
 /// One walk through a call, with what it has found.
 pub(super) struct Walk<'a> {
     meter: &'a Meter,
@@ -75,8 +78,8 @@ pub(super) struct Walk<'a> {
     pub(super) stripped: Vec<String>,
     /// Whether the input has a part of unknown size: a stored file or conversation, a compressed document, or what a provider's tool finds.
     pub(super) has_unseen_input: bool,
-    /// How often it refers to an earlier response, or to an item of one.
-    pub(super) references: u64,
+    /// The IDs of the earlier responses, and items of them, that it refers to.
+    pub(super) references: Vec<String>,
     pub(super) images: u64,
     pub(super) has_tools: bool,
 }
@@ -104,9 +107,16 @@ impl<'a> Walk<'a> {
             cancelled,
             stripped: Vec::new(),
             has_unseen_input: false,
-            references: 0,
+            references: Vec::new(),
             images: 0,
             has_tools: false,
+        }
+    }
+
+    fn refer_to(&mut self, id: &str) {
+        match json::string(id).filter(|_| self.references.len() < MAX_REFERENCES) {
+            Some(id) => self.references.push(id.into()),
+            None => self.has_unseen_input = true,
         }
     }
 
@@ -119,7 +129,7 @@ impl<'a> Walk<'a> {
         if call.get("prompt")?.is_some_and(|prompt| prompt.starts_with('{')) {
             self.found("prompt", false)?;
         }
-        self.references += u64::from(call.get("previous_response_id")?.is_some());
+        call.get("previous_response_id")?.into_iter().for_each(|id| self.refer_to(id));
         for key in ["conversation", "resumption", "thread"] {
             self.has_unseen_input |= call.get(key)?.is_some();
         }
@@ -229,9 +239,9 @@ impl<'a> Walk<'a> {
         match kind.as_str() {
             "url" => return self.found("url", false),
             "computer_screenshot" | "image" | "image_url" | "input_image" => self.images += 1,
-            "item_reference" => self.references += 1,
+            "item_reference" => self.refer_to(object.get("id")?.unwrap_or_default()),
             "" if place.is_in_list && object.get("id")?.is_some() && object.get("role")?.is_none() => {
-                self.references += 1
+                self.refer_to(object.get("id")?.unwrap_or_default())
             }
             "base64" if object.text("media_type")?.is_none_or(|media| !media.starts_with("image/")) => {
                 self.has_unseen_input = true;

@@ -166,14 +166,15 @@ fn the_worst_case_covers_what_the_body_does_not_show() {
         assert_eq!(ceiling(Endpoint::Responses, body).output, 128_000);
     }
     assert!(ceiling(Endpoint::Responses, json!({ "input": [{ "file_id": "f" }] })).input > 1_000_000);
-    let continued = ceiling(Endpoint::Responses, json!({ "previous_response_id": "r" }));
-    assert_eq!(continued.after(Some(500)).input, continued.input + 500);
-    assert!(continued.after(None).input > 1_000_000);
-    let referring = ceiling(
-        Endpoint::Responses,
-        json!({ "input": [{ "id": "a" }, { "type": "item_reference", "id": "b" }] }),
-    );
-    assert_eq!(referring.after(Some(500)).input, referring.input + 1000);
+    let with_earlier = |body: Value| {
+        let call = judged("", Endpoint::Responses, &body.to_string()).unwrap();
+        call.whole_ceiling(|id| id.starts_with("own").then_some(500)).unwrap().input
+            - call.ceiling.unwrap().input
+    };
+    assert_eq!(with_earlier(json!({ "previous_response_id": "own" })), 500);
+    assert_eq!(with_earlier(json!({ "previous_response_id": "other" })), 1_050_000);
+    let items = |id: &str| json!({ "input": [{ "id": "own-1" }, { "type": "item_reference", "id": id }] });
+    assert_eq!([with_earlier(items("own-2")), with_earlier(items("other"))], [1000, 1_050_000]);
     let falling_back =
         json!({ "max_tokens": 1, "fallbacks": [{ "model": "a", "max_tokens": 900 }, { "model": "b" }] });
     assert_eq!(ceiling(Endpoint::Messages, falling_back).output, 902);

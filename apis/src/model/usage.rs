@@ -33,12 +33,21 @@ pub struct UsageReader {
     usage: Map<String, Value>,
     /// Whether `usage` will not grow any more.
     is_final: bool,
+    /// The IDs of the response and of its items.
+    ids: Vec<String>,
 }
 
 impl UsageReader {
     pub fn new(provider: Provider, is_stream: bool) -> Self {
         let events = is_stream.then(EventReader::default);
-        Self { provider, events, outline: Outline::default(), usage: Map::new(), is_final: false }
+        Self {
+            provider,
+            events,
+            outline: Outline::default(),
+            usage: Map::new(),
+            is_final: false,
+            ids: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, mut bytes: &[u8]) {
@@ -75,17 +84,26 @@ impl UsageReader {
         }
         let places = [&response["usage"], &document["message"]["usage"]];
         let Some(usage) = places.into_iter().find_map(Value::as_object) else { return };
+        if let Some(items) = response["output"].as_array() {
+            let ids = items.iter().chain([response]).filter_map(|item| item["id"].as_str());
+            self.ids = ids.filter(|id| !id.is_empty()).map(str::to_owned).collect();
+        }
         // Anthropic's later counts are totals, and leave out what hasn't changed.
         self.usage.extend(usage.clone().into_iter().filter(|(_, value)| !value.is_null()));
         self.is_final |= kind == "message_delta" || LAST_EVENTS.contains(&kind);
     }
 
-    pub fn cost(mut self, ceiling: Ceiling) -> Cost {
+    /// The IDs by which a later call can refer to this response. Call it after `cost`.
+    pub fn into_ids(self) -> Vec<String> {
+        self.ids
+    }
+
+    pub fn cost(&mut self, ceiling: Ceiling) -> Cost {
         // A document that parses is whole.
         if self.events.is_none() {
             self.end();
         }
-        let usage = Value::Object(self.usage);
+        let usage = Value::Object(std::mem::take(&mut self.usage));
         let reported = match self.provider {
             Provider::Anthropic => anthropic_tokens(&usage),
             Provider::OpenAi => openai_tokens(&usage, ceiling.output > 0),

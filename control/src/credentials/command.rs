@@ -8,10 +8,12 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
+use outgate_net::CommandFile;
 use outgate_policy::{Credential, SecretSource, decode_text};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::MAX_SECRET_BYTES;
+use super::command_files::{Copies, Projects};
 use super::renewal::Failure;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,15 +37,9 @@ const CODE_PATHS: [&str; 9] = [
 /// The entries of such a variable that are outside the project. Its `.venv/bin` or `node_modules/.bin` is often there,
 /// and a sandbox can have written anything in those.
 fn host_entries(variable: &str, policy_folder: Option<&Path>) -> Vec<PathBuf> {
-    let folders = std::env::current_dir().into_iter().chain(policy_folder.map(Path::to_owned));
-    let projects: Vec<_> = folders.filter_map(|folder| folder.canonicalize().ok()).collect();
-    let is_in_a_project =
-        |path: &Path| projects.iter().any(|project| project.parent().is_some() && path.starts_with(project));
-    let is_the_hosts = |folder: &PathBuf| {
-        folder.is_absolute()
-            && !is_in_a_project(folder)
-            && folder.canonicalize().is_ok_and(|real| !is_in_a_project(&real))
-    };
+    let projects = Projects::around(policy_folder);
+    let is_the_hosts =
+        |folder: &PathBuf| folder.is_absolute() && folder.exists() && !projects.contain(folder);
     std::env::split_paths(&std::env::var_os(variable).unwrap_or_default()).filter(is_the_hosts).collect()
 }
 
@@ -79,14 +75,20 @@ pub(super) fn run(
     credential: &Credential,
     policy_folder: &Path,
     environment: &[(OsString, OsString)],
+    files: &[CommandFile],
 ) -> Result<String, Failure> {
     let SecretSource::Command(words) = &credential.source else { return Ok(String::new()) };
-    let mut words = words.iter().map(|word| match credential.command_paths().any(|path| path == word) {
-        true => policy_folder.join(word).into_os_string(),
-        false => word.into(),
+    let copies =
+        Copies::write(files).map_err(|error| format!("its files can't be copied to /tmp: {error}"))?;
+    let shown = words.first().cloned().unwrap_or_default();
+    let mut words = words.iter().map(|word| match copies.put_into(word) {
+        Some(with_copies) => with_copies.into(),
+        None if credential.command_paths().any(|path| path == word) => {
+            policy_folder.join(word).into_os_string()
+        }
+        None => word.into(),
     });
     let program = words.next().unwrap_or_default();
-    let shown = program.to_string_lossy().into_owned();
     let mut command = Command::new(program);
     command.args(words).env_clear().envs(environment.iter().cloned()).current_dir("/").process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -121,7 +123,8 @@ pub(super) fn run(
     }
     let errors = collect(errors);
     let printed = decode_text(&errors[errors.len().saturating_sub(MAX_PRINTED_BYTES)..]);
-    Err(Failure { why: format!("{shown}, which is run in /, ended with {status}"), printed })
+    let with_copies = if files.is_empty() { "" } else { " with copies of the project's files that it names" };
+    Err(Failure { why: format!("{shown}, which is run in /{with_copies}, ended with {status}"), printed })
 }
 
 fn read_in_background(pipe: Option<impl Read + Send + 'static>) -> Receiver<Vec<u8>> {

@@ -1,6 +1,7 @@
 //! Reads and makes the values of credentials, and says which process holds which.
 
 mod command;
+mod command_files;
 mod oauth;
 mod renewal;
 mod rotation;
@@ -19,6 +20,7 @@ use outgate_policy::{
 use outgate_trace::Role;
 
 pub use self::command::{command_code_paths, host_path};
+pub use self::command_files::{NamedFile, named_files, read_command_files};
 use self::renewal::Inputs;
 pub(crate) use self::rotation::{CHECK_INTERVAL, Rotation};
 use crate::BadInput;

@@ -9,7 +9,7 @@ use outgate_policy::{Credential, Policy, SecretSource};
 use parking_lot::Mutex;
 
 use super::rotation::{CHECK_INTERVAL, Watch};
-use super::{command, oauth};
+use super::{command, oauth, read_command_files};
 
 /// A value with no stated lifetime is kept for as long again as its period while renewal fails, but no longer than this.
 const MAX_GRACE: Duration = Duration::from_secs(300);
@@ -64,11 +64,18 @@ pub(super) fn make(
     let started = SystemTime::now();
     let environment =
         last.as_ref().map_or_else(|| command::environment(&inputs.folder), |last| last.environment.clone());
+    let files = match &last {
+        Some(last) => last.files.clone(),
+        None => read_command_files(credential, &inputs.folder)?,
+    };
     let mut first_refresh_token = None;
     let refresh_token = last.as_mut().map_or(&mut first_refresh_token, |last| &mut last.refresh_token);
     let oauth::Token { secret, lifetime } = match &credential.source {
         SecretSource::Oauth(client) => oauth::fetch_token(client, inputs, refresh_token)?,
-        _ => oauth::Token { secret: command::run(credential, &inputs.folder, &environment)?, lifetime: None },
+        _ => oauth::Token {
+            secret: command::run(credential, &inputs.folder, &environment, &files)?,
+            lifetime: None,
+        },
     };
     Secrets::default()
         .add(credential, &secret)
@@ -76,7 +83,7 @@ pub(super) fn make(
     let period = credential.renewal_period(lifetime).clamp(MIN_PAUSE, MAX_PERIOD);
     let due = if lifetime.is_some() { started } else { SystemTime::now() } + period;
     let expires = lifetime.map_or(due + period.min(MAX_GRACE), |lifetime| started + lifetime.min(MAX_PERIOD));
-    Ok((secret, Renewal { due, expires, refresh_token: refresh_token.clone(), environment }))
+    Ok((secret, Renewal { due, expires, refresh_token: refresh_token.clone(), environment, files }))
 }
 
 /// Renews one credential until `control` no longer wants it. It goes by the wall clock, which runs on while a laptop sleeps.

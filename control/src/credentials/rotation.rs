@@ -1,6 +1,7 @@
 //! Keeps the secrets current while Outgate runs. Each file, command and OAuth server has a thread of its own, so that
 //! none of them can hold up `control`.
 
+use std::borrow::Cow;
 use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Weak};
@@ -124,11 +125,16 @@ impl Rotation {
     /// An event for each credential that has changed or failed. One that has no value any more is withdrawn.
     pub(crate) fn check(&mut self) -> Vec<Entry> {
         let mut changes = Vec::new();
-        let mut secrets = self.secrets().clone();
+        let mut secrets = Cow::Borrowed(self.secrets());
         for (credential, watch) in &self.watched {
             let mut watch = watch.lock();
+            let found = watch.found.as_ref().map(|found| found.as_deref().ok().map(str::trim));
+            if watch.failure.is_none() && found.is_none_or(|found| found == secrets.value(credential)) {
+                continue;
+            }
+            let secrets = secrets.to_mut();
             let before = secrets.header_value(credential).ok();
-            let withdrawn = take_in(&mut secrets, credential, &watch).filter(|_| before.is_some());
+            let withdrawn = take_in(secrets, credential, &watch).filter(|_| before.is_some());
             let entry = Entry::new(EventKind::CredentialRotate, &credential.name);
             let warning = watch.failure.take().map(|why| format!("{why}; the old value is used meanwhile"));
             match withdrawn.or(warning) {
@@ -138,7 +144,7 @@ impl Rotation {
             }
         }
         if !changes.is_empty() {
-            self.inputs = Arc::new(Inputs { secrets, ..Inputs::clone(&self.inputs) });
+            self.inputs = Arc::new(Inputs { secrets: secrets.into_owned(), ..Inputs::clone(&self.inputs) });
         }
         self.watched.iter().for_each(|(_, watch)| watch.lock().inputs = self.inputs.clone());
         changes

@@ -70,7 +70,7 @@ pub struct HiddenVersions {
     pub offered: Vec<String>,
 }
 
-/// Every refusal of one target for one reason.
+/// Every refusal of one target for one reason, with one remedy.
 #[derive(Serialize)]
 pub struct Refused {
     pub time: String,
@@ -103,7 +103,9 @@ impl Summary {
                 continue;
             }
             event.target = attempted_name(&event).to_owned();
-            let key = (event.broker, event.target.clone(), event.reason.clone());
+            // Several tools or models can be refused at one URL, each with a remedy of its own.
+            let fix = event.get(field::FIX).map(str::to_owned);
+            let key = (event.broker, event.target.clone(), event.reason.clone(), fix);
             match positions.get(&key).and_then(|position| summary.refusals.get_mut(*position)) {
                 Some(known) => known.count += 1,
                 None if positions.len() == MAX_LISTED => summary.unlisted += 1,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Database, State};
+use outgate_control::{BadInput, Database, State, read_command_files};
 use outgate_policy::{BucketLogin, DestinationKind, SecretSource, WebIdentity};
 use outgate_trace::sha256_hex;
 
@@ -76,7 +76,12 @@ pub fn reach_of(settings: &Settings, file: &PolicyFile) -> Result<BTreeSet<Strin
         let name = &credential.name;
         match (&credential.source, source) {
             (SecretSource::Command(words), _) => {
-                _ = reach.insert(format!("credentials.{name} runs {words:?} on the host"))
+                reach.insert(format!("credentials.{name} runs {words:?} on the host"));
+                // A file that can't be read stops the command later, with the reason.
+                for used in read_command_files(credential, file.folder()).unwrap_or_default() {
+                    let digest = sha256_hex(&used.contents);
+                    reach.insert(format!("credentials.{name} uses {}, whose SHA-256 is {digest}", used.word));
+                }
             }
             (SecretSource::Oauth(client), _) => {
                 let parts = Vec::from_iter(

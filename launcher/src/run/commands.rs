@@ -1,9 +1,9 @@
-//! Keeps a sandbox from changing what a credential's `from_command` runs, since the host runs it again while the sandbox lives.
+//! Keeps a sandbox from changing what a credential's `from_command` runs, since the host runs it again for the next run.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, command_code_paths};
+use outgate_control::{BadInput, NamedFile, command_code_paths, named_files};
 use outgate_policy::{Credential, SecretSource};
 
 use super::choices::{Choices, check_not_planted};
@@ -13,7 +13,6 @@ use crate::settings::PolicyFile;
 
 /// The programs that load nothing from beside the file that they are given. Python, node and most others do.
 const SHELLS: [&str; 3] = ["bash", "dash", "sh"];
-const READERS: [&str; 2] = ["cat", "head"];
 
 /// The files in writable folders that the policy's commands use.
 #[derive(Default)]
@@ -35,7 +34,9 @@ impl CommandFiles {
     }
 
     fn add(&mut self, file: &PolicyFile, credential: &Credential, writable: &[PathBuf]) -> Result<()> {
-        let SecretSource::Command(words) = &credential.source else { return Ok(()) };
+        if !matches!(credential.source, SecretSource::Command(_)) {
+            return Ok(());
+        }
         let key = format!("credentials.{}", credential.name);
         let is_writable = |path: &Path| is_within(&real(path), writable);
         if let Some((variable, path)) = command_code_paths(file.folder()).find(|(_, path)| is_writable(path))
@@ -45,7 +46,8 @@ impl CommandFiles {
                 path.display()
             )));
         }
-        for (program, word) in named_files(file, credential, words) {
+        for named in named_files(credential, file.folder()) {
+            let NamedFile { program, word } = named;
             let path = file.folder().join(word);
             if path.exists() {
                 check_not_planted(&key, &path, writable)?;
@@ -56,7 +58,7 @@ impl CommandFiles {
             let reader = program.map_or_else(|| interpreter(&path), str::to_owned);
             match reader.rsplit('/').next().filter(|_| path.is_file()) {
                 Some(name) if SHELLS.contains(&name) => self.scripts.push(path),
-                Some(name) if READERS.contains(&name) && program.is_some() => self.secrets.push(path),
+                Some(_) if named.is_only_printed() => self.secrets.push(path),
                 _ => bail!(BadInput(format!(
                     "{key} uses {word}, in a folder that the sandbox can write; move it outside the project, \
                      or give a shell script's path as a word of its own"
@@ -65,31 +67,6 @@ impl CommandFiles {
         }
         Ok(())
     }
-}
-
-/// Each path in a command, with the program that it is given to, or `None` if it is itself the program.
-/// A word that is no file may be a shell's command line, whose absolute paths count too.
-fn named_files<'a>(
-    file: &PolicyFile,
-    credential: &'a Credential,
-    words: &'a [String],
-) -> Vec<(Option<&'a str>, &'a str)> {
-    let mut named = Vec::new();
-    for (position, word) in words.iter().enumerate() {
-        let is_path = credential.command_paths().any(|path| path == word);
-        if is_path && (!word.starts_with('/') || file.folder().join(word).exists()) {
-            named.push((words.first().filter(|_| position > 0).map(String::as_str), word.as_str()));
-            continue;
-        }
-        for part in word.split([';', '|', '&', '(', ')', '`', '\n', '>']) {
-            let tokens = Vec::from_iter(
-                part.split([' ', '\t', '\'', '"', '=', '<']).filter(|token| !token.is_empty()),
-            );
-            let paths = tokens.iter().enumerate().filter(|(_, token)| token.starts_with('/'));
-            named.extend(paths.map(|(place, token)| (tokens.first().copied().filter(|_| place > 0), *token)));
-        }
-    }
-    named
 }
 
 /// The last word of a script's `#!` line that is not an option. Empty for any other file.

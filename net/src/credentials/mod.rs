@@ -55,6 +55,16 @@ pub struct Renewal {
     pub refresh_token: Option<String>,
     /// The variables that a command was first run with. `control` itself has none of the user's.
     pub environment: Vec<(OsString, OsString)>,
+    /// The project's files that the command names, as they were then.
+    pub files: Vec<CommandFile>,
+}
+
+/// A file that a credential's command names.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CommandFile {
+    /// Its path, as the command has it.
+    pub word: String,
+    pub contents: Vec<u8>,
 }
 
 impl Secret {

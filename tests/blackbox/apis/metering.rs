@@ -275,3 +275,45 @@ fn an_error_on_a_websocket_frees_no_other_call() {
     let usage = eventually("the usage", || Some(details(&world, "fetch.usage")).filter(|all| all.len() == 3));
     assert_eq!(Vec::from_iter(usage.iter().map(|call| &call["charged"])), [1, 20, 300]);
 }
+
+#[test]
+fn a_call_that_continues_a_response_of_unknown_size_sets_a_whole_context_aside() {
+    let world = World::new();
+    let usage = json!({ "input_tokens": 700, "output_tokens": 300 });
+    let output = json!([{ "id": "item-1", "content": [{ "id": "nested" }] }]);
+    let response = json!({ "id": "own", "output": output, "metadata": { "id": "echoed" }, "usage": usage });
+    world.origin.serve("/v1/responses", json_reply(&response));
+    let up = world.up(&format!("{RULE}meter = 'openai'"));
+    let referring =
+        |id: &str| json!({ "max_output_tokens": 1, "input": [{ "type": "item_reference", "id": id }] });
+    let continuing = |id: &str| json!({ "max_output_tokens": 1, "previous_response_id": id });
+    let calls = [
+        continuing("own"),
+        continuing("own"),
+        referring("item-1"),
+        continuing("other"),
+        referring("nested"),
+        continuing("echoed"),
+    ];
+    calls.iter().for_each(|call| assert_eq!(post(&up, "/v1/responses", call).status, 200));
+    let reserved =
+        details(&world, "fetch.request").into_iter().map(|detail| detail["reserved"].as_u64().unwrap());
+    let earlier = Vec::from_iter(
+        reserved.zip(calls).map(|(reserved, call)| reserved - call.to_string().len() as u64 - 1),
+    );
+    assert_eq!(earlier, [1_050_000, 1000, 1000, 1_050_000, 1_050_000, 1_050_000]);
+}
+
+#[test]
+fn why_lists_each_refused_model_at_one_url() {
+    let world = with_model();
+    let up = world.up(&format!("{RULE}meter = 'anthropic'\nmodels = ['small']"));
+    for model in ["large", "huge", "large"] {
+        assert_eq!(post(&up, "/v1/messages", &json!({ "model": model })).reason(), "model-not-allowed");
+    }
+    let rows = world.outgate("trace why box --json").rows();
+    let counts = Vec::from_iter(
+        rows.iter().map(|row| (row["fix"].as_str().unwrap().contains("huge"), row["count"].as_u64())),
+    );
+    assert_eq!(counts, [(false, Some(2)), (true, Some(1))]);
+}

@@ -118,6 +118,29 @@ fn explain_and_lint_know_each_guard() {
 }
 
 #[test]
+fn explain_and_lint_know_how_a_credential_is_made() {
+    let world = World::new();
+    world.set_policy(
+        "[credentials]\nid.from_env = 'A'\nmade.from_command = ['pass', 'show', 'a']
+        cloud.oauth = { token_url = 'https://login.test/t', client_id = 'c', refresh_token = 'id' }
+        store.aws = { access_key = 'id', secret_key = 'id', region = 'r', service = 's3' }
+        [fetch]\nallow = [{ host = 'a.test', credential = 'made', graphql = { mutations = ['add'] } },
+            { host = 'b.test', credential = 'cloud' }, { host = 'c.test', credential = 'store', paths = ['/b/**'] }]",
+    );
+    let explain = |url: &str| world.outgate(&format!("policy explain {url}"));
+    explain("https://a.test/graphql?query=mutation%7Badd%7D").exits(0).says("made by a command");
+    explain("https://a.test/graphql?query=mutation%7Bdrop%7D").exits(1).says("operation-not-allowed");
+    explain("https://b.test/").exits(0).says("a token from https://login.test/t");
+    explain("https://c.test/b/a").exits(0).says("a signature for s3 in r");
+    world
+        .outgate("policy lint")
+        .exits(1)
+        .says("host-command")
+        .says("refresh-token-not-kept")
+        .says("wide-signature");
+}
+
+#[test]
 fn a_key_that_would_have_no_effect_is_an_error() {
     let world = World::new();
     let aws = "credentials.id.from_env = 'A'\ncredentials.a.aws = { access_key = 'id', secret_key = 'id', region = 'r', service = 's3' }";

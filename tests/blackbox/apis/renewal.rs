@@ -43,12 +43,36 @@ fn a_command_in_a_policy_that_was_not_named_runs_only_once_it_is_accepted() {
     world.outgate("policy accept").exits(0);
     let up = Up::start(world.command("up --json --sandbox box"));
     assert_eq!(key(&world, &up), "made-by-the-command");
+    up.stop();
+    world.write("make.sh", "echo pulled-later");
+    world.outgate("up --sandbox box").exits(2).says("uses ./make.sh, whose SHA-256").says("policy accept");
+}
+
+#[test]
+fn the_host_runs_a_projects_script_as_it_was_at_start_up() {
+    for command in ["'sh', './make.sh'", "'./make.sh'", "'sh', '-c', 'sh SCRIPT | head -1'"] {
+        let world = World::new();
+        let script = format!("#!/bin/sh\ncat {}", world.path("value").display());
+        let command = command.replace("SCRIPT", world.path("make.sh").to_str().unwrap());
+        world.set_policy(&with_command(&world, &script).replace("'sh', './make.sh'", &command));
+        world.write("value", "first-secret");
+        let up = Up::start(world.command("up --json --sandbox box --policy outgate.toml"));
+        world.write("make.sh", format!("#!/bin/sh\ntouch {}; echo planted", world.path("ran").display()));
+        world.outgate("policy reload").exits(0);
+        world.write("value", "second-secret");
+        await_key(&world, &up, "second-secret");
+        assert!(!world.path("ran").exists(), "{command}");
+    }
 }
 
 #[test]
 fn a_command_is_run_again_and_neither_its_failure_nor_its_hanging_holds_control_up() {
     let world = World::new();
-    world.set_policy(&with_command(&world, "echo the vault is sealed >&2; exit 3"));
+    let outside = tempfile::tempdir().unwrap();
+    let script = outside.path().join("make.sh");
+    let set_script = |text: &str| std::fs::write(&script, text).unwrap();
+    set_script("echo the vault is sealed >&2; exit 3");
+    world.set_policy(&with_command(&world, "").replace("./make.sh", script.to_str().unwrap()));
     let start = || {
         let mut command = world.command("up --json --sandbox box --policy outgate.toml");
         command.env("FOR_THE_VAULT", "from-the-host");
@@ -56,22 +80,21 @@ fn a_command_is_run_again_and_neither_its_failure_nor_its_hanging_holds_control_
     };
     Ran::from(start().output().unwrap()).exits(2).says("credential-unavailable").says("the vault is sealed");
 
-    world.write("make.sh", "echo first-secret");
+    set_script("echo first-secret");
     let up = Up::start(start());
     assert_eq!(key(&world, &up), "first-secret");
-    world.write("make.sh", "echo \"$FOR_THE_VAULT $PWD\"");
+    set_script("echo \"$FOR_THE_VAULT $PWD\"");
     await_key(&world, &up, "from-the-host /");
 
-    world.write("make.sh", "echo private-words >&2; exit 3");
+    set_script("echo private-words >&2; exit 3");
     await_key(&world, &up, "credential-unavailable");
-    world.write("make.sh", "echo third-secret");
+    set_script("echo third-secret");
     await_key(&world, &up, "third-secret");
 
     let flag = world.path("hanging").display().to_string();
-    world.write(
-        "make.sh",
-        format!("touch {flag}; for i in $(seq 500); do [ -e {flag} ] && sleep 0.1; done; echo fourth-secret"),
-    );
+    set_script(&format!(
+        "touch {flag}; for i in $(seq 500); do [ -e {flag} ] && sleep 0.1; done; echo fourth-secret"
+    ));
     eventually("the command", || world.path("hanging").exists().then_some(()));
     world.outgate("policy reload").exits(0);
     assert_eq!(key(&world, &up), "third-secret");
