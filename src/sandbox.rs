@@ -1,7 +1,11 @@
 //! The `sandbox` commands, and `stop` and `resume`.
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Database, Depth, Filter, KnownBy, Record, Selection, Shards, Switched};
+use outgate_control::{
+    BadInput, Database, Depth, Filter, KnownBy, Record, Selection, Shards, SwitchOutcome, Switched,
+    describe_process,
+};
+use outgate_fence::SandboxProcess;
 use outgate_launcher::open::{OpenRequest, open_on};
 use outgate_launcher::settings::{Settings, actor};
 use outgate_trace::{SandboxId, Status};
@@ -20,10 +24,11 @@ pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Comma
             let status = serde_json::from_value(json!(status))?;
             return list(settings, &Filter { labels: labels.clone(), status, ended_since: None });
         }
-        SandboxCommand::Switch { id, profile } => {
-            outgate_control::switch_profile(&state()?, id, profile, &actor(None))?
-                .iter()
-                .for_each(output::note)
+        SandboxCommand::Switch { id, profile, task, kill_since } => {
+            let rules = task.with_profile(profile);
+            let outcome =
+                outgate_control::switch_profile(&state()?, id, rules, kill_since.as_deref(), &actor(None))?;
+            report_switch(settings, &outcome)?
         }
         SandboxCommand::Mark { id, step } => outgate_control::mark(&state()?, id, step, &actor(None))?,
         SandboxCommand::Close { id, after, note } => {
@@ -35,10 +40,40 @@ pub(crate) fn run(settings: &Settings, command: &SandboxCommand) -> Result<Comma
     Ok(CommandResult::Yes)
 }
 
+fn report_switch(
+    settings: &Settings,
+    SwitchOutcome { running, killed, notes }: &SwitchOutcome,
+) -> Result<()> {
+    const SHOWN: usize = 20;
+    notes.iter().for_each(output::note);
+    if settings.json {
+        let rows = |all: &[SandboxProcess]| {
+            Vec::from_iter(all.iter().map(|one| json!({ "pid": one.pid, "name": one.name })))
+        };
+        return output::json(&json!({ "running": rows(running), "killed": rows(killed) }));
+    }
+    for (what, processes) in [("killed", killed), ("still running, under the new rules", running)] {
+        let mut names = Vec::from_iter(processes.iter().take(SHOWN).map(describe_process));
+        if processes.len() > SHOWN {
+            names.push(format!("and {} more", processes.len() - SHOWN));
+        }
+        if !names.is_empty() {
+            output::note(format_args!("{what}: {}", names.join(", ")));
+        }
+    }
+    Ok(())
+}
+
 fn open(settings: &Settings, Open { id, addresses, claim, sandbox, ttl, instance }: &Open) -> Result<()> {
     let known_by = if *claim { KnownBy::Claim } else { KnownBy::Token };
-    let request =
-        OpenRequest { id: id.clone(), options: sandbox, ttl: *ttl, addresses: addresses.clone(), known_by };
+    let request = OpenRequest {
+        id: id.clone(),
+        options: sandbox,
+        ttl: *ttl,
+        addresses: addresses.clone(),
+        known_by,
+        detail: Default::default(),
+    };
     open_on(settings, instance, request, |opened| match settings.json {
         true => output::json(opened),
         false => output::line(format_args!(

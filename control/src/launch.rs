@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use outgate_fence::Socket;
-use outgate_link::FetchListeners;
+use outgate_link::{FetchListeners, SandboxRules};
 use outgate_net::{HostNetworkConfig, Secrets};
 use outgate_policy::Listen;
 use outgate_trace::{Detail, Role, SandboxId};
@@ -57,8 +57,8 @@ pub struct Launch {
     /// Whether no registry is to be contacted, whatever the profile.
     pub is_offline: bool,
     pub sandbox: SandboxId,
-    pub profile: String,
-    /// The one that was asked for, which differs once the sandbox has been switched.
+    pub rules: SandboxRules,
+    /// The profile that was asked for, which differs once the sandbox has been switched.
     pub first_profile: String,
     pub labels: BTreeMap<String, String>,
     /// The `target` and `detail` of the `sandbox.open` event.

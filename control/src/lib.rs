@@ -19,6 +19,7 @@ mod state;
 mod stop_files;
 mod stop_pipe;
 mod supervisor;
+mod task_rules;
 mod telemetry;
 
 pub use approvals::{Approval, ApprovalDecision, ApprovalStatus, break_glass, find_approval, rule_on};
@@ -26,13 +27,14 @@ pub use artifacts::{
     Action, Actor, Catalogue, Decision, Exit, Item, ItemStatus, Purged, Released, purge_expired,
 };
 pub use backoff::Backoff;
-pub use client::lifecycle::{KnownBy, NewSandbox, Opened, close, hold_attached, mark, open, switch_profile};
+pub use client::lifecycle::{KnownBy, NewSandbox, Opened, close, hold_attached, mark, open};
 pub use client::readiness::{Readiness, brokers_serving, metrics};
 pub use client::reload::{
     LauncherRequest, Reloaded, apply_config, record_failed_reload, reload, serve_launcher_requests,
 };
 pub use client::shards::Shards;
 pub use client::stop::{Selection, Switched, resume, stop};
+pub use client::switching::{ProfileSwitch, SwitchOutcome, describe_process, processes_of, switch_profile};
 pub use credentials::{
     NamedFile, command_code_paths, credentials_of, credentials_of_all, credentials_of_release_destination,
     host_path, is_hanging, named_files, read_command_files, read_secrets,
@@ -54,5 +56,7 @@ pub use instance::Instance;
 pub use keys::{lasting_authority, own_public_key, signing_key};
 pub use launch::{ConfigSnapshot, FromControl, Kind, Launch, Ready, ToControl};
 pub use state::State;
+pub use supervisor::operator::operator_detail;
 pub use supervisor::{run_alone, run_for_launcher};
+pub use task_rules::check_sandbox_rules;
 pub use telemetry::METRICS_TYPE;

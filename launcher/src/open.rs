@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use outgate_control::{Database, KnownBy, NewSandbox, Opened};
-use outgate_trace::{SandboxId, sha256_hex};
+use outgate_trace::{Detail, SandboxId, sha256_hex};
 
 use crate::config::own_pins;
 use crate::lockfile_review;
@@ -19,6 +19,8 @@ pub struct OpenRequest<'a> {
     pub ttl: Option<Duration>,
     pub addresses: Vec<IpAddr>,
     pub known_by: KnownBy,
+    /// Further fields of its opening event.
+    pub detail: Detail,
 }
 
 /// Opens the sandbox. `tell` is called as soon as it is open, so that the user learns of it whatever fails afterwards.
@@ -28,7 +30,7 @@ pub fn open_on<T>(
     request: OpenRequest<'_>,
     tell: impl FnOnce(&Opened) -> Result<T>,
 ) -> Result<T> {
-    let OpenRequest { id, options, ttl, addresses, known_by } = request;
+    let OpenRequest { id, options, ttl, addresses, known_by, detail } = request;
     let state = settings.read_state()?;
     let listing = read_lockfiles(&options.pins.lockfiles, None)?;
     let database = Database::existing(&state)?;
@@ -37,11 +39,12 @@ pub fn open_on<T>(
     }
     note_left_out(&listing, |package| !package.is_usable(false));
     let (pins, lockfiles) = own_pins(&listing);
-    let profile = options.pins.choice.profile.clone();
+    let rules = options.task.with_profile(&options.pins.choice.profile);
     let labels = options.labels.iter().cloned().collect();
     let new = NewSandbox {
         id,
-        profile,
+        rules,
+        detail,
         labels,
         ttl,
         addresses,

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
-use outgate_policy::{DEFAULT_PROFILE, HomeKind, Size};
+use outgate_link::SandboxRules;
+use outgate_policy::{DEFAULT_PROFILE, HomeKind, Size, TaskRules};
 use outgate_trace::{Role, SandboxId};
 
 pub const DEFAULT_INSTANCE: &str = "default";
@@ -29,11 +30,32 @@ pub struct PinChoice {
     pub lockfiles: Vec<PathBuf>,
 }
 
+// The flags that give one sandbox rules of its own.
+#[derive(Args, Default)]
+pub struct TaskChoice {
+    /// Allow this sandbox one more host, within the policy's fetch.may_allow: HOST, HOST:PORT, or a whole rule such as
+    /// '{ host = "*", methods = ["GET"] }'; may be repeated
+    #[arg(long = "allow", value_name = "HOST", value_parser = TaskRules::parse_rule)]
+    pub rules: Vec<toml::Table>,
+    /// Let the profile's rules and registries hold only for the hosts of --allow
+    #[arg(long)]
+    pub only_allowed: bool,
+}
+
+impl TaskChoice {
+    pub fn with_profile(&self, profile: &str) -> SandboxRules {
+        let task = TaskRules { rules: self.rules.clone(), is_exclusive: self.only_allowed };
+        SandboxRules { profile: profile.to_owned(), task }
+    }
+}
+
 // The flags of every command that opens a sandbox.
 #[derive(Args)]
 pub struct SandboxOptions {
     #[command(flatten)]
     pub pins: PinChoice,
+    #[command(flatten)]
+    pub task: TaskChoice,
     /// Record a label with the sandbox; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = label)]
     pub labels: Vec<(String, String)>,

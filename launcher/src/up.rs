@@ -85,9 +85,10 @@ fn kind_and_id(id: Option<&SandboxId>, options: &SandboxOptions) -> Result<(Kind
     if options.pins.choice.profile != DEFAULT_PROFILE
         || !options.pins.lockfiles.is_empty()
         || !options.labels.is_empty()
+        || !options.task.with_profile("").task.is_empty()
     {
         bail!(BadInput(
-            "--profile, --lockfile and --label are about one sandbox; add --sandbox ID, or give them to `outgate sandbox open`".to_owned()
+            "--profile, --allow, --lockfile and --label are about one sandbox; add --sandbox ID, or give them to `outgate sandbox open`".to_owned()
         ));
     }
     Ok((Kind::Appliance, format!("up-{}", SandboxId::generate()?).parse().map_err(anyhow::Error::msg)?))

@@ -11,7 +11,8 @@ mod token;
 pub use addresses::{BROKERS_VARIABLE, Brokers};
 pub use messages::{
     FetchListeners, FromBroker, Grant, GrantStatus, HEARTBEAT_INTERVAL, HostPorts, Liveness,
-    MAX_SILENT_SECONDS, OpenOptions, Question, Report, Rules, SandboxSpec, Snapshot, Steering, ToBroker,
+    MAX_SILENT_SECONDS, OpenOptions, Question, Report, Rules, SandboxRules, SandboxSpec, Snapshot, Steering,
+    ToBroker,
 };
 pub use pins_text::{PackedPins, PinsEntry, PinsText};
 pub use process_lookup::{PeerProcessLookup, Process, start_process_lookup};

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use outgate_fence::{Confinement, Socket};
 use outgate_net::{HostNetworkConfig, Identity, Secrets};
-use outgate_policy::{Hold, Listen};
+use outgate_policy::{Hold, Listen, Policy, Profile, TaskRules};
 use outgate_trace::{Head, Outcome, SandboxId};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -28,7 +29,7 @@ pub enum ToBroker {
     Serve,
     Alive,
     /// With the sockets again, among which may be new ones. A sandbox may change its profile in the same step.
-    Reload(Box<Rules>, Option<(SandboxId, String)>),
+    Reload(Box<Rules>, Option<(SandboxId, SandboxRules)>),
     Renew(Identity),
     /// A credential's file has changed.
     Rotate(Secrets),
@@ -39,7 +40,7 @@ pub enum ToBroker {
     Listeners(SandboxId, Vec<Socket>),
     /// Its claim has been redeemed from this address, with the secret of this digest.
     Bind(SandboxId, IpAddr, String),
-    Switch(SandboxId, String),
+    Switch(SandboxId, SandboxRules),
     /// Later events carry this step.
     Mark(SandboxId, String),
     /// These replace those that it had.
@@ -127,11 +128,25 @@ pub struct Rules {
     pub package_configs: Option<Box<RawValue>>,
 }
 
+/// What one sandbox runs under: a profile of the policy, and rules of its own.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SandboxRules {
+    pub profile: String,
+    pub task: TaskRules,
+}
+
+impl SandboxRules {
+    /// The profile with the sandbox's own rules added, as far as its ceiling admits them.
+    pub fn under(&self, policy: &Policy) -> Result<Arc<Profile>, String> {
+        Ok(policy.profile(&self.profile)?.with_task_rules(&self.task))
+    }
+}
+
 /// One sandbox, as it stands.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SandboxSpec {
     pub id: SandboxId,
-    pub profile: String,
+    pub rules: SandboxRules,
     pub step: Option<String>,
     pub is_stopped: bool,
     /// The time of the last `resume`, or empty.

@@ -11,7 +11,6 @@ use crate::Credential;
 use crate::detector::gitleaks_rules;
 use crate::fetch::TripwiresTable;
 use crate::file::{self, Amount, File, OneOrMany, ProfileTable, Spanned, Text};
-use crate::host::HostIndex;
 use crate::model::*;
 use crate::{Diagnostic, Host, ReleaseDestination, Size};
 
@@ -123,7 +122,7 @@ fn check_version(text: &str) -> Result<(), Diagnostic> {
 }
 
 pub(crate) struct Compiler {
-    credentials: Vec<Credential>,
+    pub(crate) credentials: Vec<Credential>,
     pub(crate) release_destinations: Vec<ReleaseDestination>,
     /// Until the top level takes them among its denies.
     pub(crate) tripwires: TripwiresTable,
@@ -148,6 +147,10 @@ impl Compiler {
         let max_bytes_out =
             size(fetch.max_bytes_out.take(), top.map_or(Size::mib(256), |top| top.max_bytes_out));
         let inspects_by_default = fetch.inspect.unwrap_or(top.is_none_or(|top| top.inspects_by_default));
+        let may_allow = match fetch.may_allow.take() {
+            Some(hosts) => hosts.into_iter().map(|host| host.0.0).collect(),
+            None => top.map(|top| top.may_allow.clone()).unwrap_or_default(),
+        };
         let (rules, denies) = crate::fetch::compile(
             self,
             &format!("{prefix}fetch"),
@@ -161,13 +164,12 @@ impl Compiler {
             (None, Some(top)) => top.search_suffixes.clone(),
             (None, None) => Host::parse("cluster.local").into_iter().collect(),
         };
-        let redirects =
-            rules.iter().flat_map(|rule| rule.redirects.iter().map(|host| (host.clone(), rule.clone())));
-
         let profile = Arc::new(Profile {
             name: name.to_owned(),
-            allow: HostIndex::new(rules.iter().map(|rule| (rule.host.clone(), rule.clone()))),
-            redirects: HostIndex::new(redirects),
+            allow: by_host(&rules),
+            redirects: by_redirect(&rules),
+            may_allow,
+            task_hosts: None,
             denies,
             rules,
             inspects_by_default,
@@ -175,7 +177,7 @@ impl Compiler {
             resolves: dns
                 .mode
                 .map_or(top.is_some_and(|top| top.resolves), |mode| mode == file::DnsMode::Resolve),
-            max_names: dns.max_names.unwrap_or(top.map_or(256, |top| top.max_names)),
+            max_names: dns.max_names.or(top.and_then(|top| top.max_names)),
             max_dns_bytes_out: size(
                 dns.max_bytes_out,
                 top.map_or(Size::mib(16), |top| top.max_dns_bytes_out),
@@ -190,16 +192,12 @@ impl Compiler {
 
     /// A credential that is sent in a header, as everything but a fetch rule needs.
     pub(crate) fn credential(&self, name: &Spanned<String>) -> Result<&Credential, Diagnostic> {
-        let credential = self.credential_of_any_kind(name)?;
+        let credential = crate::credential::find(&self.credentials, name)?;
         if credential.query.is_none() && credential.aws().is_none() {
             return Ok(credential);
         }
         let message = "only a fetch rule can use a credential that has `query` or `aws`";
         Err(Diagnostic::error(name.span(), message, "name one that goes in a header"))
-    }
-
-    pub(crate) fn credential_of_any_kind(&self, name: &Spanned<String>) -> Result<&Credential, Diagnostic> {
-        crate::credential::find(&self.credentials, name)
     }
 }
 

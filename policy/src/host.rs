@@ -77,6 +77,11 @@ impl Host {
         self.is("outgate.internal") || self.parents().any(|parent| parent == "outgate.internal")
     }
 
+    /// A name with one label, or below `localhost`, is the sandbox's own or a search list's.
+    fn could_be_public(&self) -> bool {
+        self.name().is_none() || self.parents().last().is_some_and(|top| top != "localhost")
+    }
+
     /// `b.c` and then `c`, for `a.b.c`.
     pub(crate) fn parents(&self) -> impl Iterator<Item = &str> {
         let name = self.name().unwrap_or_default();
@@ -165,11 +170,25 @@ fn advice(text: &str) -> String {
     )
 }
 
-/// What a rule names: one host, or everything below a name.
+/// What a rule names: one host, everything below a name, or every host.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum HostPattern {
     Exact(Host),
     Below(String),
+    /// `*`: every address, and every name that could be public. Only an [`AllowedHost`] is read as this.
+    Any,
+}
+
+/// The host of an allow rule, or an entry of `may_allow`. These alone can be `*`.
+#[derive(Debug, Clone)]
+pub struct AllowedHost(pub HostPattern);
+
+impl FromStr for AllowedHost {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim() == "*" { Ok(Self(HostPattern::Any)) } else { text.parse().map(Self) }
+    }
 }
 
 impl FromStr for HostPattern {
@@ -190,6 +209,7 @@ impl HostPattern {
         match self {
             Self::Exact(exact) => exact == host,
             Self::Below(name) => host.parents().any(|parent| parent == name),
+            Self::Any => host.could_be_public(),
         }
     }
 
@@ -197,6 +217,10 @@ impl HostPattern {
     pub fn covers(&self, other: &Self) -> bool {
         match other {
             Self::Exact(host) => self.matches(host),
+            Self::Any => self == other,
+            Self::Below(name) if *self == Self::Any => {
+                Host(Kind::Name(format!("_.{name}"))).could_be_public()
+            }
             Self::Below(name) => {
                 self == other || self.is_wildcard() && self.matches(&Host(Kind::Name(name.clone())))
             }
@@ -204,7 +228,7 @@ impl HostPattern {
     }
 
     pub fn is_wildcard(&self) -> bool {
-        matches!(self, Self::Below(_))
+        !matches!(self, Self::Exact(_))
     }
 }
 
@@ -213,6 +237,7 @@ impl fmt::Display for HostPattern {
         match self {
             Self::Exact(host) => host.fmt(f),
             Self::Below(name) => write!(f, "*.{name}"),
+            Self::Any => f.write_str("*"),
         }
     }
 }
@@ -222,15 +247,17 @@ impl fmt::Display for HostPattern {
 pub(crate) struct HostIndex<T> {
     exact: std::collections::HashMap<Host, Vec<T>>,
     below: std::collections::HashMap<String, Vec<T>>,
+    any: Vec<T>,
 }
 
 impl<T> HostIndex<T> {
     pub(crate) fn new(entries: impl IntoIterator<Item = (HostPattern, T)>) -> Self {
-        let mut index = Self { exact: Default::default(), below: Default::default() };
+        let mut index = Self { exact: Default::default(), below: Default::default(), any: Vec::new() };
         for (pattern, value) in entries {
             match pattern {
                 HostPattern::Exact(host) => index.exact.entry(host).or_default().push(value),
                 HostPattern::Below(name) => index.below.entry(name).or_default().push(value),
+                HostPattern::Any => index.any.push(value),
             }
         }
         index
@@ -239,6 +266,7 @@ impl<T> HostIndex<T> {
     /// The most specific first, and otherwise in the order of the file.
     pub(crate) fn matching<'i: 'h, 'h>(&'i self, host: &'h Host) -> impl Iterator<Item = &'i T> + 'h {
         let wildcards = host.parents().filter_map(|parent| self.below.get(parent));
-        self.exact.get(host).into_iter().chain(wildcards).flatten()
+        let any = Some(&self.any).filter(|any| !any.is_empty() && host.could_be_public());
+        self.exact.get(host).into_iter().chain(wildcards).chain(any).flatten()
     }
 }

@@ -38,11 +38,12 @@ pub use error::Diagnostic;
 pub use fetch::{
     ApiRule, Endpoint, FetchAttempt, GitRequest, GitRule, GraphqlRule, JsonFilter, Keys, McpRule, Meter,
     NamePatterns, OnReach, OnSecret, Overrides, Placeholders, PlantedValue, Provider, Push, RefUpdate,
-    Request, Rule, could_be_a_push, is_quiet, is_stopping_tripwire, is_tripwire, name_matches, needs_tls,
+    Request, Rule, TaskRules, could_be_a_push, is_quiet, is_stopping_tripwire, is_tripwire, name_matches,
+    needs_tls,
 };
 pub use file::schema;
 pub use hold::{GlassScope, Hold, HoldKind};
-pub use host::{FETCH_NAME, Host, HostPattern, PACKAGES_NAME, UPLOAD_NAME};
+pub use host::{AllowedHost, FETCH_NAME, Host, HostPattern, PACKAGES_NAME, UPLOAD_NAME};
 pub use housekeeping::without_service_labels;
 pub use lint::{Channel, Finding};
 pub use model::{DEFAULT_PROFILE, Limits, Listen, Policy, Profile};

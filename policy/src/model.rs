@@ -55,18 +55,22 @@ pub struct Policy {
 }
 
 /// The rules and limits that one sandbox runs under.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Profile {
     pub name: String,
     pub rules: Vec<Arc<Rule>>,
     pub max_bytes_out: Size,
     /// Whether the resolver gives real addresses, where there is a route to them.
     pub resolves: bool,
-    pub max_names: usize,
+    pub(crate) max_names: Option<usize>,
     pub max_dns_bytes_out: Size,
     pub packages: Packages,
     /// `None` refuses every upload.
     pub upload: Option<Arc<Uploads>>,
+    /// The ceiling for a sandbox's own rules.
+    pub may_allow: Vec<HostPattern>,
+    /// If a sandbox's own rules are exclusive: their hosts, outside which no rule applies.
+    pub(crate) task_hosts: Option<HostIndex<()>>,
     pub(crate) inspects_by_default: bool,
     pub(crate) allow: HostIndex<Arc<Rule>>,
     /// The rules by the hosts that they may redirect to.
@@ -135,7 +139,23 @@ impl Policy {
     }
 }
 
+pub(crate) fn by_host(rules: &[Arc<Rule>]) -> HostIndex<Arc<Rule>> {
+    HostIndex::new(rules.iter().map(|rule| (rule.host.clone(), rule.clone())))
+}
+
+pub(crate) fn by_redirect(rules: &[Arc<Rule>]) -> HostIndex<Arc<Rule>> {
+    HostIndex::new(
+        rules.iter().flat_map(|rule| rule.redirects.iter().map(|host| (host.clone(), rule.clone()))),
+    )
+}
+
 impl Profile {
+    /// How many names under wildcards a sandbox may use. One page of the open web can need a hundred.
+    pub fn max_names(&self) -> usize {
+        let has_open_web = || self.rules.iter().any(|rule| rule.host == HostPattern::Any);
+        self.max_names.unwrap_or_else(|| if has_open_web() { 10_000 } else { 256 })
+    }
+
     /// The ports on which steered clients reach the fetch broker.
     pub fn fetch_ports(&self) -> BTreeSet<u16> {
         let web = self.rules.iter().filter(|rule| !rule.is_tcp);

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
-use outgate_launcher::options::{DEFAULT_INSTANCE, SandboxOptions, label};
+use outgate_launcher::options::{DEFAULT_INSTANCE, SandboxOptions, TaskChoice, label};
 use outgate_policy::{GlassScope, parse_duration};
 use outgate_trace::SandboxId;
 
@@ -28,14 +28,25 @@ pub(crate) enum SandboxCommand {
         status: Option<String>,
     },
     /// Give a running sandbox another profile, and cut what that doesn't allow
-    Switch { id: SandboxId, profile: String },
+    #[command(
+        after_help = "The rules of --allow replace those that it had. The processes that go on running are named."
+    )]
+    Switch {
+        id: SandboxId,
+        profile: String,
+        #[command(flatten)]
+        task: TaskChoice,
+        /// If the new rules may be wider, first kill the processes that began after this step was first marked
+        #[arg(long, value_name = "STEP")]
+        kill_since: Option<String>,
+    },
     /// Name the step that a running sandbox's later events belong to
     Mark {
         id: SandboxId,
         #[arg(value_name = "TEXT")]
         step: String,
     },
-    /// End a sandbox for good, and print its receipt
+    /// End a sandbox for good, and print its receipt. The command of a `run` is killed
     Close {
         id: SandboxId,
         /// Wait this long first, as a preStop hook does when its pod is deleted

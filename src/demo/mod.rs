@@ -40,6 +40,7 @@ pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
     let id: SandboxId = format!("demo-{}", SandboxId::generate()?).parse().map_err(anyhow::Error::msg)?;
     let choice = ProfileChoice { profile: outgate_policy::DEFAULT_PROFILE.to_owned() };
     let options = SandboxOptions {
+        task: Default::default(),
         pins: PinChoice { choice, lockfiles: Vec::new() },
         labels: Vec::new(),
         offline: false,

@@ -182,8 +182,8 @@ impl<'a, S: Service> ControlHandler<'a, S> {
                 let cut = table.reload(*rules, switched)?;
                 listeners.open(sockets, descriptors).map(|()| cut)
             }),
-            ToBroker::Switch(id, profile) => self.on_worker(move |_, table| {
-                table.find(&id).map_or(Ok(Draining::default()), |entry| table.renew(&entry, Some(profile)))
+            ToBroker::Switch(id, rules) => self.on_worker(move |_, table| {
+                table.find(&id).map_or(Ok(Draining::default()), |entry| table.renew(&entry, Some(rules)))
             }),
             ToBroker::Renew(identity) => self.on_worker(move |_, table| {
                 table.certificates.replace(Some(identity));

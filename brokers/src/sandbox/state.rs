@@ -90,7 +90,7 @@ impl SandboxState {
         let stamp = Stamp {
             role: shared.spec.role,
             sandbox: spec.id.clone(),
-            profile: spec.profile.clone(),
+            profile: spec.rules.profile.clone(),
             policy: policy.digest.clone(),
         };
         let mut accounts = BudgetAccounts::default();

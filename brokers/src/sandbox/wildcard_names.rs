@@ -30,8 +30,9 @@ impl WildcardNames {
         if self.0.contains(&*name) {
             return Ok(None);
         }
-        if self.0.len() >= profile.max_names {
-            let message = format!("the sandbox has already used {} names under wildcards", profile.max_names);
+        if self.0.len() >= profile.max_names() {
+            let message =
+                format!("the sandbox has already used {} names under wildcards", profile.max_names());
             let fix = "give this host a rule of its own, or raise dns.max_names";
             return Err(Refusal::new(Reason::TooManyNames, message, fix).by(profile.key("dns.max_names")));
         }

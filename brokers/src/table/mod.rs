@@ -11,7 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use outgate_link::{FetchListeners, Liveness, OpenOptions, PinsText, Rules, SandboxSpec, Snapshot};
+use outgate_link::{
+    FetchListeners, Liveness, OpenOptions, PinsText, Rules, SandboxRules, SandboxSpec, Snapshot,
+};
 use outgate_net::{Dialler, Vault};
 use outgate_policy::{Listen, Policy};
 use outgate_trace::SandboxId;
@@ -141,7 +143,7 @@ impl<S: Service> SandboxTable<S> {
 
     /// The variables for the clients of a sandbox whose names are steered.
     pub(crate) fn variables_of(&self, id: &SandboxId) -> Option<BTreeMap<String, String>> {
-        let name = self.find(id)?.spec.lock().profile.clone();
+        let name = self.find(id)?.spec.lock().rules.profile.clone();
         let profile = self.in_force.read().policy.profiles.get(&name)?.clone();
         Some(profile.steered_variables().into_iter().map(|(name, value)| (name.to_owned(), value)).collect())
     }
@@ -226,23 +228,27 @@ impl<S: Service> SandboxTable<S> {
     }
 
     /// Each sandbox goes from the old rules to the new in one step.
-    pub(crate) fn reload(&self, rules: Rules, switched: Option<(SandboxId, String)>) -> io::Result<Draining> {
+    pub(crate) fn reload(
+        &self,
+        rules: Rules,
+        switched: Option<(SandboxId, SandboxRules)>,
+    ) -> io::Result<Draining> {
         *self.in_force.write() = ActiveRules::read(rules, &self.certificates, &self.vault)?;
         let mut cut = Draining::default();
         for entry in self.entries() {
-            let profile = switched.as_ref().filter(|(id, _)| *id == entry.id).map(|(_, name)| name.clone());
-            cut.add(self.renew(&entry, profile)?);
+            let rules = switched.as_ref().filter(|(id, _)| *id == entry.id).map(|(_, rules)| rules.clone());
+            cut.add(self.renew(&entry, rules)?);
         }
         Ok(cut)
     }
 
     /// Gives the sandbox a service under the policy in force and perhaps another profile. Cuts the streams that it
     /// doesn't allow.
-    pub(crate) fn renew(&self, entry: &SandboxEntry<S>, profile: Option<String>) -> io::Result<Draining> {
+    pub(crate) fn renew(&self, entry: &SandboxEntry<S>, rules: Option<SandboxRules>) -> io::Result<Draining> {
         let mut service = entry.service.lock();
         let in_force = self.in_force.read().clone();
-        if let Some(profile) = profile {
-            entry.spec.lock().profile = profile;
+        if let Some(rules) = rules {
+            entry.spec.lock().rules = rules;
         }
         let Some(service) = &mut *service else { return Ok(Draining::default()) };
         let spec = entry.current_spec();
@@ -250,7 +256,7 @@ impl<S: Service> SandboxTable<S> {
         let generation = service.sandbox().generation + 1;
         let context = self.context(&in_force, entry, &spec, &state, generation)?;
         let renewed = Arc::new(service.renew(context, &in_force.config)?);
-        state.set_rules(&spec.profile, &in_force.policy);
+        state.set_rules(&spec.rules.profile, &in_force.policy);
         entry.current.set(&renewed);
         let cut = state.open_streams.recheck_rules(generation);
         *service = renewed;
@@ -267,7 +273,7 @@ impl<S: Service> SandboxTable<S> {
     ) -> io::Result<Context<S>> {
         let policy = in_force.policy.clone();
         let own = &spec.open_options;
-        let profile = policy.profile(&spec.profile).map_err(io::Error::other)?.clone();
+        let profile = spec.rules.under(&policy).map_err(io::Error::other)?;
         let steering =
             if let Some(Liveness::Attach(steering)) = &own.liveness { Some(steering) } else { None };
         let mut fetch_listeners =

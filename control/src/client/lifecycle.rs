@@ -1,21 +1,20 @@
-//! Opening, switching, marking and closing a sandbox, for the commands and the API alike.
+//! Opening, marking and closing a sandbox, for the commands and the API alike.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use outgate_link::{Liveness, OpenOptions, Steering};
-use outgate_trace::{SandboxId, random_hex, sha256_hex, timestamp};
+use outgate_link::{Liveness, OpenOptions, SandboxRules, Steering};
+use outgate_trace::{Detail, SandboxId, random_hex, sha256_hex, timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::reload::LauncherRequest;
-use super::rpc::{ControlCommand, ControlRequest, RpcCall};
-use crate::database::sandboxes::LEASED;
+use super::rpc::{ControlCommand, ControlRequest, LONG_TIMEOUT, RpcCall};
 use crate::error::Conflict;
-use crate::{Actor, BadInput, Database, Instance, SandboxStatus, State};
+use crate::{Actor, BadInput, Database, Instance, Kind, Record, SandboxStatus, State};
 
 const MAX_STEP_BYTES: usize = 256;
 const MAX_ADDRESSES: usize = 16;
@@ -25,7 +24,7 @@ const MAX_TTL: Duration = Duration::from_secs(3650 * 24 * 3600);
 /// A sandbox that an operator asks to open.
 pub struct NewSandbox {
     pub id: Option<SandboxId>,
-    pub profile: String,
+    pub rules: SandboxRules,
     pub labels: BTreeMap<String, String>,
     pub ttl: Option<Duration>,
     /// With none, it gets a token.
@@ -36,6 +35,8 @@ pub struct NewSandbox {
     pub lockfiles: BTreeMap<PathBuf, String>,
     pub is_offline: bool,
     pub known_by: KnownBy,
+    /// Further fields of its opening event.
+    pub detail: Detail,
 }
 
 /// How a sandbox with no address is told from others.
@@ -50,7 +51,8 @@ pub enum KnownBy {
 pub(crate) struct NewLease {
     pub(crate) id: SandboxId,
     pub(crate) nonce: String,
-    pub(crate) profile: String,
+    pub(crate) rules: SandboxRules,
+    pub(crate) detail: Detail,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) expires: Option<SystemTime>,
     pub(crate) open_options: OpenOptions,
@@ -75,7 +77,7 @@ pub struct Opened {
 
 /// Returns once every broker serves it.
 pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Actor) -> Result<Opened> {
-    let NewSandbox { id, profile, labels, ttl, addresses, pins, lockfiles, is_offline, known_by } = new;
+    let NewSandbox { id, rules, detail, labels, ttl, addresses, pins, lockfiles, is_offline, known_by } = new;
     let mut addresses: Vec<_> = addresses.iter().map(IpAddr::to_canonical).collect();
     addresses.sort_unstable();
     addresses.dedup();
@@ -113,10 +115,12 @@ pub fn open(state: &State, appliance: &str, new: NewSandbox, by: &Actor) -> Resu
         KnownBy::Sockets(steering) => Some(Liveness::Attach(steering)),
         _ => claim.as_ref().map(|claim| Liveness::Claim { token_sha256: digest(claim), secret_sha256: None }),
     };
+    let profile = rules.profile.clone();
     let lease = NewLease {
         id: id.clone(),
         nonce: random_hex(8)?,
-        profile: profile.clone(),
+        rules,
+        detail,
         labels: labels.clone(),
         expires,
         open_options: OpenOptions {
@@ -140,20 +144,6 @@ pub fn hold_attached(state: &State, appliance: &str, id: &SandboxId, sockets: &[
     RpcCall { descriptors: &descriptors, ..order.rpc_call() }.to_one(state, appliance)
 }
 
-/// Returns once the streams that the new profile doesn't uphold have been cut, with notes for the operator.
-pub fn switch_profile(state: &State, id: &SandboxId, profile: &str, by: &Actor) -> Result<Vec<String>> {
-    let record = Database::require(state, id)?;
-    match record.kind == LEASED {
-        true => ControlRequest::new(ControlCommand::Switch(id.clone(), profile.to_owned()), by)
-            .give(state, record.owner()?)
-            .map(|()| Vec::new()),
-        // Only its own profile's pins and credentials have been read so far.
-        false => {
-            LauncherRequest::Switch(profile.to_owned(), by.clone()).rpc_call().to_one(state, record.owner()?)
-        }
-    }
-}
-
 /// Returns once every broker stamps its events with `step`.
 pub fn mark(state: &State, id: &SandboxId, step: &str, by: &Actor) -> Result<()> {
     if step.is_empty() || step.len() > MAX_STEP_BYTES {
@@ -167,8 +157,7 @@ pub fn mark(state: &State, id: &SandboxId, step: &str, by: &Actor) -> Result<()>
 pub fn close(state: &State, id: &SandboxId, by: &Actor) -> Result<String> {
     let record = Database::require(state, id)?;
     if record.status != SandboxStatus::Closed {
-        let closed =
-            ControlRequest::new(ControlCommand::Close(id.clone()), by).give::<()>(state, record.owner()?);
+        let closed = close_open(state, id, &record, by);
         // It may have expired, or been closed by another, in the meantime.
         if closed.is_err() && Database::require(state, id)?.status != SandboxStatus::Closed {
             closed?;
@@ -176,4 +165,21 @@ pub fn close(state: &State, id: &SandboxId, by: &Actor) -> Result<String> {
     }
     let receipt = std::fs::read_to_string(state.evidence().receipt_file(id));
     receipt.with_context(|| format!("{id} is closed, but has no receipt"))
+}
+
+fn close_open(state: &State, id: &SandboxId, record: &Record, by: &Actor) -> Result<()> {
+    let owner = record.owner()?;
+    // `run` kills its command, and then ends as it always does, so that the receipt has the files that were changed.
+    let has_launcher = [Kind::Run, Kind::Attach].iter().any(|kind| kind.name() == record.kind);
+    if !(has_launcher && LauncherRequest::EndCommand(by.clone()).rpc_call().to_one(state, owner)?) {
+        return ControlRequest::new(ControlCommand::Close(id.clone()), by).give(state, owner);
+    }
+    let deadline = Instant::now() + LONG_TIMEOUT;
+    loop {
+        match Database::require(state, id)?.status {
+            SandboxStatus::Closed => return Ok(()),
+            SandboxStatus::Open if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            _ => bail!("the command of {id} was killed, but its `run` did not seal the trace"),
+        }
+    }
 }

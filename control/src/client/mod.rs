@@ -6,3 +6,4 @@ pub(crate) mod reload;
 pub(crate) mod rpc;
 pub(crate) mod shards;
 pub(crate) mod stop;
+pub(crate) mod switching;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rpc::{self, ControlCommand, ControlRequest, LONG_TIMEOUT, RpcCall};
 use crate::error::Failure;
-use crate::{Actor, ConfigSnapshot, Instance, Launch, State};
+use crate::{Actor, ConfigSnapshot, Instance, Launch, ProfileSwitch, State};
 
 const SOCKET: &str = "launcher";
 
@@ -19,7 +19,9 @@ const SOCKET: &str = "launcher";
 pub enum LauncherRequest {
     /// Only if it was started with this file.
     Reload(PathBuf, Actor),
-    Switch(String, Actor),
+    Switch(ProfileSwitch, Actor),
+    /// Kills the command of a `run`. The answer is whether there is one.
+    EndCommand(Actor),
 }
 
 /// What became of one instance.
@@ -74,7 +76,7 @@ pub fn serve_launcher_requests<T: Send + Sync + 'static>(
 pub fn apply_config(
     launch: &Launch,
     config: &ConfigSnapshot,
-    switch_to: Option<String>,
+    switch_to: Option<ProfileSwitch>,
     sockets: &[BorrowedFd<'_>],
     by: &Actor,
 ) -> Result<()> {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use outgate_fence::Channel;
+use outgate_link::SandboxRules;
 use outgate_trace::{LogError, SandboxId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::lifecycle::NewLease;
 use crate::error::{Conflict, Failure};
-use crate::{Actor, Approval, ApprovalDecision, ConfigSnapshot, Instance, Selection, State};
+use crate::{Actor, Approval, ApprovalDecision, ConfigSnapshot, Instance, ProfileSwitch, Selection, State};
 
 /// How long a request may wait to be accepted. It is then cancelled.
 const TIMEOUT: Duration = Duration::from_secs(15);
@@ -39,7 +40,9 @@ pub(crate) struct ControlRequest {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum ControlCommand {
     Open(Box<NewLease>),
-    Switch(SandboxId, String),
+    Switch(SandboxId, ProfileSwitch),
+    /// Asks whether these rules may allow what those in force don't. It fails as a switch to them would.
+    IsWider(SandboxId, SandboxRules),
     Mark(SandboxId, String),
     Close(SandboxId),
     /// With the descriptors of its sockets.
@@ -49,7 +52,7 @@ pub(crate) enum ControlCommand {
     Stop(Selection),
     Resume(Selection),
     /// With the descriptors of its sockets, and perhaps another profile for the one sandbox.
-    Reload(Box<ConfigSnapshot>, Option<String>),
+    Reload(Box<ConfigSnapshot>, Option<ProfileSwitch>),
     /// Only for the record: why the policy could not be reloaded.
     KeepPolicy(String),
     /// Approves or denies the question with this ID.

@@ -149,7 +149,7 @@ impl Database {
             params![
                 id,
                 launch.kind.name(),
-                launch.profile,
+                launch.rules.profile,
                 serde_json::to_string(&launch.labels)?,
                 now(),
                 key,

@@ -40,6 +40,8 @@ pub(crate) struct Receipt {
     /// Every profile and digest that was in force, in order.
     profiles: Vec<String>,
     policies: Vec<String>,
+    /// The rules of its own that the sandbox was given, in order.
+    allow: Vec<GivenRules>,
     channels: Vec<Channel>,
     hosts: BTreeSet<String>,
     /// Hosts that were looked up or dialled for it, and never reached. Their names may have left.
@@ -74,6 +76,15 @@ pub(crate) struct Receipt {
     /// By the grant's ID.
     #[serde(skip)]
     uses: BTreeMap<String, u64>,
+}
+
+/// The rules that came with an opening or a switch. They held until the next switch.
+#[derive(Serialize)]
+struct GivenRules {
+    time: String,
+    profile: String,
+    rules: Value,
+    only_allowed: bool,
 }
 
 /// An operator's answer.
@@ -277,6 +288,14 @@ impl Receipt {
         }
         if self.profiles.last() != Some(&event.profile) {
             self.profiles.push(event.profile.clone());
+        }
+        if let Some(rules) = event.get(field::ALLOW) {
+            let is_repeated = event.kind() == EventKind::SandboxResume
+                && self.allow.last().is_some_and(|last| last.rules == rules);
+            let only_allowed = event.get(field::ONLY_ALLOWED).unwrap_or(false);
+            let given =
+                GivenRules { time: event.time.clone(), profile: event.profile.clone(), rules, only_allowed };
+            self.allow.extend((!is_repeated).then_some(given));
         }
         if let Some((_, status)) = GRANT_EVENTS.iter().find(|(name, _)| *name == event.kind()) {
             self.add_grant(event, status);

@@ -205,7 +205,7 @@ impl Summary {
                 offered,
             });
         }
-        let is_for_fetch = event.rule.as_ref().is_some_and(|rule| rule.contains("fetch.allow["));
+        let is_for_fetch = event.rule.as_ref().is_some_and(|rule| rule.contains(".allow["));
         if event.reason == reason::STEERED && is_for_fetch && self.unreached.len() < MAX_LISTED {
             self.unreached.insert(event.target.clone());
         } else if let Some(host) = host_of(&event.target).filter(|_| event.broker == Role::FetchBroker) {

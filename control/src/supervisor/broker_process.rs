@@ -118,7 +118,7 @@ impl BrokerProcess {
         self.sockets = self.sockets.as_ref().map(|_| shared(sockets));
     }
 
-    pub(crate) fn reload(&self, rules: Rules, switched: Option<(SandboxId, String)>) {
+    pub(crate) fn reload(&self, rules: Rules, switched: Option<(SandboxId, outgate_link::SandboxRules)>) {
         self.send_with(ToBroker::Reload(Box::new(rules), switched), self.sockets.clone().unwrap_or_default());
     }
 

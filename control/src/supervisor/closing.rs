@@ -61,11 +61,6 @@ impl Control {
         match (self.sandboxes.get(id), self.launch.kind) {
             (Some(managed), _) if managed.closing.is_some() => return Ok(()),
             (None, _) => bail!(Conflict(format!("{id} is not running"))),
-            (_, Kind::Run) => {
-                bail!(Conflict(format!(
-                    "{id} closes when its command ends; end that, or cut it off with `outgate stop {id}`"
-                )))
-            }
             (_, Kind::Appliance) if *id == self.launch.sandbox => {
                 bail!(Conflict("this is an appliance's own trace, which ends with it".to_owned()))
             }

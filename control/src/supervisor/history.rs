@@ -3,13 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
 
-use outgate_policy::HoldKind;
+use outgate_policy::{HoldKind, TaskRules};
 use outgate_trace::{Event, EventKind, field};
 
 use crate::approvals::GrantTerms;
 use crate::database::time_of;
 use crate::evidence::verification::has_signed_decisions;
-use crate::{Actor, ApprovalStatus};
+use crate::{Actor, ApprovalStatus, task_rules};
 
 #[derive(Default)]
 pub(super) struct History {
@@ -18,6 +18,9 @@ pub(super) struct History {
     /// Whether the last event is the one that closes it for good.
     pub(super) is_closed: bool,
     pub(super) profile: Option<String>,
+    /// The sandbox's own rules, and whether a switch gave them.
+    pub(super) task_rules: TaskRules,
+    pub(super) has_switched: bool,
     pub(super) expires: Option<SystemTime>,
     pub(super) has_signed_decisions: bool,
     /// How many decisions it has at least, since each scan is one.
@@ -41,6 +44,12 @@ impl History {
             EventKind::SandboxOpen => {
                 self.expires = event.get(field::EXPIRES).map(time_of);
                 self.has_signed_decisions = has_signed_decisions(event);
+                self.task_rules = task_rules::recorded_in(event);
+            }
+            EventKind::SandboxResume => self.task_rules = task_rules::recorded_in(event),
+            EventKind::SandboxSwitch => {
+                self.task_rules = task_rules::recorded_in(event);
+                self.has_switched = true;
             }
             EventKind::ArtifactScan => self.signed_scans += u64::from(self.has_signed_decisions),
             EventKind::SandboxUnstop => self.last_resumed.clone_from(&event.time),

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use outgate_link::SandboxSpec;
+use outgate_link::{SandboxRules, SandboxSpec};
 use outgate_policy::{Listen, Policy, Profile};
 use outgate_trace::{
     Entry, EventKind, Evidence, HeadLog, Problem, Role, SandboxId, SigningKey, Stamp, When, Writer,
@@ -136,6 +136,10 @@ impl ManagedSandbox {
         written.try_for_each(|role| check_exists(&evidence.file(role, &self.id)))
     }
 
+    pub(super) fn rules(&self) -> SandboxRules {
+        SandboxRules { profile: self.profile.name.clone(), task: self.history.task_rules.clone() }
+    }
+
     /// The kill switch fills in whether it is stopped, and its grants.
     pub(super) fn sandbox_spec(&self, role: Role) -> SandboxSpec {
         let mut open_options =
@@ -147,7 +151,7 @@ impl ManagedSandbox {
         }
         SandboxSpec {
             id: self.id.clone(),
-            profile: self.profile.name.clone(),
+            rules: self.rules(),
             step: self.chain.step().map(str::to_owned),
             is_stopped: false,
             last_resumed: self.history.last_resumed.clone(),

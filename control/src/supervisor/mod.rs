@@ -16,7 +16,7 @@ mod liveness_checks;
 mod loss;
 mod managed_sandbox;
 mod opening;
-mod operator;
+pub(crate) mod operator;
 mod recovery;
 mod reviewing;
 mod rules;

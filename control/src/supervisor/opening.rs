@@ -17,7 +17,7 @@ use crate::database::leases::{Lease, LeasedSandbox};
 use crate::database::sandboxes::taken;
 use crate::error::Conflict;
 use crate::evidence::verification::EVIDENCE_VERSION;
-use crate::{Actor, BadInput, Database, Kind};
+use crate::{Actor, BadInput, Database, Kind, check_sandbox_rules, task_rules};
 
 /// What no other sandbox may take, and no reload remove, while the database stores an open or a claim.
 pub(super) struct Reservation {
@@ -62,7 +62,8 @@ impl Control {
     }
 
     pub(super) fn open_lease(&mut self, new: NewLease, by: &Actor, caller: RpcClient) -> Result<()> {
-        let NewLease { id, nonce, profile, labels, expires, open_options, pins, lockfiles } = new;
+        let NewLease { id, nonce, rules: asked, detail, labels, expires, open_options, pins, lockfiles } =
+            new;
         if self.launch.kind != Kind::Appliance {
             bail!(Conflict(format!(
                 "this instance serves only {}; start `outgate up` without --sandbox",
@@ -80,8 +81,12 @@ impl Control {
         }
         open_options.addresses.iter().try_for_each(|address| self.check_free(address))?;
         let in_force = self.current.get();
+        check_sandbox_rules(&asked, &in_force.terms.policy)?;
+        let profile = asked.profile;
         let rules = in_force.terms.policy.profile(&profile).map_err(BadInput)?.clone();
         let opening = by_operator(opening_entry(id.as_str()), by)
+            .with_detail(detail)
+            .with_detail(task_rules::detail_of(&asked.task))
             .with(field::LABELS, &labels)
             .with(field::ADDRESSES, Vec::from_iter(open_options.addresses.iter().map(IpAddr::to_string)))
             .with(field::EXPIRES, expires.map(timestamp))

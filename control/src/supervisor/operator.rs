@@ -34,7 +34,7 @@ impl Pending {
 }
 
 /// The fields that say who did something.
-pub(super) fn operator_detail(by: &Actor) -> Detail {
+pub fn operator_detail(by: &Actor) -> Detail {
     Detail::default()
         .with(field::OPERATOR, by.operator.as_str())
         .with(field::NOTE, by.note.clone().map(shorten))
@@ -96,16 +96,19 @@ impl Control {
             ControlCommand::Revoke(grant) => self.revoked(*grant, caller.clone()),
             // These change nothing.
             ControlCommand::Status => return answer(Some(&caller), value(Ok(self.status()))),
+            ControlCommand::IsWider(id, rules) => {
+                return answer(Some(&caller), value(self.is_wider(&id, &rules)));
+            }
             ControlCommand::Attest(id, nonce) => return answer(Some(&caller), value(self.attest(id, nonce))),
 
             _ if caller.accept().is_err() => return,
-            ControlCommand::Switch(id, profile) => self.switch_profile(&id, &profile, &by, caller.clone()),
+            ControlCommand::Switch(id, switch) => self.switch_profile(&id, switch, &by, caller.clone()),
             ControlCommand::Mark(id, step) => self
                 .mark(&id, redact(&step).into_owned())
                 .map(|()| self.confirm(Ok(Value::Null), caller.clone())),
             ControlCommand::Close(id) => self.close(&id, &by, caller.clone()),
-            ControlCommand::Reload(config, profile) => {
-                self.reload((*config, descriptors), profile, &by, caller.clone())
+            ControlCommand::Reload(config, switch) => {
+                self.reload((*config, descriptors), switch, &by, caller.clone())
             }
             ControlCommand::KeepPolicy(why) => {
                 self.keep_policy(why, &by);
@@ -132,7 +135,9 @@ impl Control {
 
     fn mark(&mut self, id: &SandboxId, step: String) -> Result<()> {
         let before = self.running(id)?.chain.set_step(Some(step.clone()));
-        let recorded = self.record(id, Entry::new(EventKind::SandboxMark, &step));
+        let uptime = outgate_fence::uptime().as_millis() as u64;
+        let recorded =
+            self.record(id, Entry::new(EventKind::SandboxMark, &step).with(field::UPTIME_MS, uptime));
         if recorded.is_err() {
             self.running(id)?.chain.set_step(before);
         }

@@ -14,7 +14,7 @@ use super::managed_sandbox::ManagedSandbox;
 use super::opening::opening_entry;
 use crate::database::leases::{Lease, LeasedSandbox};
 use crate::stop_files::is_stopped_after;
-use crate::{Approval, BadInput, Database, Kind, State, is_bad_input};
+use crate::{Approval, BadInput, Database, Kind, State, is_bad_input, task_rules};
 
 /// A sandbox whose files have been read.
 struct Found {
@@ -88,7 +88,7 @@ impl Control {
         let policy = self.current.policy();
         let launch = &self.launch;
         let key = self.key.public();
-        let profile = policy.profile(&launch.profile).map_err(BadInput)?;
+        let profile = policy.profile(&launch.rules.profile).map_err(BadInput)?;
         let kept = match launch.kind {
             Kind::Appliance => database.leases_of(&launch.instance)?,
             _ => Vec::new(),
@@ -113,6 +113,14 @@ impl Control {
         opening.detail.merge(launch.config.detail.clone());
         opening.detail.merge(launch.detail.clone());
         opening.set(field::LABELS, &launch.labels);
+        // An `up` that is started again as it was before must not undo a switch.
+        let keeps_switch =
+            own.history.has_switched && own.history.profile.as_ref() == Some(&launch.rules.profile);
+        opening.detail.merge(task_rules::detail_of(if keeps_switch {
+            &own.history.task_rules
+        } else {
+            &launch.rules.task
+        }));
         let mut all = vec![Found::new(own, opening, None)];
         for kept in kept {
             match self.reopen(&kept) {
@@ -121,11 +129,9 @@ impl Control {
                     database.end(&kept.id, true, policy.trace_retention)?;
                 }
                 Ok(managed) => {
-                    all.push(Found::new(
-                        managed,
-                        Entry::new(EventKind::SandboxResume, kept.id.as_str()),
-                        kept.closing,
-                    ));
+                    let resuming = Entry::new(EventKind::SandboxResume, kept.id.as_str())
+                        .with_detail(task_rules::detail_of(&managed.history.task_rules));
+                    all.push(Found::new(managed, resuming, kept.closing));
                 }
                 Err(error) => tracing::error!("{} is not served: {error:#}", kept.id),
             }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use outgate_link::{Rules, ToBroker};
+use outgate_link::{Rules, SandboxRules, ToBroker};
 use outgate_net::{HostNetworkConfig, Identity, Secrets};
 use outgate_policy::{Host, PACKAGES_NAME, Policy, Profile, UPLOAD_NAME};
 use outgate_trace::{Entry, EventKind, Role, SandboxId, field, shorten};
@@ -18,7 +18,7 @@ use super::operator::{by_operator, value};
 use crate::client::rpc::RpcClient;
 use crate::credentials::{Rotation, credentials_of_all};
 use crate::error::Incomplete;
-use crate::{Actor, BadInput, ConfigSnapshot, Database};
+use crate::{Actor, BadInput, ConfigSnapshot, Database, ProfileSwitch, check_sandbox_rules, task_rules};
 
 /// What `control`'s other threads work under.
 #[derive(Clone)]
@@ -63,6 +63,13 @@ impl Current {
 
 fn profiles<'a>(config: &'a ConfigSnapshot, policy: &'a Policy) -> impl Iterator<Item = &'a Arc<Profile>> {
     config.profiles.iter().filter_map(|name| policy.profiles.get(name))
+}
+
+fn switch_entry(switch: &ProfileSwitch, from: &str) -> Entry {
+    Entry::new(EventKind::SandboxSwitch, &switch.rules.profile)
+        .with(field::FROM, from)
+        .with_detail(task_rules::detail_of(&switch.rules.task))
+        .with_detail(switch.detail.clone())
 }
 
 impl Control {
@@ -156,24 +163,29 @@ impl Control {
     pub(super) fn switch_profile(
         &mut self,
         id: &SandboxId,
-        name: &str,
+        switch: ProfileSwitch,
         by: &Actor,
         caller: RpcClient,
     ) -> Result<()> {
         self.check_not_ending()?;
         let policy = self.current.policy();
         let from = self.running(id)?.profile.name.clone();
-        let profile = policy.profile(name).map_err(BadInput)?;
-        self.record_switch(
-            id,
-            &policy,
-            profile,
-            by_operator(Entry::new(EventKind::SandboxSwitch, name), by).with(field::FROM, from),
-        )?;
-        self.tell_all(ToBroker::Switch(id.clone(), name.to_owned()));
+        check_sandbox_rules(&switch.rules, &policy)?;
+        let name = switch.rules.profile.clone();
+        let profile = policy.profile(&name).map_err(BadInput)?;
+        self.record_switch(id, &policy, profile, by_operator(switch_entry(&switch, &from), by))?;
+        self.tell_all(ToBroker::Switch(id.clone(), switch.rules));
         self.store_rules(vec![id.clone()]);
-        self.store_switch(id, name.to_owned(), caller);
+        self.store_switch(id, name, caller);
         Ok(())
+    }
+
+    pub(super) fn is_wider(&mut self, id: &SandboxId, rules: &SandboxRules) -> Result<bool> {
+        let policy = self.current.policy();
+        check_sandbox_rules(rules, &policy)?;
+        let in_force = self.running(id)?.rules();
+        let under = |rules: &SandboxRules| rules.under(&policy).map_err(BadInput);
+        Ok(*rules != in_force && under(rules)?.may_be_wider_than(&*under(&in_force)?))
     }
 
     /// A switch may widen what a sandbox can reach, so it is made only once it is on record.
@@ -266,7 +278,7 @@ impl Control {
     pub(super) fn reload(
         &mut self,
         (config, sockets): (ConfigSnapshot, Vec<OwnedFd>),
-        switch_to: Option<String>,
+        switch_to: Option<ProfileSwitch>,
         by: &Actor,
         caller: RpcClient,
     ) -> Result<()> {
@@ -275,13 +287,14 @@ impl Control {
         let policy = in_force.terms.policy.clone();
         let own = self.launch.sandbox.clone();
         let profile_of = |id: &SandboxId, name: &String| {
-            let name = switch_to.as_ref().unwrap_or(name);
+            let name = switch_to.as_ref().map_or(name, |switch| &switch.rules.profile);
             policy.profiles.get(name).ok_or_else(|| {
                 BadInput(format!(
                     "{id} has the profile {name:?}, which the new policy lacks; switch or close it first"
                 ))
             })
         };
+        switch_to.iter().try_for_each(|switch| check_sandbox_rules(&switch.rules, &policy))?;
         let mut moves = Vec::new();
         for managed in self.sandboxes.values() {
             moves.push((managed.id.clone(), profile_of(&managed.id, &managed.profile.name)?));
@@ -306,18 +319,16 @@ impl Control {
             )));
         }
         let entry = match &switch_to {
-            Some(name) => {
-                Entry::new(EventKind::SandboxSwitch, name).with(field::FROM, self.launch.profile.as_str())
-            }
+            Some(switch) => switch_entry(switch, &self.launch.rules.profile),
             None => Entry::new(EventKind::PolicyReload, &policy.digest)
                 .with(field::FROM, self.current.policy().digest.as_str()),
         };
         let mut entry = by_operator(entry, by);
         entry.detail.merge(config.detail.clone());
         for (id, profile) in &moves {
-            if switch_to.is_some() {
+            if let Some(switch) = &switch_to {
                 self.record_switch(id, &policy, profile, entry.clone())?;
-                self.launch.profile.clone_from(&profile.name);
+                self.launch.rules.clone_from(&switch.rules);
             } else {
                 // A tighter policy goes in whatever can be written.
                 self.set_rules(id, &policy, profile);
@@ -335,15 +346,14 @@ impl Control {
             let broker_process = self.broker_process(role)?;
             broker_process.keep_sockets(std::mem::take(share));
             match rules {
-                Ok(rules) if !is_unfit => {
-                    broker_process.reload(rules, switch_to.clone().map(|name| (own.clone(), name)))
-                }
+                Ok(rules) if !is_unfit => broker_process
+                    .reload(rules, switch_to.as_ref().map(|switch| (own.clone(), switch.rules.clone()))),
                 _ => broker_process.dismiss(),
             }
         }
         self.store_rules(moves.into_iter().map(|(id, _)| id).collect());
         match switch_to {
-            Some(name) => self.store_switch(&own, name, caller),
+            Some(switch) => self.store_switch(&own, switch.rules.profile, caller),
             // The next reload waits for this answer, so it must not wait for the database.
             None => self.confirm_withdrawal(Ok(serde_json::Value::Null), caller),
         }

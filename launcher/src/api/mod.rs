@@ -46,6 +46,7 @@ fn for_operators() -> Router<Arc<ConfigReloader>> {
         .route("/v1/sandboxes", get(sandboxes::list).post(sandboxes::open))
         .route("/v1/sandboxes/{id}", get(sandboxes::show))
         .route("/v1/sandboxes/{id}/switch", post(sandboxes::switch))
+        .route("/v1/sandboxes/{id}/processes", get(sandboxes::processes))
         .route("/v1/sandboxes/{id}/mark", post(sandboxes::mark))
         .route("/v1/sandboxes/{id}/close", post(sandboxes::close))
         .route("/v1/sandboxes/{id}/receipt", get(evidence::receipt))

@@ -9,10 +9,13 @@ use axum::Extension;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
-use outgate_control::{BadInput, Database, KnownBy, NewSandbox, Selection, Switched};
+use outgate_control::{
+    BadInput, Conflict, Database, KnownBy, NewSandbox, SandboxStatus, Selection, Switched,
+};
+use outgate_link::SandboxRules;
 use outgate_pkg_broker::Listing;
-use outgate_policy::DEFAULT_PROFILE;
-use outgate_trace::SandboxId;
+use outgate_policy::{DEFAULT_PROFILE, TaskRules};
+use outgate_trace::{Detail, SandboxId};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -29,6 +32,10 @@ use outgate_control::Filter;
 pub(super) struct Open {
     id: Option<SandboxId>,
     profile: Option<String>,
+    #[serde(default)]
+    allow: Vec<toml::Table>,
+    #[serde(default)]
+    only_allowed: bool,
     #[serde(default)]
     labels: BTreeMap<String, String>,
     ttl: Option<Lifetime>,
@@ -51,14 +58,15 @@ pub(super) async fn open(
     Body(new): Body<Open>,
 ) -> ApiResult {
     aside(move || {
-        let Open { id, profile, labels, ttl, addresses, lockfiles, offline, claim, pod } = new;
+        let Open { id, profile, allow, only_allowed, labels, ttl, addresses, lockfiles, offline, claim, pod } = new;
         let profile = profile.unwrap_or(DEFAULT_PROFILE.to_owned());
         let ttl = ttl.map(|ttl| ttl.0);
         let draft = pod.map(|agent| PodDraft::new(&reloader, &profile, agent)).transpose()?;
         let (pins, lockfiles) = own_pins(&read(&reloader.state, &lockfiles)?);
         let new = NewSandbox {
             id,
-            profile,
+            rules: SandboxRules { profile, task: TaskRules { rules: allow, is_exclusive: only_allowed } },
+ detail: Detail::default(),
             labels,
             ttl,
             addresses,
@@ -137,6 +145,11 @@ pub(super) async fn show(State(reloader): Shared, Id(id): Id) -> ApiResult {
 #[serde(deny_unknown_fields)]
 pub(super) struct Switch {
     profile: String,
+    #[serde(default)]
+    allow: Vec<toml::Table>,
+    #[serde(default)]
+    only_allowed: bool,
+    kill_since: Option<String>,
 }
 
 pub(super) async fn switch(
@@ -146,8 +159,31 @@ pub(super) async fn switch(
     Body(to): Body<Switch>,
 ) -> ApiResult {
     aside(move || {
-        outgate_control::switch_profile(&reloader.state, &id, &to.profile, &operator.says(None))?;
+        let rules = SandboxRules {
+            profile: to.profile,
+            task: TaskRules { rules: to.allow, is_exclusive: to.only_allowed },
+        };
+        outgate_control::switch_profile(
+            &reloader.state,
+            &id,
+            rules,
+            to.kill_since.as_deref(),
+            &operator.says(None),
+        )?;
         Ok(StatusCode::NO_CONTENT.into_response())
+    })
+    .await
+}
+
+pub(super) async fn processes(State(reloader): Shared, Id(id): Id) -> ApiResult {
+    aside(move || {
+        let is_open = Database::require(&reloader.state, &id)?.status == SandboxStatus::Open;
+        let Some(found) = outgate_control::processes_of(&reloader.state, &id)?.filter(|_| is_open) else {
+            bail!(Conflict(format!(
+                "only the processes of an open sandbox of `run` or `attach` can be seen, and {id} is none"
+            )));
+        };
+        json(&Vec::from_iter(found.iter().map(|process| json!({ "pid": process.pid, "name": process.name }))))
     })
     .await
 }

@@ -22,7 +22,7 @@ use crate::control_process::Launcher;
 use crate::lockfile_review::Watched;
 use crate::network::Network;
 use crate::open::{OpenRequest, open_on};
-use crate::options::Attach;
+use crate::options::{Attach, SandboxOptions};
 use crate::receipt::ReceiptDestination;
 use crate::settings::{PolicyFile, Settings, actor};
 use crate::trust::Roots;
@@ -85,7 +85,7 @@ impl Attachment<'_> {
             &self.options.sandbox,
         )?;
         let network = Network::default();
-        let mut listeners = network.listeners([builder.profile]);
+        let mut listeners = network.listeners([&*builder.profile]);
         let advertise = listeners.advertised(&file.policy, Kind::Attach);
         let Listeners { descriptors, gateway } = self.target.listen(&mut listeners, &file.policy)?;
 
@@ -99,6 +99,7 @@ impl Attachment<'_> {
             .map(outgate_trace::timestamp);
         launch.detail.set(field::ATTACHED, self.target.name.as_str());
         launch.detail.set(field::EXPIRES, expires);
+        launch.detail.set(field::NAMESPACE, self.target.namespace_number());
         let process_lookups =
             crate::run::process_lookups(self.target.process.filter(|_| self.options.processes))?;
         let reloader = builder.reloader(launch, descriptors, ListenerBinder::Attached(gateway, network))?;
@@ -117,7 +118,10 @@ impl Attachment<'_> {
         let policy = self.file.policy.clone();
         let state = self.state.clone();
         let id = self.id.clone();
-        let mut listeners = Network::default().listeners(policy.profiles.values().map(|profile| &**profile));
+        let SandboxOptions { pins, task, .. } = &self.options.sandbox;
+        let own = task.with_profile(&pins.choice.profile).under(&policy).ok();
+        let profiles = policy.profiles.values().chain(&own);
+        let mut listeners = Network::default().listeners(profiles.map(|profile| &**profile));
         let advertise = listeners.advertised(&policy, Kind::Attach);
         let Listeners { descriptors, .. } = self.target.listen(&mut listeners, &policy)?;
         let known_by = KnownBy::Sockets(Box::new(Steering {
@@ -131,6 +135,7 @@ impl Attachment<'_> {
             ttl: self.options.ttl,
             addresses: Vec::new(),
             known_by,
+            detail: Detail::default().with(field::NAMESPACE, self.target.namespace_number()),
         };
         open_on(self.settings, instance, asked, |_| Ok(()))?;
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -129,6 +130,11 @@ impl Target {
         }
         let descriptors = bound.each_mut().into_iter().flat_map(std::mem::take).collect();
         Ok(Listeners { descriptors, gateway: Arc::new(gateway) })
+    }
+
+    /// The number by which the sandbox's processes are found.
+    pub(super) fn namespace_number(&self) -> Option<u64> {
+        self.path.metadata().ok().map(|found| found.ino())
     }
 
     /// Returns whether it could be given both the resolver and the roots.

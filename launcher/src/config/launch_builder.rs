@@ -6,7 +6,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use outgate_control::{BadInput, Database, Kind, Launch, State};
+use outgate_control::{BadInput, Database, Kind, Launch, State, check_sandbox_rules};
+use outgate_link::SandboxRules;
 use outgate_pkg_broker::{Listing, Pins};
 use outgate_policy::Profile;
 use outgate_trace::{Detail, SandboxId, field};
@@ -25,7 +26,9 @@ pub struct LaunchBuilder<'a> {
     pub kind: Kind,
     pub id: SandboxId,
     options: &'a SandboxOptions,
-    pub profile: &'a Profile,
+    pub rules: SandboxRules,
+    /// With the sandbox's own rules.
+    pub profile: Arc<Profile>,
     pub contents: Contents,
 }
 
@@ -42,10 +45,14 @@ impl<'a> LaunchBuilder<'a> {
         let lockfiles = &options.pins.lockfiles;
         let record = (kind == Kind::Up).then(|| Database::look_up(state, &id)).transpose()?.flatten();
         let name = record.as_ref().map_or(asked, |record| record.profile_to_resume(asked));
-        let profile = file.policy.profile(name).map_err(BadInput)?;
+        let rules = options.task.with_profile(name);
+        if name == asked {
+            check_sandbox_rules(&rules, &file.policy)?;
+        }
+        let profile = rules.under(&file.policy).map_err(BadInput)?;
         let one = Some(name).filter(|_| kind != Kind::Appliance);
         let contents = Contents::read(settings, file, state, one, lockfiles, &Listing::default(), None)?;
-        Ok(Self { settings, file, kind, id, options, profile, contents })
+        Ok(Self { settings, file, kind, id, options, rules, profile, contents })
     }
 
     pub fn pins(&self) -> Arc<Pins> {
@@ -89,7 +96,7 @@ impl<'a> LaunchBuilder<'a> {
             signing_key: file.policy.signing_key.as_ref().map(|path| file.folder().join(path)),
             is_offline,
             sandbox: self.id.clone(),
-            profile: self.profile.name.clone(),
+            rules: self.rules.clone(),
             first_profile: self.options.pins.choice.profile.clone(),
             labels: self.options.labels.iter().cloned().collect(),
             subject: self.id.to_string(),

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use outgate_control::{BadInput, ConfigSnapshot, Database, State};
 use outgate_fence::{Namespace, Socket};
+use outgate_link::SandboxRules;
 use outgate_pkg_broker::Listing;
 use outgate_policy::{DestinationKind, Listen, Policy, SecretSource};
 use outgate_trace::{SandboxId, field, sha256_hex};
@@ -47,13 +48,14 @@ pub(super) struct LoadedConfig {
 }
 
 impl ConfigReader {
-    /// `profile` is the one sandbox's, and `None` on an appliance. Without `anew`, the policy's text stays that of `before`.
+    /// `rules` are the one sandbox's, and `None` on an appliance. Without `anew`, the policy's text stays that of `before`.
     pub(super) fn read(
         &self,
         before: &ConfigSnapshot,
-        profile: Option<&str>,
+        rules: Option<&SandboxRules>,
         anew: bool,
     ) -> Result<LoadedConfig> {
+        let profile = rules.map(|rules| rules.profile.as_str());
         let in_force = Arc::new(Policy::parse(&before.policy).map_err(|error| BadInput(error.message))?);
         let file = match anew {
             true => self.settings.read_policy()?,
@@ -85,9 +87,9 @@ impl ConfigReader {
         if anew && is_fenced {
             crate::lockfile_review::check_reach(&self.settings, &self.state, &file)?;
         }
-        let wanted = match (&self.binder, profile) {
-            (ListenerBinder::Fenced(_, network) | ListenerBinder::Attached(_, network), Some(name)) => {
-                let mut listeners = network.listeners([&**file.policy.profile(name).map_err(BadInput)?]);
+        let wanted = match (&self.binder, rules) {
+            (ListenerBinder::Fenced(_, network) | ListenerBinder::Attached(_, network), Some(rules)) => {
+                let mut listeners = network.listeners([&*rules.under(&file.policy).map_err(BadInput)?]);
                 network.withdraw_ports(&mut listeners.fetch.host_ports, &file.policy.run);
                 listeners
             }

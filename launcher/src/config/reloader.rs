@@ -8,14 +8,15 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use outgate_control::{
-    Actor, BadInput, ConfigSnapshot, Incomplete, Launch, LauncherRequest, Reloaded, State, apply_config,
-    is_bad_input, record_failed_reload, serve_launcher_requests,
+    Actor, BadInput, ConfigSnapshot, Incomplete, Launch, LauncherRequest, ProfileSwitch, Reloaded, State,
+    apply_config, is_bad_input, record_failed_reload, serve_launcher_requests,
 };
 use outgate_policy::{Listen, Policy};
-use outgate_trace::LogError;
+use outgate_trace::{LogError, field};
 use parking_lot::Mutex;
 
 use super::reader::{ConfigReader, LoadedConfig};
+use crate::run::CommandCloser;
 use outgate_control::Kind;
 
 /// Holds an instance's configuration, and replaces it on an operator's command.
@@ -26,6 +27,7 @@ pub struct ConfigReloader {
     /// One change at a time.
     turn: Mutex<()>,
     pub held: Mutex<RestartState>,
+    pub(crate) command: Arc<CommandCloser>,
 }
 
 /// What a restarted `control` is given.
@@ -52,7 +54,8 @@ impl ConfigReloader {
         let instance = launch.instance.clone();
 
         let held = Mutex::new(RestartState { sockets: launch.config.share_out(sockets), launch, policy });
-        let reloader = Arc::new(Self { state, instance, reader, turn: Mutex::default(), held });
+        let reloader =
+            Arc::new(Self { state, instance, reader, turn: Mutex::default(), held, command: Arc::default() });
         serve_launcher_requests(
             &reloader.state,
             &reloader.instance,
@@ -95,7 +98,14 @@ impl ConfigReloader {
             LauncherRequest::Switch(..) if kind == Kind::Appliance => {
                 bail!(BadInput("this is an appliance's own trace, and no sandbox".to_owned()))
             }
-            LauncherRequest::Switch(profile, by) => self.change(Some(profile), &by)?.into(),
+            LauncherRequest::Switch(switch, by) => self.change(Some(switch), &by)?.into(),
+            LauncherRequest::EndCommand(by) => {
+                let has_command = self.held.lock().launch.detail.get(field::COMMAND).is_some();
+                if has_command {
+                    self.command.end(by);
+                }
+                has_command.into()
+            }
         })
     }
 
@@ -113,13 +123,13 @@ impl ConfigReloader {
         Ok(Reloaded { instance, policy_file, policy: Some(policy.digest.clone()), notes })
     }
 
-    fn change(&self, switch_to: Option<String>, by: &Actor) -> Result<Vec<String>> {
+    fn change(&self, switch_to: Option<ProfileSwitch>, by: &Actor) -> Result<Vec<String>> {
         let _alone = self.turn.lock();
         let before = self.held.lock().launch.clone();
-        let profile = switch_to.as_ref().unwrap_or(&before.profile);
-        let profile = Some(profile.as_str()).filter(|_| before.kind != Kind::Appliance);
+        let rules = switch_to.as_ref().map_or(&before.rules, |switch| &switch.rules).clone();
+        let of_one_sandbox = Some(&rules).filter(|_| before.kind != Kind::Appliance);
         let LoadedConfig { mut config, descriptors: mut added, notes } =
-            self.reader.read(&before.config, profile, switch_to.is_none())?;
+            self.reader.read(&before.config, of_one_sandbox, switch_to.is_none())?;
         // What was uploaded under an earlier profile may still be waiting for its release.
         config.secrets.fill_from(&before.config.secrets);
         let policy = parse(&config)?;
@@ -135,9 +145,7 @@ impl ConfigReloader {
         let done = apply_config(&before, &config, switch_to.clone(), &descriptors, by);
         // The next `control` gets it only if this one took it.
         if done.as_ref().err().is_none_or(|error| error.is::<Incomplete>()) {
-            let profile = switch_to.unwrap_or(before.profile);
-            *self.held.lock() =
-                RestartState { launch: Launch { config, profile, ..before }, policy, sockets };
+            *self.held.lock() = RestartState { launch: Launch { config, rules, ..before }, policy, sockets };
         }
         done.map(|()| notes)
     }

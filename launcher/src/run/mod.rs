@@ -1,6 +1,7 @@
 //! `run`: a command inside the fence, with the four brokers as its only network.
 
 mod choices;
+mod closer;
 mod commands;
 mod container;
 mod files;
@@ -28,12 +29,13 @@ use outgate_fence::{
 use outgate_link::{Process, start_process_lookup};
 use outgate_trace::{Detail, Role, SandboxId, field};
 use serde_json::json;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
 use self::choices::Choices;
+pub(crate) use self::closer::CommandCloser;
 use self::files::View;
 pub(crate) use self::files::host_view;
 pub use self::project::Project;
@@ -70,6 +72,7 @@ struct Ready<'a> {
     workspace: &'a Workspace,
     prepared: Prepared,
     launcher: Launcher,
+    closer: Arc<CommandCloser>,
     receipt: Option<ReceiptDestination>,
 }
 
@@ -91,7 +94,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     let choices = choices?;
     lockfile_review::check_reach(settings, &state, &file)?;
     let receipt = options.receipt.as_deref().map(ReceiptDestination::open).transpose()?;
-    let profile = builder.profile;
+    let profile = &*builder.profile;
     if profile.resolves {
         console::note("dns.mode = \"resolve\" is for `up`; inside the fence, names are steered");
     }
@@ -141,12 +144,14 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     let roots = launch.config.host_network.roots.clone();
 
     let (sandbox, handles) = Sandbox::create(&plan, published)?;
+    launch.detail.set(field::NAMESPACE, outgate_fence::network_namespace_of(sandbox.inside().0).ok());
     // Only now, so that the command inherits whichever signals we were told to ignore.
     let signals =
         SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
     let process_lookups = process_lookups(options.processes.then_some(sandbox.inside()))?;
     let reloader =
         builder.reloader(launch, handles.sockets, ListenerBinder::Fenced(handles.gateway, network))?;
+    let closer = reloader.command.clone();
     let (launcher, brokers) = Launcher::start(reloader, instance, process_lookups, |_| {})?;
     let ready = Ready {
         settings,
@@ -158,6 +163,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
         workspace: &workspace,
         prepared,
         launcher,
+        closer,
         receipt,
     };
 
@@ -274,7 +280,7 @@ impl Ready<'_> {
                 "root can make no control group here, so its processes have no limit; run as another user",
             );
         }
-        let announcer = waiting::Announcer::start(settings, state, &builder.id, builder.profile);
+        let announcer = waiting::Announcer::start(settings, state, &builder.id, &builder.profile);
         let started = Instant::now();
         let ended = sandbox.start(start, &group).map_err(anyhow::Error::from).and_then(|fence| {
             self.launcher.started(
@@ -282,7 +288,7 @@ impl Ready<'_> {
                     .with(field::FENCE, json!(fence))
                     .with(field::LIMITS, report::limits_in_force(choices, &group)),
             );
-            wait(sandbox, signals)
+            wait(sandbox, signals, &self.closer)
         });
         let elapsed = started.elapsed();
         drop(announcer);
@@ -308,7 +314,9 @@ impl Ready<'_> {
             seen,
             outcome: outcome.as_ref(),
         };
-        let facts = report.facts();
+        let facts = report.facts().merged(self.closer.detail());
+        let headline =
+            self.closer.operator().map_or_else(|| report.headline(), |who| format!("was closed by {who}"));
         // The command has run, so its exit code stands whatever else goes wrong.
         let closed = self.launcher.close(facts.clone().merged(builder.closing_digests()()));
         let written = self.receipt.map_or(Ok(()), |place| place.write(state, &builder.id));
@@ -317,8 +325,7 @@ impl Ready<'_> {
         if ended.is_err() {
             return ended.map(|_| (CommandResult::Exit(code), false));
         }
-        let summary =
-            crate::summary::print(settings, state, &builder.id, &report.headline(), facts, &report.lines());
+        let summary = crate::summary::print(settings, state, &builder.id, &headline, facts, &report.lines());
         let summary = summary.inspect_err(console::error).ok();
         if let Some(changed) = outcome.as_ref().map(|outcome| &outcome.awaiting_acceptance) {
             let waiting = lockfile_review::accepting::after_run(settings, state, builder.file, changed);
@@ -348,8 +355,10 @@ pub(crate) fn process_lookups(inside: Option<Inside>) -> std::io::Result<Vec<Own
     Role::BROKERS.iter().filter_map(|_| inside.map(process_lookup)).collect()
 }
 
-fn wait(sandbox: Sandbox, mut signals: SignalsInfo<WithOrigin>) -> Result<Ended> {
+fn wait(sandbox: Sandbox, mut signals: SignalsInfo<WithOrigin>, closer: &CommandCloser) -> Result<Ended> {
     let sandbox = Arc::new(sandbox);
+    let closed = Arc::downgrade(&sandbox);
+    closer.kill_with(move || closed.upgrade().into_iter().for_each(|sandbox| sandbox.signal(SIGKILL)));
     let target = sandbox.clone();
     std::thread::Builder::new().spawn(move || {
         // The terminal signals the command directly, except for a hang-up.

@@ -12,10 +12,10 @@ use crate::compile::{Compiler, size};
 use crate::file::{Spanned, Text};
 use crate::host::HostIndex;
 use crate::path::PathPattern;
-use crate::{Diagnostic, HostPattern, Packages, Size};
+use crate::{AllowedHost, Credential, Diagnostic, HostPattern, Packages, Size};
 
 /// Each with its id.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Denies {
     pub(crate) entries: Vec<(Denial, String)>,
     pub(crate) hosts: HostIndex<String>,
@@ -62,7 +62,7 @@ pub(crate) fn compile(
     let mut accounts = HashMap::new();
     for (position, table) in table.allow.into_iter().enumerate() {
         let span = table.host.span();
-        let mut rule = rule(compiler, format!("{place}.allow[{position}]"), table, inspects)?;
+        let mut rule = rule(&compiler.credentials, format!("{place}.allow[{position}]"), table, inspects)?;
         if rule.max_bytes_out.is_some() {
             let rank: &mut u32 = budgets.entry(rule.host.clone()).or_default();
             *rank += 1;
@@ -80,14 +80,14 @@ pub(crate) fn compile(
     for file in packages.files.iter().filter(|file| file.is_served_at_url) {
         // A registry's own host leads to the package broker already.
         if !packages.registries.iter().any(|registry| registry.answers_to(&file.origin.destination.host)) {
-            rules.push(Arc::new(rule_for_file(compiler, &file.origin)?));
+            rules.push(Arc::new(rule_for_file(&file.origin)?));
         }
     }
     Ok((rules, denies))
 }
 
 /// The rule that admits a pinned file's own URL.
-fn rule_for_file(compiler: &Compiler, origin: &crate::Registry) -> Result<Rule, Diagnostic> {
+fn rule_for_file(origin: &crate::Registry) -> Result<Rule, Diagnostic> {
     let crate::Destination { host, port } = &origin.destination;
     let path = toml::Value::from(origin.url.path());
     let text = format!("host = '{host}'\nports = [{port}]\nmethods = ['GET']\npaths = [{path}]");
@@ -99,12 +99,12 @@ fn rule_for_file(compiler: &Compiler, origin: &crate::Registry) -> Result<Rule, 
             "remove its serve_at_url",
         )
     })?;
-    let rule = rule(compiler, String::new(), table, true)?;
+    let rule = rule(&[], String::new(), table, true)?;
     Ok(Rule { id: origin.id.clone(), pinned_file: Some(origin.name.clone()), ..rule })
 }
 
-fn rule(
-    compiler: &Compiler,
+pub(super) fn rule(
+    credentials: &[Credential],
     place: String,
     mut table: RuleTable,
     inspects: bool,
@@ -123,7 +123,7 @@ fn rule(
     let is_graphql = matches!(api, Some(ApiRule::Graphql(_)));
     let usual_paths =
         is_graphql.then(|| GRAPHQL_PATHS.map(|path| PathPattern::unchecked(path.to_owned())).into());
-    let Text(host) = table.host.into_inner();
+    let Text(AllowedHost(host)) = table.host.into_inner();
     Ok(Rule {
         id: format!("{place} {host}"),
         host,
@@ -135,7 +135,7 @@ fn rule(
         git: table.git.map(git).transpose()?,
         credential: table
             .credential
-            .map(|name| compiler.credential_of_any_kind(&name).cloned())
+            .map(|name| crate::credential::find(credentials, &name).cloned())
             .transpose()?,
         credential_over_http: if_set(&table.credential_over_http).is_some(),
         api,
@@ -192,7 +192,7 @@ fn if_set(flag: &Option<Spanned<bool>>) -> Option<Range<usize>> {
 
 fn check_host(table: &RuleTable, is_tcp: bool) -> Result<(), Diagnostic> {
     let here = |message: String, fix| Err(Diagnostic::error(table.host.span(), message, fix));
-    match &table.host.get_ref().0 {
+    match &table.host.get_ref().0.0 {
         HostPattern::Exact(host)
             if host.address().is_some_and(|ip| crate::address::is_forbidden(ip.into())) =>
         {
@@ -204,7 +204,16 @@ fn check_host(table: &RuleTable, is_tcp: bool) -> Result<(), Diagnostic> {
         HostPattern::Exact(host) if table.max_depth.is_some() => {
             here(format!("`max_depth` limits a wildcard, and {host} is none"), "remove `max_depth`")
         }
-        HostPattern::Below(_) if is_tcp => here(
+        HostPattern::Any if table.credential.is_some() => {
+            here("a credential would go to every host".to_owned(), "give it a rule that names its host")
+        }
+        HostPattern::Any if !table.addresses.is_empty() => {
+            here("`*` is for public hosts alone".to_owned(), "give the private host a rule of its own")
+        }
+        HostPattern::Any if table.max_depth.is_some() => {
+            here("`max_depth` limits a wildcard below a name".to_owned(), "remove `max_depth`")
+        }
+        HostPattern::Below(_) | HostPattern::Any if is_tcp => here(
             "plain TCP carries no name, so its rule can't have a wildcard".to_owned(),
             "name the exact host",
         ),

@@ -178,7 +178,8 @@ impl Profile {
 
     /// The most specific host first, and otherwise in the order of the file.
     pub fn rules_for<'p: 'h, 'h>(&'p self, host: &'h Host) -> impl Iterator<Item = &'p Arc<Rule>> + 'h {
-        self.allow.matching(host).filter(|rule| rule.is_deep_enough_for(host))
+        let is_in_scope = self.task_hosts.as_ref().is_none_or(|hosts| hosts.matching(host).next().is_some());
+        self.allow.matching(host).filter(move |rule| is_in_scope && rule.is_deep_enough_for(host))
     }
 
     /// As they are tried.
@@ -226,7 +227,10 @@ impl Profile {
             .map(|range| format!(" and addresses = [\"{range}\"]"))
             .unwrap_or_default();
         let ports = if matches!(port, 80 | 443) { String::new() } else { format!(" and ports = [{port}]") };
-        let fix = format!("add [[{}]] with host = \"{host}\"{ports}{range}", self.key("fetch.allow"));
+        let fix = match self.task_hosts {
+            Some(_) => format!("add {host} to the hosts that the task allows"),
+            None => format!("add [[{}]] with host = \"{host}\"{ports}{range}", self.key("fetch.allow")),
+        };
         Refusal::new(Reason::HostNotAllowed, format!("no rule allows {host}"), fix)
     }
 }

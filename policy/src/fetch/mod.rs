@@ -12,6 +12,7 @@ mod json;
 mod keys;
 mod overrides;
 mod table;
+mod task;
 mod tripwire;
 
 use ipnet::IpNet;
@@ -30,6 +31,7 @@ pub use self::json::JsonFilter;
 pub use self::keys::{Keys, Placeholders};
 pub use self::overrides::Overrides;
 pub(crate) use self::table::FetchTable;
+pub use self::task::TaskRules;
 pub(crate) use self::tripwire::TripwiresTable;
 pub use self::tripwire::{PlantedValue, is_stopping_tripwire, is_tripwire};
 use crate::path::PathPattern;

@@ -13,7 +13,7 @@ use super::deny::Denial;
 use super::git::{RefPattern, RepositoryPattern};
 use crate::file::{Amount, Method, OpenableRange, Port, Spanned, Text};
 use crate::path::PathPattern;
-use crate::{HostPattern, Rate, Size};
+use crate::{AllowedHost, HostPattern, Rate, Size};
 
 pub(super) type List<T> = Option<Spanned<Vec<T>>>;
 
@@ -29,6 +29,8 @@ pub(crate) struct FetchTable {
     pub(crate) max_bytes_out: Option<Amount<Size>>,
     /// Whether TLS is ended and each request judged, under the rules that don't say. Default: true.
     pub(crate) inspect: Option<bool>,
+    /// The hosts for which --allow and the API may add rules, as in ["*.docs.test"]. Default: none.
+    pub(crate) may_allow: Option<Vec<Text<AllowedHost>>>,
     /// A request is allowed if any of these rules admits it.
     pub(super) allow: Vec<RuleTable>,
 }
@@ -36,8 +38,8 @@ pub(crate) struct FetchTable {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a rule")]
 pub(super) struct RuleTable {
-    /// A name, an address, or "*.docs.test" for every name below docs.test.
-    pub(super) host: Spanned<Text<HostPattern>>,
+    /// A name, an address, "*.docs.test" for every name below docs.test, or "*" for every public host.
+    pub(super) host: Spanned<Text<AllowedHost>>,
     /// How many labels a wildcard's * may stand for. Default: any number.
     pub(super) max_depth: Option<Spanned<NonZeroU8>>,
     /// Default: 80 and 443.

@@ -80,7 +80,7 @@ pub(crate) struct ProfileTable {
 pub(crate) struct DnsTable {
     /// "steer" answers with a broker's address and asks nobody. "resolve" gives real addresses.
     pub(crate) mode: Option<DnsMode>,
-    /// Distinct names under wildcards that each broker may look up for a sandbox. Default: 256.
+    /// Distinct names under wildcards that each broker may look up for a sandbox. Default: 256, or 10,000 with host = "*".
     pub(crate) max_names: Option<usize>,
     /// A budget for the names that "resolve" sends upstream. Default: 16 MiB.
     pub(crate) max_bytes_out: Option<Amount<Size>>,

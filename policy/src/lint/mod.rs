@@ -3,6 +3,7 @@
 mod apis;
 mod overlap;
 
+pub(crate) use self::overlap::covers;
 use crate::{
     ApiRule, Destination, GraphqlRule, Host, HostPattern, McpRule, OnSecret, Policy, Profile, Rule,
     RunSettings, Size, Uploads,
@@ -42,12 +43,15 @@ impl Profile {
         };
         let live: Vec<_> =
             self.rules.iter().filter(|rule| overlap::beaten_by(self, rule).is_none()).collect();
-        let is_shared = !run.forward.is_empty() || live.iter().any(|rule| rule.max_bytes_out.is_none());
+        let is_shared = !run.forward.is_empty()
+            || !self.may_allow.is_empty()
+            || live.iter().any(|rule| rule.max_bytes_out.is_none());
         let shared = is_shared.then_some(self.max_bytes_out);
         let own = live.iter().filter_map(|rule| {
             Some(Channel { name: "fetch", bytes: rule.max_bytes_out?, bound: rule.id.clone() })
         });
-        let names = (self.resolves && !live.is_empty()).then_some(self.max_dns_bytes_out);
+        let names = (self.resolves && !(live.is_empty() && self.may_allow.is_empty()))
+            .then_some(self.max_dns_bytes_out);
         let packages = &self.packages;
         let asks_registries = packages.sources().next().is_some() && !packages.offline;
         let uploads = self.upload.as_ref().map(|caps| {
@@ -100,7 +104,7 @@ impl Policy {
             findings.extend(
                 [
                     accepts_writes(rule),
-                    wildcard_names(rule),
+                    open_web(profile, rule).or_else(|| wildcard_names(rule)),
                     uninspected(profile, rule),
                     private_addresses(rule),
                     secrets_pass(rule),
@@ -110,6 +114,16 @@ impl Policy {
             );
             findings.extend(credential(rule));
             findings.extend(apis::findings(profile, rule));
+        }
+        if !profile.may_allow.is_empty() {
+            let hosts = Vec::from_iter(profile.may_allow.iter().map(ToString::to_string)).join(", ");
+            findings.push(Finding {
+                code: "task-rules",
+                is_warning: false,
+                rule: profile.key("fetch.may_allow"),
+                message: format!("whoever opens or switches a sandbox may let it read and write at {hosts}"),
+                fix: "list only the hosts that tasks need",
+            });
         }
         let private = profile
             .packages
@@ -171,6 +185,7 @@ fn sample(pattern: &HostPattern) -> Option<Host> {
     match pattern {
         HostPattern::Exact(host) => Some(host.clone()),
         HostPattern::Below(name) => Host::parse(&format!("_.{name}")),
+        HostPattern::Any => Host::parse("_._"),
     }
 }
 
@@ -234,6 +249,22 @@ fn secrets_pass(rule: &Rule) -> Option<Finding> {
         OnSecret::Off => "a secret in a request is sent, and not recorded",
     };
     Some(note("secrets-pass", rule, message.to_owned(), "if the host needs none, set secrets = \"refuse\""))
+}
+
+/// A GET to a server of the sandbox's choice carries data out as well as a POST does, only more slowly.
+fn open_web(profile: &Profile, rule: &Rule) -> Option<Finding> {
+    if rule.host != HostPattern::Any {
+        return None;
+    }
+    let budget = rule.max_bytes_out.unwrap_or(profile.max_bytes_out);
+    let (finding, parts): (fn(_, _, _, _) -> _, _) = match writes(rule) {
+        Some(_) => (warning, "bodies, names, URLs and headers"),
+        None => (note, "names, URLs and headers"),
+    };
+    let message = format!("up to {budget} can leave for any public server, an attacker's too, in {parts}");
+    let fix =
+        "keep what must not leak out of the sandbox; set methods = [\"GET\"], and a small max_bytes_out";
+    Some(finding("open-web", rule, message, fix))
 }
 
 fn wildcard_names(rule: &Rule) -> Option<Finding> {

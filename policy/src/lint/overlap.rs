@@ -97,7 +97,7 @@ fn neighbours<'a>(profile: &'a Profile, rule: &Arc<Rule>) -> (Vec<&'a Rule>, Vec
 }
 
 /// Whether `wide` admits every request that `narrow` does, on a port that both have. In doubt, it says no.
-fn covers(wide: &Rule, narrow: &Rule) -> bool {
+pub(crate) fn covers(wide: &Rule, narrow: &Rule) -> bool {
     let is_as_deep = match (wide.max_depth, &narrow.host) {
         (Some(depth), HostPattern::Below(_)) => {
             wide.host == narrow.host && narrow.max_depth.is_some_and(|other| other <= depth)

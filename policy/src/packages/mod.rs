@@ -28,7 +28,7 @@ use crate::{Credential, Destination, Host, HostPattern, Size};
 pub const FILES_MIRROR: &str = "files";
 
 /// The `[packages]` table, checked.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Packages {
     pub lockfiles: Vec<PathBuf>,
     pub registries: Vec<Arc<Registry>>,
@@ -92,7 +92,7 @@ pub struct Registry {
 }
 
 /// One file, pinned by its URL and hash. Its origin is a registry that holds nothing else.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct PinnedFile {
     pub origin: Arc<Registry>,
     /// As `algorithm:hex`.

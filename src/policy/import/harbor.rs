@@ -64,8 +64,7 @@ fn phase(
     imported.rules.entry(profile.to_owned()).or_default();
     let unstated = if table["allow_internet"] == false { "no-network" } else { "public" };
     if table["network_mode"].as_str().unwrap_or(unstated) == "public" {
-        let why =
-            "it has the whole internet, which a policy can't allow; name its hosts, or see `policy suggest`";
+        let why = "it has the whole internet, which is not imported; name its hosts, or add a rule with host = \"*\"";
         imported.note(Effect::LeftOut, format!("the profile {profile}"), why);
     }
     for entry in strings(table, "allowed_hosts")?.iter() {

@@ -115,12 +115,14 @@ impl Imported {
             HostPattern::Exact(host) => {
                 host.address().is_none() || text.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok()
             }
-            HostPattern::Below(_) => true,
+            HostPattern::Below(_) | HostPattern::Any => true,
         };
         let pattern = text.parse().ok().filter(is_as_written);
         if pattern.is_none() {
             let why = match text {
-                "*" => "a policy can't allow every host; name those that are needed",
+                "*" => {
+                    "every host is not imported; name those that are needed, or add a rule with host = \"*\""
+                }
                 _ if text.contains('*') => "a wildcard can only be a whole first label",
                 _ => "it is not a host name",
             };

@@ -319,6 +319,18 @@ pub const NOT_SAVED: Field<Data<Option<Vec<String>>>> = Field::new("not_saved");
 
 // Operators and `control`.
 
+/// The sandbox's own rules, as they were given.
+pub const ALLOW: Field<Data<Value>> = Field::new("allow");
+/// Whether the profile holds only for the hosts of those rules.
+pub const ONLY_ALLOWED: Field<Flag> = Field::new("only_allowed");
+/// The inode of the sandbox's network namespace.
+pub const NAMESPACE: Field<Number> = Field::new("namespace");
+/// The time since the machine started, which is the clock that a process's start is told by.
+pub const UPTIME_MS: Field<Number> = Field::new("uptime_ms");
+/// The sandbox's processes that went on running at a switch.
+pub const RUNNING: Field<List> = Field::new("running");
+/// Those that were killed for it.
+pub const KILLED: Field<List> = Field::new("killed");
 /// Who did it.
 pub const OPERATOR: Field<Text> = Field::new("operator");
 /// The operator's note.

@@ -130,13 +130,13 @@ event_kinds! {
     SandboxOpen = "sandbox.open" {
         EVIDENCE, LABELS, ADDRESSES, EXPIRES, OFFLINE, APPLIANCE, COMMAND, FOLDER, READABLE, WRITABLE, HOME,
         PUBLISHED, FORWARDED, TTL_MS, ATTACHED, IMAGE, IMAGE_ID, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256,
-        LOCKFILES, PINS, GIT_DEPENDENCIES
+        LOCKFILES, PINS, GIT_DEPENDENCIES, ALLOW, ONLY_ALLOWED, NAMESPACE
     }
     /// `control` has started again, and serves the sandbox.
     SandboxResume = "sandbox.resume" {
         EVIDENCE, LABELS, ADDRESSES, EXPIRES, OFFLINE, APPLIANCE, COMMAND, FOLDER, READABLE, WRITABLE, HOME,
         PUBLISHED, FORWARDED, TTL_MS, ATTACHED, IMAGE, IMAGE_ID, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256,
-        LOCKFILES, PINS, GIT_DEPENDENCIES
+        LOCKFILES, PINS, GIT_DEPENDENCIES, ALLOW, ONLY_ALLOWED, NAMESPACE
     }
     /// A pod redeemed the sandbox's claim.
     SandboxClaim = "sandbox.claim" {}
@@ -158,9 +158,12 @@ event_kinds! {
         NESTED_SANDBOX, DISCARDED, FILES, GIT, NOT_SAVED, OPERATOR, NOTE
     }
     /// A new step began.
-    SandboxMark = "sandbox.mark" {}
+    SandboxMark = "sandbox.mark" { UPTIME_MS }
     /// The sandbox was given another profile.
-    SandboxSwitch = "sandbox.switch" { FROM, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256, LOCKFILES, PINS, GIT_DEPENDENCIES }
+    SandboxSwitch = "sandbox.switch" {
+        FROM, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256, LOCKFILES, PINS, GIT_DEPENDENCIES, ALLOW, ONLY_ALLOWED, RUNNING,
+        KILLED
+    }
     /// An operator or a tripwire cut the sandbox off.
     SandboxStop = "sandbox.stop" { OPERATOR, NOTE }
     /// An operator lifted a stop.

@@ -90,7 +90,7 @@ fn field(key: &str, path: &Path) -> Result<String> {
 
 /// Copies the clients' settings into a container that has yet to start, and adds `roots` to its trust store.
 pub(super) fn copy_settings(container: &Container, builder: &LaunchBuilder<'_>, roots: &Roots) -> Result<()> {
-    let own = client_settings::steered_files(OWN_FOLDER, &roots.all, builder.profile, &builder.pins());
+    let own = client_settings::steered_files(OWN_FOLDER, &roots.all, &builder.profile, &builder.pins());
     let mut files = Vec::from(own.map(|(name, contents)| (format!("{OWN_FOLDER}/{name}"), contents)));
     let (store, bundle) = SystemStore::find(|path| read(container, path));
     files.push((store.bundle.to_owned(), roots.added_to(&bundle.unwrap_or_default())));

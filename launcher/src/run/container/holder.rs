@@ -95,6 +95,15 @@ impl PauseContainer {
         &self.container.name
     }
 
+    /// `None` unless this user may look at the holder, as root may.
+    pub(super) fn namespace_number(&self) -> Option<u64> {
+        let pid = docker::call(&["inspect", "--format={{.State.Pid}}", self.name()], &[]).ok()?;
+        outgate_fence::network_namespace_of(rustix::process::Pid::from_raw(
+            String::from_utf8_lossy(&pid).trim().parse().ok()?,
+        )?)
+        .ok()
+    }
+
     /// A file on the host that names the brokers' resolver.
     pub(super) fn resolv_conf(&self) -> PathBuf {
         self.folder.path().join("resolv.conf")

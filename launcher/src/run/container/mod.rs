@@ -20,7 +20,7 @@ use signal_hook::iterator::Signals;
 use self::docker::{Container, Exit};
 use self::holder::PauseContainer;
 use super::choices::Choices;
-use super::{Project, describe, fails_on_refusal, listen_on_host, secrets, variables};
+use super::{CommandCloser, Project, describe, fails_on_refusal, listen_on_host, secrets, variables};
 use crate::config::launch_builder::LaunchBuilder;
 use crate::config::reader::ListenerBinder;
 use crate::control_process::Launcher;
@@ -62,7 +62,7 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     let java_options =
         docker::image_variable(&image_id, JAVA_VARIABLE)?.map(|own| format!("{JAVA_VARIABLE}={own}").into());
     let asked = Vec::from_iter(java_options.into_iter().chain(choices.variables.iter().cloned()));
-    let variables = variables::for_container(&file.policy, builder.profile, &id, &asked)?;
+    let variables = variables::for_container(&file.policy, &builder.profile, &id, &asked)?;
     secrets::check_not_given(&builder.contents.secrets, &options.command, &variables)?;
     let hidden = secrets::paths(&file, &state, &choices, &commands)?;
     let published = listen_on_host(&choices)?;
@@ -81,25 +81,30 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
     files::copy_settings(&container, &builder, &Roots::read(&file, &state)?)?;
 
     let network = Network::fenced(choices.ports.clone(), options);
-    let listeners = network.listeners([builder.profile]);
+    let listeners = network.listeners([&*builder.profile]);
     let (descriptors, gateway) = holder.listen(&network, &listeners, &published)?;
     let instance = Instance::passing(&state)?;
     let mut launch = builder.launch(&state, &instance.name, listeners, &[])?;
     describe(&mut launch, options, &choices);
     launch.detail.set(field::ATTACHED, format!("container {}", container.name));
+    launch.detail.set(field::NAMESPACE, holder.namespace_number());
     launch.detail.set(field::IMAGE, image);
     launch.detail.set(field::IMAGE_ID, image_id.as_str());
     launch.detail.set(field::WRITABLE, &choices.writable);
     let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
     let reloader = builder.reloader(launch, descriptors, ListenerBinder::Fenced(gateway, network))?;
+    let closer = reloader.command.clone();
     let (launcher, _) = Launcher::start(reloader, instance, Vec::new(), |_| {})?;
 
     let watched = Watched::begin(&state, &builder)?;
-    let announcer = super::waiting::Announcer::start(settings, &state, &builder.id, builder.profile);
-    let ended = container.start().and_then(|client| wait(&container, client, options.ttl, signals));
+    let announcer = super::waiting::Announcer::start(settings, &state, &builder.id, &builder.profile);
+    let ended = container.start().and_then(|client| wait(&container, client, options.ttl, signals, &closer));
     drop(announcer);
     drop(container);
-    let facts = ended.as_ref().map_or(Detail::default().with(field::EXIT_CODE, NOT_STARTED), Ended::facts);
+    let facts = ended
+        .as_ref()
+        .map_or(Detail::default().with(field::EXIT_CODE, NOT_STARTED), Ended::facts)
+        .merged(closer.detail());
     // The command has run, so its exit code stands whatever else goes wrong.
     let closed = launcher.close(facts.clone().merged(builder.closing_digests()()));
     let written = receipt.map_or(Ok(()), |place| place.write(&state, &id));
@@ -163,12 +168,15 @@ fn wait(
     mut client: Child,
     ttl: Option<Duration>,
     mut signals: Signals,
+    closer: &CommandCloser,
 ) -> Result<Ended> {
     let started = Instant::now();
     let mut timed_out = false;
     let mut undelivered = Vec::new();
+    let (kill, kills) = std::sync::mpsc::channel();
+    closer.kill_with(move || _ = kill.send(SIGKILL));
     while client.try_wait()?.is_none() {
-        undelivered.extend(signals.pending());
+        undelivered.extend(signals.pending().chain(kills.try_iter()));
         if !timed_out && ttl.is_some_and(|ttl| started.elapsed() >= ttl) {
             timed_out = true;
             undelivered.push(SIGKILL);
