@@ -17,6 +17,7 @@ mod manual;
 mod output;
 mod pkg;
 mod policy;
+mod recording;
 mod report;
 mod review;
 mod sandbox;
@@ -87,6 +88,7 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<CommandResult> {
         Command::BreakGlass(options) => approvals::break_glass(&settings, &options),
         Command::Artifacts(command) => artifacts::run(&settings, &command),
         Command::Trace(command) => trace::run(&settings, &command),
+        Command::Recording(command) => recording::run(&settings, &command),
         Command::Check(options) => check::run(&settings, &options),
         Command::Canary(options) => check::canary(&settings, &options),
         Command::Review(options) => review::run(&settings, &options),

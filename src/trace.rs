@@ -10,7 +10,6 @@ use outgate_launcher::settings::Settings;
 use outgate_launcher::summary;
 use outgate_policy::{HoldKind, Size};
 use outgate_trace::{Event, PublicKey, Role, SandboxId, Status, Verification, field};
-use serde_json::json;
 
 use crate::cli::TraceCommand;
 use crate::output::{self, count};
@@ -52,11 +51,12 @@ pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Command
         ),
         TraceCommand::Export { id, to } => evidence::export(settings, id, to.as_deref()),
         TraceCommand::Purge => {
-            let purged = outgate_control::purge_traces(&settings.read_state()?)?;
-            output::note(format_args!("removed {}", count(purged.len(), "trace")));
-            let print =
-                |id| if settings.json { output::json(&json!({ "sandbox": id })) } else { output::line(id) };
-            purged.iter().try_for_each(print).map(|()| CommandResult::Yes)
+            let state = settings.read_state()?;
+            let purged = outgate_control::purge_traces(&state)?;
+            if let recordings @ 1.. = outgate_control::purge_recordings(&state)?.len() {
+                output::note(format_args!("removed {}", count(recordings, "recording")));
+            }
+            crate::recording::print_removed(settings, "trace", &purged).map(|()| CommandResult::Yes)
         }
     }
 }
@@ -249,9 +249,7 @@ pub(crate) fn public_key(record: Option<&Record>, given: Option<&str>) -> Result
             "the control database has no record of this sandbox; name its public key with --key".to_owned()
         ));
     };
-    let from_file =
-        || std::fs::read_to_string(key).map_err(|error| error.to_string())?.parse().map_err(str::to_owned);
-    Ok(key.parse().or_else(|_| from_file()).map_err(|why| BadInput(format!("the key {key}: {why}")))?)
+    outgate_launcher::recording::read_public_key(key)
 }
 
 /// A bundle that doesn't verify names no sandbox.
@@ -270,6 +268,11 @@ pub(crate) fn print_verification(
         let events = match decisions {
             0 => count(*events, "event"),
             _ => format!("{} and {}", count(*events, "event"), count(*decisions, "decision")),
+        };
+        let events = match (verification.exchanges, verification.removed_exchanges) {
+            (0, 0) => events,
+            (checked, 0) => format!("{events}, with a recording of {}", count(checked, "exchange")),
+            _ => format!("{events}, whose recording has been removed"),
         };
         output::line(match status {
             Status::Sealed if *paused => format!("{id}: verified and sealed, at a pause: {events}, {signer}"),

@@ -4,7 +4,7 @@
 //!
 //! 1. `spec`, `refusals`, `concurrency_limit`, `access`, `token` and `shared`, which are small parts;
 //! 2. `connection`, one client's connection;
-//! 3. `sandbox`, the state of one sandbox, and the permits that it gives;
+//! 3. `sandbox`, the state of one sandbox and the permits that it gives, with `recording`, which is part of that state;
 //! 4. `tls`, `splice` and `http`, which serve a connection;
 //! 5. `service`, the trait that a broker implements;
 //! 6. `table`, all the sandboxes that are served;
@@ -17,6 +17,7 @@ mod connection;
 pub mod http;
 mod listen;
 mod process;
+pub mod recording;
 mod refusals;
 mod sandbox;
 mod service;

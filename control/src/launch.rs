@@ -75,6 +75,8 @@ pub struct ConfigSnapshot {
     pub policy_file: PathBuf,
     /// Those whose pins and credentials were read.
     pub profiles: Vec<String>,
+    /// Whether its one sandbox replays a recording, so that only live rules need credentials or connections.
+    pub is_replay: bool,
     pub secrets: Secrets,
     /// For the package broker.
     pub package_configs: Box<RawValue>,

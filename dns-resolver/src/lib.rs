@@ -119,7 +119,7 @@ impl DnsResolver {
             tcp_hosts.entry(name).or_default().push(ip);
         }
         // An attached sandbox has no route to a real address, so it is steered.
-        let resolves = may_dial && !is_attached && sandbox.profile.resolves;
+        let resolves = may_dial && !is_attached && !sandbox.is_replaying() && sandbox.profile.resolves;
         Self { current, resolves, sandbox, advertise, tcp_hosts, dialler, names }
     }
 

@@ -13,8 +13,8 @@ use outgate_apis::{Edit, EventEditor, mcp};
 use outgate_policy::{ApiRule, Reason, Refusal, Rule, Size, Target};
 
 use crate::accounts::{Billing, OpenCall};
-use crate::answer::ResponseBody;
 use crate::api_request::ApiRequest;
+use crate::respond::Source;
 
 /// The largest document or event that is held in order to be edited.
 const MAX_HELD: Size = Size::mib(16);
@@ -167,20 +167,20 @@ fn is_unbilled(status: StatusCode) -> bool {
 }
 
 /// A response's body under its [`Reading`].
-pub(crate) struct ReadBody {
-    source: ResponseBody,
+pub(crate) struct ReadBody<B> {
+    source: B,
     reading: Reading,
     /// Once the data has ended: the trailers that are still to go out.
     ending: Option<Option<Frame<Bytes>>>,
 }
 
-impl ReadBody {
-    pub(crate) fn new(source: ResponseBody, reading: Reading) -> Self {
+impl<B> ReadBody<B> {
+    pub(crate) fn new(source: B, reading: Reading) -> Self {
         Self { source, reading, ending: None }
     }
 }
 
-impl Body for ReadBody {
+impl<B: Source> Body for ReadBody<B> {
     type Data = Bytes;
     type Error = Refusal;
 

@@ -1,24 +1,21 @@
 //! Sends one allowed request to its origin, and streams the answer back.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
-use outgate_brokers::http::{self, Body, Delivered, Inbound, MeteredBody};
-use outgate_brokers::{ClientHandle, Permit};
+use outgate_brokers::ClientHandle;
+use outgate_brokers::http::{self, Body, Inbound, MeteredBody};
 use outgate_net::{HttpVersion, upstream_failed};
 use outgate_policy::{FILES_MIRROR, PACKAGES_NAME, Reason, Refusal, Scheme, Target};
 use outgate_trace::{Entry, field};
 
-use crate::accounts::OpenCall;
 use crate::admit::Cost;
 use crate::answer::{FromOrigin, MAX_GATHERED, ResponseBody, Silence};
-use crate::api_request::ApiRequest;
-use crate::api_response::{ReadBody, Reading};
 use crate::cap::Cap;
 use crate::connection::{Connection, Upgrade};
 use crate::error_format::ErrorFormat;
@@ -30,6 +27,8 @@ use crate::outgoing::RequestBody;
 use crate::pool::{PoolKey, PooledConnection};
 use crate::range::WantedRange;
 use crate::relay::Relay;
+use crate::replay::url_of;
+use crate::respond::{Outstanding, Trip};
 use crate::screen::{Arrival, Screened};
 use crate::scrubbing::{Scrubbing, note_masked, scrub_head};
 
@@ -71,7 +70,9 @@ impl Connection {
                     permit.succeed(outgate_trace::reason::PINNED_FILE);
                     return redirect_to_pinned_file(target.scheme, name);
                 }
+                let method = head.method.clone();
                 let trip = Trip {
+                    method: &method,
                     target: &target,
                     socket_target: socket_target.as_deref().unwrap_or_default(),
                     permit: &permit,
@@ -79,9 +80,15 @@ impl Connection {
                     is_push: commands.is_some(),
                     api: api.as_deref(),
                 };
-                match self.carry_request(head, &body, screened, call.map(Box::new), trip).await {
+                let exchange = broker.sandbox.begin_exchange(&head, || url_of(&head, &target));
+                let mut outstanding = Outstanding { call: call.map(Box::new), exchange };
+                match self.answer(head, &body, screened, &mut outstanding, trip).await {
                     Ok(response) => return response,
-                    Err(refusal) => permit.fail(refusal),
+                    Err(refusal) => {
+                        let refusal = permit.fail(refusal);
+                        outstanding.exchange.into_iter().for_each(|exchange| exchange.fail(&refusal));
+                        refusal
+                    }
                 }
             }
             Err(refusal) => refusal,
@@ -101,12 +108,36 @@ impl Connection {
         }
     }
 
+    async fn answer(
+        &self,
+        head: Parts,
+        body: &RequestBody,
+        mut screened: Screened,
+        outstanding: &mut Outstanding,
+        trip: Trip<'_>,
+    ) -> Result<Response<Body>, Refusal> {
+        trip.api.map_or(Ok(()), |api| api.record_calls(trip.permit))?;
+        if let Some(exchange) = outstanding.exchange.as_mut().filter(|_| !body.is_end_stream()) {
+            body.copy_to(exchange.copy_body());
+        }
+        let Some(replayed) = screened.replayed.take() else {
+            return self.carry_request(head, body, screened, outstanding, trip).await;
+        };
+        // It goes nowhere, and is charged so that a budget ends where it did in the recorded run.
+        MeteredBody::body(body.lend(), trip.permit.clone())
+            .collect()
+            .await
+            .map(drop)
+            .or_else(|_| trip.permit.check())?;
+        self.broker.respond_from_recording(*replayed, &screened.verdict, outstanding, trip)
+    }
+
     async fn carry_request(
         &self,
         mut head: Parts,
         body: &RequestBody,
         screened: Screened,
-        call: Option<Box<OpenCall>>,
+        outstanding: &mut Outstanding,
         trip: Trip<'_>,
     ) -> Result<Response<Body>, Refusal> {
         let sandbox = &self.broker.sandbox;
@@ -116,10 +147,8 @@ impl Connection {
             Version::HTTP_2 => HttpVersion::Http2,
             _ => HttpVersion::Http1,
         };
-        trip.api.map_or(Ok(()), |api| api.record_calls(permit))?;
-        let method = head.method.clone();
         let client_upgrade = head.extensions.remove::<OnUpgrade>();
-        headers::for_origin(&mut head, trip.target, body.size_hint().exact(), &screened, &sandbox.profile)?;
+        headers::for_origin(&mut head, trip.target, body.size_hint().exact(), &screened, sandbox)?;
         let proof = screened.is_websocket.then(|| headers::websocket_proof(&head.headers)).flatten();
         let Screened {
             verdict,
@@ -172,9 +201,7 @@ impl Connection {
             scrub_head(&mut head, scrubber);
             note_masked(scrubber, permit);
         }
-        self.broker.redirects.note(&head, trip.target, &verdict, permit, sandbox.limits().redirect_timeout);
-
-        self.broker.tickets.note(&verdict, trip.target, &head);
+        self.broker.note_response(&head, &verdict, trip);
 
         let response_cap = Cap::response(&verdict.rule);
         let origin_upgrade = head.extensions.remove::<OnUpgrade>();
@@ -182,6 +209,7 @@ impl Connection {
             (head.status, client_upgrade, origin_upgrade)
         {
             let origin = Box::new(TokioIo::new(origin.await.map_err(|error| upstream_failed(&error))?));
+            sandbox.note_unrecorded(trip.socket_target, "a WebSocket is not recorded");
             let caps = (cap, response_cap);
             let upgrade = if verdict.rule.meter().is_some() {
                 let socket = MeteredSocket {
@@ -207,20 +235,7 @@ impl Connection {
         let scrubbing = scrubber
             .map(|scrubber| Scrubbing::new(&mut head, scrubber, permit.clone()).map(Box::new))
             .transpose()?;
-        let may_issue_tickets = has_credential && head.status == StatusCode::OK && verdict.rule.api.is_none();
-        let reading =
-            match may_issue_tickets.then(|| self.broker.tickets.reader(&method, trip.target)).flatten() {
-                Some(reader) => Reading::of_document(reader),
-                None if verdict.redirect.is_some() => Reading::default(),
-                None => Reading::under(
-                    &verdict.rule,
-                    (&method, trip.target),
-                    trip.api,
-                    call.map(|call| *call),
-                    &mut head,
-                )?,
-            };
-        let reading = (!reading.is_idle()).then(|| Box::new(reading));
+        let delivery = self.broker.plan_delivery(&mut head, (&verdict, has_credential), outstanding, trip)?;
         let is_short = body.size_hint().exact().is_some_and(|length| length <= MAX_GATHERED as u64);
         let waits_for_body = is_early_error || (scrubbing.is_some() && is_short);
         let mut body =
@@ -228,11 +243,7 @@ impl Connection {
         if waits_for_body {
             body.gather().await?;
         }
-        let body = match reading {
-            Some(reading) => Delivered::body(ReadBody::new(body, *reading), permit.clone(), "complete"),
-            None => Delivered::body(body, permit.clone(), "complete"),
-        };
-        Ok(Response::from_parts(head, body))
+        Ok(Response::from_parts(head, delivery.of(body, outstanding, permit)))
     }
 
     async fn exchange(
@@ -271,18 +282,6 @@ impl Connection {
             Box::pin(self.broker.dialler.open_http(permit.recorded(), guard, to, speaks)).await?;
         send(self.pool.adopt(pool_key, connection), head, sent).await
     }
-}
-
-/// One request that has been let through.
-#[derive(Clone, Copy)]
-struct Trip<'a> {
-    target: &'a Target,
-    /// A WebSocket's URL, as the trace has it.
-    socket_target: &'a str,
-    api: Option<&'a ApiRequest>,
-    permit: &'a Arc<Permit>,
-    head_bytes: u64,
-    is_push: bool,
 }
 
 fn silence(connection: ClientHandle, timeout: Duration) -> Silence {

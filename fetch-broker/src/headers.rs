@@ -8,8 +8,9 @@ use hyper::header::{
 };
 use hyper::http::{request, response};
 use hyper::{Method, StatusCode, Version};
+use outgate_brokers::SandboxView;
 use outgate_brokers::http::RawTarget;
-use outgate_policy::{ApiRule, Profile, Reason, Refusal, Target};
+use outgate_policy::{ApiRule, Reason, Refusal, Target};
 
 use crate::screen::Screened;
 
@@ -38,7 +39,7 @@ const FOR_DOWNLOADS: [&str; 9] = [
     "user-agent",
 ];
 
-/// A compressed answer can't be scrubbed or metered.
+/// A compressed answer can't be scrubbed or metered, nor replayed to a client that doesn't take it.
 const OFFERS_OF_COMPRESSION: [&str; 4] =
     ["accept-encoding", "connect-accept-encoding", "grpc-accept-encoding", "sec-websocket-extensions"];
 
@@ -62,8 +63,9 @@ pub(crate) fn for_origin(
     target: &Target,
     length: Option<u64>,
     screened: &Screened,
-    profile: &Profile,
+    sandbox: &SandboxView,
 ) -> Result<(), Refusal> {
+    let profile = &sandbox.profile;
     let unsendable =
         || Refusal::new(Reason::BadRequest, "the request's target can't be sent on", "send a plain path");
     let verdict = &screened.verdict;
@@ -81,8 +83,9 @@ pub(crate) fn for_origin(
 
     let keys = profile.keys_at(host);
     let overrides = profile.overrides(&verdict.rule, host);
-    let is_response_read =
-        screened.scrubber.is_some() || matches!(verdict.rule.api, Some(ApiRule::Meter(_) | ApiRule::Mcp(_)));
+    let is_response_read = screened.scrubber.is_some()
+        || sandbox.is_recorded()
+        || matches!(verdict.rule.api, Some(ApiRule::Meter(_) | ApiRule::Mcp(_)));
     let is_unwanted = |name: &str| {
         // The client gets its `100 Continue` from the broker.
         matches!(name, "host" | "content-length" | "expect")

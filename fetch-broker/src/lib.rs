@@ -34,6 +34,8 @@ mod question;
 mod range;
 mod redirect;
 mod relay;
+mod replay;
+mod respond;
 mod screen;
 mod scrubbing;
 mod secret_check;

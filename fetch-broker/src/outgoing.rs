@@ -9,6 +9,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes, Frame, SizeHint};
 use outgate_brokers::Permit;
 use outgate_brokers::http::Inbound;
+use outgate_brokers::recording::BodyCopy;
 use outgate_policy::Refusal;
 use outgate_trace::{Detail, EventKind, field};
 use parking_lot::Mutex;
@@ -32,6 +33,8 @@ struct Shared {
     /// `None` for a loan of nothing, as most are.
     loan_ended: Option<CancellationToken>,
     checking: Option<Box<Checking>>,
+    /// For the recording.
+    copy: Option<BodyCopy>,
 }
 
 /// The secret check of a body that is on its way.
@@ -46,7 +49,8 @@ struct Checking {
 
 impl RequestBody {
     pub(crate) fn new(body: Inbound, cap: Cap) -> Self {
-        let shared = Shared { body, turn: 0, is_touched: false, loan_ended: None, checking: None };
+        let shared =
+            Shared { body, turn: 0, is_touched: false, loan_ended: None, checking: None, copy: None };
         Self { shared: Arc::new(Mutex::new(shared)), cap, turn: 0, _loan: None }
     }
 
@@ -55,6 +59,10 @@ impl RequestBody {
         let mut shared = self.shared.lock();
         let has_checked_next = !shared.body.unread().is_empty();
         shared.checking = Some(Box::new(Checking { check, permit, has_checked_next, waiting: None }));
+    }
+
+    pub(crate) fn copy_to(&self, copy: BodyCopy) {
+        self.shared.lock().copy = Some(copy);
     }
 
     pub(crate) fn lend(&self) -> Self {
@@ -100,13 +108,17 @@ impl Body for RequestBody {
         if shared.turn != *turn {
             return Poll::Pending;
         }
-        let Shared { body, is_touched, checking, .. } = &mut *shared;
+        let Shared { body, is_touched, checking, copy, .. } = &mut *shared;
         if let Some(checking) = checking.as_mut().filter(|checking| checking.waiting.is_some()) {
             return checking.poll_waiting(cx);
         }
-        let next = ready!(Pin::new(body).poll_frame(cx));
+        let next = ready!(Pin::new(&mut *body).poll_frame(cx)).transpose();
         *is_touched = true;
-        let Some(frame) = next.transpose()? else { return Poll::Ready(None) };
+        if let (Some(copy), Ok(frame)) = (copy, &next) {
+            let data = frame.as_ref().and_then(Frame::data_ref);
+            copy.push(data.map_or(&[], |data| data), data.is_none() || body.is_end_stream());
+        }
+        let Some(frame) = next? else { return Poll::Ready(None) };
         cap.take(frame.data_ref().map_or(0, Bytes::len))?;
         match checking {
             Some(checking) => checking.poll_new(frame, cx),

@@ -9,12 +9,13 @@ use hyper::body::Body as _;
 use hyper::header::EXPECT;
 use hyper::http::request::Parts;
 use outgate_brokers::http::Inbound;
+use outgate_brokers::recording::Replayed;
 use outgate_brokers::{ConnectionContext, Granted};
 use outgate_net::Scrubber;
 use outgate_policy::{
     Credential, FetchAttempt, GitRequest, HoldKind, Refusal, Request, Rule, Scheme, Target,
 };
-use outgate_trace::{Entry, field, shorten};
+use outgate_trace::{Entry, field, reason, shorten};
 use tokio::time::{Instant, timeout_at};
 
 use crate::accounts::Reservation;
@@ -25,6 +26,7 @@ use crate::buffers::MAX_BUFFERED;
 use crate::cap::Cap;
 use crate::git::{Commands, MAX_COMMANDS};
 use crate::question::HeldRequest;
+use crate::replay::never_recorded;
 use crate::secret_check::{SecretCheck, unread_coding};
 use crate::{FetchBroker, headers, sigv4};
 
@@ -62,6 +64,8 @@ pub(crate) struct Screened {
     pub(crate) scrubs_only_errors: bool,
     /// For the rest of the body, or for a WebSocket's messages.
     pub(crate) secret_check: Option<Box<SecretCheck>>,
+    /// The recorded exchange that answers it, in place of the origin.
+    pub(crate) replayed: Option<Box<Replayed>>,
 }
 
 impl FetchBroker {
@@ -134,7 +138,15 @@ impl FetchBroker {
 
         let Arrival { head, body, target, api, .. } = arrival;
         if verdict.hold.as_ref().is_some_and(|hold| hold.kind == HoldKind::Request) {
-            Box::pin(self.read_for_approval(rule, body)).await?;
+            Box::pin(self.read_whole_body(rule, body)).await?;
+        }
+        let is_replayed = self.replays(rule) && rule.pinned_file.is_none();
+        if is_replayed {
+            if is_websocket {
+                return Err(never_recorded("a WebSocket"));
+            }
+            // All of it is then searched for secrets below, as it would have been on its way out.
+            Box::pin(self.read_whole_body(rule, body)).await?;
         }
         if let Some(check) = &mut secret_check {
             check_secrets(check, head, verdict.redirect.is_none(), body, entry).await?;
@@ -153,8 +165,16 @@ impl FetchBroker {
             let call = api.as_deref().and_then(ApiRequest::model_call);
             reservation = Box::pin(self.accounts.reserve(rule, call)).await?.map(Box::new);
         }
+        let mut replayed = None;
+        if is_replayed {
+            let found = Box::pin(self.find_recorded(rule, (head, target), body.unread())).await?;
+            entry.set(field::REPLAYED, found.position);
+            entry.reason = reason::REPLAYED;
+            replayed = Some(Box::new(found));
+        }
         let secrets = self.vault.current();
         let login = match credential {
+            _ if is_replayed => Login::None,
             _ if !tickets.is_empty() => {
                 entry.set(field::TICKET, true);
                 Login::Tickets(tickets)
@@ -179,6 +199,7 @@ impl FetchBroker {
             login,
             reservation,
             secret_check: secret_check.filter(|_| has_body || is_websocket),
+            replayed,
             verdict,
             granted,
             cap,
@@ -205,8 +226,8 @@ impl FetchBroker {
         Ok(())
     }
 
-    /// A grant for a request is bound to its body, so all of that is read first.
-    async fn read_for_approval(&self, rule: &Rule, body: &mut Inbound) -> Result<(), Refusal> {
+    /// A grant for a request is bound to its body, and so is the choice of a recorded exchange.
+    async fn read_whole_body(&self, rule: &Rule, body: &mut Inbound) -> Result<(), Refusal> {
         self.buffers.read_whole(body, rule.max_request.unwrap_or(MAX_BUFFERED)).await.map(drop)
     }
 }

@@ -13,9 +13,11 @@ use tokio::io::AsyncWriteExt;
 use crate::admit::Cost;
 use crate::error_format::ErrorFormat;
 use crate::relay::Relay;
+use crate::replay::never_recorded;
 use crate::{FetchBroker, hello};
 
 const HTTPS_PORT: u16 = 443;
+const UNREAD: &str = "traffic that is relayed unread";
 
 /// Allowed and recorded.
 pub(crate) struct Tunnel {
@@ -47,6 +49,9 @@ impl FetchBroker {
         if verdict.rule.is_tcp {
             entry.set(field::PROTOCOL, "tcp");
         }
+        if self.replays(&verdict.rule) && !self.inspects(&verdict) {
+            return Err(self.sandbox.refuse(context, entry, never_recorded(UNREAD).by(&verdict.rule.id)));
+        }
         let permit = match self.clear(context, &mut entry, &verdict, None).await {
             Ok(granted) => self.admit(context, entry, &verdict, granted, Cost::Tunnel).await?,
             Err(refusal) => return Err(self.sandbox.refuse(context, entry, refusal)),
@@ -56,6 +61,7 @@ impl FetchBroker {
             if self.inspects(&verdict) {
                 return Ok(TunnelMode::Inspected);
             }
+            self.sandbox.note_unrecorded(&destination.to_string(), &format!("{UNREAD} is not recorded"));
             let route =
                 self.dialler.resolve(permit.recorded(), self.guard(&verdict.rule), destination).await?;
             if verdict.rule.is_tcp {

@@ -16,6 +16,7 @@ pub mod open;
 pub mod options;
 pub mod policy_edit;
 mod receipt;
+pub mod recording;
 pub mod run;
 pub mod settings;
 pub mod summary;

@@ -10,6 +10,7 @@ use outgate_trace::{Detail, SandboxId, sha256_hex};
 use crate::config::own_pins;
 use crate::lockfile_review;
 use crate::options::SandboxOptions;
+use crate::recording::RecordingPlan;
 use crate::settings::{Settings, actor, note_left_out, read_lockfiles};
 
 /// The sandbox that a command asks for.
@@ -41,10 +42,12 @@ pub fn open_on<T>(
     let (pins, lockfiles) = own_pins(&listing);
     let rules = options.task.with_profile(&options.pins.choice.profile);
     let labels = options.labels.iter().cloned().collect();
+    let id = id.map_or_else(SandboxId::generate, Ok)?;
+    let recording = RecordingPlan::new(settings, &state, &id, &options.recording)?;
     let new = NewSandbox {
-        id,
+        id: Some(id),
         rules,
-        detail,
+        detail: detail.merged(recording.detail()),
         labels,
         ttl,
         addresses,
@@ -54,6 +57,7 @@ pub fn open_on<T>(
         known_by,
     };
     let opened = outgate_control::open(&state, instance.as_str(), new, &actor(None))?;
+    recording.hand_over();
     let told = tell(&opened);
     if let Some(database) = &database {
         for (path, bytes) in &listing.files {

@@ -49,6 +49,26 @@ impl TaskChoice {
     }
 }
 
+// The flags that record a sandbox, or answer it from a recording.
+#[derive(Args, Default)]
+pub struct RecordingChoice {
+    /// Keep every inspected exchange and every package, with their contents, for --replay
+    #[arg(long)]
+    pub record: bool,
+    /// Answer from the recording of this sandbox, or of this file from `trace export`, and contact nothing
+    #[arg(long, value_name = "ID|BUNDLE")]
+    pub replay: Option<String>,
+    /// The public key that must have signed it, as a PEM file or in hex [default: the one on record, or that the bundle names]
+    #[arg(long, value_name = "PUBLIC", requires = "replay")]
+    pub replay_key: Option<String>,
+}
+
+impl RecordingChoice {
+    pub fn is_made(&self) -> bool {
+        self.record || self.replay.is_some()
+    }
+}
+
 // The flags of every command that opens a sandbox.
 #[derive(Args)]
 pub struct SandboxOptions {
@@ -56,6 +76,8 @@ pub struct SandboxOptions {
     pub pins: PinChoice,
     #[command(flatten)]
     pub task: TaskChoice,
+    #[command(flatten)]
+    pub recording: RecordingChoice,
     /// Record a label with the sandbox; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = label)]
     pub labels: Vec<(String, String)>,
@@ -121,7 +143,7 @@ pub struct Run {
     /// Let the command write here as well as in the project; may be repeated
     #[arg(long = "write", value_name = "PATH")]
     pub writable: Vec<PathBuf>,
-    /// `project` keeps the command's home folder between this project's runs, and `fresh` doesn't [default: project]
+    /// `project` keeps the command's home folder between this project's runs, and `fresh` doesn't [default: project, or fresh with --record or --replay]
     #[arg(long, value_name = "KIND")]
     pub home: Option<HomeKind>,
     /// The command's memory; a third of it bounds the in-memory folders [default: three quarters of the host's]
@@ -148,6 +170,14 @@ pub struct Run {
     /// The command and its arguments [default with --image: the image's own]
     #[arg(value_name = "CMD", required_unless_present = "image", trailing_var_arg = true)]
     pub command: Vec<OsString>,
+}
+
+impl Run {
+    /// What a kept home has cached would be missing from a recording, and would change what a replay asks for.
+    pub(crate) fn home_kind(&self, of_policy: Option<HomeKind>) -> HomeKind {
+        let for_recording = self.sandbox.recording.is_made().then_some(HomeKind::Fresh);
+        self.home.or(for_recording).or(of_policy).unwrap_or_default()
+    }
 }
 
 /// The options of `attach`.

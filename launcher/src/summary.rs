@@ -59,6 +59,7 @@ fn allowed(summary: &Summary) -> String {
             summary.attempted.len() as u64,
             format!("{} looked up or dialled, and not reached", few(&summary.attempted)),
         ),
+        (summary.replayed, format!("{} answered from the recording", count(summary.replayed, "request"))),
         (summary.visits, format!("{} to a published port", count(summary.visits, "connection"))),
         (summary.uploads, format!("{} ({})", count(summary.uploads, "upload"), Size(summary.uploaded_bytes))),
         (
@@ -115,6 +116,16 @@ pub fn print(
     warn_of_broken_glass(&summary);
     let has_failed = facts.get(field::EXIT_CODE).is_some_and(|code| code != 0);
     lines(settings, id, &summary, has_failed).iter().for_each(console::aside);
+    if let Some(kept) = &summary.recording {
+        let gaps =
+            summary.first_gap.as_ref().map(|first| format!("; {} missing, such as {first}", kept.gaps));
+        console::aside(format_args!(
+            "  recorded {} ({}){}",
+            count(kept.exchanges, "exchange"),
+            Size(kept.bytes),
+            gaps.unwrap_or_default()
+        ));
+    }
     for (label, text) in more {
         console::aside(format_args!("  {label:8} {text}"));
     }

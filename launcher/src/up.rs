@@ -79,6 +79,9 @@ pub fn up(settings: &Settings, options: &Up) -> Result<CommandResult> {
 
 /// An appliance has a trace of its own, under an ID that is made for it.
 fn kind_and_id(id: Option<&SandboxId>, options: &SandboxOptions) -> Result<(Kind, SandboxId)> {
+    if options.recording.is_made() {
+        bail!(BadInput("--record and --replay are for `run`, `attach` and `sandbox open`".to_owned()));
+    }
     if let Some(id) = id {
         return Ok((Kind::Up, id.clone()));
     }

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use outgate_fence::{Confinement, Socket};
 use outgate_net::{HostNetworkConfig, Identity, Secrets};
 use outgate_policy::{Hold, Listen, Policy, Profile, TaskRules};
+use outgate_trace::recording::Replay;
 use outgate_trace::{Head, Outcome, SandboxId};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -158,6 +159,8 @@ pub struct SandboxSpec {
     pub signed: Head,
     pub grants: Vec<Grant>,
     pub open_options: OpenOptions,
+    pub is_recorded: bool,
+    pub replay: Option<Box<Replay>>,
 }
 
 /// What a sandbox was opened with, on an `up` that serves many.

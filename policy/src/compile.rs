@@ -69,6 +69,8 @@ impl Policy {
             approvals: crate::control::approvals(file.approvals, &compiler)?,
             collector: crate::control::recipient(file.trace.otlp, file.trace.otlp_credential, &compiler)?,
             trace_retention: file.trace.retention.map(|retention| retention.0.0),
+            max_recording: size(file.trace.max_recording, Size::mib(8 << 10)),
+            recording_retention: file.trace.recording_retention.map(|retention| retention.0.0),
             shutdown_grace: file.limits.shutdown_grace.map(|grace| grace.0.0),
             run: crate::run::compile(file.run)?,
             listen,

@@ -47,6 +47,8 @@ pub struct Policy {
     pub max_trace_bytes: Size,
     pub signing_key: Option<PathBuf>,
     pub trace_retention: Option<Duration>,
+    pub max_recording: Size,
+    pub recording_retention: Option<Duration>,
     pub collector: Option<Recipient>,
     pub shutdown_grace: Option<Duration>,
     pub approvals: Approvals,
@@ -173,6 +175,11 @@ impl Profile {
             }
         }
         hosts
+    }
+
+    /// Whether a sandbox that replays a recording still needs the fetch broker to connect.
+    pub fn has_live_rule(&self) -> bool {
+        self.rules.iter().any(|rule| rule.replay.live)
     }
 
     pub fn fetch_credentials(&self) -> impl Iterator<Item = &Credential> {

@@ -106,6 +106,7 @@ reasons! {
     ProvenanceMissing "provenance-missing" Policy 403,
     ProvenanceInvalid "provenance-invalid" Policy 403,
     Offline "offline" Policy 403,
+    NotRecorded "not-recorded" Policy 403,
     RegistryHostUnknown "registry-host-unknown" Policy 403,
     NoSuchRoute "no-such-route" Policy 404,
     UploadsDisabled "uploads-disabled" Policy 403,

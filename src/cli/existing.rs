@@ -27,6 +27,7 @@ impl Command {
                 | ArtifactsCommand::Rescan { id, .. },
             ) => Some(id),
             Self::Trace(TraceCommand::Verify { id, .. })
+            | Self::Recording(super::RecordingCommand::Purge { id, .. })
             | Self::Artifacts(ArtifactsCommand::List { id })
             | Self::Approvals(ApprovalsCommand::List { sandbox: id, .. }) => id.as_mut(),
             Self::Artifacts(ArtifactsCommand::Release(options)) => Some(&mut options.id),

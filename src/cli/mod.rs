@@ -86,6 +86,9 @@ pub(crate) enum Command {
     /// Read and verify a sandbox's trace
     #[command(subcommand)]
     Trace(TraceCommand),
+    /// Read or remove what --record kept
+    #[command(subcommand)]
+    Recording(RecordingCommand),
     /// Try the abuse cases, and judge them by what the canary and the trace saw
     Check(Check),
     /// Be the witness for `check`, outside the sandbox
@@ -173,15 +176,40 @@ pub(crate) enum TraceCommand {
         #[arg(long, value_name = "PUBLIC")]
         key: Option<String>,
     },
-    /// Put a sandbox's trace, receipt and decisions in one signed file
+    /// Put a sandbox's trace, receipt, decisions and recording in one signed file
     Export {
         id: SandboxId,
         /// [default: standard output]
         #[arg(long, value_name = "FILE")]
         to: Option<PathBuf>,
     },
-    /// Remove the traces whose trace.retention has passed. `run` and `up` do so by themselves
+    /// Remove the traces and recordings whose retention has passed. `run` and `up` do so by themselves
     Purge,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum RecordingCommand {
+    /// Print a recording as HAR, once it has verified
+    Har {
+        /// A sandbox, or a file from `trace export`
+        #[arg(value_name = "ID|BUNDLE")]
+        source: String,
+        /// The public key that must have signed it [default: the one on record, or that the bundle names]
+        #[arg(long, value_name = "PUBLIC")]
+        key: Option<String>,
+        /// [default: standard output]
+        #[arg(long, value_name = "FILE")]
+        to: Option<PathBuf>,
+    },
+    /// Remove recordings, and keep their traces
+    #[command(group(ArgGroup::new("which").required(true)))]
+    Purge {
+        #[arg(group = "which")]
+        id: Option<SandboxId>,
+        /// Those of every closed sandbox with this label; if repeated, with all of them
+        #[arg(long = "label", value_name = "K=V", value_parser = outgate_launcher::options::label, group = "which")]
+        labels: Vec<(String, String)>,
+    },
 }
 
 impl Command {

@@ -41,6 +41,7 @@ pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
     let choice = ProfileChoice { profile: outgate_policy::DEFAULT_PROFILE.to_owned() };
     let options = SandboxOptions {
         task: Default::default(),
+        recording: Default::default(),
         pins: PinChoice { choice, lockfiles: Vec::new() },
         labels: Vec::new(),
         offline: false,

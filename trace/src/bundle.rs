@@ -10,20 +10,24 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use crate::recording::RECORDING_ROLES;
 use crate::{
     Document, Evidence, Expected, Problem, PublicKey, Role, SandboxId, SigningKey, Status, Verification,
-    copy_hashed, timestamp,
+    copy_hashed, ignore_missing, timestamp,
 };
 
-/// Format 1 had no decisions, no damaged ends and no problems.
+/// Format 1 had no decisions, no damaged ends, no recording and no problems.
 const FORMAT_VERSION: u32 = 2;
-const MAX_LIST_BYTES: u64 = 16 << 20;
+const MAX_LIST_BYTES: u64 = 256 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct List {
     v: u32,
     sandbox: SandboxId,
     exported: String,
+    /// The key that signs this list. A verifier must have it from elsewhere.
+    #[serde(default)]
+    signed_by: String,
     expected: Expected,
     files: Vec<Listed>,
     /// What was wrong in the state folder. Some of it can't be seen from these files alone.
@@ -49,8 +53,11 @@ fn paths(sandbox: &SandboxId) -> Vec<PathBuf> {
     paths
 }
 
-fn set_aside_folders(sandbox: &SandboxId) -> [PathBuf; 5] {
-    Role::ALL.map(|role| Evidence::new(Path::new("")).set_aside_folder(role, sandbox))
+/// The folders whose files are named by their digests.
+fn digest_folders(sandbox: &SandboxId) -> Vec<PathBuf> {
+    let relative = Evidence::new(Path::new(""));
+    let recordings = RECORDING_ROLES.map(|role| relative.recording(role, sandbox).path().to_owned());
+    Role::ALL.map(|role| relative.set_aside_folder(role, sandbox)).into_iter().chain(recordings).collect()
 }
 
 fn is_digest(path: &Path) -> bool {
@@ -66,28 +73,27 @@ impl Evidence {
         key: &SigningKey,
         out: &mut impl Write,
     ) -> io::Result<()> {
-        let mut paths = paths(sandbox);
-        for folder in set_aside_folders(sandbox) {
-            let entries = fs::read_dir(self.state.join(&folder)).into_iter().flatten().flatten();
-            paths.extend(entries.map(|entry| folder.join(entry.file_name())).filter(|path| is_digest(path)));
-        }
         let mut files = Vec::new();
-        let mut sources = Vec::new();
-        for path in paths {
-            let mut file = match File::open(self.state.join(&path)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                opened => opened?,
-            };
-            let (bytes, sha256) = copy_hashed(&mut file, &mut io::sink())?;
-            io::Seek::rewind(&mut file)?;
-            sources.push(file.take(bytes));
-            files.push(Listed { path, bytes, sha256 });
+        let mut measure = |path: PathBuf| {
+            let measured = File::open(self.state.join(&path))
+                .and_then(|mut file| copy_hashed(&mut file, &mut io::sink()));
+            ignore_missing(measured.map(|(bytes, sha256)| files.push(Listed { path, bytes, sha256 })))
+        };
+        paths(sandbox).into_iter().try_for_each(&mut measure)?;
+        // After the chains, so that each file that those name is there.
+        for folder in digest_folders(sandbox) {
+            let entries = fs::read_dir(self.state.join(&folder)).into_iter().flatten().flatten();
+            entries
+                .map(|entry| folder.join(entry.file_name()))
+                .filter(|path| is_digest(path))
+                .try_for_each(&mut measure)?;
         }
         let problems = found.problems.iter().filter(|_| found.status == Status::Altered);
         let list = List {
             v: FORMAT_VERSION,
             sandbox: sandbox.clone(),
             exported: timestamp(SystemTime::now()),
+            signed_by: key.public().to_string(),
             expected: match found.status {
                 Status::Sealed => Expected::Sealed,
                 Status::Open => Expected::Running,
@@ -97,8 +103,10 @@ impl Evidence {
             problems: problems.map(|problem| within(&self.state, problem.clone())).collect(),
         };
         out.write_all(Document::Bundle.sign(&list, key)?.as_bytes())?;
-        for (source, listed) in sources.iter_mut().zip(&list.files) {
-            if copy_hashed(source, out)?.1 != listed.sha256 {
+        for listed in &list.files {
+            if copy_hashed(&mut File::open(self.state.join(&listed.path))?.take(listed.bytes), out)?.1
+                != listed.sha256
+            {
                 return Err(io::Error::other(format!(
                     "{} changed while it was read; export again",
                     listed.path.display()
@@ -107,6 +115,16 @@ impl Evidence {
         }
         Ok(())
     }
+}
+
+/// The key that a bundle says it is signed with. Whoever edits a bundle can put a key of their own there.
+pub fn bundle_signer(bundle: impl BufRead) -> Option<PublicKey> {
+    #[derive(Deserialize)]
+    struct Signed {
+        bundle: List,
+    }
+    let line = bundle.take(MAX_LIST_BYTES).split(b'\n').next()?.ok()?;
+    serde_json::from_slice::<Signed>(&line).ok()?.bundle.signed_by.parse().ok()
 }
 
 /// `scratch` is an empty folder for its files. The sandbox is unknown if the list doesn't verify.
@@ -127,10 +145,10 @@ pub fn verify_bundle(
         }
     };
 
+    let (own_paths, own_folders) = (paths(&list.sandbox), digest_folders(&list.sandbox));
     let is_known = |path: &PathBuf| {
-        let is_set_aside =
-            set_aside_folders(&list.sandbox).iter().any(|folder| path.parent() == Some(folder));
-        paths(&list.sandbox).contains(path) || (is_set_aside && is_digest(path))
+        own_paths.contains(path)
+            || (is_digest(path) && own_folders.iter().any(|folder| path.parent() == Some(folder)))
     };
     let mut problems = list.problems;
     for Listed { path, bytes, sha256 } in &list.files {

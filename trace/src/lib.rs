@@ -16,6 +16,7 @@ mod key;
 mod line;
 mod line_file;
 mod quarantine;
+pub mod recording;
 mod redact;
 mod role;
 mod sandbox_id;
@@ -25,7 +26,7 @@ mod staged;
 mod verify;
 mod writer;
 
-pub use bundle::verify_bundle;
+pub use bundle::{bundle_signer, verify_bundle};
 pub use chain::Head;
 pub use decisions::{Decided, DecisionChain, NextDecision};
 pub use diagnostics::{LogError, ignore_missing};

@@ -1,6 +1,6 @@
 //! Checks all the files of a sandbox's evidence against its signatures.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -54,6 +54,9 @@ pub struct Verification {
     /// Events after the last signed head. Only the chain vouches for them.
     pub unsigned: u64,
     pub decisions: u64,
+    /// How many recorded exchanges were checked, and how many the trace names whose recording has been removed.
+    pub exchanges: u64,
+    pub removed_exchanges: u64,
     pub problems: Vec<Problem>,
     #[serde(skip)]
     pub checkpoints: u64,
@@ -69,6 +72,8 @@ impl Verification {
             events: 0,
             unsigned: 0,
             decisions: 0,
+            exchanges: 0,
+            removed_exchanges: 0,
             problems: Vec::new(),
             checkpoints: 0,
             break_glass: false,
@@ -131,6 +136,8 @@ impl Evidence {
         let mut is_closed = false;
         for role in Role::ALL {
             let signed_lines = signed.lines_of(role);
+            let recording = Some(self.recording(role, sandbox)).filter(|folder| folder.path().exists());
+            let mut checked = HashSet::new();
             let read = signed.read_chain(role, |event| {
                 report.events += 1;
                 report.unsigned += u64::from(event.seq > signed_lines);
@@ -144,6 +151,16 @@ impl Evidence {
                     }
                 }
                 each(&event);
+                match (event.get(field::EXCHANGE), &recording) {
+                    (Some(sha256), Some(recording)) => {
+                        report.exchanges += 1;
+                        if let Err((file, error)) = recording.check(sha256, &mut checked) {
+                            report.add(Problem::new(&file, 0, error.to_string()));
+                        }
+                    }
+                    (Some(_), None) => report.removed_exchanges += 1,
+                    (None, _) => {}
+                }
                 if let Some(sha256) =
                     event.get(field::SET_ASIDE).filter(|_| event.kind() == EventKind::TraceRepair)
                     && let Err(problem) = check_digest(&self.set_aside_folder(role, sandbox), sha256)

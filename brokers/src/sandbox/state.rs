@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use outgate_link::{FromBroker, Grant, SandboxSpec};
 use outgate_policy::{Policy, Reason, Refusal, is_stopping_tripwire};
+use outgate_trace::recording::RECORDING_ROLES;
 use outgate_trace::{
     Entry, Event, Head, LogError, Outcome, SandboxId, Stamp, Unflushed, When, Writer, is_loss,
 };
@@ -19,6 +20,7 @@ use super::open_streams::{Draining, OpenStreams};
 use super::unknown_clients::UnknownClients;
 use crate::access::Access;
 use crate::concurrency_limit::ConcurrencyLimit;
+use crate::recording::{Player, Recorder};
 use crate::refusals::evidence_lost;
 use crate::shared::BrokerShared;
 
@@ -43,6 +45,10 @@ pub(crate) struct SandboxState {
     pub(crate) pipes: ConcurrencyLimit,
     /// If it stands for every client that no sandbox has claimed.
     pub(crate) unknown_clients: Option<UnknownClients>,
+    pub(crate) recorder: Option<Arc<Recorder>>,
+    pub(crate) is_replaying: bool,
+    /// `None` too in a broker that keeps no recording.
+    pub(crate) player: Option<Player>,
 }
 
 /// What a sandbox's state is opened from.
@@ -97,9 +103,19 @@ impl SandboxState {
         let mut refusals = RecentRefusals::default();
         let mut approvals = Approvals::default();
         let mut unheeded_tripwire = None;
+        let role = shared.spec.role;
+        let is_recorded = spec.is_recorded && RECORDING_ROLES.contains(&role);
+        let recorder =
+            is_recorded.then(|| Recorder::open(shared.evidence.recording(role, &spec.id))).transpose()?;
+        let mut player = spec.replay.as_ref().and_then(|replay| {
+            let (_, index) = replay.indexes.iter().find(|(known, _)| *known == role)?;
+            Some(Player::new(shared.evidence.replayed_files(role, replay), index.clone()))
+        });
         let opened = Writer::open(&shared.evidence, stamp, &spec.signed, |event| {
             accounts.replay(event);
             approvals.replay(event);
+            recorder.iter().for_each(|recorder| recorder.count(event));
+            player.iter_mut().for_each(|player| player.count(event));
             if event.outcome != Outcome::Allow {
                 refusals.add(event.clone());
             }
@@ -137,6 +153,9 @@ impl SandboxState {
             streams: ConcurrencyLimit::default(),
             pipes: ConcurrencyLimit::default(),
             unknown_clients: (tenancy == ClientScope::UnknownClients).then(UnknownClients::default),
+            recorder: recorder.map(Arc::new),
+            is_replaying: spec.replay.is_some(),
+            player,
         });
         // A crash can have left events that were never signed.
         if state.unflushed().is_some() {

@@ -30,14 +30,25 @@ const MAX_SECRET_BYTES: u64 = 64 << 10;
 
 /// Those that `role` sends.
 pub fn credentials_of<'a>(role: Role, policy: &'a Policy, profile: &'a Profile) -> Vec<&'a Credential> {
+    needed(role, policy, profile, false)
+}
+
+fn needed<'a>(role: Role, policy: &'a Policy, profile: &'a Profile, is_replay: bool) -> Vec<&'a Credential> {
     let for_parent = policy.upstream.parent.iter().flat_map(|parent| &parent.credential);
     match role {
+        Role::FetchBroker if is_replay && !profile.has_live_rule() => Vec::new(),
         Role::FetchBroker => {
-            profile.fetch_credentials().flat_map(Credential::held_by_sender).chain(for_parent).collect()
+            let dialling = profile.rules.iter().filter(|rule| !is_replay || rule.replay.live);
+            dialling
+                .flat_map(|rule| &rule.credential)
+                .flat_map(Credential::held_by_sender)
+                .chain(for_parent)
+                .collect()
         }
+        Role::PkgBroker if is_replay => Vec::new(),
         Role::PkgBroker => profile.registry_credentials().chain(for_parent).collect(),
         Role::Control => {
-            let mut all = Role::BROKERS.map(|broker| credentials_of(broker, policy, profile)).concat();
+            let mut all = Role::BROKERS.map(|broker| needed(broker, policy, profile, is_replay)).concat();
             let release_destinations = profile.upload.iter().flat_map(|uploads| uploads.auto_releases());
             all.extend(release_destinations.flat_map(|release_destination| {
                 credentials_of_release_destination(policy, release_destination)
@@ -53,10 +64,15 @@ pub fn credentials_of<'a>(role: Role, policy: &'a Policy, profile: &'a Profile) 
     }
 }
 
-/// For all of these profiles together.
-pub fn credentials_of_all<'a>(role: Role, policy: &'a Policy, profiles: &[String]) -> Vec<&'a Credential> {
+/// For all of these profiles together. A replay needs none of those that only recorded rules and registries have.
+pub fn credentials_of_all<'a>(
+    role: Role,
+    policy: &'a Policy,
+    profiles: &[String],
+    is_replay: bool,
+) -> Vec<&'a Credential> {
     let profiles = profiles.iter().filter_map(|name| policy.profiles.get(name));
-    let mut all: Vec<_> = profiles.flat_map(|profile| credentials_of(role, policy, profile)).collect();
+    let mut all: Vec<_> = profiles.flat_map(|profile| needed(role, policy, profile, is_replay)).collect();
     all.sort_by_key(|credential| &credential.name);
     all.dedup_by_key(|credential| &credential.name);
     all

@@ -145,7 +145,7 @@ pub(crate) const OLDEST_SCHEMA: &str = "
 ";
 
 /// Each makes the next format of the one before.
-pub(crate) const MIGRATIONS: [&str; 2] = [
+pub(crate) const MIGRATIONS: [&str; 3] = [
     "
     CREATE INDEX sandboxes_by_age ON sandboxes (opened);
     ALTER TABLE watched_files ADD COLUMN frozen TEXT;
@@ -197,5 +197,26 @@ pub(crate) const MIGRATIONS: [&str; 2] = [
     CREATE TRIGGER index_labels AFTER INSERT ON sandboxes BEGIN
         INSERT OR IGNORE INTO labels SELECT key, value, new.id FROM json_each(new.labels);
     END;
+",
+    "
+    ALTER TABLE sandboxes ADD COLUMN recording_purge_after TEXT;
+    CREATE INDEX sandboxes_by_recording_purge ON sandboxes (recording_purge_after);
+    CREATE TABLE totals (
+        sandbox TEXT PRIMARY KEY,
+        overall TEXT NOT NULL,
+        hosts INTEGER NOT NULL,
+        reasons INTEGER NOT NULL,
+        packages INTEGER NOT NULL,
+        tripwires INTEGER NOT NULL
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE total_lists (id INTEGER PRIMARY KEY, sha256 TEXT NOT NULL UNIQUE, rows TEXT NOT NULL) STRICT;
+    CREATE TABLE event_segments (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        sandbox TEXT NOT NULL,
+        starts TEXT NOT NULL,
+        ends TEXT NOT NULL,
+        heads_bytes INTEGER NOT NULL
+    ) STRICT;
+    CREATE INDEX event_segments_by_sandbox ON event_segments (sandbox, id);
 ",
 ];

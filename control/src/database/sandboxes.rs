@@ -86,6 +86,12 @@ impl Record {
         )))
     }
 
+    /// Whether nothing will go on with it.
+    pub fn has_ended(&self) -> bool {
+        self.status == SandboxStatus::Closed
+            || (self.status == SandboxStatus::Abandoned && self.kind != LEASED)
+    }
+
     /// The instance that is serving it.
     pub(crate) fn owner(&self) -> Result<&str> {
         let why = match self.status {
@@ -208,6 +214,20 @@ impl Database {
         let query = "SELECT id FROM sandboxes WHERE purge_after <= ?
             AND NOT EXISTS (SELECT 1 FROM shipments WHERE sandbox = id AND settled = 0)";
         self.select_ids(query, [now()])
+    }
+
+    pub(crate) fn recordings_due(&self) -> Result<Vec<SandboxId>> {
+        self.select_ids("SELECT id FROM sandboxes WHERE recording_purge_after <= ?", [now()])
+    }
+
+    /// Has its recording removed after this long. With `None` it goes only with the trace.
+    pub(crate) fn keep_recording(&self, id: &SandboxId, retention: Option<Duration>) -> Result<()> {
+        let until = retention.map(|kept| outgate_trace::timestamp(std::time::SystemTime::now() + kept));
+        self.connection.execute(
+            "UPDATE sandboxes SET recording_purge_after = ? WHERE id = ?",
+            params![until, id.as_str()],
+        )?;
+        Ok(())
     }
 
     pub(crate) fn begin_purging(&self, id: &SandboxId) -> Result<()> {

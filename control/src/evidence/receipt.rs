@@ -42,6 +42,9 @@ pub(crate) struct Receipt {
     policies: Vec<String>,
     /// The rules of its own that the sandbox was given, in order.
     allow: Vec<GivenRules>,
+    /// What `--record` kept, and whose recording was replayed.
+    recording: Option<RecordingTotals>,
+    replay: Option<Value>,
     channels: Vec<Channel>,
     hosts: BTreeSet<String>,
     /// Hosts that were looked up or dialled for it, and never reached. Their names may have left.
@@ -76,6 +79,30 @@ pub(crate) struct Receipt {
     /// By the grant's ID.
     #[serde(skip)]
     uses: BTreeMap<String, u64>,
+}
+
+/// The size of a recording.
+#[derive(Default, Serialize)]
+pub struct RecordingTotals {
+    pub exchanges: u64,
+    pub bytes: u64,
+    /// Exchanges that could not be recorded.
+    pub gaps: u64,
+}
+
+impl RecordingTotals {
+    pub(crate) fn add(totals: &mut Option<Self>, event: &Event) {
+        match event.kind() {
+            EventKind::SandboxOpen if event.has(field::RECORD) => _ = totals.get_or_insert_default(),
+            EventKind::RecordingGap => totals.get_or_insert_default().gaps += 1,
+            EventKind::RecordingExchange => {
+                let totals = totals.get_or_insert_default();
+                totals.exchanges += 1;
+                totals.bytes = totals.bytes.saturating_add(event.get(field::BYTES).unwrap_or(0));
+            }
+            _ => {}
+        }
+    }
 }
 
 /// The rules that came with an opening or a switch. They held until the next switch.
@@ -196,6 +223,7 @@ impl Receipt {
     }
 
     fn count(&mut self, event: &Event) {
+        RecordingTotals::add(&mut self.recording, event);
         if let Some(step) = event.step.as_ref().filter(|step| !self.steps.contains_key(*step)) {
             match self.steps.len() {
                 MAX_LISTED => self.truncated = true,
@@ -307,6 +335,9 @@ impl Receipt {
             (EventKind::SandboxOpen, _) => {
                 self.opened.clone_from(&event.time);
                 self.labels = event.get(field::LABELS).unwrap_or_default();
+                self.replay = event
+                    .get(field::REPLAY)
+                    .map(|replay| json!({ "sandbox": replay.sandbox, "signed_by": replay.signed_by }));
             }
             (ending @ (EventKind::SandboxClose | EventKind::SandboxPause), _) => {
                 self.ending = if ending == EventKind::SandboxClose { "closed" } else { "paused" };
@@ -360,10 +391,10 @@ fn add(list: &mut BTreeSet<String>, item: Option<String>) -> bool {
 }
 
 /// Whether the end of a request says that nothing left: it was refused on a full disk, it was redirected to a
-/// pinned file, or it is a tunnel that was inspected, whose requests have events of their own.
+/// pinned file, it was replayed, or it is a tunnel that was inspected, whose requests have events of their own.
 pub(crate) fn was_never_sent(end: &Event) -> bool {
-    [Reason::TraceFailed.code(), reason::INSPECTED, reason::PINNED_FILE].contains(&end.reason.as_str())
-        && end.get(field::ADDRESS).is_none()
+    let reasons = [Reason::TraceFailed.code(), reason::INSPECTED, reason::PINNED_FILE];
+    (reasons.contains(&end.reason.as_str()) || end.has(field::REPLAYED)) && end.get(field::ADDRESS).is_none()
 }
 
 pub(crate) fn host_of(target: &str) -> Option<String> {

@@ -54,6 +54,7 @@ pub fn purge_traces(state: &State) -> Result<Vec<SandboxId>> {
             ignore_missing(std::fs::remove_dir_all(evidence.set_aside_folder(role, &id)))
                 .or_log("set-aside evidence was not removed");
         }
+        crate::remove_recording(state, &id)?;
         database.end_purging(&id)?;
         purged.push(id);
     }

@@ -9,7 +9,7 @@ use outgate_trace::{
 use serde::Serialize;
 
 use super::counts::{Attempts, Class, Counts, attempted_name};
-use super::receipt::{delivers_a_package, host_of, was_never_sent};
+use super::receipt::{RecordingTotals, delivers_a_package, host_of, was_never_sent};
 use crate::State;
 
 /// The sandbox chooses the targets, so it must not decide how much memory their list takes.
@@ -38,6 +38,11 @@ pub struct Summary {
     /// Everything that the upload broker admitted, finished or not.
     pub upload_requests: u64,
     pub counts: Counts,
+    pub recording: Option<RecordingTotals>,
+    /// Why the first exchange that the recording lacks is missing.
+    pub first_gap: Option<String>,
+    /// The requests to the fetch broker that a recording answered.
+    pub replayed: u64,
     pub uploads: u64,
     pub uploaded_bytes: u64,
     /// How many uploads have each verdict, and how many the policy `released`.
@@ -146,7 +151,12 @@ impl Summary {
 
     fn count(&mut self, event: &Event, unended: &mut HashMap<String, Option<String>>) {
         let is_allowed = event.outcome == Outcome::Allow;
+        RecordingTotals::add(&mut self.recording, event);
         match event.kind() {
+            EventKind::RecordingGap if self.first_gap.is_none() => {
+                self.first_gap = event.get(field::MESSAGE).map(|why| format!("{}: {why}", event.target))
+            }
+            EventKind::FetchRequest if is_allowed && event.has(field::REPLAYED) => self.replayed += 1,
             EventKind::FetchTunnel if is_allowed && event.get(field::ENTRANCE) == Some("publish") => {
                 self.visits += 1
             }

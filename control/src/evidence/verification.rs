@@ -266,6 +266,8 @@ pub fn verification_json(id: Option<&SandboxId>, found: &Verification, key: &Pub
         "events": found.events,
         "unsigned": found.unsigned,
         "decisions": found.decisions,
+        "exchanges": found.exchanges,
+        "removed_exchanges": found.removed_exchanges,
         "key": key.to_string(),
         "problems": found.problems,
     })

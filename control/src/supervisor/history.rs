@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
 
 use outgate_policy::{HoldKind, TaskRules};
+use outgate_trace::recording::Replay;
 use outgate_trace::{Event, EventKind, field};
 
 use crate::approvals::GrantTerms;
@@ -21,6 +22,8 @@ pub(super) struct History {
     /// The sandbox's own rules, and whether a switch gave them.
     pub(super) task_rules: TaskRules,
     pub(super) has_switched: bool,
+    pub(super) is_recorded: bool,
+    pub(super) replay: Option<Box<Replay>>,
     pub(super) expires: Option<SystemTime>,
     pub(super) has_signed_decisions: bool,
     /// How many decisions it has at least, since each scan is one.
@@ -45,6 +48,8 @@ impl History {
                 self.expires = event.get(field::EXPIRES).map(time_of);
                 self.has_signed_decisions = has_signed_decisions(event);
                 self.task_rules = task_rules::recorded_in(event);
+                self.is_recorded = event.get(field::RECORD).unwrap_or(false);
+                self.replay = event.get(field::REPLAY).map(Box::new);
             }
             EventKind::SandboxResume => self.task_rules = task_rules::recorded_in(event),
             EventKind::SandboxSwitch => {

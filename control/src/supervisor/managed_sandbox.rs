@@ -160,6 +160,8 @@ impl ManagedSandbox {
             loss: self.history.loss.clone(),
             grants: Vec::new(),
             open_options,
+            is_recorded: self.history.is_recorded,
+            replay: self.history.replay.clone(),
         }
     }
 

@@ -315,8 +315,11 @@ impl Control {
         {
             self.sweeper.run(move || {
                 let artifacts = crate::purge_expired(&state).unwrap_or_else(|error| vec![Err(error)]);
-                let failures =
-                    artifacts.into_iter().filter_map(Result::err).chain(crate::purge_traces(&state).err());
+                let failures = artifacts
+                    .into_iter()
+                    .filter_map(Result::err)
+                    .chain(crate::purge_traces(&state).err())
+                    .chain(crate::purge_recordings(&state).err());
                 for error in failures {
                     tracing::warn!("{error:#}");
                 }

@@ -34,7 +34,8 @@ pub(crate) struct Current(Arc<RwLock<Arc<ActiveRules>>>);
 impl ActiveRules {
     pub(super) fn of(config: &ConfigSnapshot, earlier: Option<&Rotation>) -> Result<(Self, Rotation)> {
         let terms = UploadPolicy::parse(config.policy.clone(), config.folder().to_owned())?;
-        let credentials = credentials_of_all(Role::Control, &terms.policy, &config.profiles);
+        let credentials =
+            credentials_of_all(Role::Control, &terms.policy, &config.profiles, config.is_replay);
         let rotation = Rotation::new(config, &terms.policy, &credentials, earlier)?;
         Ok((
             Self { terms, host_network: config.host_network.clone(), secrets: rotation.secrets().clone() },
@@ -76,8 +77,14 @@ impl Control {
     pub(super) fn is_offline(&self, role: Role, config: &ConfigSnapshot, policy: &Policy) -> bool {
         let mut profiles = profiles(config, policy);
         match role {
-            Role::FetchBroker => false,
-            Role::PkgBroker => self.launch.is_offline || profiles.all(|profile| profile.packages.offline),
+            Role::FetchBroker => {
+                config.is_replay
+                    && config.fetch_listeners.host_ports.ever_forwarded.is_empty()
+                    && !profiles.any(|profile| profile.has_live_rule())
+            }
+            Role::PkgBroker => {
+                self.launch.is_offline || config.is_replay || profiles.all(|profile| profile.packages.offline)
+            }
             // Inside the fence there is no route to a real address.
             Role::DnsResolver => self.launch.kind.is_inside() || !profiles.any(|profile| profile.resolves),
             Role::UploadBroker | Role::Control => true,
@@ -101,9 +108,10 @@ impl Control {
 
     fn secrets_of(&self, role: Role) -> Secrets {
         let policy = self.current.policy();
-        self.rotation
-            .secrets()
-            .only(credentials_of_all(role, &policy, &self.launch.config.profiles).into_iter())
+        self.rotation.secrets().only(
+            credentials_of_all(role, &policy, &self.launch.config.profiles, self.launch.config.is_replay)
+                .into_iter(),
+        )
     }
 
     /// Only the fetch broker may sign. The other two get a leaf for their own names.

@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
+use outgate_trace::recording::RECORDING_ROLES;
 use outgate_trace::{
     DecisionChain, Document, Entry, EventKind, Evidence, LogError, Outcome, Problem, Role, StagedFile, field,
     ignore_missing, is_loss, timestamp,
@@ -13,6 +14,7 @@ use serde::de::IgnoredAny;
 use super::loss::lost_entry;
 use super::managed_sandbox::ManagedSandbox;
 use crate::evidence::receipt::Receipt;
+use crate::recording::remove_replayed_files;
 
 impl ManagedSandbox {
     /// Whether it can never be sealed. After any other failure, a later try may work.
@@ -78,6 +80,12 @@ impl ManagedSandbox {
             self.record(last)?;
         }
         self.flush_chain()?;
+        for role in RECORDING_ROLES.into_iter().filter(|_| self.history.is_recorded) {
+            evidence.recording(role, &self.id).flush()?;
+        }
+        if let Some(replay) = self.history.replay.as_ref().filter(|_| self.history.is_closed) {
+            remove_replayed_files(evidence, replay);
+        }
         let signed = self.heads.to_be_sealed(evidence)?;
         let mut receipt = Receipt::new(&self.id, Some(&self.profile));
         receipt.read(|role, each| signed.read_chain(role, each).map_err(io::Error::from))?;

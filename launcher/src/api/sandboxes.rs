@@ -10,12 +10,13 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use outgate_control::{
-    BadInput, Conflict, Database, KnownBy, NewSandbox, SandboxStatus, Selection, Switched,
+    BadInput, Conflict, Database, KnownBy, NewSandbox, Recording, RecordingSource, SandboxStatus, Selection,
+    Switched,
 };
 use outgate_link::SandboxRules;
 use outgate_pkg_broker::Listing;
 use outgate_policy::{DEFAULT_PROFILE, TaskRules};
-use outgate_trace::{Detail, SandboxId};
+use outgate_trace::SandboxId;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -25,6 +26,7 @@ use super::reply::{
     ApiResult, Body, Id, JSON, Lifetime, Note, Operator, Parameters, aside, at_once, json, typed,
 };
 use crate::config::own_pins;
+use crate::recording::RecordingPlan;
 use outgate_control::Filter;
 
 #[derive(Deserialize)]
@@ -47,6 +49,10 @@ pub(super) struct Open {
     #[serde(default)]
     offline: bool,
     #[serde(default)]
+    record: bool,
+    /// A sandbox of this state folder. An operator on another machine must not name this one's files.
+    replay: Option<SandboxId>,
+    #[serde(default)]
     claim: bool,
     /// It implies `claim`.
     pod: Option<Agent>,
@@ -58,15 +64,34 @@ pub(super) async fn open(
     Body(new): Body<Open>,
 ) -> ApiResult {
     aside(move || {
-        let Open { id, profile, allow, only_allowed, labels, ttl, addresses, lockfiles, offline, claim, pod } = new;
+        let Open {
+            id,
+            profile,
+            allow,
+            only_allowed,
+            labels,
+            ttl,
+            addresses,
+            lockfiles,
+            offline,
+            record,
+            replay,
+            claim,
+            pod,
+        } = new;
         let profile = profile.unwrap_or(DEFAULT_PROFILE.to_owned());
         let ttl = ttl.map(|ttl| ttl.0);
         let draft = pod.map(|agent| PodDraft::new(&reloader, &profile, agent)).transpose()?;
         let (pins, lockfiles) = own_pins(&read(&reloader.state, &lockfiles)?);
+        let id = id.map_or_else(SandboxId::generate, Ok)?;
+        let replayed = replay
+            .map(|id| Recording::open(&reloader.state, &RecordingSource::Sandbox(id), None))
+            .transpose()?;
+        let recording = RecordingPlan::of(&reloader.state, &id, record, replayed)?;
         let new = NewSandbox {
-            id,
+            id: Some(id),
             rules: SandboxRules { profile, task: TaskRules { rules: allow, is_exclusive: only_allowed } },
- detail: Detail::default(),
+            detail: recording.detail(),
             labels,
             ttl,
             addresses,
@@ -76,6 +101,7 @@ pub(super) async fn open(
             known_by: if claim || draft.is_some() { KnownBy::Claim } else { KnownBy::Token },
         };
         let opened = outgate_control::open(&reloader.state, &reloader.instance, new, &operator.says(None))?;
+        recording.hand_over();
         let mut answer = json!(opened);
         if let Some(draft) = draft {
             answer["pod"] = draft.finish(&opened);

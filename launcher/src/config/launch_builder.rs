@@ -14,9 +14,10 @@ use outgate_trace::{Detail, SandboxId, field};
 
 use super::reader::{ConfigReader, ListenerBinder};
 use super::reloader::ConfigReloader;
-use crate::config::{Contents, ListenerPlan};
+use crate::config::{Contents, ListenerPlan, Scope};
 use crate::lockfile_review;
 use crate::options::SandboxOptions;
+use crate::recording::RecordingPlan;
 use crate::settings::{PolicyFile, Settings, read_lockfiles};
 
 /// Builds the [`Launch`](outgate_control::Launch) of one instance.
@@ -30,6 +31,7 @@ pub struct LaunchBuilder<'a> {
     /// With the sandbox's own rules.
     pub profile: Arc<Profile>,
     pub contents: Contents,
+    recording: RecordingPlan,
 }
 
 impl<'a> LaunchBuilder<'a> {
@@ -51,8 +53,10 @@ impl<'a> LaunchBuilder<'a> {
         }
         let profile = rules.under(&file.policy).map_err(BadInput)?;
         let one = Some(name).filter(|_| kind != Kind::Appliance);
-        let contents = Contents::read(settings, file, state, one, lockfiles, &Listing::default(), None)?;
-        Ok(Self { settings, file, kind, id, options, rules, profile, contents })
+        let recording = RecordingPlan::new(settings, state, &id, &options.recording)?;
+        let scope = Scope { one, is_replay: options.recording.replay.is_some() };
+        let contents = Contents::read(settings, file, state, scope, lockfiles, &Listing::default(), None)?;
+        Ok(Self { settings, file, kind, id, options, rules, profile, contents, recording })
     }
 
     pub fn pins(&self) -> Arc<Pins> {
@@ -100,7 +104,9 @@ impl<'a> LaunchBuilder<'a> {
             first_profile: self.options.pins.choice.profile.clone(),
             labels: self.options.labels.iter().cloned().collect(),
             subject: self.id.to_string(),
-            detail: Detail::default().with(field::OFFLINE, is_offline || self.profile.packages.offline),
+            detail: Detail::default()
+                .with(field::OFFLINE, is_offline || self.profile.packages.offline)
+                .merged(self.recording.detail()),
             has_process_lookups: false,
         })
     }

@@ -30,6 +30,15 @@ pub struct Contents {
     /// Those that the pins came from.
     pub lockfiles: lockfile_review::Files,
     git_dependencies: BTreeSet<GitDependency>,
+    is_replay: bool,
+}
+
+/// How much of what a policy names is needed.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    /// The one profile, or `None` for all.
+    pub one: Option<&'a str>,
+    pub is_replay: bool,
 }
 
 /// The sockets that the brokers are to listen on.
@@ -39,13 +48,13 @@ pub struct ListenerPlan {
 }
 
 impl Contents {
-    /// Of `one` profile, or else of all. A sandbox's own pins are in files to be read now, or in a
+    /// A sandbox's own pins are in files to be read now, or in a
     /// listing that was read before. `in_force` is the policy that this is to replace, with its secrets.
     pub fn read(
         settings: &Settings,
         file: &PolicyFile,
         state: &State,
-        one: Option<&str>,
+        Scope { one, is_replay }: Scope<'_>,
         own_files: &[PathBuf],
         own: &Listing,
         in_force: Option<(&Policy, &Secrets)>,
@@ -70,7 +79,7 @@ impl Contents {
             git_dependencies.extend(listing.git_dependencies());
             lockfiles.extend(listing.files);
         }
-        let mut credentials = credentials_of_all(Role::Control, policy, &profiles);
+        let mut credentials = credentials_of_all(Role::Control, policy, &profiles, is_replay);
         // A mount or a secret manager that hangs must not keep a tighter policy out, so such a credential keeps its value.
         credentials.retain(|credential| {
             let Some((_, held)) = in_force.filter(|(policy, _)| policy.credentials.contains(credential))
@@ -89,7 +98,7 @@ impl Contents {
                 "the credential `{name}` has under 8 characters, so ordinary text in responses will be masked too"
             ));
         }
-        Ok(Self { profiles, package_configs, secrets, lockfiles, git_dependencies })
+        Ok(Self { profiles, package_configs, secrets, lockfiles, git_dependencies, is_replay })
     }
 
     /// `others` are further addresses of Outgate's own.
@@ -114,6 +123,7 @@ impl Contents {
             policy: file.text.clone(),
             policy_file: file.path.clone(),
             profiles: self.profiles.clone(),
+            is_replay: self.is_replay,
             secrets: self.secrets.clone(),
             package_configs: serde_json::value::to_raw_value(&self.package_configs)?,
             detail,

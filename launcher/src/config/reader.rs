@@ -14,7 +14,7 @@ use outgate_pkg_broker::Listing;
 use outgate_policy::{DestinationKind, Listen, Policy, SecretSource};
 use outgate_trace::{SandboxId, field, sha256_hex};
 
-use crate::config::{Contents, ListenerPlan};
+use crate::config::{Contents, ListenerPlan, Scope};
 use crate::network::Network;
 use crate::settings::{PolicyFile, Settings};
 
@@ -78,7 +78,7 @@ impl ConfigReader {
             &self.settings,
             &file,
             &self.state,
-            profile,
+            Scope { one: profile, is_replay: before.is_replay },
             &[],
             &self.own,
             Some((&in_force, &before.secrets)),

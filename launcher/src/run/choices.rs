@@ -77,7 +77,7 @@ impl Choices {
                 .map(OsString::from)
                 .chain(options.variables.iter().cloned())
                 .collect(),
-            home: options.home.or(table.home).unwrap_or_default(),
+            home: options.home_kind(table.home),
             max_memory: max_memory.unwrap_or(Size::mib((ram.0 >> 20) * 3 / 4)).0,
             is_memory_chosen: max_memory.is_some(),
             max_processes: options

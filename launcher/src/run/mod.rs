@@ -86,8 +86,7 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     let id = options.id.clone().map_or_else(SandboxId::generate, Ok)?;
     let project = Project::around(settings)?;
     project.check_narrow()?;
-    let storage =
-        Storage::open(&state, &project.root, options.home.or(file.policy.run.home).unwrap_or_default())?;
+    let storage = Storage::open(&state, &project.root, options.home_kind(file.policy.run.home))?;
     let choices = Choices::new(options, &file, &project);
     let commands = commands::CommandFiles::find(&file, &choices)?;
     let builder = LaunchBuilder::new(settings, &file, &state, Kind::Run, id.clone(), &options.sandbox)?;

@@ -8,6 +8,7 @@ use outgate_brokers::http::Body;
 use outgate_policy::Refusal;
 use outgate_trace::{BuiltFrom, Entry, EventKind, field};
 
+use super::replay::ServedFile;
 use super::{PackageRequest, PkgBroker, ServeResult, file_body};
 use crate::admit::Admitted;
 use crate::ecosystem::{adapter, properties};
@@ -16,6 +17,7 @@ use crate::hash::Expected;
 use crate::naming::FileId;
 use crate::spool::Spool;
 use crate::used;
+use outgate_trace::recording::Blob;
 
 /// Where the hashes that a file must match come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -111,6 +113,11 @@ impl PackageRequest<'_> {
     ) -> Response<Body> {
         if head_counts || self.head.method != Method::HEAD {
             note_delivery(&permit, self, id, &admitted);
+        }
+        if self.is_recorded {
+            let blob = Blob { sha256: admitted.file.seen.record.sha256.clone(), bytes: admitted.file.size };
+            *self.served_file.lock() =
+                admitted.file.file().try_clone().ok().map(|file| ServedFile { id: id.clone(), file, blob });
         }
         file_body::respond(self.head, admitted.file, permit)
     }

@@ -8,6 +8,7 @@ mod first_use;
 mod install;
 mod listing;
 mod remedy;
+mod replay;
 mod routing;
 
 use std::io;
@@ -149,6 +150,9 @@ pub(crate) struct PackageRequest<'a> {
     pub(crate) base: String,
     /// The request as it came, for an event that is about no package.
     pub(crate) entry: Entry,
+    /// For the recording. It is set once a file is the answer.
+    served_file: Mutex<Option<replay::ServedFile>>,
+    is_recorded: bool,
 }
 
 impl PackageRequest<'_> {
@@ -189,7 +193,8 @@ impl PkgBroker {
         } = context;
         let profile = &sandbox.profile;
         let folder = folder.ok_or_else(|| io::Error::other("control named no store"))?;
-        let dialler = (may_dial && !wants_offline && !profile.packages.offline).then_some(dialler);
+        let dialler = (may_dial && !wants_offline && !sandbox.is_replaying() && !profile.packages.offline)
+            .then_some(dialler);
         let (config, pins) = package_configs.of(profile, own_pins)?;
         let mut package_service = PackageService::new(profile.clone(), dialler, vault, folder, config);
         package_service.pins = pins;
@@ -211,6 +216,10 @@ impl PkgBroker {
         scheme: Scheme,
         tunnel: Option<&Mutex<Option<OnUpgrade>>>,
     ) -> Response<Body> {
+        // A replay's client may have no copy of its own, so each recorded listing is a whole one.
+        if self.sandbox.is_recorded() {
+            request.headers_mut().remove(hyper::header::IF_NONE_MATCH);
+        }
         let mut target = http::target_of(&request, scheme, None);
         let mut token = None;
         if let Ok(Target { path, .. }) = &mut target
@@ -272,14 +281,28 @@ impl PkgBroker {
         let Some(RouteMatch { registry, route, is_mirror, mut base }) = matches.drain(..).nth(best) else {
             return Err(self.sandbox.refuse(context, entry, self.no_route()));
         };
-        if let Some(token) = token {
+        if let Some(token) = &token {
             let root = format!("{}://{}/", target.scheme, target.destination.authority(target.scheme));
             base = base.replacen(&root, &format!("{root}{token}/"), 1);
         }
-        let request =
-            PackageRequest { context, head, registry, is_mirror, base, entry: entry.rule(&registry.id) };
+        let request = PackageRequest {
+            context,
+            head,
+            registry,
+            is_mirror,
+            base,
+            entry: entry.rule(&registry.id),
+            served_file: Mutex::default(),
+            is_recorded: self.sandbox.is_recorded(),
+        };
+        let is_a_read = matches!(head.method, Method::GET | Method::HEAD)
+            && !matches!(route, Route::Aside | Route::Unknown);
+        let has_recording = is_a_read && (request.is_recorded || self.sandbox.is_replaying());
         let hosts = [&registry.destination.host, &target.destination.host];
         let answer = match hosts.into_iter().try_for_each(|host| profile.check_not_denied(host)) {
+            Ok(()) if has_recording => {
+                Box::pin(self.follow_with_recording(&request, (&route, target), token.as_deref())).await
+            }
             Ok(()) => self.follow(&request, &route).await,
             Err(refusal) => Err(self.sandbox.refuse(context, request.entry, refusal)),
         };

@@ -112,6 +112,15 @@ impl Verified {
         Ok(Self { file, size: found.len(), seen: Seen { record, fingerprint } })
     }
 
+    /// A file from outside the store. `None` unless it matches.
+    pub(crate) fn of_file(file: File, package: &FileId, expected: &Expected) -> io::Result<Option<Self>> {
+        let hashes = with_go_hash(hasher(package, expected).read(&file)?, &file, expected);
+        let name = hashes.iter().find(|hash| hash.algorithm == Algorithm::Sha256).map(Hash::hex);
+        let Some(sha256) = name.filter(|_| expected.accepts(&hashes)) else { return Ok(None) };
+        let scripts = archive::install_scripts(package, from_the_start(&file)?);
+        Self::new(file, Arc::new(Record { sha256, hashes, dated: None, scripts })).map(Some)
+    }
+
     pub(crate) fn file(&self) -> &File {
         &self.file
     }

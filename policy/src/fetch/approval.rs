@@ -120,6 +120,7 @@ impl Rule {
             implies_websocket: false,
             is_inspected: profile.inspects_by_default,
             pinned_file: None,
+            replay: Default::default(),
             needs_approval: false,
         }
     }

@@ -155,6 +155,7 @@ pub(super) fn rule(
         max_rate: table.max_rate.map(|rate| rate.0),
         addresses: table.addresses.into_iter().map(|range| range.0.0).collect(),
         pinned_file: None,
+        replay: table.replay,
         needs_approval: table.approval.unwrap_or(false),
     })
 }

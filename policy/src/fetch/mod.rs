@@ -68,6 +68,7 @@ pub struct Rule {
     pub addresses: Vec<IpNet>,
     /// The name of the pinned file whose URL this rule admits. Its requests are redirected to the package broker.
     pub pinned_file: Option<String>,
+    pub replay: ReplayRule,
     pub(crate) max_depth: Option<usize>,
     pub(crate) methods: Option<Vec<String>>,
     pub(crate) paths: Option<Vec<PathPattern>>,
@@ -76,6 +77,16 @@ pub struct Rule {
     implies_websocket: bool,
     pub(crate) is_inspected: bool,
     needs_approval: bool,
+}
+
+/// What becomes of this rule's requests under --replay.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as { live = true }")]
+pub struct ReplayRule {
+    /// Sends them to the origin, and not to the recording. Default: false.
+    pub live: bool,
+    /// What may differ from the recorded request: "?name" in the query, a field of the body as in "metadata.id", or all of the "body".
+    pub ignore: Vec<String>,
 }
 
 /// What becomes of a request that has a secret in it.

@@ -6,11 +6,11 @@ use std::num::NonZeroU8;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::OnSecret;
 use super::api::{OnReach, Provider};
 use super::compile_api::NamePattern;
 use super::deny::Denial;
 use super::git::{RefPattern, RepositoryPattern};
+use super::{OnSecret, ReplayRule};
 use crate::file::{Amount, Method, OpenableRange, Port, Spanned, Text};
 use crate::path::PathPattern;
 use crate::{AllowedHost, HostPattern, Rate, Size};
@@ -92,6 +92,8 @@ pub(super) struct RuleTable {
     pub(super) addresses: Vec<Text<OpenableRange>>,
     /// Whether what this rule admits waits for a person.
     pub(super) approval: Option<bool>,
+    #[serde(default)]
+    pub(super) replay: ReplayRule,
 }
 
 #[derive(Deserialize, JsonSchema, PartialEq)]

@@ -116,6 +116,9 @@ impl Profile {
         {
             return Err(only_in_policy("let traffic pass unread, or with a secret in it"));
         }
+        if rule.replay.live {
+            return Err(only_in_policy("stay live in a replay"));
+        }
         let is_under_ceiling =
             |host: &&HostPattern| self.may_allow.iter().any(|ceiling| ceiling.covers(host));
         let above =

@@ -167,6 +167,10 @@ pub(crate) struct TraceTable {
     pub(crate) signing_key: Option<PathBuf>,
     /// How long after a sandbox closes its trace is removed. Its receipt stays. Default: never.
     pub(crate) retention: Option<Text<Age>>,
+    /// The most that --record keeps for a sandbox, of the web and of packages each. Default: 8 GiB.
+    pub(crate) max_recording: Option<Amount<Size>>,
+    /// How long after a sandbox closes its recording is removed. Default: when its trace is.
+    pub(crate) recording_retention: Option<Text<Age>>,
     /// A collector that takes the events as OTLP logs over HTTP, such as "https://collector.test:4318".
     pub(crate) otlp: Option<Spanned<Text<PostUrl>>>,
     /// The credential that the collector asks for.

@@ -317,6 +317,17 @@ pub const GIT: Field<Data<Option<Vec<String>>>> = Field::new("git");
 /// What could not be carried there.
 pub const NOT_SAVED: Field<Data<Option<Vec<String>>>> = Field::new("not_saved");
 
+// Recording and replay.
+
+/// Whether the sandbox's exchanges are recorded.
+pub const RECORD: Field<Flag> = Field::new("record");
+/// What the sandbox replays.
+pub const REPLAY: Field<Data<crate::recording::Replay>> = Field::new("replay");
+/// The digest of a recorded exchange.
+pub const EXCHANGE: Field<Text> = Field::new("exchange");
+/// The position, in the replay's index, of the exchange that answers this request.
+pub const REPLAYED: Field<Number> = Field::new("replayed");
+
 // Operators and `control`.
 
 /// The sandbox's own rules, as they were given.

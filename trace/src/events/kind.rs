@@ -54,6 +54,7 @@ const COMMON_KEYS: &[&str] = &[
     field::HELD.key(),
     field::KIND.key(),
     field::DURATION_MS.key(),
+    field::REPLAYED.key(),
 ];
 
 event_kinds! {
@@ -124,19 +125,23 @@ event_kinds! {
     ArtifactScan = "artifact.scan" { KIND, SHA256, FILE_TYPE, FINDINGS, RULES, GAPS, CLAMD }
     /// A release by the policy, or one that it held for approval.
     ArtifactRelease = "artifact.release" { KIND, SHA256, DESTINATION, LOCATION, OPERATOR, NOTE }
+    /// An exchange was added to the sandbox's recording.
+    RecordingExchange = "recording.exchange" { EXCHANGE, BYTES }
+    /// An exchange could not be recorded.
+    RecordingGap = "recording.gap" {}
     /// The sandbox asked for its recent refusals.
     SandboxWhy = "sandbox.why" {}
     /// The sandbox was opened.
     SandboxOpen = "sandbox.open" {
         EVIDENCE, LABELS, ADDRESSES, EXPIRES, OFFLINE, APPLIANCE, COMMAND, FOLDER, READABLE, WRITABLE, HOME,
         PUBLISHED, FORWARDED, TTL_MS, ATTACHED, IMAGE, IMAGE_ID, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256,
-        LOCKFILES, PINS, GIT_DEPENDENCIES, ALLOW, ONLY_ALLOWED, NAMESPACE
+        LOCKFILES, PINS, GIT_DEPENDENCIES, ALLOW, ONLY_ALLOWED, NAMESPACE, RECORD, REPLAY
     }
     /// `control` has started again, and serves the sandbox.
     SandboxResume = "sandbox.resume" {
         EVIDENCE, LABELS, ADDRESSES, EXPIRES, OFFLINE, APPLIANCE, COMMAND, FOLDER, READABLE, WRITABLE, HOME,
         PUBLISHED, FORWARDED, TTL_MS, ATTACHED, IMAGE, IMAGE_ID, OPERATOR, NOTE, POLICY_FILE, POLICY_SHA256,
-        LOCKFILES, PINS, GIT_DEPENDENCIES, ALLOW, ONLY_ALLOWED, NAMESPACE
+        LOCKFILES, PINS, GIT_DEPENDENCIES, ALLOW, ONLY_ALLOWED, NAMESPACE, RECORD, REPLAY
     }
     /// A pod redeemed the sandbox's claim.
     SandboxClaim = "sandbox.claim" {}

@@ -14,3 +14,5 @@ pub const REMOVED: &str = "removed";
 pub const RELEASED: &str = "released";
 /// In `fetch.end`: the client was redirected to the package broker, for a file that is pinned.
 pub const PINNED_FILE: &str = "pinned-file";
+/// In a decision: the request is answered from a recording.
+pub const REPLAYED: &str = "replayed";
