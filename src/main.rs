@@ -3,6 +3,7 @@
 mod accept;
 mod approvals;
 mod artifacts;
+mod batch;
 mod check;
 mod cli;
 mod demo;

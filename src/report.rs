@@ -12,8 +12,13 @@ use crate::{CommandResult, cli, output, trace};
 
 pub(crate) fn run(
     settings: &Settings,
-    cli::Report { id, to, key, markdown }: &cli::Report,
+    cli::Report { id, labels, to, key, markdown }: &cli::Report,
 ) -> Result<CommandResult> {
+    let Some(id) = id else {
+        let Some(report) = crate::batch::report(settings, labels)? else { return Ok(CommandResult::No) };
+        return write(settings, "batch", to, (|| report.html(), || report.json()))
+            .map(|()| CommandResult::Yes);
+    };
     let (state, record) = settings.find_trace(id)?;
     let verification =
         trace::verify(&state, id, record.as_ref(), key.as_deref(), outgate_control::Depth::Everything)?;
@@ -34,21 +39,31 @@ pub(crate) fn run(
     let profile = in_force.and_then(|(file, last)| file.policy.profile(&last.profile).ok());
 
     let report = Report::read(&state, id, (record, verification), profile.map(|profile| &**profile))?;
-    let beside =
-        || (std::io::stdout().is_terminal() && !settings.json).then(|| PathBuf::from(format!("{id}.html")));
-    let to = to.clone().or_else(beside);
-    if let Some(path) = &to {
-        output::document(&report.html(), Some(path))?;
-        output::note(format_args!("wrote {}", path.display()));
-    }
-    let printed = match (settings.json, to) {
-        (true, _) => output::json(&report.json()),
-        (false, None) => output::document(&report.html(), None),
-        (false, Some(_)) => Ok(()),
-    };
+    let printed = write(settings, id.as_str(), to, (|| report.html(), || report.json()));
     if is_altered {
         output::note("warning: this trace was altered, and the report says so");
         return Ok(CommandResult::No);
     }
     printed.map(|()| CommandResult::Yes)
+}
+
+/// On a terminal, and with no `to`, the page goes into a file that is named after `name`.
+fn write(
+    settings: &Settings,
+    name: &str,
+    to: &Option<PathBuf>,
+    (html, json): (impl Fn() -> String, impl Fn() -> serde_json::Value),
+) -> Result<()> {
+    let beside =
+        || (std::io::stdout().is_terminal() && !settings.json).then(|| PathBuf::from(format!("{name}.html")));
+    let to = to.clone().or_else(beside);
+    if let Some(path) = &to {
+        output::document(&html(), Some(path))?;
+        output::note(format_args!("wrote {}", path.display()));
+    }
+    match (settings.json, to) {
+        (true, _) => output::json(&json()),
+        (false, None) => output::document(&html(), None),
+        (false, Some(_)) => Ok(()),
+    }
 }

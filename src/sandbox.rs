@@ -2,13 +2,14 @@
 
 use anyhow::{Result, bail};
 use outgate_control::{
-    BadInput, Database, Depth, Filter, KnownBy, Record, Selection, Shards, SwitchOutcome, Switched,
+    BadInput, Depth, Filter, KnownBy, Overall, Record, Selection, Shards, SwitchOutcome, Switched,
     describe_process,
 };
 use outgate_fence::SandboxProcess;
 use outgate_launcher::open::{OpenRequest, open_on};
 use outgate_launcher::settings::{Settings, actor};
 use outgate_trace::{SandboxId, Status};
+use serde::Serialize;
 use serde_json::json;
 
 use crate::CommandResult;
@@ -85,20 +86,36 @@ fn open(settings: &Settings, Open { id, addresses, claim, sandbox, ttl, instance
 }
 
 fn list(settings: &Settings, filter: &Filter) -> Result<CommandResult> {
-    let records = Database::existing(&settings.read_state()?)?
-        .map(|database| database.list(filter))
-        .transpose()?
-        .unwrap_or_default();
+    #[derive(Serialize)]
+    struct Listed {
+        #[serde(flatten)]
+        record: Record,
+        counts: Option<Overall>,
+    }
+    let sandboxes = crate::batch::read(settings, filter)?.sandboxes.into_iter();
     if settings.json {
-        records.iter().try_for_each(output::json)?;
+        sandboxes
+            .map(|(record, counts)| Listed { record, counts })
+            .try_for_each(|listed| output::json(&listed))?;
     } else {
-        let row = |Record { id, status, stopped, break_glass, profile, opened, labels, .. }| {
+        let row = |(Record { id, status, stopped, break_glass, profile, opened, labels, .. }, counts): (
+            _,
+            Option<Overall>,
+        )| {
             let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
             let status = format!("{status:?}{}", if stopped { ", stopped" } else { "" }).to_lowercase();
             let status = status + if break_glass { ", BREAK-GLASS" } else { "" };
-            [id, status, profile, opened, labels.join(" ")]
+            let numbers = counts.map(|all| {
+                [all.outcomes.allowed, all.outcomes.refused, all.outcomes.failed]
+                    .map(|number| number.to_string())
+            });
+            let [allowed, refused, failed] = numbers.unwrap_or_else(|| ["?"; 3].map(str::to_owned));
+            [id, status, profile, opened, allowed, refused, failed, labels.join(" ")]
         };
-        output::table(["ID", "STATUS", "PROFILE", "OPENED", "LABELS"], records.into_iter().map(row))?;
+        output::table(
+            ["ID", "STATUS", "PROFILE", "OPENED", "ALLOWED", "REFUSED", "FAILED", "LABELS"],
+            sandboxes.map(row),
+        )?;
     }
     Ok(CommandResult::Yes)
 }

@@ -40,6 +40,7 @@ pub(crate) fn run(settings: &Settings, command: &TraceCommand) -> Result<Command
             }
             print_verification(settings, Some(id), &verification, &public)
         }
+        TraceCommand::Summary { labels, by } => crate::batch::summary(settings, labels, by),
         TraceCommand::Decisions { id } => decisions(settings, id),
         TraceCommand::Verify { bundle: Some(path), key, .. } => {
             evidence::verify_bundle(settings, path, &public_key(None, key.as_deref())?)

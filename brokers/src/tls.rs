@@ -16,7 +16,11 @@ const MAX_CACHED: usize = 1024;
 
 /// A broker's certificate, and the TLS configurations that have been made from it.
 #[derive(Default)]
-pub struct Certificates(Mutex<CertificateCache>);
+pub struct Certificates {
+    own: Mutex<CertificateCache>,
+    /// For the TLS port, if the operator gave a certificate.
+    operators: Mutex<Option<Arc<ServerConfig>>>,
+}
 
 #[derive(Default)]
 struct CertificateCache {
@@ -26,12 +30,29 @@ struct CertificateCache {
 
 impl Certificates {
     pub(crate) fn replace(&self, identity: Option<Identity>) {
-        *self.0.lock() = CertificateCache { identity, configs: HashMap::new() };
+        *self.own.lock() = CertificateCache { identity, configs: HashMap::new() };
+    }
+
+    pub(crate) fn replace_operators(&self, identity: Option<Identity>) -> io::Result<()> {
+        *self.operators.lock() = identity.map(|identity| identity.server_config(Offer::Http1)).transpose()?;
+        Ok(())
+    }
+
+    /// Ends the TLS of a client of the TLS port. A failed handshake is recorded.
+    pub(crate) async fn accept_on_tls_port(&self, sandbox: &SandboxView, client: Client) -> Option<Client> {
+        // Only the fetch broker's identity can sign.
+        let name =
+            sandbox.policy.tls_listeners.as_ref().map(|tls| &tls.name).filter(|_| sandbox.spec().is_proxy());
+        let operators = self.operators.lock().clone();
+        let config = operators.map_or_else(|| self.config(name, Offer::Http1), Ok);
+        let mut client = handshake(sandbox, client, config, (None, Offer::Http1)).await?;
+        client.is_inside_own_tls = true;
+        Some(client)
     }
 
     /// The root that its certificate leads to, in PEM.
     pub(crate) fn authority(&self) -> Option<String> {
-        let held = self.0.lock();
+        let held = self.own.lock();
         let chain = held.identity.as_ref()?.certificate_pem();
         Some(chain[chain.rfind("-----BEGIN CERTIFICATE-----")?..].to_owned())
     }
@@ -45,32 +66,11 @@ impl Certificates {
         mint_for: Option<&Host>,
         offer: Offer,
     ) -> Option<Client> {
-        let handle = client.handle();
-        let context = client.context().clone();
-        handle.note_own_tls();
-        let handshake =
-            async { tokio_rustls::TlsAcceptor::from(self.config(mint_for, offer)?).accept(client).await };
-        let refusal = match tokio::time::timeout(sandbox.limits().header_timeout, handshake).await {
-            Ok(Ok(stream)) => {
-                let speaks_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-                let mut client = Client::over(stream, handle, context);
-                client.speaks_http2 = speaks_http2;
-                client.tunnel = mint_for.map(Host::to_string);
-                return Some(client);
-            }
-            Ok(Err(error)) => Refusal::new(
-                Reason::TlsFailed,
-                format!("the TLS handshake with the client failed: {error}"),
-                remedy(sandbox, mint_for, offer),
-            ),
-            Err(_) => sandbox.too_slow(),
-        };
-        sandbox.refuse_connection(&context, mint_for.map(Host::to_string).unwrap_or_default(), refusal);
-        None
+        handshake(sandbox, client, self.config(mint_for, offer), (mint_for, offer)).await
     }
 
     fn config(&self, mint_for: Option<&Host>, offer: Offer) -> io::Result<Arc<ServerConfig>> {
-        let mut held = self.0.lock();
+        let mut held = self.own.lock();
         let key = (mint_for.cloned(), offer);
         if let Some(config) = held.configs.get(&key) {
             return Ok(config.clone());
@@ -87,6 +87,35 @@ impl Certificates {
         held.configs.insert(key, config.clone());
         Ok(config)
     }
+}
+
+async fn handshake(
+    sandbox: &SandboxView,
+    client: Client,
+    config: io::Result<Arc<ServerConfig>>,
+    (mint_for, offer): (Option<&Host>, Offer),
+) -> Option<Client> {
+    let handle = client.handle();
+    let context = client.context().clone();
+    handle.note_own_tls();
+    let handshake = async { tokio_rustls::TlsAcceptor::from(config?).accept(client).await };
+    let refusal = match tokio::time::timeout(sandbox.limits().header_timeout, handshake).await {
+        Ok(Ok(stream)) => {
+            let speaks_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            let mut client = Client::over(stream, handle, context);
+            client.speaks_http2 = speaks_http2;
+            client.tunnel = mint_for.map(Host::to_string);
+            return Some(client);
+        }
+        Ok(Err(error)) => Refusal::new(
+            Reason::TlsFailed,
+            format!("the TLS handshake with the client failed: {error}"),
+            remedy(sandbox, mint_for, offer),
+        ),
+        Err(_) => sandbox.too_slow(),
+    };
+    sandbox.refuse_connection(&context, mint_for.map(Host::to_string).unwrap_or_default(), refusal);
+    None
 }
 
 /// For a client that gave up its handshake. Only an inspected tunnel is offered HTTP/2 first.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use outgate_fence::Socket;
 use outgate_link::{FetchListeners, SandboxRules};
-use outgate_net::{HostNetworkConfig, Secrets};
+use outgate_net::{HostNetworkConfig, Identity, Secrets};
 use outgate_policy::Listen;
 use outgate_trace::{Detail, Role, SandboxId};
 use serde::{Deserialize, Serialize};
@@ -87,6 +87,8 @@ pub struct ConfigSnapshot {
     pub advertise: Listen<Vec<IpAddr>>,
     pub fetch_listeners: FetchListeners,
     pub host_network: HostNetworkConfig,
+    /// The certificate of `listen.tls`, if the policy has one.
+    pub tls_identity: Option<Identity>,
 }
 
 impl ConfigSnapshot {

@@ -108,7 +108,7 @@ fn hand_out_sockets(
 ) -> io::Result<Publisher> {
     let (publisher, visits) = Publisher::new(published)?;
     let open = |socket: &Socket| match socket {
-        Socket::Tcp(_) | Socket::Udp(_) => network.in_gateway(|| socket.bind()),
+        Socket::Tcp(_) | Socket::Udp(_) | Socket::Tls(_) => network.in_gateway(|| socket.bind()),
         Socket::Forwarded(_) | Socket::Rejections(_) => socket.bind(),
         Socket::Visits => visits.try_clone(),
     };

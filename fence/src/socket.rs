@@ -19,6 +19,8 @@ const RECEIVE_QUEUE_BYTES: usize = 2 << 20;
 pub enum Socket {
     Tcp(SocketAddr),
     Udp(SocketAddr),
+    /// A TCP listener whose clients must speak TLS to the broker itself.
+    Tls(SocketAddr),
     /// A TCP listener on the sandbox's own loopback, for a port that leads to the host's.
     Forwarded(SocketAddr),
     /// Receives the packets with which the kernel turns away a sandbox's connections.
@@ -31,7 +33,7 @@ impl Socket {
     /// The address of the broker that listens on it, if it is at one.
     pub fn address(self) -> Option<SocketAddr> {
         match self {
-            Self::Tcp(address) | Self::Udp(address) => Some(address),
+            Self::Tcp(address) | Self::Udp(address) | Self::Tls(address) => Some(address),
             Self::Forwarded(_) | Self::Rejections(_) | Self::Visits => None,
         }
     }
@@ -46,7 +48,7 @@ impl Socket {
                     .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, RECEIVE_QUEUE_BYTES));
                 Ok(socket.into())
             }
-            Self::Tcp(address) | Self::Forwarded(address) => {
+            Self::Tcp(address) | Self::Tls(address) | Self::Forwarded(address) => {
                 listen(address).doing(format_args!("listen on {address}"))
             }
             Self::Rejections(kind) => kind.open().doing("watch for rejected connections"),

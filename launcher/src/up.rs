@@ -39,6 +39,7 @@ pub struct Serving {
 #[derive(Clone)]
 pub struct Endpoints {
     pub brokers: Listen<Vec<SocketAddr>>,
+    tls: Listen<Option<SocketAddr>>,
     api: ApiAddresses,
     instance: String,
     kind: Kind,
@@ -149,6 +150,9 @@ fn open_reloader(
     let api = Api::bind(state, instance, &builder.file.policy, builder.file.folder())?;
     let endpoints = Endpoints {
         brokers: tcp_addresses(&listeners.sockets),
+        tls: listeners
+            .sockets
+            .map(|sockets| sockets.iter().find(|socket| matches!(socket, Socket::Tls(_)))?.address()),
         api: api.addresses.clone(),
         instance: instance.name.clone(),
         kind: builder.kind,
@@ -184,7 +188,11 @@ fn bind(sockets: &mut [Socket]) -> std::io::Result<Vec<OwnedFd>> {
             let descriptor = wanted.bind()?;
             let address = SocketAddr::try_from(rustix::net::getsockname(&descriptor)?)?;
             bound.push((
-                if matches!(wanted, Socket::Udp(_)) { Socket::Udp(address) } else { Socket::Tcp(address) },
+                match wanted {
+                    Socket::Udp(_) => Socket::Udp(address),
+                    Socket::Tls(_) => Socket::Tls(address),
+                    _ => Socket::Tcp(address),
+                },
                 descriptor,
             ));
         }
@@ -211,7 +219,7 @@ fn check_resumable(state: &State, id: &SandboxId) -> Result<()> {
 
 impl Endpoints {
     fn announce(&self, as_json: bool, ready: &Ready) {
-        let Self { brokers, api, instance, kind, id } = self;
+        let Self { brokers, tls, api, instance, kind, id } = self;
         let sandbox = Some(id).filter(|_| *kind == Kind::Up);
         if as_json {
             // Whoever waited for this line may have stopped reading, and the sandboxes still need us.
@@ -222,6 +230,7 @@ impl Endpoints {
                 "trace": id,
                 "instance": instance,
                 "listen": brokers,
+                "tls": tls,
                 "api": api,
             }))
             .or_log("the addresses were not printed");

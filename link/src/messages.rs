@@ -125,6 +125,8 @@ pub struct Rules {
     /// Only those that this broker sends.
     pub secrets: Secrets,
     pub identity: Option<Identity>,
+    /// The operator's certificate, for a broker that has a TLS port.
+    pub tls_identity: Option<Identity>,
     /// Each profile's pins and advisories. Only the package broker gets them, and only it can read them.
     pub package_configs: Option<Box<RawValue>>,
 }

@@ -37,6 +37,12 @@ impl Identity {
         Ok(Self { name, key: key.serialize_pem(), chain: certificate.pem() })
     }
 
+    /// A server's certificate and key from elsewhere, in PEM. It fails unless they belong together.
+    pub fn from_pem(chain: String, key: String) -> io::Result<Self> {
+        let identity = Self { name: String::new(), key, chain };
+        identity.server_config(Offer::Http1).map(|_| identity)
+    }
+
     /// May sign leaves, and no further authority.
     pub fn intermediate(&self, name: &str) -> io::Result<Self> {
         self.issue(name, authority(name, 0, ISSUED_LIFETIME))

@@ -1,5 +1,6 @@
 //! Self-contained HTML pages. They load nothing, and their own script is the only one that can run.
 
+mod batch;
 mod report;
 mod review;
 mod timeline;
@@ -8,10 +9,13 @@ use base64::Engine;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use outgate_trace::{escape, sha256_hex};
 
+pub use batch::BatchReport;
 pub use report::Report;
 pub use review::review_page;
 
 const STYLE: &str = include_str!("../assets/page.css");
+/// Of each table. The timeline has the rest.
+const MAX_ROWS: usize = 1000;
 
 fn page(title: &str, body: Markup, script: &str) -> String {
     let digest = base64::engine::general_purpose::STANDARD
@@ -55,4 +59,21 @@ fn badge(tone: &str, label: &str) -> Markup {
 
 fn facts<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Markup {
     html! { dl.facts { @for (label, value) in pairs { div { dt { (text(label)) } dd { (text(value)) } } } } }
+}
+
+/// A heading that begins with `#` is of a column of numbers.
+fn listing(title: &str, headings: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Markup {
+    let count = rows.len();
+    html! {
+        section.card id=(title.to_lowercase().replace(' ', "-")) {
+            h2 { (title) " " span.dim { (count) } }
+            @if count > 0 {
+                div.scroll { table {
+                    tr { @for heading in headings { th.number[heading.starts_with('#')] { (heading.trim_start_matches('#')) } } }
+                    @for row in rows.take(MAX_ROWS) { tr { (row) } }
+                } }
+            }
+            @if count > MAX_ROWS { p.dim { "The first " (MAX_ROWS) " are listed." } }
+        }
+    }
 }

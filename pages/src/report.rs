@@ -10,10 +10,7 @@ use outgate_trace::{EventKind, Outcome, Role, RuleUsage, SandboxId, Status, Veri
 use serde_json::{Value, json};
 
 use crate::timeline::Timeline;
-use crate::{badge, facts, page, text, word};
-
-/// Of each table. The timeline has the rest.
-const MAX_ROWS: usize = 1000;
+use crate::{MAX_ROWS, badge, facts, listing, page, text, word};
 
 pub struct Report {
     id: SandboxId,
@@ -225,23 +222,6 @@ impl Report {
                 td.number { (Size(spent)) span.dim { " of " (limit.map_or("a limit that is not known".to_owned(), |limit| Size(limit).to_string())) } }
             }
         } } }
-    }
-}
-
-/// A heading that begins with `#` is of a column of numbers.
-fn listing(title: &str, headings: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Markup {
-    let count = rows.len();
-    html! {
-        section.card id=(title.to_lowercase()) {
-            h2 { (title) " " span.dim { (count) } }
-            @if count > 0 {
-                div.scroll { table {
-                    tr { @for heading in headings { th.number[heading.starts_with('#')] { (heading.trim_start_matches('#')) } } }
-                    @for row in rows.take(MAX_ROWS) { tr { (row) } }
-                } }
-            }
-            @if count > MAX_ROWS { p.dim { "The first " (MAX_ROWS) " are listed. Search the timeline for the rest." } }
-        }
     }
 }
 

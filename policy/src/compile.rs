@@ -58,6 +58,7 @@ impl Policy {
         let tcp_addresses = tcp_addresses(std::mem::take(&mut listening.hosts), &profiles)?;
         let token_file = listening.token_file.take();
         let other_users = std::mem::take(&mut listening.users);
+        let tls_listeners = listening.tls.take().map(tls_listeners).transpose()?;
         let (listen, advertise) = listen(listening)?;
         let timeout = |value: Option<Amount<file::Timeout>>, seconds| {
             value.map_or(Duration::from_secs(seconds), |v| v.0.0)
@@ -77,6 +78,7 @@ impl Policy {
             advertise,
             tcp_addresses,
             token_file,
+            tls_listeners,
             other_users,
             upstream: crate::upstream::compile(file.upstream, &compiler)?,
             scan,
@@ -238,6 +240,28 @@ fn tcp_addresses(
         return Err(Diagnostic::error(name.span(), message, fix));
     }
     Ok(known)
+}
+
+fn tls_listeners(table: Spanned<file::TlsTable>) -> Result<TlsListeners, Diagnostic> {
+    let span = table.span();
+    let file::TlsTable { name, fetch, packages, upload, certificate, key } = table.into_inner();
+    let [fetch, packages, upload] =
+        [fetch, packages, upload].map(|address| address.map(|address| address.0.0));
+    if fetch.or(packages).or(upload).is_none() {
+        return Err(Diagnostic::error(
+            span,
+            "this table has no port",
+            "add one, as in fetch = \"0.0.0.0:3129\"",
+        ));
+    }
+    if certificate.is_some() != key.is_some() {
+        return Err(Diagnostic::error(span, "`certificate` and `key` go together", "give both, or neither"));
+    }
+    Ok(TlsListeners {
+        name: name.0,
+        addresses: Listen { dns: None, fetch, packages, upload },
+        files: certificate.zip(key),
+    })
 }
 
 type Listening = (Listen<Vec<SocketAddr>>, Listen<Vec<IpAddr>>);

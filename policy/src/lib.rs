@@ -46,7 +46,7 @@ pub use hold::{GlassScope, Hold, HoldKind};
 pub use host::{AllowedHost, FETCH_NAME, Host, HostPattern, PACKAGES_NAME, UPLOAD_NAME};
 pub use housekeeping::without_service_labels;
 pub use lint::{Channel, Finding};
-pub use model::{DEFAULT_PROFILE, Limits, Listen, Policy, Profile};
+pub use model::{DEFAULT_PROFILE, Limits, Listen, Policy, Profile, TlsListeners};
 pub use packages::{
     Ecosystem, FILES_MIRROR, PackageUrl, Packages, PinnedFile, ProvenanceNeed, Registry, Selector, Subject,
 };

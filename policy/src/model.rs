@@ -34,6 +34,7 @@ pub struct Policy {
     /// Where `up` takes plain TCP for each host.
     pub tcp_addresses: Vec<(Host, IpAddr)>,
     pub token_file: Option<PathBuf>,
+    pub tls_listeners: Option<TlsListeners>,
     /// Beside its own user, those who may use the credentials of `up --sandbox`.
     pub other_users: Vec<u32>,
     pub upstream: Upstream,
@@ -79,6 +80,15 @@ pub struct Profile {
     pub(crate) redirects: HostIndex<Arc<Rule>>,
     pub(crate) denies: Denies,
     pub(crate) search_suffixes: Vec<Host>,
+}
+
+/// The ports that take only TLS.
+#[derive(Debug, Clone, PartialEq)]
+pub struct TlsListeners {
+    pub name: Host,
+    pub addresses: Listen<Option<SocketAddr>>,
+    /// The files of the certificate and of its key. Without them, Outgate's CA issues one.
+    pub files: Option<(PathBuf, PathBuf)>,
 }
 
 /// One value for each broker.

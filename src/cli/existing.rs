@@ -37,7 +37,7 @@ impl Command {
             Self::BreakGlass(options) => Some(&mut options.id),
             Self::Check(options) => options.sandbox.as_mut(),
             Self::Review(options) => options.sandbox.as_mut(),
-            Self::Report(options) => Some(&mut options.id),
+            Self::Report(options) => options.id.as_mut(),
             _ => None,
         }
     }

@@ -95,7 +95,7 @@ pub(crate) enum Command {
     Canary(Canary),
     /// Answer a security review for one deployment, and sign it
     Review(Box<Review>),
-    /// Write one sandbox's report, as a page of HTML
+    /// Write the report on one sandbox or on a batch, as a page of HTML
     Report(Report),
     /// Write man pages and shell completions, laid out as under /usr/share
     Manual { folder: PathBuf },
@@ -159,6 +159,15 @@ pub(crate) enum TraceCommand {
     },
     /// Explain each refusal, and what would allow it
     Why { id: SandboxId },
+    /// Sum up many sandboxes: what was allowed, what was refused, and what met an outage
+    Summary {
+        /// Only those that have this label. Give it again to require several
+        #[arg(long = "label", value_name = "K=V", value_parser = outgate_launcher::options::label)]
+        labels: Vec<(String, String)>,
+        /// What each row is about
+        #[arg(long, default_value = "host", value_parser = ["host", "reason", "sandbox", "package", "tripwire"])]
+        by: String,
+    },
     /// Print the signed scans, releases, late answers and accepted changes
     Decisions { id: SandboxId },
     /// Check a sandbox's evidence against its signatures

@@ -157,9 +157,14 @@ pub(crate) enum Work {
 }
 
 #[derive(Args)]
+#[command(group(clap::ArgGroup::new("which").required(true)))]
 pub(crate) struct Report {
-    pub(crate) id: SandboxId,
-    /// [default: standard output, or on a terminal ID.html]
+    #[arg(group = "which")]
+    pub(crate) id: Option<SandboxId>,
+    /// One page for every sandbox with this label; if repeated, with all of them
+    #[arg(long = "label", value_name = "K=V", value_parser = outgate_launcher::options::label, group = "which", conflicts_with_all = ["key", "markdown"])]
+    pub(crate) labels: Vec<(String, String)>,
+    /// [default: standard output, or on a terminal ID.html or batch.html]
     #[arg(long, value_name = "FILE")]
     pub(crate) to: Option<PathBuf>,
     /// The public key to trust, as a PEM file or in hex [default: the one on record]

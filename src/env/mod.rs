@@ -192,21 +192,31 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     // Where registries' names can be steered, clients need no mirror, and their lockfiles stay as they are.
     let is_steered =
         nameserver.is_some() && policy.listen.packages.iter().any(|address| address.port() == 443);
-    let proxy = url(brokers.fetch);
-    let broker = url(brokers.packages);
+    // A sandbox with a token may be anywhere, so it gets the TLS port where there is one.
+    let tls = policy.tls_listeners.as_ref().filter(|_| token.is_some() || policy.token_file.is_some());
+    let tls_urls = tls
+        .map(|tls| {
+            tls.addresses.map(|address| address.map(|at| format!("https://{}:{}", tls.name, at.port())))
+        })
+        .unwrap_or_default();
+    let proxy = tls_urls.fetch.unwrap_or_else(|| url(brokers.fetch));
+    let broker = tls_urls.packages.unwrap_or_else(|| url(brokers.packages));
     let proxy = logged_in(&proxy, token.clone().or(file.token()?).as_ref());
     let mirror_root = token.as_ref().map_or(broker.clone(), |token| format!("{broker}/{token}"));
 
     let mut variables = Vec::from(
         ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"].map(|name| (name, proxy.clone())),
     );
-    variables.extend(["NO_PROXY", "no_proxy"].map(|name| (name, no_proxy(profile, &addresses))));
-    let sink = url(brokers.upload);
+    variables.extend(
+        ["NO_PROXY", "no_proxy"].map(|name| (name, no_proxy(profile, &addresses, tls.map(|tls| &tls.name)))),
+    );
+    let sink = tls_urls.upload.unwrap_or_else(|| url(brokers.upload));
     variables.extend(client_settings::common(&seen_as, &format!("{}/", logged_in(&sink, token.as_ref()))));
     variables.extend(profile.upload_variables(&sink, token.as_deref()));
     variables.extend(profile.package_variables(&mirror_root));
     variables.extend(profile.placeholders());
     variables.push((BROKERS_VARIABLE, brokers.to_string()));
+    variables.extend(proxy.starts_with("https:").then(|| ("GIT_PROXY_SSL_CAINFO", seen_as.clone())));
     // Node's own fetch reads the proxy variables only with this.
     variables.push(("NODE_USE_ENV_PROXY", "1".to_owned()));
     variables.extend(files.add_for_tools(
@@ -240,7 +250,7 @@ fn read_token(path: &Path) -> Result<String> {
 }
 
 /// apt's archives are left out, since apt has the package broker as their proxy.
-fn no_proxy(profile: &Profile, addresses: &Listen<Vec<IpAddr>>) -> String {
+fn no_proxy(profile: &Profile, addresses: &Listen<Vec<IpAddr>>, tls_name: Option<&Host>) -> String {
     let registries = profile
         .packages
         .registries
@@ -249,7 +259,12 @@ fn no_proxy(profile: &Profile, addresses: &Listen<Vec<IpAddr>>) -> String {
         .flat_map(|registry| registry.hosts())
         .filter_map(Host::name)
         .map(str::to_owned);
-    let brokers = addresses.packages.iter().chain(&addresses.upload).map(IpAddr::to_string);
+    let brokers = addresses
+        .packages
+        .iter()
+        .chain(&addresses.upload)
+        .map(IpAddr::to_string)
+        .chain(tls_name.map(Host::to_string));
     let own = ["localhost", "127.0.0.1", ".outgate.internal"].map(str::to_owned);
     let names: std::collections::BTreeSet<_> = own.into_iter().chain(brokers).chain(registries).collect();
     Vec::from_iter(names).join(",")
@@ -267,7 +282,9 @@ fn mirrors(profile: &Profile, broker: &str) -> Vec<(&'static str, String)> {
     let authority = broker.split('/').nth(2).unwrap_or_default();
     let mut variables = Vec::new();
     if let Some(mirror) = mirror(profile, broker, Ecosystem::Pypi) {
-        variables.extend([("PIP_INDEX_URL", mirror + "simple/"), ("PIP_TRUSTED_HOST", authority.to_owned())]);
+        variables.push(("PIP_INDEX_URL", mirror + "simple/"));
+        // For an https mirror, this would turn the check of its certificate off.
+        variables.extend(broker.starts_with("http:").then(|| ("PIP_TRUSTED_HOST", authority.to_owned())));
     }
     if let Some(mirror) = mirror(profile, broker, Ecosystem::Npm) {
         variables.extend(

@@ -83,6 +83,28 @@ impl Evidence {
         Ok(Tail { lines: Lines::new(BufReader::new(file)), start: offset })
     }
 
+    /// Where a chain's last whole line ends, if that is past `known`. The lines up to there are then on the disk, so
+    /// that the position stays true through a power cut.
+    pub fn flushed_end(&self, sandbox: &SandboxId, role: Role, known: u64) -> io::Result<u64> {
+        let path = self.file(role, sandbox);
+        let mut end = path.metadata().map_or(0, |found| found.len());
+        if end <= known {
+            return Ok(known);
+        }
+        let file = File::open(path)?;
+        file.sync_data()?;
+        let mut block = [0; 4096];
+        while end > known {
+            let start = end.saturating_sub(block.len() as u64).max(known);
+            let length = file.read_at(&mut block[..(end - start) as usize], start)?;
+            if let Some(last) = block[..length].iter().rposition(|byte| *byte == b'\n') {
+                return Ok(start + last as u64 + 1);
+            }
+            end = start;
+        }
+        Ok(known)
+    }
+
     /// Whether nothing follows `head`. It reads only the file's end, so it says nothing of the rest.
     pub fn ends_at(&self, sandbox: &SandboxId, role: Role, head: &Head) -> io::Result<bool> {
         let file = File::open(self.file(role, sandbox))?;

@@ -23,12 +23,21 @@ use crate::{Client, ClientHandle, ConnectionContext, Service};
 /// How many connections that were refused may be closing gently at once.
 const MAX_TURNED_AWAY: usize = 64;
 
+/// The kind of port that a connection came to.
+enum Port {
+    Own {
+        is_tls: bool,
+    },
+    /// With the connection of the client on the host.
+    Published(Box<TcpStream>),
+}
+
 impl<S: Service> Listeners<S> {
-    pub(super) async fn accept(self: Arc<Self>, listener: TcpListener, owner: Owner<S>) {
+    pub(super) async fn accept(self: Arc<Self>, listener: TcpListener, is_tls: bool, owner: Owner<S>) {
         let mut failures = AcceptFailures::default();
         loop {
             if let Some((stream, peer)) = failures.check(listener.accept().await).await {
-                tokio::spawn(self.clone().admit(stream, peer, None, owner.clone()));
+                tokio::spawn(self.clone().admit(stream, peer, Port::Own { is_tls }, owner.clone()));
             }
         }
     }
@@ -45,7 +54,7 @@ impl<S: Service> Listeners<S> {
         let mut failures = AcceptFailures::default();
         loop {
             if let Some((server, peer, visitor)) = failures.check(next().await).await {
-                tokio::spawn(self.clone().admit(server, peer, Some(visitor), owner.clone()));
+                tokio::spawn(self.clone().admit(server, peer, Port::Published(visitor), owner.clone()));
             }
         }
     }
@@ -54,18 +63,21 @@ impl<S: Service> Listeners<S> {
         self: Arc<Self>,
         stream: TcpStream,
         peer: SocketAddr,
-        visitor: Option<Box<TcpStream>>,
+        port: Port,
         owner: Owner<S>,
     ) -> Option<()> {
         let table = self.serving_table().await;
         let address = peer.ip().to_canonical();
         let handle = ClientHandle::new(stream).or_log("a connection failed as it was accepted")?;
-        let mut entry = owner.unwrap_or_else(|| table.at(address));
+        let is_tls = matches!(port, Port::Own { is_tls: true });
+        // Clients from elsewhere can share an address, so on a TLS port only a token counts.
+        let mut entry = owner.unwrap_or_else(|| if is_tls { table.own.clone() } else { table.at(address) });
         let mut identified = None;
         if entry.tenancy == ClientScope::UnknownClients && S::SPEC.http.is_some() {
             handle.hold(self.turned_away.take(MAX_TURNED_AWAY));
             // Boxed, so that a connection that needs none of this keeps no room for it.
-            let (found, client) = Box::pin(self.handshake.identify(&table, handle.clone(), address)).await?;
+            let (found, client) =
+                Box::pin(self.handshake.identify(&table, handle.clone(), address, is_tls)).await?;
             entry = found;
             identified = Some(client);
         }
@@ -96,7 +108,9 @@ impl<S: Service> Listeners<S> {
         // A connection that comes after a withdrawal is served, so that it can be told why it is refused.
         let context = ConnectionContext::new(known, &entry.access);
         let mut client = client_in(&context);
-        client.visitor = visitor;
+        if let Port::Published(visitor) = port {
+            client.visitor = Some(visitor);
+        }
         match slot {
             Ok(slot) => handle.hold(Some(slot)),
             Err(refusal) => {
@@ -105,6 +119,9 @@ impl<S: Service> Listeners<S> {
             }
         }
         let serve = async {
+            if is_tls && !client.is_inside_own_tls {
+                client = Box::pin(table.certificates.accept_on_tls_port(&sandbox, client)).await?;
+            }
             if S::SPEC.accepts_claims
                 && entry.tenancy == ClientScope::OneOfMany
                 && sandbox.first_byte(&mut client).await? == CLAIM_MARK

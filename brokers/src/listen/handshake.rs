@@ -52,6 +52,7 @@ impl TokenHandshake {
         table: &SandboxTable<S>,
         handle: ClientHandle,
         peer: IpAddr,
+        is_tls: bool,
     ) -> Identified<S> {
         let service = table.service(&table.own).ok()?;
         let context = ConnectionContext::new(Peer::at(peer), &table.own.access);
@@ -59,7 +60,7 @@ impl TokenHandshake {
         let _turn = self.join(context.clone());
         let timeout = unknown.unknown_clients.limits().header_timeout;
         let identified =
-            tokio::time::timeout(timeout, unknown.identify(Client::new(handle, context.clone())));
+            tokio::time::timeout(timeout, unknown.identify(Client::new(handle, context.clone()), is_tls));
         context.clone().run_until_cut(identified).await?.ok()?
     }
 
@@ -94,7 +95,10 @@ struct Head {
 }
 
 impl<S: Service> UnknownClient<'_, S> {
-    async fn identify(&self, mut client: Client) -> Identified<S> {
+    async fn identify(&self, mut client: Client, is_tls: bool) -> Identified<S> {
+        if is_tls {
+            client = self.table.certificates.accept_on_tls_port(self.unknown_clients, client).await?;
+        }
         match self.unknown_clients.first_byte(&mut client).await? {
             SOCKS_VERSION if S::SPEC.is_proxy() => return self.by_socks(client).await,
             CLAIM_MARK if S::SPEC.accepts_claims => {

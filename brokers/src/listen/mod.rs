@@ -122,10 +122,14 @@ impl<S: Service> Listeners<S> {
     ) -> io::Result<BoxFuture<'static, ()>> {
         rustix::io::ioctl_fionbio(&socket, true)?;
         Ok(match kind {
-            Socket::Tcp(_) | Socket::Forwarded(_) => {
+            Socket::Tcp(_) | Socket::Tls(_) | Socket::Forwarded(_) => {
                 // Each connection inherits it.
                 rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
-                Box::pin(self.accept(TcpListener::from_std(socket.into())?, owner))
+                Box::pin(self.accept(
+                    TcpListener::from_std(socket.into())?,
+                    matches!(kind, Socket::Tls(_)),
+                    owner,
+                ))
             }
             Socket::Udp(_) | Socket::Rejections(_) => {
                 Box::pin(self.receive(Arc::new(UdpSocket::from_std(socket.into())?), kind, owner))

@@ -112,7 +112,9 @@ impl PendingExchange {
 
     /// Records a package's file, whose digest is known.
     pub fn finish_with_package(mut self, id: serde_json::Value, file: &File, blob: Blob) {
+        // It answers any later request for that URL.
         self.request.method = "GET".to_owned();
+        self.request.headers.clear();
         let is_there = self.folder().path().join(&blob.sha256).exists();
         let copied = if is_there { Ok(blob) } else { block_in_place(|| self.copy_file(file, blob.bytes)) };
         self.finish(copied.map(|file| RecordedResult::Package { id, file }));

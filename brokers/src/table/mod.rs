@@ -64,6 +64,7 @@ impl<S: Service> ActiveRules<S> {
             rules.package_configs.as_ref().map_or("null", |package_configs| package_configs.get()),
         )?;
         certificates.replace(rules.identity);
+        certificates.replace_operators(rules.tls_identity)?;
         vault.replace(rules.secrets);
         let dialler = Dialler::new(policy.clone(), rules.host_network, vault.clone());
         Ok(Arc::new(Self {

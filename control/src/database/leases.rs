@@ -11,6 +11,7 @@ use rusqlite::{OptionalExtension, params};
 
 use super::sandboxes::{LEASED, taken};
 use crate::database::{now, time_of};
+use crate::evidence::totals::Totals;
 use crate::{Database, Launch};
 
 #[derive(Debug, Clone)]
@@ -30,6 +31,15 @@ pub(crate) struct LeasedSandbox {
     pub(crate) lease: Lease,
     /// The detail of its closing event, if it had begun to close.
     pub(crate) closing: Option<Detail>,
+}
+
+/// What is stored of a sandbox that has ended for good.
+pub(crate) struct SandboxEnd {
+    pub(crate) is_sealed: bool,
+    /// How long its trace is kept, if that is sealed.
+    pub(crate) retention: Option<Duration>,
+    pub(crate) recording_retention: Option<Duration>,
+    pub(crate) totals: Option<Box<Totals>>,
 }
 
 impl Database {
@@ -162,9 +172,16 @@ impl Database {
         if closing.is_empty() { Ok(()) } else { self.durably(|| self.together(store)) }
     }
 
-    /// It has ended for good. `retention` is how long its trace is kept, if it could be sealed.
-    pub(crate) fn end(&self, id: &SandboxId, is_sealed: bool, retention: Option<Duration>) -> Result<()> {
+    /// It has ended for good.
+    pub(crate) fn end(&self, id: &SandboxId, end: &SandboxEnd) -> Result<()> {
+        let SandboxEnd { is_sealed, retention, .. } = *end;
         let change = self.connection.unchecked_transaction()?;
+        if let Some(totals) = end.totals.as_ref().filter(|_| is_sealed) {
+            self.store_totals(id, totals)?;
+        }
+        if end.recording_retention.is_some() {
+            self.keep_recording(id, end.recording_retention)?;
+        }
         let id = id.as_str();
         change.execute(
             "UPDATE sandboxes SET sealed = ?2, instance = NULL, purge_after = ?3, ended = ?5,

@@ -214,8 +214,7 @@ pub(crate) const MIGRATIONS: [&str; 3] = [
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         sandbox TEXT NOT NULL,
         starts TEXT NOT NULL,
-        ends TEXT NOT NULL,
-        heads_bytes INTEGER NOT NULL
+        ends TEXT NOT NULL
     ) STRICT;
     CREATE INDEX event_segments_by_sandbox ON event_segments (sandbox, id);
 ",

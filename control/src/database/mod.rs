@@ -8,7 +8,9 @@ pub(crate) mod leases;
 pub(crate) mod listing;
 pub(crate) mod migrations;
 pub(crate) mod sandboxes;
+pub(crate) mod segments;
 pub(crate) mod shipments;
+mod totals;
 pub(crate) mod watches;
 
 use std::os::unix::fs::OpenOptionsExt;

@@ -239,6 +239,7 @@ impl Database {
     }
 
     pub(crate) fn end_purging(&self, id: &SandboxId) -> Result<()> {
+        self.connection.execute("DELETE FROM event_segments WHERE sandbox = ?", [id.as_str()])?;
         self.connection.execute("DELETE FROM shipments WHERE sandbox = ?", [id.as_str()])?;
         self.connection.execute("UPDATE sandboxes SET purge_after = NULL WHERE id = ?", [id.as_str()])?;
         Ok(())

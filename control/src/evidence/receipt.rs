@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::counts::{Attempts, Class, Counts, attempted_name};
+use super::totals::Totals;
 use crate::State;
 use crate::stop_files::is_stopped_after;
 use crate::supervisor::GRANT_EVENTS;
@@ -71,6 +72,8 @@ pub(crate) struct Receipt {
     pub(crate) decisions: Head,
     /// When `trace.retention` lets its trace go.
     pub(crate) keep_until: Option<String>,
+    #[serde(skip)]
+    pub(crate) totals: Totals,
     #[serde(skip)]
     attempts: Attempts,
     /// The targets of requests that have no end, by request. Their broker died, so they may have been reached.
@@ -178,10 +181,7 @@ pub fn account_of(
     match std::fs::read(evidence.receipt_file(id)) {
         Ok(signed) if trusts_receipt => Ok(serde_json::from_slice::<Value>(&signed)?["receipt"].take()),
         _ => {
-            let mut receipt = Receipt::new(id, profile);
-            receipt.read(|role, each| {
-                evidence.events(id, &[role])?.try_for_each(|event| event.map(&mut *each))
-            })?;
+            let mut receipt = Receipt::as_of_now(state, id, profile)?;
             // A sandbox that is not running is stopped with no event.
             receipt.stopped = state.is_stopped(id);
             Ok(serde_json::to_value(receipt)?)
@@ -198,6 +198,15 @@ impl Receipt {
             channels: profile.map(budgets).unwrap_or_default(),
             ..Self::default()
         }
+    }
+
+    /// From the trace as it stands, which is not verified.
+    pub(crate) fn as_of_now(state: &State, id: &SandboxId, profile: Option<&Profile>) -> io::Result<Self> {
+        let evidence = state.evidence();
+        let mut receipt = Self::new(id, profile);
+        receipt
+            .read(|role, each| evidence.events(id, &[role])?.try_for_each(|event| event.map(&mut *each)))?;
+        Ok(receipt)
     }
 
     pub(crate) fn read(&mut self, read_chain: impl Fn(Role, Each<'_>) -> io::Result<()>) -> io::Result<()> {
@@ -219,6 +228,10 @@ impl Receipt {
             self.truncated |= !add(&mut self.hosts, host_of(target));
         }
         self.attempted.retain(|host| !self.hosts.contains(host));
+        self.totals.overall.tokens =
+            self.rules.values().map(|usage| usage.charged).fold(0, u64::saturating_add);
+        self.totals.overall.bytes_out =
+            self.channels.iter().map(|channel| channel.bytes_out).fold(0, u64::saturating_add);
         Ok(())
     }
 
@@ -236,7 +249,9 @@ impl Receipt {
                 counts.secrets += 1;
             }
         }
-        let Some(class) = self.attempts.classify(event) else { return };
+        let class = self.attempts.classify(event);
+        self.totals.add(event, class);
+        let Some(class) = class else { return };
         self.counts.add(class);
         if let Some(counts) = event.step.as_ref().and_then(|step| self.steps.get_mut(step)) {
             counts.add(class);

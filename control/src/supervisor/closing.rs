@@ -17,6 +17,7 @@ use super::closing_state::Closing;
 use super::managed_sandbox::ManagedSandbox;
 use super::operator::operator_detail;
 use crate::client::rpc::{Reply, RpcClient};
+use crate::database::leases::SandboxEnd;
 use crate::error::{Conflict, Failure, Incomplete};
 use crate::{Actor, Database, Kind, Watch};
 
@@ -211,12 +212,13 @@ impl Control {
         known_by.token_sha256
     }
 
-    fn sealed(&mut self, managed: ManagedSandbox, detail: Detail, sealed: Result<()>) {
+    fn sealed(&mut self, mut managed: ManagedSandbox, detail: Detail, sealed: Result<()>) {
         let id = managed.id.clone();
         if sealed.is_ok() || managed.is_unsealable() {
             self.counts.closed += 1;
             self.shipper.finish(&id, managed.heads.head(Role::Control).seq);
-            return self.read_lockfiles_at_end(id, sealed);
+            let end = managed.end(sealed.is_ok(), &self.current.policy());
+            return self.read_lockfiles_at_end(id, sealed, end);
         }
         // It stays on record as closing, so the next `control` tries again.
         if self.ending.is_some() {
@@ -232,7 +234,7 @@ impl Control {
     }
 
     /// Finds what it left in the lockfiles that it was opened with, and then stores its end.
-    fn read_lockfiles_at_end(&mut self, id: SandboxId, sealed: Result<()>) {
+    fn read_lockfiles_at_end(&mut self, id: SandboxId, sealed: Result<()>, end: SandboxEnd) {
         let watched = id.clone();
         self.with_database(
             move |database| database.watches_of(&watched).unwrap_or_default(),
@@ -243,22 +245,26 @@ impl Control {
                 };
                 let read = move || Vec::from_iter(watches.into_iter().map(digest));
                 control.in_background(&control.sealers, read, move |control, lockfiles| {
-                    control.store_end(id, sealed, lockfiles);
+                    control.store_end(id, sealed, end, lockfiles);
                 });
             },
         );
     }
 
     /// Stores that it has ended, with each lockfile's digest, and answers those who closed it.
-    fn store_end(&mut self, id: SandboxId, sealed: Result<()>, lockfiles: Vec<(PathBuf, String)>) {
-        let retention = self.current.policy().trace_retention;
+    fn store_end(
+        &mut self,
+        id: SandboxId,
+        sealed: Result<()>,
+        end: SandboxEnd,
+        lockfiles: Vec<(PathBuf, String)>,
+    ) {
         let ended = id.clone();
-        let is_sealed = sealed.is_ok();
         let store = move |database: &Database| {
             for (path, now) in &lockfiles {
                 database.settle(ended.as_str(), path, Some(now))?;
             }
-            database.end(&ended, is_sealed, retention)
+            database.end(&ended, &end)
         };
         self.store(store, move |control, stored| {
             control.answer_closers(&id, sealed.and(stored.context(Incomplete::unstored("it is closed"))));

@@ -16,7 +16,8 @@ use outgate_trace::{
 use super::closing_state::Closing;
 use super::history::History;
 use super::reviewing::Review;
-use crate::database::leases::Lease;
+use crate::database::leases::{Lease, SandboxEnd};
+use crate::evidence::totals::Totals;
 
 pub(super) struct ManagedSandbox {
     pub(super) id: SandboxId,
@@ -41,6 +42,8 @@ pub(super) struct ManagedSandbox {
     pub(super) damage: Option<String>,
     /// Its place among `control`'s timers.
     pub(super) timer: Option<SystemTime>,
+    /// For the index, once its receipt has been made.
+    pub(super) totals: Option<Box<Totals>>,
 }
 
 impl ManagedSandbox {
@@ -92,6 +95,7 @@ impl ManagedSandbox {
             closing: None,
             damage: None,
             timer: None,
+            totals: None,
         })
     }
 
@@ -134,6 +138,15 @@ impl ManagedSandbox {
         }
         let mut written = Role::BROKERS.into_iter().filter(|role| self.heads.head(*role).seq > 0);
         written.try_for_each(|role| check_exists(&evidence.file(role, &self.id)))
+    }
+
+    pub(super) fn end(&mut self, is_sealed: bool, policy: &Policy) -> SandboxEnd {
+        SandboxEnd {
+            is_sealed,
+            retention: policy.trace_retention,
+            recording_retention: policy.recording_retention.filter(|_| self.history.is_recorded),
+            totals: self.totals.take(),
+        }
     }
 
     pub(super) fn rules(&self) -> SandboxRules {

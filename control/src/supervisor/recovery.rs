@@ -125,8 +125,8 @@ impl Control {
         for kept in kept {
             match self.reopen(&kept) {
                 // Its last `control` sealed it, and ended before the database knew.
-                Ok(managed) if managed.history.is_closed && managed.heads.is_sealed() => {
-                    database.end(&kept.id, true, policy.trace_retention)?;
+                Ok(mut managed) if managed.history.is_closed && managed.heads.is_sealed() => {
+                    database.end(&kept.id, &managed.end(true, &policy))?;
                 }
                 Ok(managed) => {
                     let resuming = Entry::new(EventKind::SandboxResume, kept.id.as_str())

@@ -66,6 +66,10 @@ fn profiles<'a>(config: &'a ConfigSnapshot, policy: &'a Policy) -> impl Iterator
     config.profiles.iter().filter_map(|name| policy.profiles.get(name))
 }
 
+fn has_tls_port(config: &ConfigSnapshot, role: Role) -> bool {
+    for_role(&config.sockets, role).iter().any(|socket| matches!(socket, outgate_fence::Socket::Tls(_)))
+}
+
 fn switch_entry(switch: &ProfileSwitch, from: &str) -> Entry {
     Entry::new(EventKind::SandboxSwitch, &switch.rules.profile)
         .with(field::FROM, from)
@@ -102,6 +106,7 @@ impl Control {
             host_network: if is_offline { HostNetworkConfig::default() } else { config.host_network.clone() },
             secrets: self.secrets_of(role),
             identity: self.identity(role)?,
+            tls_identity: config.tls_identity.clone().filter(|_| has_tls_port(config, role)),
             package_configs: (role == Role::PkgBroker).then(|| config.package_configs.clone()),
         })
     }
@@ -134,6 +139,9 @@ impl Control {
             }
             Role::DnsResolver | Role::Control => return Ok(None),
         };
+        others.extend(
+            policy.tls_listeners.iter().filter(|_| has_tls_port(config, role)).map(|tls| tls.name.clone()),
+        );
         others.sort();
         others.dedup();
         let addresses = for_role(&config.advertise, role).iter().map(|ip| Host::from(*ip));

@@ -89,6 +89,7 @@ impl ManagedSandbox {
         let signed = self.heads.to_be_sealed(evidence)?;
         let mut receipt = Receipt::new(&self.id, Some(&self.profile));
         receipt.read(|role, each| signed.read_chain(role, each).map_err(io::Error::from))?;
+        self.totals = Some(Box::new(std::mem::take(&mut receipt.totals)));
         receipt.heads.clone_from(self.heads.heads());
         let mut decisions = DecisionChain::new(evidence, &self.id, &self.heads.key().public());
         decisions.read_on::<IgnoredAny>()?;

@@ -146,7 +146,7 @@ impl Control {
         let retention = self.current.policy().trace_retention;
         let sealed = own.seal(&evidence, last, retention);
         let stored = sealed.and_then(|()| match is_for_good {
-            true => self.database.blocking().end(&id, true, retention),
+            true => self.database.blocking().end(&id, &own.end(true, &self.current.policy())),
             false => self.database.blocking().mark_sealed(&id),
         });
         let result = stored.and(paused).map_err(Failure::from);

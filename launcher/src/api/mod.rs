@@ -2,6 +2,7 @@
 //! calls the same functions as the commands do.
 
 mod approvals;
+mod batches;
 mod evidence;
 mod listeners;
 mod operations;
@@ -41,6 +42,8 @@ fn for_operators() -> Router<Arc<ConfigReloader>> {
         .route("/openapi.json", get(operations::description))
         .route("/v1/authority", get(operations::authority))
         .route("/v1/policy/reload", post(operations::reload))
+        .route("/v1/summary", get(batches::summary))
+        .route("/v1/events", get(batches::events))
         .route("/v1/stop", post(sandboxes::stop))
         .route("/v1/resume", post(sandboxes::resume))
         .route("/v1/sandboxes", get(sandboxes::list).post(sandboxes::open))

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use outgate_control::{BadInput, Database, Kind, Launch, State, check_sandbox_rules};
 use outgate_link::SandboxRules;
 use outgate_pkg_broker::{Listing, Pins};
-use outgate_policy::Profile;
+use outgate_policy::{Profile, TlsListeners};
 use outgate_trace::{Detail, SandboxId, field};
 
 use super::reader::{ConfigReader, ListenerBinder};
@@ -47,6 +47,15 @@ impl<'a> LaunchBuilder<'a> {
         let lockfiles = &options.pins.lockfiles;
         let record = (kind == Kind::Up).then(|| Database::look_up(state, &id)).transpose()?.flatten();
         let name = record.as_ref().map_or(asked, |record| record.profile_to_resume(asked));
+        if let Some(TlsListeners { addresses, .. }) =
+            file.policy.tls_listeners.as_ref().filter(|_| kind == Kind::Up)
+            && (file.policy.token_file.is_none() || addresses.packages.or(addresses.upload).is_some())
+        {
+            bail!(BadInput(
+                "with --sandbox, whoever reaches a port of listen.tls would be that sandbox; start `up` without it and use \
+                 `sandbox open`, or keep only listen.tls.fetch and set listen.token_file".to_owned()
+            ));
+        }
         let rules = options.task.with_profile(name);
         if name == asked {
             check_sandbox_rules(&rules, &file.policy)?;

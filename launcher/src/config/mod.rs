@@ -13,13 +13,13 @@ use anyhow::Result;
 use outgate_control::{BadInput, ConfigSnapshot, Kind, State, credentials_of_all, is_hanging};
 use outgate_fence::Socket;
 use outgate_link::FetchListeners;
-use outgate_net::Secrets;
+use outgate_net::{Identity, Secrets};
 use outgate_pkg_broker::{Listing, PackageConfigs, PinsFile};
 use outgate_policy::{Listen, Policy};
 use outgate_trace::{Detail, GitDependency, Role, field, sha256_hex};
 
 use crate::options::{PinChoice, ProfileChoice};
-use crate::settings::{PolicyFile, Settings};
+use crate::settings::{PolicyFile, Settings, read_input};
 use crate::{console, lockfile_review};
 
 /// What a policy names and the launcher has read: profiles, pins, secrets and lockfiles.
@@ -128,6 +128,7 @@ impl Contents {
             package_configs: serde_json::value::to_raw_value(&self.package_configs)?,
             detail,
             host_network: outgate_control::survey(&file.policy, file.folder(), own.collect())?,
+            tls_identity: tls_identity(file, &listeners.sockets)?,
             sockets: listeners.sockets,
             fetch_listeners: listeners.fetch,
             advertise,
@@ -169,13 +170,24 @@ impl ListenerPlan {
             listen.map(|addresses| addresses.iter().copied().map(Socket::Tcp).collect::<Vec<_>>());
         sockets.dns =
             listen.dns.iter().flat_map(|address| [Socket::Udp(*address), Socket::Tcp(*address)]).collect();
+        for (own, address) in sockets
+            .each_mut()
+            .into_iter()
+            .zip(policy.tls_listeners.iter().flat_map(|tls| tls.addresses.each()))
+        {
+            own.extend(address.map(Socket::Tls));
+        }
         Ok(Self { sockets, fetch: listeners })
     }
 
     pub fn advertised(&self, policy: &Policy, kind: Kind) -> Listen<Vec<IpAddr>> {
-        let mut shared = self
-            .sockets
-            .map(|sockets| sockets.iter().filter_map(|socket| socket.address()).collect::<Vec<_>>());
+        let mut shared = self.sockets.map(|sockets| {
+            sockets
+                .iter()
+                .filter(|socket| !matches!(socket, Socket::Tls(_)))
+                .filter_map(|socket| socket.address())
+                .collect::<Vec<_>>()
+        });
         let is_for_one_host = |ip| {
             self.fetch.tcp_hosts.iter().any(|(_, own)| *own == ip)
                 && !policy.listen.fetch.iter().any(|address| !kind.is_inside() && address.ip() == ip)
@@ -183,6 +195,23 @@ impl ListenerPlan {
         shared.fetch.retain(|address| !is_for_one_host(address.ip()));
         advertised(&if kind.is_inside() { Listen::default() } else { policy.advertise.clone() }, &shared)
     }
+}
+
+/// The operator's certificate, if there is a TLS port to use it on.
+fn tls_identity(file: &PolicyFile, sockets: &Listen<Vec<Socket>>) -> Result<Option<Identity>> {
+    let files = file.policy.tls_listeners.as_ref().and_then(|tls| tls.files.as_ref());
+    let Some((certificate, key)) =
+        files.filter(|_| sockets.all().any(|socket| matches!(socket, Socket::Tls(_))))
+    else {
+        return Ok(None);
+    };
+    let read = |name, path| read_input(name, &file.folder().join(path));
+    let identity =
+        Identity::from_pem(read("listen.tls.certificate", certificate)?, read("listen.tls.key", key)?);
+    let unusable = |error| {
+        BadInput(format!("listen.tls can't use its certificate and key: {error}; give a pair in PEM"))
+    };
+    Ok(Some(identity.map_err(unusable)?))
 }
 
 /// What the policy states, or else where each broker listens.

@@ -157,13 +157,15 @@ impl ConfigReader {
         let old = &self.first.policy;
         let new = &file.policy;
         let api = |policy: &Policy| (policy.api.socket.clone(), Vec::from_iter(policy.api.addresses()));
+        let tls = |policy: &Policy| policy.tls_listeners.as_ref().map(|tls| tls.addresses.clone());
         let is_fenced = matches!(self.binder, ListenerBinder::Fenced(..));
         let is_inside = is_fenced || matches!(self.binder, ListenerBinder::Attached(..));
         let fixed = [
             ("trace.signing_key", old.signing_key == new.signing_key),
             (
                 "the addresses in [listen]",
-                is_inside || (old.listen == new.listen && old.advertise == new.advertise),
+                is_inside
+                    || (old.listen == new.listen && old.advertise == new.advertise && tls(old) == tls(new)),
             ),
             ("the addresses in [api]", is_inside || api(old) == api(new)),
         ];

@@ -36,7 +36,9 @@ pub(super) fn paths(
 ) -> Result<Vec<PathBuf>> {
     let policy = &file.policy;
     let mut hidden = Vec::from_iter([state.root().to_owned()].into_iter().chain(default_state_folder()));
-    let keys = policy.signing_key.iter().chain(&policy.token_file).chain(policy.api.secret_files());
+    let tls_key = policy.tls_listeners.iter().flat_map(|listeners| &listeners.files).map(|(_, key)| key);
+    let keys =
+        policy.signing_key.iter().chain(&policy.token_file).chain(policy.api.secret_files()).chain(tls_key);
     hidden.extend(keys.map(|path| file.folder().join(path)));
     for credential in &policy.credentials {
         if let SecretSource::File(path) = &credential.source {

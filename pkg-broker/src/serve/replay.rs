@@ -108,8 +108,8 @@ impl PkgBroker {
             Err(refusal) if refusal.reason == Reason::NotRecorded => refusal,
             found => return found,
         };
-        let as_a_download = RecordedRequest { method: Method::GET.to_string(), ..asked };
-        let found = self.sandbox.find_recorded(&as_a_download, &[], &|_, _| json!({})).await;
+        let as_a_download = RecordedRequest { method: Method::GET.to_string(), headers: Vec::new(), ..asked };
+        let found = self.sandbox.find_recorded(&as_a_download, &[], &by_format).await;
         found.map_err(|_| Refusal {
             fix: "record the episode again, with this package in it".to_owned(),
             ..missing
@@ -139,7 +139,10 @@ impl PkgBroker {
                 .map(|()| file)
         };
         let file = block_in_place(check).map_err(|refusal| permit.fail(refusal))?;
-        Ok(request.respond_with_file(&id, Admitted { file, was_stored: true, attested: None }, permit, false))
+        let admitted = Admitted { file, was_stored: true, attested: None };
+        let response = request.respond_with_file(&id, admitted, permit.clone(), false);
+        permit.note(field::FROM, "recording");
+        Ok(response)
     }
 
     /// What a file must match. `None` if it needs a pin, and has none.

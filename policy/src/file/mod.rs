@@ -112,6 +112,22 @@ pub(crate) struct ListenTable {
     pub(crate) token_file: Option<PathBuf>,
     /// The IDs of other users of this machine who may use the credentials of `up --sandbox`.
     pub(crate) users: Vec<u32>,
+    pub(crate) tls: Option<Spanned<TlsTable>>,
+}
+
+/// Further ports that take only TLS, for a sandbox on another machine that is known by its token.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TlsTable {
+    /// The name or address by which clients reach these ports.
+    pub(crate) name: Text<Host>,
+    pub(crate) fetch: Option<Text<ListenAddress>>,
+    pub(crate) packages: Option<Text<ListenAddress>>,
+    pub(crate) upload: Option<Text<ListenAddress>>,
+    /// A certificate for that name, with its chain, in PEM. Default: one from Outgate's CA.
+    pub(crate) certificate: Option<PathBuf>,
+    /// Its private key, in PEM.
+    pub(crate) key: Option<PathBuf>,
 }
 
 /// The addresses that the resolver and `env` give to clients. Default: the listening ones.

@@ -122,7 +122,7 @@ impl PauseContainer {
             let opened = match socket {
                 Socket::Visits => vec![self.namespace.publish(published)],
                 Socket::Forwarded(_) | Socket::Rejections(_) => self.namespace.bind(&[socket])?,
-                Socket::Tcp(_) | Socket::Udp(_) => gateway.bind(&[socket])?,
+                Socket::Tcp(_) | Socket::Udp(_) | Socket::Tls(_) => gateway.bind(&[socket])?,
             };
             descriptors.extend(opened.into_iter().collect::<std::io::Result<Vec<_>>>()?);
         }
