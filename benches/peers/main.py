@@ -4,6 +4,7 @@ import argparse
 import shutil
 import sys
 
+import batches
 import costs
 import footprint
 import installs
@@ -15,7 +16,7 @@ PROGRAMS = "squid nginx haproxy unbound wrk dnsperf openssl npm cargo".split()
 
 
 def main() -> None:
-    others = footprint.MEASUREMENTS | installs.MEASUREMENTS | sharing.MEASUREMENTS | {"soak": soak.soak}
+    others = footprint.MEASUREMENTS | installs.MEASUREMENTS | sharing.MEASUREMENTS | batches.MEASUREMENTS | {"soak": soak.soak}
     names = [*costs.WORK, *others]
     parser = argparse.ArgumentParser(prog="benches/peers/run")
     parser.add_argument("names", nargs="*", metavar="NAME", help=" ".join(names))

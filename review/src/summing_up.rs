@@ -101,23 +101,17 @@ pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
         });
     }
     let notable = [
-        "accepts-writes",
-        "uninspected",
-        "wildcard-names",
-        "public-suffix",
-        "auto-release",
-        "shared-credential",
+        ("accepts-writes", "Hosts that take writes"),
+        ("open-web", "Rules under which it can reach any public server, an attacker's too"),
+        ("task-rules", "Ceilings up to which whoever opens it may allow more"),
+        ("uninspected", "Traffic that is relayed unread"),
+        ("wildcard-names", "Wildcards under which its names reach outside name servers"),
+        ("public-suffix", "Wildcards that anyone can get a name under"),
+        ("auto-release", "Artifacts that leave with no review"),
+        ("shared-credential", "Accounts that sandboxes share"),
     ];
     let findings = inputs.policy.findings(profile);
-    let leads = [
-        "Hosts that take writes",
-        "Traffic that is relayed unread",
-        "Wildcards under which its names reach outside name servers",
-        "Wildcards that anyone can get a name under",
-        "Artifacts that leave with no review",
-        "Accounts that sandboxes share",
-    ];
-    for (code, lead) in notable.into_iter().zip(leads) {
+    for (code, lead) in notable {
         let rules: Vec<_> =
             findings.iter().filter(|finding| finding.code == code).map(|finding| &finding.rule).collect();
         ways.extend((!rules.is_empty()).then(|| format!("{lead}: {}.", some_of(rules))));

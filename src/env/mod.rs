@@ -216,7 +216,12 @@ fn prepare(settings: &Settings, options: &Env) -> Result<Setup> {
     variables.extend(profile.package_variables(&mirror_root));
     variables.extend(profile.placeholders());
     variables.push((BROKERS_VARIABLE, brokers.to_string()));
-    variables.extend(proxy.starts_with("https:").then(|| ("GIT_PROXY_SSL_CAINFO", seen_as.clone())));
+    if proxy.starts_with("https:") {
+        // curl has no variable for the CA of a proxy.
+        let config = files.add(".curlrc", format!("proxy-cacert = {seen_as:?}\n"))?;
+        variables.push(("CURL_HOME", config.trim_end_matches("/.curlrc").to_owned()));
+        variables.push(("GIT_PROXY_SSL_CAINFO", seen_as.clone()));
+    }
     // Node's own fetch reads the proxy variables only with this.
     variables.push(("NODE_USE_ENV_PROXY", "1".to_owned()));
     variables.extend(files.add_for_tools(

@@ -7,6 +7,7 @@ mod commands;
 mod deploying;
 mod diagnostics;
 mod dns;
+mod evaluating;
 mod evidence;
 mod faults;
 mod fence;

@@ -66,9 +66,10 @@ pub fn paths_in(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// A file is only as safe from a power loss as the folders that lead to it.
 pub fn create_folder_durably(folder: &Path) -> io::Result<()> {
-    if folder.is_dir() {
-        return Ok(());
+    // A confined broker can't open the folders above its own, so only those that gain an entry are synced.
+    let missing = folder.ancestors().take_while(|path| !path.is_dir()).count();
+    if missing > 0 {
+        fs::create_dir_all(folder)?;
     }
-    fs::create_dir_all(folder)?;
-    folder.ancestors().skip(1).take(2).try_for_each(|parent| File::open(parent)?.sync_all())
+    folder.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
 }

@@ -1,4 +1,5 @@
-//! The index of closed sandboxes' totals. It can be made again from their traces, and is not signed.
+//! The index of closed sandboxes' totals. It can be made again from their traces, and verification compares the two.
+//! A change to how attempts are counted therefore needs a migration that empties it.
 //!
 //! The sandboxes of a batch often install the same packages, so each distinct list is stored, and later read, once.
 
@@ -19,9 +20,7 @@ pub(crate) struct IndexedTotals {
 impl Database {
     /// The caller holds a transaction.
     pub(crate) fn store_totals(&self, id: &SandboxId, totals: &Totals) -> Result<()> {
-        let [hosts, reasons, packages, tripwires] =
-            [&totals.hosts, &totals.reasons, &totals.packages, &totals.tripwires]
-                .map(|list| self.store_list(list));
+        let [hosts, reasons, packages, tripwires] = totals.lists().map(|list| self.store_list(list));
         self.connection.prepare_cached("INSERT OR REPLACE INTO totals VALUES (?, ?, ?, ?, ?, ?)")?.execute(
             params![
                 id.as_str(),
@@ -57,6 +56,18 @@ impl Database {
         };
         let Some((overall, lists)) = query.query_row([id], read).optional()? else { return Ok(None) };
         Ok(Some(IndexedTotals { overall: serde_json::from_str(&overall)?, lists }))
+    }
+
+    /// Whether the index has these totals for the sandbox.
+    pub(crate) fn has_totals(&self, indexed: &IndexedTotals, totals: &Totals) -> Result<bool> {
+        let mut lists = Vec::new();
+        for number in indexed.lists {
+            let mut rows = Vec::new();
+            self.read_list(number, |key, outcomes| rows.push((key.to_owned(), outcomes)))?;
+            lists.push(rows);
+        }
+        let wanted = totals.lists().map(|list| Vec::from_iter(list.clone()));
+        Ok(indexed.overall == totals.overall && lists == wanted)
     }
 
     pub(crate) fn read_list(&self, number: i64, mut each: impl FnMut(&str, Outcomes)) -> Result<()> {

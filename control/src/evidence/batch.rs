@@ -89,12 +89,7 @@ impl Batch {
     }
 
     fn add_unindexed(&mut self, totals: &Totals) -> Overall {
-        for (rows, list) in self.unindexed.iter_mut().zip([
-            &totals.hosts,
-            &totals.reasons,
-            &totals.packages,
-            &totals.tripwires,
-        ]) {
+        for (rows, list) in self.unindexed.iter_mut().zip(totals.lists()) {
             list.iter().for_each(|(key, outcomes)| rows.add(key, *outcomes, 1));
         }
         totals.overall

@@ -36,7 +36,7 @@ impl Outcomes {
 }
 
 /// One sandbox's figures as a whole.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overall {
     #[serde(flatten)]
     pub outcomes: Outcomes,
@@ -59,6 +59,10 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
+    pub(crate) fn lists(&self) -> [&ByKey; 4] {
+        [&self.hosts, &self.reasons, &self.packages, &self.tripwires]
+    }
+
     /// `class` is what became of the event, if it is an attempt that failed.
     pub(crate) fn add(&mut self, event: &Event, class: Option<Class>) {
         let (outcome, why) = match class {

@@ -13,6 +13,7 @@ use outgate_trace::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::receipt::Receipt;
 use crate::client::rpc::{ControlCommand, ControlRequest, RpcCall};
 use crate::supervisor::GRANT_EVENTS;
 use crate::{Approval, ApprovalStatus, Catalogue, Database, Record, SandboxStatus, SignedDecision, State};
@@ -156,6 +157,9 @@ fn verify_once(
             );
             differences.extend(repeated.check_answers(&database, id));
         }
+        if found.status == Status::Sealed && !is_indexed_truly(state, &database, id).unwrap_or(false) {
+            differences.push("its totals for the sandbox differ from those of the trace".to_owned());
+        }
         for what in differences {
             found.add(Problem::new(&state.database(), 0, what));
         }
@@ -165,6 +169,11 @@ fn verify_once(
         }
     }
     Ok(found)
+}
+
+fn is_indexed_truly(state: &State, database: &Database, id: &SandboxId) -> Result<bool> {
+    let Some(indexed) = database.totals_of(id.as_str())? else { return Ok(true) };
+    database.has_totals(&indexed, &Receipt::as_of_now(state, id, None)?.totals)
 }
 
 /// `None` unless the holder of the sandbox's key says, now, that it is open.

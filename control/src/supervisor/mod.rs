@@ -310,7 +310,7 @@ impl Control {
     fn sweep(&self) {
         let policy = self.current.policy();
         let state = self.launch.state.clone();
-        if policy.trace_retention.is_some()
+        if policy.trace_retention.or(policy.recording_retention).is_some()
             || policy.profiles.values().any(|profile| profile.upload.is_some())
         {
             self.sweeper.run(move || {

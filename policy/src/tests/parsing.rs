@@ -22,7 +22,7 @@ fn each_mistake_gets_its_own_advice() {
         ("[[fetch.allow]]\nhost = 'https://docs.test/guide'", 3, "write \"docs.test\""),
         ("[[fetch.allow]]\nhost = 'docs.test:8443'", 3, "`ports = [8443]`"),
         ("[[fetch.allow]]\nhost = '.docs.test'", 3, "\"*.docs.test\""),
-        ("[[fetch.allow]]\nhost = '*'", 3, "one leading \"*.\""),
+        ("[[fetch.allow]]\nhost = 'a.*.test'", 3, "one leading \"*.\""),
         ("[[fetch.allow]]\nhost = '169.254.169.254'", 3, "no policy can open it"),
         ("[[fetch.allow]]\nhost = 'a.test'\naddresses = ['169.254.0.0/16']", 4, "no policy can open it"),
         ("[[fetch.allow]]\nhost = 'a.test'\nports = []", 4, "list what is allowed"),

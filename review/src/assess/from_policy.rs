@@ -31,7 +31,7 @@ pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
     Some(match id {
         "network.closed" => (Pass, format!("all is refused but what the profile's rules allow, of which it has {}", profile.rules.len())),
         "network.rules" | "network.private" if !ports.forward.is_empty() => (Warn, format!("these ports of the host's loopback are forwarded, and relayed unread: {}", some_of(ports.forward.iter().map(u16::to_string)))),
-        "network.rules" => linted(&["shadowed", "bypassed", "public-suffix", "uninspected", "accepts-writes"], "every allowed host is inspected, and only read"),
+        "network.rules" => linted(&["shadowed", "bypassed", "public-suffix", "uninspected", "accepts-writes", "open-web", "task-rules"], "every allowed host is inspected, and only read"),
         "network.private" => linted(&["private-addresses", "parent-resolves"], "no rule opens a private range"),
         "network.budget" => {
             let channels = profile.channels(&ports);
@@ -39,7 +39,7 @@ pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
             let is_bounded = sum(&|name| !["upload", "published"].contains(&name)) <= MOST_THAT_BOUNDS_TRAFFIC;
             (if is_bounded { Pass } else { Warn }, format!("the policy lets up to {} leave in a sandbox's life", sum(&|_| true)))
         }
-        "dns.policy" => linted(&["wildcard-names"], if profile.resolves { "only the exact names in the rules are looked up outside" } else { "names are steered, and only the exact names in the rules are looked up when they are fetched" }),
+        "dns.policy" => linted(&["wildcard-names", "open-web"], if profile.resolves { "only the exact names in the rules are looked up outside" } else { "names are steered, and only the exact names in the rules are looked up when they are fetched" }),
         "packages.pins" | "packages.gate" | "lifecycle.rerun" if packages.sources().next().is_none() => (Pass, "the profile has no registry".to_owned()),
         "packages.pins" => either(!takes_anything && !packages.weak_hashes, "a package needs a strong pin, or a person's approval", "unpinned packages, or weak hashes, are taken"),
         "packages.gate" => either(!takes_anything, "a lockfile that a sandbox changed stops the next one until it is accepted", "any package can be installed, though a changed lockfile must be accepted"),

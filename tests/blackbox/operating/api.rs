@@ -106,10 +106,12 @@ fn the_description_has_every_route_and_no_other() {
 }
 
 #[test]
-#[ignore = "needs the OpenAPI validators, from tests/install-clients"]
+#[ignore = "needs root, and the OpenAPI validators, from tests/install-clients"]
 fn the_description_is_valid_and_every_answer_fits_it() {
     let world = World::new();
-    let up = world.appliance(&format!("{ALLOW_OK}approval = true\n[approvals]\nwait = '1ms'\n[upload]"));
+    let up = world.appliance(&format!(
+        "{ALLOW_OK}approval = true\n[approvals]\nwait = '1ms'\n[upload]\n[fetch]\nmay_allow = ['a.ok.test']"
+    ));
     let mut answers = Vec::new();
     let mut call = |request: &str, id: &str, body: Value| {
         let (status, answer) = up.call(&request.replace("{id}", id).replace("{broker}", id), body.clone());
@@ -118,7 +120,7 @@ fn the_description_is_valid_and_every_answer_fits_it() {
     call(
         "POST /v1/sandboxes",
         "",
-        json!({ "id": "box", "addresses": [address_of(1)], "ttl": "1h", "labels": { "a": "b" } }),
+        json!({ "id": "box", "addresses": [address_of(1)], "ttl": "1h", "labels": { "a": "b" }, "record": true }),
     );
     call(
         "POST /v1/sandboxes",
@@ -133,7 +135,7 @@ fn the_description_is_valid_and_every_answer_fits_it() {
         call("POST /v1/approvals/{id}/revoke", &id, Value::Null);
     }
     for (action, body) in [
-        ("switch", json!({ "profile": "default" })),
+        ("switch", json!({ "profile": "default", "allow": [{ "host": "a.ok.test" }], "only_allowed": true })),
         ("mark", json!({ "step": "s" })),
         ("break-glass", json!({ "reason": "r", "ttl": "1m" })),
     ] {
@@ -142,10 +144,19 @@ fn the_description_is_valid_and_every_answer_fits_it() {
     for request in ["POST /v1/stop", "POST /v1/resume"] {
         call(request, "", json!({ "all": true }));
     }
-    let plain = "POST /v1/policy/reload, GET /v1/approvals, GET /v1/sandboxes, GET /healthz, GET /readyz, GET /metrics, GET /v1/authority, GET /openapi.json";
+    let plain = "POST /v1/policy/reload, GET /v1/approvals, GET /v1/sandboxes, GET /healthz, GET /readyz, GET /metrics, GET /v1/authority, GET /openapi.json, GET /v1/summary, GET /v1/events";
     for request in plain.split(", ") {
         call(request, "", Value::Null);
     }
+    let mut attached = std::process::Command::new("unshare");
+    attached.args(["--net", "sh", "-c", "echo; exec sleep 600"]).current_dir(world.path(""));
+    let mut attached = Process::start(attached);
+    attached.line();
+    let mut attach = Process::start(
+        world.command(&format!("attach --json --id seen --netns /proc/{}/ns/net", attached.child.id())),
+    );
+    attach.line();
+    call("GET /v1/sandboxes/{id}/processes", "seen", Value::Null);
     call("GET /healthz/{broker}", "fetch-broker", Value::Null);
     for id in ["box", "gone"] {
         call("POST /v1/sandboxes/{id}/close", id, Value::Null);

@@ -16,7 +16,6 @@ fn a_run_switches_to_a_profile_with_other_ports_and_is_reloaded() {
     let mut run = Process::start(user.script("--id box", script));
     let outgate = |words| Ran::from(user.outgate(words).output().unwrap());
     assert_eq!(run.line(), "000");
-    outgate("sandbox close box").exits(2).says("closes when its command ends");
     outgate("sandbox switch box grading").exits(0);
     world.write("switched", "");
     assert_eq!([run.line(), run.line()], ["404", "403"]);

@@ -282,3 +282,17 @@ fn a_review_is_of_the_profile_in_force_and_the_brokers_own_login_is_no_secret() 
         .output();
     assert_eq!(Ran::from(seen.unwrap()).rows()[0]["secrets"]["variables"], json!(["FTP_PROXY"]));
 }
+
+#[test]
+fn reading_the_whole_web_or_a_ceiling_for_tasks_is_a_way_out() {
+    let world = World::new();
+    for (tables, way) in [
+        ("[[fetch.allow]]\nhost = '*'\nmethods = ['GET']", "any public server"),
+        ("[fetch]\nmay_allow = ['ok.test']", "may allow more"),
+    ] {
+        world.set_policy(tables);
+        let found = world.outgate("review --json").rows().remove(0)["review"].take();
+        assert_eq!(results(&found, ["network.rules"]), ["warn"]);
+        assert!(found.to_string().contains(way));
+    }
+}

@@ -55,3 +55,15 @@ fn beside_the_sidecars_only_the_brokers_leave_and_the_evidence_stays() {
 fn the_charts_shards_serve_pods_by_their_claims_and_are_stopped_together() {
     run_in_the_lab("chart.py");
 }
+
+#[test]
+#[ignore = "needs root, tests/install-lab, tests/install-harnesses and tests/build-release"]
+fn an_inspect_evaluation_has_each_phases_rules_and_a_receipt_in_its_log() {
+    run_in_the_lab("inspect_eval.py");
+}
+
+#[test]
+#[ignore = "needs root, tests/install-lab, tests/install-harnesses and tests/build-release"]
+fn a_harbor_task_has_each_phases_network_policy_and_a_receipt_in_its_folder() {
+    run_in_the_lab("harbor_task.py");
+}
