@@ -51,7 +51,8 @@ class Up:
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen([os.environ["OUTGATE"], "--state", "state", "up", "--json"], cwd=self.folder, stdout=subprocess.PIPE)
+        command = [os.environ["OUTGATE"], "--state", "state", "up", "--json"]
+        self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE)
         self.ready = json.loads(self.process.stdout.readline())
 
     def stop(self):

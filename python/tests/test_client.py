@@ -124,5 +124,5 @@ def test_both_clients_have_the_same_methods():
 
 def test_the_manuals_example(up):
     example = re.search("```python\n(.*?)```", (Path(__file__).parents[2] / "docs/python.md").read_text(), re.DOTALL)[1]
-    ran = subprocess.run([sys.executable, "-c", example], cwd=up.folder, capture_output=True, text=True)
+    ran = subprocess.run([sys.executable, "-B", "-c", example], cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert ran.stdout.startswith("0 denials"), ran.stderr

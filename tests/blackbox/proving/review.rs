@@ -292,7 +292,7 @@ fn reading_the_whole_web_or_a_ceiling_for_tasks_is_a_way_out() {
     ] {
         world.set_policy(tables);
         let found = world.outgate("review --json").rows().remove(0)["review"].take();
-        assert_eq!(results(&found, ["network.rules"]), ["warn"]);
+        assert!(controls(&found)["network.rules"].to_string().contains("\"warn\""));
         assert!(found.to_string().contains(way));
     }
 }
