@@ -21,6 +21,9 @@ pub(crate) fn run(settings: &Settings, command: &ApprovalsCommand) -> Result<Com
                 Database::existing(&state)?.map(|database| database.approvals(sandbox.as_ref(), *all));
             return list(settings, &listed.transpose()?.unwrap_or_default());
         }
+        ApprovalsCommand::Watch { sandbox } => {
+            return outgate_launcher::asking::watch(settings, sandbox.as_ref()).map(|()| CommandResult::Yes);
+        }
         ApprovalsCommand::Show { id } => outgate_control::find_approval(&state, id)?,
         ApprovalsCommand::Approve { id, ttl, uses, note } => {
             rule(id, ApprovalDecision::Approve { ttl: *ttl, uses: *uses }, note)?

@@ -30,7 +30,11 @@ fn labelled(settings: &Settings, labels: &[(String, String)]) -> Result<Batch> {
 }
 
 pub(crate) fn summary(settings: &Settings, labels: &[(String, String)], by: &str) -> Result<CommandResult> {
-    let rows = labelled(settings, labels)?.summary(serde_json::from_value(json!(by))?)?;
+    let batch = labelled(settings, labels)?;
+    if batch.sandboxes.is_empty() {
+        return Ok(CommandResult::No);
+    }
+    let rows = batch.summary(serde_json::from_value(json!(by))?)?;
     if settings.json {
         rows.iter().try_for_each(output::json)?;
     } else if !rows.is_empty() {

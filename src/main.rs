@@ -1,11 +1,13 @@
 //! The command line: arguments in, text or JSON out.
 
 mod accept;
+mod allow;
 mod approvals;
 mod artifacts;
 mod batch;
 mod check;
 mod cli;
+mod console;
 mod demo;
 mod env;
 mod evidence;
@@ -64,13 +66,15 @@ fn dispatch(Cli { mut settings, mut command }: Cli) -> Result<CommandResult> {
         settings.resolve_last(id)?;
     }
     match command {
-        Command::Demo => demo::run(&settings),
+        Command::Demo { console: false } => demo::run(&settings),
+        Command::Demo { console: true } => demo::live::run(&settings),
+        Command::Console => console::run(&settings),
         Command::Init(options) => init::run(&settings, &options),
-        Command::Run(options) => {
-            settings.unpinned =
-                options.unpinned.clone().map(|mode| (options.sandbox.pins.choice.profile.clone(), mode));
-            run::run(&settings, &options)
+        Command::Run(mut options) => {
+            settings.overrides = options.overrides();
+            run::run(&settings, &mut options)
         }
+        Command::Allow(options) => allow::run(&settings, &options),
         Command::Home(command) => home::run(&settings, &command),
         Command::Attach(options) => attach::run(&settings, &options),
         Command::Ready(options) => serve::ready(&settings, &options),

@@ -122,7 +122,9 @@ fn results(path: &Path, policy: &Policy) -> Result<Vec<Row>> {
 fn control_events(settings: &Settings, id: &SandboxId, policy: &Policy) -> Result<Vec<Event>> {
     let state = trace::unaltered(settings, id)?;
     let events = state.evidence().events(id, &[Role::Control])?.collect::<Result<Vec<_>, _>>()?;
-    if !events.iter().any(|event| event.policy == policy.digest) {
+    // `--learn` changes the policy's text, and so its digest.
+    let is_learning = events.first().is_some_and(|event| event.has(outgate_trace::field::LEARN));
+    if !is_learning && !events.iter().any(|event| event.policy == policy.digest) {
         bail!(BadInput(format!(
             "{id} ran under another policy than this; observe a new sandbox, or name that one with --policy"
         )));

@@ -83,7 +83,11 @@ impl Connection {
                 let exchange = broker.sandbox.begin_exchange(&head, || url_of(&head, &target));
                 let mut outstanding = Outstanding { call: call.map(Box::new), exchange };
                 match self.answer(head, &body, screened, &mut outstanding, trip).await {
-                    Ok(response) => return response,
+                    Ok(response) => {
+                        // Only a WebSocket's is still here, and that has been noted as a gap.
+                        outstanding.exchange.into_iter().for_each(|exchange| exchange.discard());
+                        return response;
+                    }
                     Err(refusal) => {
                         let refusal = permit.fail(refusal);
                         outstanding.exchange.into_iter().for_each(|exchange| exchange.fail(&refusal));
@@ -129,7 +133,7 @@ impl Connection {
             .await
             .map(drop)
             .or_else(|_| trip.permit.check())?;
-        self.broker.respond_from_recording(*replayed, &screened.verdict, outstanding, trip)
+        self.broker.respond_from_recording(*replayed, &screened.verdict, outstanding, trip).await
     }
 
     async fn carry_request(

@@ -37,6 +37,9 @@ impl HeldRequest<'_> {
         if matches!(hold.kind, HoldKind::Repository | HoldKind::Push) {
             return;
         }
+        if hold.kind == HoldKind::Host {
+            add("path", preview(self.head.uri.path().as_bytes(), detector).into());
+        }
         if let Some(query) = query {
             add("query", preview(query.as_bytes(), detector).into());
         }

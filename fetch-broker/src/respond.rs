@@ -1,6 +1,7 @@
 //! Hands a response to the sandbox, whether it is the origin's or a recording's.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::body::Bytes;
 use hyper::http::response::Parts;
@@ -8,7 +9,7 @@ use hyper::{Method, Response, StatusCode};
 use outgate_brokers::Permit;
 use outgate_brokers::http::{Body, Delivered};
 use outgate_brokers::recording::{PendingExchange, RecordedBody, Replayed, ReplayedBody, recorded_refusal};
-use outgate_policy::{Refusal, Target};
+use outgate_policy::{Reason, Refusal, Target};
 use outgate_trace::field;
 use outgate_trace::recording::{RecordedResponse, RecordedResult};
 
@@ -19,6 +20,9 @@ use crate::api_response::{ReadBody, Reading};
 use crate::cap::Cap;
 use crate::replay::never_recorded;
 use crate::{FetchBroker, headers};
+
+/// How much longer than the recorded client a replay waits, where no answer came.
+const UNANSWERED_MARGIN: Duration = Duration::from_secs(5);
 
 /// One request that has been let through.
 #[derive(Clone, Copy)]
@@ -76,7 +80,7 @@ impl FetchBroker {
         Ok(Delivery { reading: (!reading.is_idle()).then(|| Box::new(reading)), recorded })
     }
 
-    pub(crate) fn respond_from_recording(
+    pub(crate) async fn respond_from_recording(
         &self,
         Replayed { position, exchange, folder }: Replayed,
         verdict: &Verdict,
@@ -86,6 +90,18 @@ impl FetchBroker {
         trip.permit.note(field::REPLAYED, position);
         let recorded = match exchange.result {
             RecordedResult::Response(response) => response,
+            // The client gets the time to give up as it did then.
+            RecordedResult::Refusal { reason, .. } if reason == Reason::ClientGone.code() => {
+                let waited =
+                    Duration::from_millis(exchange.duration_ms).min(self.sandbox.limits().idle_timeout);
+                tokio::time::sleep(waited + UNANSWERED_MARGIN).await;
+                let message = "the origin had not answered when the recorded client gave up";
+                return Err(Refusal::new(
+                    Reason::UpstreamFailed,
+                    message,
+                    "record it again, with a client that waits",
+                ));
+            }
             RecordedResult::Refusal { reason, message, fix } => {
                 return Err(recorded_refusal(&reason, message, fix));
             }

@@ -1,7 +1,9 @@
 //! The launcher: the process that `run`, `attach` and `up` are. It reads the configuration, opens the listeners, sets
 //! up the sandbox's files and trust stores, starts `control`, and serves the API.
 
+pub mod allowing;
 pub mod api;
+pub mod asking;
 pub mod attach;
 pub mod client_settings;
 pub mod config;
@@ -17,11 +19,14 @@ pub mod options;
 pub mod policy_edit;
 mod receipt;
 pub mod recording;
+pub mod releasing;
 pub mod run;
 pub mod settings;
+pub mod suggest;
 pub mod summary;
 pub mod trust;
 pub mod up;
+pub mod web;
 pub mod workspace;
 
 /// The result of a command that did its work, which decides its exit code.

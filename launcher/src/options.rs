@@ -10,6 +10,8 @@ use outgate_link::SandboxRules;
 use outgate_policy::{DEFAULT_PROFILE, HomeKind, Size, TaskRules};
 use outgate_trace::{Role, SandboxId};
 
+use crate::settings::Overrides;
+
 pub const DEFAULT_INSTANCE: &str = "default";
 
 // The flag that chooses a profile. clap would show a doc comment on a flattened struct as the help of a command.
@@ -128,6 +130,12 @@ pub struct Run {
     /// Pin a package at its first use, or do so once a person has approved its install [default: the policy's packages.unpinned]
     #[arg(long, value_name = "MODE", value_parser = ["deny", "record", "approve"])]
     pub unpinned: Option<String>,
+    /// Admit any public host for this run, and write the rules that it needed to outgate.learned.toml
+    #[arg(long, conflicts_with_all = ["ask", "replay", "only_allowed"])]
+    pub learn: bool,
+    /// Hold a request to a host that no rule names, and ask on this terminal
+    #[arg(long)]
+    pub ask: bool,
     /// Run it in a Docker container of this image, which has none of the host's files but those of --read and --write
     #[arg(long, value_name = "IMAGE", conflicts_with_all = ["home", "processes"])]
     pub image: Option<String>,
@@ -173,6 +181,17 @@ pub struct Run {
 }
 
 impl Run {
+    /// The policy's keys that its flags set.
+    pub fn overrides(&self) -> Option<Overrides> {
+        let unknown = self.learn.then_some("learn").or(self.ask.then_some("ask"));
+        let profile = self.sandbox.pins.choice.profile.clone();
+        (unknown.is_some() || self.unpinned.is_some()).then(|| Overrides {
+            profile,
+            unpinned: self.unpinned.clone(),
+            unknown,
+        })
+    }
+
     /// What a kept home has cached would be missing from a recording, and would change what a replay asks for.
     pub(crate) fn home_kind(&self, of_policy: Option<HomeKind>) -> HomeKind {
         let for_recording = self.sandbox.recording.is_made().then_some(HomeKind::Fresh);

@@ -11,7 +11,7 @@ use toml_edit::{Array, ArrayOfTables, DocumentMut, InlineTable, Item, Table, Tab
 
 use crate::lockfile_review::reach::reach_of;
 use crate::lockfile_review::{accepting, real};
-use crate::settings::{PolicyFile, Settings, operator};
+use crate::settings::{Overrides, PolicyFile, Settings, operator};
 
 /// The text of a valid policy, open for editing.
 pub struct PolicyEditor(DocumentMut);
@@ -79,12 +79,41 @@ impl PolicyEditor {
         Ok(())
     }
 
-    /// Sets `packages.unpinned`. An approval then covers a whole install, unless the policy says what it covers.
-    pub(crate) fn set_unpinned(&mut self, profile: &str, mode: &str) -> Result<()> {
-        let packages = self.table(profile, &["packages"])?;
-        packages.insert("unpinned", value(mode));
-        packages.entry("approve").or_insert(value("install"));
+    /// Under `--unpinned`, an approval covers a whole install, unless the policy says what it covers.
+    pub(crate) fn apply(&mut self, Overrides { profile, unpinned, unknown }: &Overrides) -> Result<()> {
+        if let Some(mode) = unpinned {
+            let packages = self.table(profile, &["packages"])?;
+            packages.insert("unpinned", value(mode));
+            packages.entry("approve").or_insert(value("install"));
+        }
+        if let Some(mode) = unknown {
+            self.table(profile, &["fetch"])?.insert("unknown", value(*mode));
+        }
         Ok(())
+    }
+
+    /// Adds the tables of another document, with their comments. Lists gain the items that they lack, and a key that is set stays as it is.
+    ///
+    /// Returns whether that changed anything.
+    pub fn merge(&mut self, text: &str) -> Result<bool> {
+        let before = self.text();
+        let mut other: DocumentMut = text.parse()?;
+        // After every table that the file has.
+        move_tables(other.as_table_mut(), before.len() as isize);
+        merge_item(self.0.as_item_mut(), std::mem::take(other.as_item_mut()))?;
+        // A comment at the end of a file belongs to what was above it.
+        if let Some(ending) = self.0.trailing().as_str().filter(|ending| !ending.trim().is_empty()) {
+            let ending = ending.to_owned();
+            if let Some(added) = self
+                .text()
+                .strip_prefix(before.strip_suffix(&ending).unwrap_or(&before))
+                .and_then(|rest| rest.strip_suffix(&ending))
+            {
+                let line_end = if before.ends_with('\n') || added.is_empty() { "" } else { "\n" };
+                self.0 = format!("{before}{line_end}{added}").parse()?;
+            }
+        }
+        Ok(self.text() != before)
     }
 
     /// Sets the `exclude` of the registry that has this ID.
@@ -131,4 +160,54 @@ impl PolicyEditor {
         }
         accepting::own_write(settings, state, &file.path, text.as_bytes())
     }
+}
+
+fn move_tables(table: &mut Table, distance: isize) {
+    table.set_position(table.position().map(|position| position + distance));
+    for (_, item) in table.iter_mut() {
+        match item {
+            Item::Table(inner) => move_tables(inner, distance),
+            Item::ArrayOfTables(tables) => tables.iter_mut().for_each(|inner| move_tables(inner, distance)),
+            Item::None | Item::Value(_) => {}
+        }
+    }
+}
+
+/// An item without its comments and layout.
+fn meaning(item: Item) -> Option<toml::Value> {
+    use serde::Deserialize;
+    let mut plain = item.into_value().ok()?;
+    plain.decor_mut().clear();
+    toml::Value::deserialize(toml::de::ValueDeserializer::parse(&plain.to_string()).ok()?).ok()
+}
+
+fn merge_item(own: &mut Item, new: Item) -> Result<()> {
+    let is_inline = own.is_inline_table();
+    if let (Some(own), Some(new)) = (own.as_table_like_mut(), new.as_table_like()) {
+        for (key, item) in new.iter().filter_map(|(name, _)| new.get_key_value(name)) {
+            match own.get_mut(key.get()) {
+                Some(known) => merge_item(known, item.clone())?,
+                None if is_inline => {
+                    _ = own.insert(key.get(), item.clone().into_value().map_or(Item::None, Item::Value))
+                }
+                None => _ = own.entry_format(key).or_insert(item.clone()),
+            }
+        }
+        return Ok(());
+    }
+    let items = |list: &Item| match list {
+        Item::ArrayOfTables(tables) => Vec::from_iter(tables.iter().cloned().map(Item::Table)),
+        _ => Vec::from_iter(list.as_array().into_iter().flatten().cloned().map(Item::Value)),
+    };
+    let known = Vec::from_iter(items(own).into_iter().map(meaning));
+    for item in items(&new).into_iter().filter(|item| !known.contains(&meaning(item.clone()))) {
+        match (&mut *own, item) {
+            (Item::ArrayOfTables(tables), Item::Table(table)) => tables.push(table),
+            (Item::Value(toml_edit::Value::Array(list)), item) => {
+                list.extend(item.into_value().map(|value| value.decorated(" ", "")))
+            }
+            _ => bail!("the policy has another kind of value where a list belongs"),
+        }
+    }
+    Ok(())
 }

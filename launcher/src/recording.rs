@@ -25,7 +25,13 @@ impl RecordingPlan {
         choice: &RecordingChoice,
     ) -> Result<Self> {
         let open = |source: &String| open_recording(settings, state, source, choice.replay_key.as_deref());
-        Self::of(state, id, choice.record, choice.replay.as_ref().map(open).transpose()?)
+        let replayed = choice.replay.as_ref().map(open).transpose()?;
+        if replayed.as_ref().is_some_and(|recording| recording.had_task_rules) && !settings.json {
+            console::note(
+                "the recorded sandbox had rules of its own, and a replay has only those of its own --allow",
+            );
+        }
+        Self::of(state, id, choice.record, replayed)
     }
 
     pub(crate) fn of(

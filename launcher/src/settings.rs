@@ -11,8 +11,8 @@ use clap::Args;
 use outgate_control::{Actor, BadInput, Database, Record, State};
 use outgate_net::Secrets;
 use outgate_pkg_broker::{Listing, LockfileError, Package, Pins, Status};
-use outgate_policy::{Credential, Policy, Profile, SecretSource, decode_text};
-use outgate_trace::{Role, SandboxId};
+use outgate_policy::{Credential, Policy, Profile, SecretSource, UnknownHosts, decode_text};
+use outgate_trace::{Event, Role, SandboxId, field};
 use outgate_workers::UploadPolicy;
 
 use crate::console::{self, count, quoted};
@@ -33,15 +33,24 @@ pub struct Settings {
     /// The one that was named, or else the one that [`Settings::locate_policy`] found.
     #[arg(skip)]
     pub policy: PathBuf,
-    /// A profile, and the value that `run --unpinned` gives its `packages.unpinned`.
     #[arg(skip)]
-    pub unpinned: Option<(String, String)>,
+    pub overrides: Option<Overrides>,
     /// The folder for traces, packages and artifacts [default: $XDG_STATE_HOME/outgate]
     #[arg(long, global = true, value_name = "DIR")]
     pub state: Option<PathBuf>,
     /// Print JSON; a list is one object a line
     #[arg(long, global = true)]
     pub json: bool,
+}
+
+/// The keys of one profile that the flags of `run` set, through every reload.
+#[derive(Clone)]
+pub struct Overrides {
+    pub profile: String,
+    /// `packages.unpinned`.
+    pub unpinned: Option<String>,
+    /// `fetch.unknown`.
+    pub unknown: Option<&'static str>,
 }
 
 /// A policy and where it came from.
@@ -162,11 +171,19 @@ impl Settings {
         for warning in policy.warnings.iter() {
             warn(&warning.render(&text, &shown));
         }
-        if let Some((profile, mode)) =
-            self.unpinned.as_ref().filter(|(name, _)| policy.profiles.contains_key(name))
+        if let Some(profile) =
+            policy.profiles.values().find(|profile| profile.unknown_hosts == UnknownHosts::Learn)
+        {
+            let key = profile.key("fetch.unknown");
+            bail!(BadInput(format!(
+                "{shown}: {key} is \"deny\" or \"ask\"; to learn a policy, use `outgate run --learn`"
+            )));
+        }
+        if let Some(overrides) =
+            self.overrides.as_ref().filter(|set| policy.profiles.contains_key(&set.profile))
         {
             let mut editor = PolicyEditor::new(&text)?;
-            editor.set_unpinned(profile, mode)?;
+            editor.apply(overrides)?;
             text = editor.text();
             policy = parse(&text)?;
         }
@@ -213,6 +230,19 @@ impl Settings {
         record.as_ref().map_or(Ok(()), |record| record.check_not_purged(&state)).map(|()| (state, record))
     }
 
+    /// These settings with the policy that a sandbox last had, and the event in which it got that policy or its profile.
+    pub(crate) fn of_sandbox(&self, state: &State, id: &SandboxId) -> Result<(Self, Event)> {
+        let mut last = None;
+        for event in state.evidence().events(id, &[Role::Control])? {
+            let event = event?;
+            last = event.get(field::POLICY_FILE).map(|path| (path, event)).or(last);
+        }
+        let Some((policy, event)) = last else {
+            bail!(BadInput(format!("the trace of {id} doesn't name its policy")))
+        };
+        Ok((Self { policy, named_policy: None, overrides: None, ..self.clone() }, event))
+    }
+
     /// The file of the policy's `trace.signing_key`, if there is a policy and it has one.
     pub fn signing_key_file(&self) -> Option<PathBuf> {
         let file = self.read_policy().ok()?;
@@ -225,7 +255,15 @@ impl Settings {
         format!("outgate {words}{}", state.unwrap_or_default())
     }
 
-    /// The same for a command that reads the policy.
+    /// A refusal's fix, with the policy and the state folder added if it is an `outgate allow`.
+    pub fn remedy(&self, fix: &str) -> String {
+        match fix.strip_prefix(outgate_policy::ALLOW_REMEDY).and_then(|rest| rest.strip_suffix('`')) {
+            Some(words) => self.policy_command(&format!("allow {words}")),
+            None => fix.to_owned(),
+        }
+    }
+
+    /// The same as [`Settings::command`], for a command that reads the policy.
     pub fn policy_command(&self, words: &str) -> String {
         let named =
             self.named_policy.as_ref().map(|path| format!(" --policy {}", quoted(&path.to_string_lossy())));

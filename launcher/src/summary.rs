@@ -181,6 +181,9 @@ fn hidden_versions(settings: &Settings, summary: &Summary) -> Vec<String> {
 /// What was allowed and refused. Each line begins with two spaces.
 fn lines(settings: &Settings, id: &SandboxId, summary: &Summary, has_failed: bool) -> Vec<String> {
     let mut lines = Vec::new();
+    if summary.learn {
+        lines.push("  LEARNING every public host was open to this run".to_owned());
+    }
     lines.push(format!("  allowed  {}", allowed(summary)));
     // go runs it in place of the installed one.
     for version in summary
@@ -214,7 +217,7 @@ fn lines(settings: &Settings, id: &SandboxId, summary: &Summary, has_failed: boo
         let subject: String = subject(refused).chars().take(200).collect();
         lines.push(format!("  {:8} {subject} ({})", verb(refused), refused.reason));
         if !refused.fix.is_empty() {
-            lines.push(format!("           {}", refused.fix));
+            lines.push(format!("           {}", settings.remedy(&refused.fix)));
         }
     }
     if summary.refusals.len() > SHOWN {

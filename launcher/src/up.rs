@@ -245,8 +245,9 @@ impl Endpoints {
         let show = |name: &str, places: Vec<String>| {
             console::aside(format_args!("  {name:14} {}", places.join(" ")))
         };
-        for (role, addresses) in Role::BROKERS.iter().zip(brokers.each()) {
-            show(role.name(), addresses.iter().map(SocketAddr::to_string).collect());
+        for ((role, addresses), secure) in Role::BROKERS.iter().zip(brokers.each()).zip(tls.each()) {
+            let secure = secure.map(|address| format!("https://{address}"));
+            show(role.name(), addresses.iter().map(SocketAddr::to_string).chain(secure).collect());
         }
         let remote = api.listen.map(|address| format!("https://{address}"));
         show("api", [api.socket.display().to_string()].into_iter().chain(remote).collect());

@@ -86,14 +86,14 @@ impl BatchReport {
                 h1 { "Batch " (text(&self.labels)) }
                 @for (tone, number, what) in warnings { @if number > 0 { (badge(tone, &format!("{number} {what}"))) } }
             }
-            p.dim { "These figures come from an index. `outgate trace verify ID` checks one sandbox's evidence, and `outgate report ID` shows it." }
+            p.dim { "These figures come from an index. " code { "outgate trace verify ID" } " checks one sandbox's evidence, and " code { "outgate report ID" } " shows it." }
             div.tiles {
                 div { b { (all.len()) } "sandboxes" }
                 div { b { (self.with(|overall| overall.outcomes.failed).len()) } "met an outage" }
                 div { b { (self.with(|overall| overall.tripwires).len()) } "hit a tripwire" }
                 div { b { (outcomes.refused) } "refused, " (outcomes.allowed) " allowed" }
                 div { b { (tokens) } "tokens" }
-                div { b { (Size(bytes_out)) } "sent out" }
+                div { b { (Size(bytes_out)) } "charged to budgets" }
             }
             div.columns {
                 (keys("Outages", "Reason", &self.reasons, failed))
@@ -132,6 +132,6 @@ impl BatchReport {
 fn keys(title: &str, heading: &str, rows: &[SummaryRow], figure: fn(&SummaryRow) -> u64) -> Markup {
     let mut rows = Vec::from_iter(rows.iter().filter(|row| figure(row) > 0));
     rows.sort_by_key(|row| std::cmp::Reverse(figure(row)));
-    let cells = |row: &SummaryRow| html! { td { (text(&row.key)) } td.number { (figure(row)) } td.number { (row.sandboxes) } };
-    listing(title, &[heading, "#Times", "#Sandboxes"], rows.into_iter().map(cells))
+    let cells = |row: &SummaryRow| html! { td { (text(&row.key)) } td.number { (figure(row)) } };
+    listing(title, &[heading, "#Times"], rows.into_iter().map(cells))
 }

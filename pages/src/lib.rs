@@ -73,6 +73,7 @@ fn listing(title: &str, headings: &[&str], rows: impl ExactSizeIterator<Item = M
                     @for row in rows.take(MAX_ROWS) { tr { (row) } }
                 } }
             }
+            @if count == 0 { p.dim { "None." } }
             @if count > MAX_ROWS { p.dim { "The first " (MAX_ROWS) " are listed." } }
         }
     }

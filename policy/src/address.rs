@@ -25,6 +25,9 @@ pub struct OwnAddresses {
     pub interfaces: Vec<IpAddr>,
 }
 
+/// The ports of loopback on which `outgate console` listens. No broker connects to them, whichever state folder it serves.
+pub const CONSOLE_PORTS: std::ops::RangeInclusive<u16> = 29170..=29199;
+
 impl OwnAddresses {
     fn contains(&self, ip: IpAddr, port: u16) -> bool {
         let is_local = ip.is_loopback() || self.interfaces.contains(&ip);
@@ -115,6 +118,10 @@ impl<'a> Guard<'a> {
     }
 
     fn check(&self, ip: IpAddr, port: u16) -> Result<(), Refusal> {
+        if ip.is_loopback() && CONSOLE_PORTS.contains(&port) {
+            let message = format!("{} is kept for Outgate's console", SocketAddr::new(ip, port));
+            return Err(Refusal::new(Reason::OwnAddress, message, "give that server another port"));
+        }
         if self.own.contains(ip, port) {
             let message = format!("{} is a broker's own address", SocketAddr::new(ip, port));
             return Err(Refusal::new(

@@ -155,6 +155,7 @@ impl Compiler {
             Some(hosts) => hosts.into_iter().map(|host| host.0.0).collect(),
             None => top.map(|top| top.may_allow.clone()).unwrap_or_default(),
         };
+        let unknown_hosts = fetch.unknown.unwrap_or_default();
         let (rules, denies) = crate::fetch::compile(
             self,
             &format!("{prefix}fetch"),
@@ -168,12 +169,16 @@ impl Compiler {
             (None, Some(top)) => top.search_suffixes.clone(),
             (None, None) => Host::parse("cluster.local").into_iter().collect(),
         };
-        let profile = Arc::new(Profile {
+        let profile = Profile {
             name: name.to_owned(),
             allow: by_host(&rules),
             redirects: by_redirect(&rules),
             may_allow,
+            unknown_hosts,
+            asking_rule: None,
             task_hosts: None,
+            withheld_registries: Vec::new(),
+            has_task_rules: false,
             denies,
             rules,
             inspects_by_default,
@@ -189,7 +194,8 @@ impl Compiler {
             search_suffixes,
             packages,
             upload: upload.map(|table| crate::uploads::uploads(table, self).map(Arc::new)).transpose()?,
-        });
+        };
+        let profile = Arc::new(profile.with_rule_for_unknown());
         self.top.get_or_insert_with(|| profile.clone());
         Ok(profile)
     }

@@ -27,6 +27,8 @@ pub(crate) struct ApiTable {
     key: Option<PathBuf>,
     /// For each operator's name, the file that holds their token.
     operators: BTreeMap<Spanned<String>, PathBuf>,
+    /// What each operator may do: "read-only", "approver" or "admin". Default: "admin".
+    roles: BTreeMap<Spanned<String>, OperatorRole>,
     /// An address and port that serves only /metrics, /healthz and /readyz, in plain HTTP.
     monitor: Option<Spanned<Text<ListenAddress>>>,
     /// A pod in JSON, from which the API makes a sandbox's. The chart sets it.
@@ -74,6 +76,19 @@ pub struct RemoteApi {
     pub key: PathBuf,
     /// Each one's token file, by name.
     pub operators: BTreeMap<String, PathBuf>,
+    /// By name, for the operators who have been given one.
+    pub roles: BTreeMap<String, OperatorRole>,
+}
+
+/// What an operator may do on the API's port.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum OperatorRole {
+    ReadOnly,
+    /// May read, and answer or revoke approvals.
+    Approver,
+    #[default]
+    Admin,
 }
 
 /// The `[approvals]` table, checked.
@@ -120,9 +135,17 @@ pub(crate) fn api(table: ApiTable, brokers: &Listen<Vec<SocketAddr>>) -> Result<
     let first_operator = table.operators.keys().next().map(Spanned::span);
     let operators: BTreeMap<_, _> =
         table.operators.into_iter().map(|(name, file)| (name.into_inner(), file)).collect();
+    if let Some(name) = table.roles.keys().find(|name| !operators.contains_key(name.get_ref())) {
+        return Err(Diagnostic::error(
+            name.span(),
+            "there is no such operator",
+            "use a name from api.operators",
+        ));
+    }
+    let roles = table.roles.into_iter().map(|(name, role)| (name.into_inner(), role)).collect();
     let remote = match (table.listen, table.certificate.zip(table.key), first_operator) {
         (Some(address), Some((certificate, key)), Some(_)) => {
-            Some(RemoteApi { address: address.into_inner().0.0, certificate, key, operators })
+            Some(RemoteApi { address: address.into_inner().0.0, certificate, key, operators, roles })
         }
         (Some(address), ..) => {
             let fix = "add `certificate`, `key`, and operators = { NAME = \"token file\" }";

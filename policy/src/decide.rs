@@ -37,6 +37,10 @@ impl Profile {
         let allowing = self.rules_for(host).next().filter(|rule| fits(&rule.host));
         let redirecting = self.redirects.matching(host).next().filter(|_| !is_search_miss);
         match (allowing, redirecting) {
+            // Nobody has agreed yet that this name may be looked up outside.
+            (Some(rule), _) if self.asking_rule_for(host).is_some() && !host.is_internal() => {
+                Ok(NameDecision::Fetch(Some(&rule.id)))
+            }
             (Some(rule), _) if !host.is_internal() => Ok(NameDecision::Allowed(rule)),
             (_, Some(rule)) if !host.is_internal() => Ok(NameDecision::Fetch(Some(&rule.id))),
             _ if host.is("localhost") || host.parents().any(|parent| parent == "localhost") => {

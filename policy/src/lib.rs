@@ -28,13 +28,16 @@ mod units;
 mod uploads;
 mod upstream;
 
+pub use address::CONSOLE_PORTS;
 pub use address::{Guard, OwnAddresses, VettedAddress, is_forbidden, range_needed};
 pub use clients::GO_CHECKSUM_DATABASE;
+pub use control::OperatorRole;
 pub use control::{Api, Approvals, Recipient, RemoteApi};
 pub use credential::{AwsKeys, Credential, OauthClient, SecretSource};
 pub use decide::NameDecision;
 pub use detector::GitleaksFiles;
 pub use error::Diagnostic;
+pub use fetch::{ALLOW_REMEDY, UnknownHosts, is_rule_for_unknown};
 pub use fetch::{
     ApiRule, Endpoint, FetchAttempt, GitRequest, GitRule, GraphqlRule, JsonFilter, Keys, McpRule, Meter,
     NamePatterns, OnReach, OnSecret, Overrides, Placeholders, PlantedValue, Provider, Push, RefUpdate,

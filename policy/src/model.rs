@@ -72,8 +72,14 @@ pub struct Profile {
     pub upload: Option<Arc<Uploads>>,
     /// The ceiling for a sandbox's own rules.
     pub may_allow: Vec<HostPattern>,
+    pub unknown_hosts: crate::UnknownHosts,
+    /// Under `unknown = "ask"`: the rule for the hosts that no other names.
+    pub(crate) asking_rule: Option<Arc<Rule>>,
     /// If a sandbox's own rules are exclusive: their hosts, outside which no rule applies.
     pub(crate) task_hosts: Option<HostIndex<()>>,
+    /// The registries that such rules leave out. Their hosts stay closed to the fetch broker.
+    pub(crate) withheld_registries: Vec<Arc<Registry>>,
+    pub(crate) has_task_rules: bool,
     pub(crate) inspects_by_default: bool,
     pub(crate) allow: HostIndex<Arc<Rule>>,
     /// The rules by the hosts that they may redirect to.

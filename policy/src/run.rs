@@ -1,7 +1,8 @@
 //! `[run]`: what `outgate run` gives its command, so that the flags needn't be typed each time.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 use std::str::FromStr;
 
 use schemars::JsonSchema;
@@ -21,6 +22,8 @@ pub struct RunSettings {
     /// Each is `NAME`, to pass the host's value on, or `NAME=VALUE`.
     pub env: Vec<String>,
     pub home: Option<HomeKind>,
+    /// The text of each file that is put in the home folder, by its path there.
+    pub home_files: BTreeMap<PathBuf, String>,
     pub max_memory: Option<Size>,
     pub max_processes: Option<NonZeroU32>,
     pub publish: Vec<u16>,
@@ -83,7 +86,7 @@ value!(NamedPath(PathBuf), |text| match text {
     _ => Ok(PathBuf::from(text)),
 });
 
-/// What `outgate run` gives its command. Each key has a flag of the same name.
+/// What `outgate run` gives its command. Each key but `home_files` has a flag of the same name.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct RunTable {
@@ -95,6 +98,8 @@ pub(crate) struct RunTable {
     env: Vec<Text<Assignment>>,
     /// "project" keeps the home folder between this project's runs, and "fresh" doesn't. Default: "project".
     home: Option<HomeKind>,
+    /// Files for the command's home folder, such as an agent's settings: the text of each, by its path there.
+    home_files: BTreeMap<Spanned<String>, String>,
     /// The command's memory. A third of it bounds the in-memory folders. Default: three quarters of the host's.
     max_memory: Option<Amount<Memory>>,
     /// Processes and threads together. Default: 8192.
@@ -112,7 +117,17 @@ pub(crate) fn compile(table: RunTable) -> Result<RunSettings, Diagnostic> {
             "keep it in `publish` if its server is in the sandbox, and in `forward` if it is on the host";
         return Err(Diagnostic::error(port.span(), "this port is both published and forwarded", fix));
     }
+    let mut home_files = BTreeMap::new();
+    for (name, text) in table.home_files {
+        let path = PathBuf::from(name.get_ref().trim_start_matches("~/"));
+        if path.file_name().is_none() || !path.components().all(|part| matches!(part, Component::Normal(_))) {
+            let fix = "write it from the home folder on, with no `..`, as in \".tool/config.toml\"";
+            return Err(Diagnostic::error(name.span(), "this is not a path in the home folder", fix));
+        }
+        home_files.insert(path, text);
+    }
     Ok(RunSettings {
+        home_files,
         read: table.read.into_iter().map(|path| path.0.0).collect(),
         write: table.write.into_iter().map(|path| path.0.0).collect(),
         env: table.env.into_iter().map(|variable| variable.0.0).collect(),

@@ -61,6 +61,10 @@ def body(options: Mapping[str, object], **more: object) -> Json:
     merged: Json = {key: value for key, value in {**options, **more}.items() if value is not None}
     if isinstance(merged.get("allow"), str):
         raise TypeError("`allow` takes a list of hosts and rules; put this one in a list")
+    if "labels" in merged:
+        merged["labels"] = {key: str(value) for key, value in merged["labels"].items()}
+    if isinstance(merged.get("ttl"), int):
+        merged["ttl"] = f"{merged['ttl']}s"
     if "allow" in merged:
         merged["allow"] = [{"host": rule} if isinstance(rule, str) else dict(rule) for rule in merged["allow"]]
     return merged

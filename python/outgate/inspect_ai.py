@@ -35,6 +35,8 @@ class _Sample:
         self._lock = anyio.Lock()
         self._phase: Phase = "setup"
         self._step: str | None = None
+        self.commands: set[anyio.CancelScope] = set()
+        """Those that have been let through and have not ended."""
 
     async def catch_up(self) -> None:
         """Brings the sandbox to the phase and step of the caller. Inspect ignores a hook's failure, so each command calls this."""
@@ -51,6 +53,9 @@ class _Sample:
                 await run_sync(self.episode.mark, str(position.step))
 
     async def _enter(self, phase: Phase) -> None:
+        # A command of the agent's that is still waiting for its turn would start under the new rules.
+        for command in self.commands if self._phase == "agent" else ():
+            command.cancel()
         killed = await run_sync(self.episode.switch, self._rules[phase])
         await run_sync(self.episode.begin_agent if phase == "agent" else partial(self.episode.mark, phase))
         self._phase = phase
@@ -143,7 +148,13 @@ class OutgateSandboxEnvironment(DockerSandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         await self._sample.catch_up()
-        return await super().exec(cmd, input, cwd, env, user, timeout, timeout_retry, concurrency)
+        with anyio.CancelScope() as command:
+            self._sample.commands.add(command)
+            try:
+                return await super().exec(cmd, input, cwd, env, user, timeout, timeout_retry, concurrency)
+            finally:
+                self._sample.commands.discard(command)
+        return ExecResult(success=False, returncode=137, stdout="", stderr="Outgate ended this command, since the agent's phase is over")
 
 
 @scorer(metrics=[mean()])

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, TypedDict
 
 Json = dict[str, Any]
-Labels = Mapping[str, str]
+Labels = Mapping[str, str | int]
 Rule = str | Mapping[str, Any]
 """A host, or a table with the keys of `[[fetch.allow]]`."""
 Grouping = Literal["host", "reason", "sandbox", "package", "tripwire"]
@@ -22,7 +22,7 @@ class NewSandbox(TypedDict, total=False):
     allow: Sequence[Rule]
     only_allowed: bool
     labels: Labels
-    ttl: str
+    ttl: str | int
     addresses: Sequence[str]
     lockfiles: Mapping[str, str]
     offline: bool
@@ -52,7 +52,7 @@ class Selection(TypedDict, total=False):
 class Answer(TypedDict, total=False):
     """The terms of an approval."""
 
-    ttl: str
+    ttl: str | int
     uses: int
     note: str
 

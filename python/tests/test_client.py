@@ -62,7 +62,7 @@ def test_a_sandbox_from_opening_to_replay(up, connect):
 
 def test_approvals(up, connect):
     client = connect()
-    opened = client.open(profile="held")
+    opened = client.open(profile="held", ttl=600, labels={"epoch": 1})
     up.get(opened, PAGE)
     (asked,) = client.approvals(opened["id"])
     assert client.approve(asked["id"], uses=5)["uses"] == 5 and up.get(opened, PAGE).text == "hello"

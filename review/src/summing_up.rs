@@ -74,6 +74,9 @@ pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
                 .to_owned(),
         ),
     });
+    if inputs.is_learning() {
+        ways.push("Anything within the budget, to any public host: it ran with --learn.".to_owned());
+    }
     let ports = inputs.ports();
     for channel in profile.channels(&ports).into_iter().filter(|channel| channel.bytes > Size(0)) {
         let has_it = |rule: &&std::sync::Arc<outgate_policy::Rule>| {

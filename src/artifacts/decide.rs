@@ -1,13 +1,12 @@
 //! `artifacts release`, `reject` and `redact`.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use outgate_control::{Actor, BadInput, Exit, Item, ItemStatus, Released, State};
+use outgate_launcher::releasing;
 use outgate_launcher::settings::{Settings, operator};
-use outgate_policy::DestinationKind;
-use outgate_trace::{Role, SandboxId, field};
+use outgate_trace::SandboxId;
 use serde_json::json;
 
 use super::{Ambiguity, Row, choose, open_if_sound, print_rows, short};
@@ -90,43 +89,15 @@ pub(super) fn release(settings: &Settings, options: &Release) -> Result<CommandR
 }
 
 fn exit(settings: &Settings, state: &State, options: &Release) -> Result<Exit> {
-    if let Some(folder) = &options.to {
-        return check_not_planted(state, &options.id, folder).and_then(|()| Exit::folder(folder));
+    match &options.to {
+        Some(folder) => releasing::to_folder(state, &options.id, folder),
+        None => releasing::to_destination(
+            settings,
+            state,
+            &options.id,
+            options.destination.as_deref().unwrap_or_default(),
+        ),
     }
-    let file = settings.read_policy()?;
-    let release_destination = file
-        .policy
-        .artifacts
-        .release_destination(options.destination.as_deref().unwrap_or_default())
-        .map_err(BadInput)?;
-    if let DestinationKind::Folder(folder) = &release_destination.place {
-        check_not_planted(state, &options.id, &file.folder().join(folder))?;
-    }
-    let credentials = outgate_control::credentials_of_release_destination(&file.policy, release_destination);
-    let secrets = file.secrets(settings, state, &credentials)?;
-    Exit::named(
-        &file.terms(),
-        release_destination,
-        &outgate_control::survey(&file.policy, file.folder(), Vec::new())?,
-        &secrets,
-    )
-}
-
-/// A sandbox that could write the project folder could make `results` a link to `~/.ssh`.
-fn check_not_planted(state: &State, id: &SandboxId, folder: &Path) -> Result<()> {
-    let builder = state.evidence().events(id, &[Role::Control])?.next().transpose()?;
-    let writable = builder.and_then(|event| event.get(field::WRITABLE));
-    let is_exposed = |link: &PathBuf| writable.iter().flatten().any(|root| link.starts_with(root));
-    if let Some(link) =
-        outgate_fence::links_on_the_way(&std::path::absolute(folder)?).into_iter().find(is_exposed)
-    {
-        let (link, target) = (link.display(), link.read_link()?);
-        bail!(BadInput(format!(
-            "{link} is a link to {}, in a folder that the sandbox could write; if you mean that place, name it directly",
-            target.display()
-        )));
-    }
-    Ok(())
 }
 
 pub(super) fn reject(

@@ -29,11 +29,14 @@ impl Command {
             Self::Trace(TraceCommand::Verify { id, .. })
             | Self::Recording(super::RecordingCommand::Purge { id, .. })
             | Self::Artifacts(ArtifactsCommand::List { id })
-            | Self::Approvals(ApprovalsCommand::List { sandbox: id, .. }) => id.as_mut(),
+            | Self::Approvals(
+                ApprovalsCommand::List { sandbox: id, .. } | ApprovalsCommand::Watch { sandbox: id },
+            ) => id.as_mut(),
             Self::Artifacts(ArtifactsCommand::Release(options)) => Some(&mut options.id),
             Self::Artifacts(ArtifactsCommand::Purge(options)) => options.id.as_mut(),
             // The shards have state folders of their own.
             Self::Stop(options) | Self::Resume(options) if options.shards.is_none() => options.id.as_mut(),
+            Self::Allow(options) => options.from.as_mut(),
             Self::BreakGlass(options) => Some(&mut options.id),
             Self::Check(options) => options.sandbox.as_mut(),
             Self::Review(options) => options.sandbox.as_mut(),

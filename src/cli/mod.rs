@@ -20,7 +20,7 @@ use outgate_launcher::options::{Attach, ProfileChoice, Run, Serve, Up};
 use outgate_launcher::settings::Settings;
 use outgate_trace::SandboxId;
 pub(crate) use pkg::{Accept, Add, Pin, PkgCommand, Purge, Resolving, Stage, Verify};
-pub(crate) use policy::{Explain, Import, PolicyCommand, Source};
+pub(crate) use policy::{Allow, Explain, Import, PolicyCommand, Source};
 pub(crate) use proving::{Canary, CanaryPlace, Check, CheckFormat, Report, Review, ReviewFormat, Work};
 
 #[derive(Parser)]
@@ -38,12 +38,18 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Tour the four brokers, with upstreams on loopback
-    Demo,
+    Demo {
+        /// Show the console instead, with live sample traffic
+        #[arg(long)]
+        console: bool,
+    },
     /// Write a commented policy from the lockfiles in this folder
     Init(Init),
     /// Run a command with the four brokers as its only network
     #[command(after_help = "Exits as the command did, or with 125 if it could not be started.")]
     Run(Box<Run>),
+    /// Add a rule to the policy, keeping its comments, and reload whatever is running with it
+    Allow(Allow),
     /// List and clear the home folders that `run` keeps for each project
     #[command(subcommand)]
     Home(HomeCommand),
@@ -72,6 +78,8 @@ pub(crate) enum Command {
     Stop(Switch),
     /// Undo `stop`
     Resume(Switch),
+    /// Serve a web page on loopback for the sandboxes, approvals and artifacts of the state folder
+    Console,
     /// Open, switch, mark, close and list sandboxes
     #[command(subcommand)]
     Sandbox(SandboxCommand),
@@ -119,6 +127,9 @@ pub(crate) struct Init {
     /// Then ask the registries for the pins that the lockfiles leave out, as `pkg pin` does
     #[arg(long)]
     pub(crate) pin: bool,
+    /// Add the rules and settings for an agent or a service, also to a policy that exists; may be repeated
+    #[arg(long = "agent", visible_alias = "preset", value_enum, value_name = "NAME")]
+    pub(crate) presets: Vec<crate::init::Preset>,
 }
 
 #[derive(Args)]
@@ -226,7 +237,7 @@ impl Command {
     pub(crate) fn process_name(&self) -> &'static str {
         match self {
             Self::Serve(options) => options.role.name(),
-            Self::Run(_) | Self::Attach(_) | Self::Up(_) | Self::Demo => "launcher",
+            Self::Run(_) | Self::Attach(_) | Self::Up(_) | Self::Demo { .. } => "launcher",
             Self::ArtifactWorker => "worker",
             Self::RunWorkspace => "workspace",
             Self::FenceInit | Self::FenceEnter | Self::FenceHold { .. } => "fence",

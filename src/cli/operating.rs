@@ -109,6 +109,12 @@ pub(crate) enum ApprovalsCommand {
         #[arg(long)]
         all: bool,
     },
+    /// Ask each question on this terminal as it comes, to be answered with one key
+    Watch {
+        /// Only this sandbox's
+        #[arg(long, value_name = "ID")]
+        sandbox: Option<SandboxId>,
+    },
     /// Print all that the broker saw
     Show { id: String },
     /// Grant exactly what was asked, to that sandbox

@@ -46,6 +46,39 @@ pub(crate) enum PolicyCommand {
 }
 
 #[derive(Args)]
+pub(crate) struct Allow {
+    /// A host, HOST:PORT, '*.HOST', or a URL, whose path then limits the rule
+    #[arg(required_unless_present = "from")]
+    pub(crate) host: Option<String>,
+    /// Only for reading
+    #[arg(long)]
+    pub(crate) get: bool,
+    /// Only with this method; may be repeated
+    #[arg(long = "method", value_name = "M")]
+    pub(crate) methods: Vec<String>,
+    /// Only this path, in which * and ** are wildcards; may be repeated
+    #[arg(long = "path", value_name = "PATH")]
+    pub(crate) paths: Vec<String>,
+    /// Let those requests become WebSockets
+    #[arg(long)]
+    pub(crate) websocket: bool,
+    /// Only to clone and fetch this repository, such as team/app
+    #[arg(long, value_name = "REPO", conflicts_with_all = ["get", "methods", "paths", "websocket"])]
+    pub(crate) git: Option<String>,
+    /// Also to push this branch or ref; may be repeated
+    #[arg(long = "push", value_name = "REF", requires = "git")]
+    pub(crate) pushed: Vec<String>,
+    /// Relay plain TCP to HOST:PORT, unread, as for SSH or a database
+    #[arg(long, conflicts_with_all = ["get", "methods", "paths", "websocket", "git"])]
+    pub(crate) tcp: bool,
+    /// Add the rules that this sandbox learned or lacked, as `policy suggest` prints them
+    #[arg(long, value_name = "ID", conflicts_with_all = ["host", "get", "methods", "paths", "websocket", "git", "tcp", "profile"])]
+    pub(crate) from: Option<SandboxId>,
+    #[command(flatten)]
+    pub(crate) choice: ProfileChoice,
+}
+
+#[derive(Args)]
 pub(crate) struct Import {
     pub(crate) file: PathBuf,
     /// Whose file it is [default: by its extension]

@@ -1,7 +1,10 @@
 //! `demo`: real broker processes between a pretend sandbox and upstreams on loopback.
 
+pub(crate) mod live;
 mod stage;
 mod story;
+
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use outgate_control::{Instance, Kind};
@@ -27,25 +30,12 @@ struct Scene {
 pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
     let folder = tempfile::tempdir()?;
     let upstreams = stage::Upstreams::start()?;
-    let policy = upstreams.write_project(folder.path())?;
-    let own = Settings {
-        unpinned: None,
-        named_policy: Some(policy.clone()),
-        policy,
-        state: settings.state.clone().or_else(|| Some(folder.path().join("state"))),
-        json: settings.json,
-    };
+    let policy = upstreams.write_project(folder.path(), "[[fetch.allow]]\nhost = 'docs.test'")?;
+    let own = own_settings(settings, policy, folder.path());
     let file = own.read_policy()?;
     let state = own.create_state()?;
     let id: SandboxId = format!("demo-{}", SandboxId::generate()?).parse().map_err(anyhow::Error::msg)?;
-    let choice = ProfileChoice { profile: outgate_policy::DEFAULT_PROFILE.to_owned() };
-    let options = SandboxOptions {
-        task: Default::default(),
-        recording: Default::default(),
-        pins: PinChoice { choice, lockfiles: Vec::new() },
-        labels: Vec::new(),
-        offline: false,
-    };
+    let options = plain_options();
     let builder = LaunchBuilder::new(&own, &file, &state, Kind::Up, id.clone(), &options)?;
     let serving = outgate_launcher::up::start(&builder, &state, Instance::passing(&state)?, |_, _| {})?;
 
@@ -75,6 +65,23 @@ pub(crate) fn run(settings: &Settings) -> Result<CommandResult> {
     }
     narrator.say(&["", "Next, in a project of your own: outgate init, then outgate run -- COMMAND"])?;
     Ok(CommandResult::Yes)
+}
+
+/// Unless a state folder is named, the demo's is in `folder`.
+fn own_settings(settings: &Settings, policy: PathBuf, folder: &Path) -> Settings {
+    let state = settings.state.clone().or_else(|| Some(folder.join("state")));
+    Settings { overrides: None, named_policy: Some(policy.clone()), policy, state, json: settings.json }
+}
+
+fn plain_options() -> SandboxOptions {
+    let choice = ProfileChoice { profile: outgate_policy::DEFAULT_PROFILE.to_owned() };
+    SandboxOptions {
+        task: Default::default(),
+        recording: Default::default(),
+        pins: PinChoice { choice, lockfiles: Vec::new() },
+        labels: Vec::new(),
+        offline: false,
+    }
 }
 
 struct Narrator {

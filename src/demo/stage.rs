@@ -26,9 +26,11 @@ pub(super) struct Upstreams {
 impl Upstreams {
     pub(super) fn start() -> Result<Self> {
         let authority = TestAuthority::new()?;
-        let docs = Origin::start(&authority, &["docs.test"])?;
+        let docs = Origin::start(&authority, &["docs.test", "model.test", "news.test"])?;
         let paste = Origin::start(&authority, &["paste.test"])?;
         docs.serve("/guide", Reply::ok("How to finish the task"));
+        let usage = r#"{"type":"message","usage":{"input_tokens":1840,"output_tokens":215}}"#;
+        docs.serve("/v1/messages", Reply::ok(usage).with("content-type", "application/json"));
         let mut registry = Registry::start(&authority)?;
         registry.add_python_file("tidy", GOOD_WHEEL.0, GOOD_WHEEL.1);
         registry.add_python_file("handy", SWAPPED_WHEEL.0, SWAPPED_WHEEL.1);
@@ -39,8 +41,8 @@ impl Upstreams {
         Ok(Self { authority, docs, paste, nameserver: Nameserver::start()?, registry })
     }
 
-    /// Returns the policy's path.
-    pub(super) fn write_project(&self, folder: &Path) -> Result<PathBuf> {
+    /// `rules` are the policy's tables for the fetch broker. Returns its path.
+    pub(super) fn write_project(&self, folder: &Path, rules: &str) -> Result<PathBuf> {
         let good = sha256_hex(GOOD_WHEEL.1);
         let swapped = sha256_hex(SWAPPED_WHEEL.1);
         fs::write(
@@ -54,9 +56,10 @@ impl Upstreams {
         let registry = self.registry.routes();
         let policy = format!(
             r#"version = 1
-            fetch.allow = [{{ host = "docs.test" }}]
             upload.max_file = "{MAX_UPLOAD}"
             listen = {{ dns = "127.0.0.1:0", fetch = "127.0.0.1:0", packages = "127.0.0.1:0", upload = "127.0.0.1:0" }}
+
+            {rules}
 
             [packages]
             lockfiles = ["requirements.txt"]
@@ -68,6 +71,8 @@ impl Upstreams {
 
             [upstream.connect_to]
             "docs.test:443" = "{docs}"
+            "model.test:443" = "{docs}"
+            "news.test:443" = "{docs}"
             "paste.test:443" = "{paste}"
             {registry}"#
         );

@@ -2,6 +2,7 @@
 
 mod lockfiles;
 mod outside;
+mod presets;
 mod registries;
 
 use std::fmt::Write as _;
@@ -11,12 +12,14 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, anyhow, bail};
 use outgate_control::BadInput;
+use outgate_launcher::policy_edit::PolicyEditor;
 use outgate_launcher::settings::Settings;
 use outgate_pkg_broker::{Listing, Status};
 use outgate_policy::{Ecosystem, Policy};
 use outgate_trace::{LogError, ignore_missing};
 use serde_json::json;
 
+pub(crate) use self::presets::Preset;
 use self::registries::Found;
 pub(crate) use self::registries::private_go_modules;
 use crate::CommandResult;
@@ -65,6 +68,9 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
     let path = &settings.policy;
     let shown = settings.policy.display();
     if fs::symlink_metadata(path).is_ok() && !options.force {
+        if !options.presets.is_empty() && !options.pin {
+            return presets::add_to_existing(settings, &options.presets);
+        }
         bail!(BadInput(format!("{shown} already exists; edit it, or replace it with --force")));
     }
     let (lockfiles, listing) = lockfiles::usable()?;
@@ -85,6 +91,11 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
     let files = outside::add_single_files(&mut text, &listing)?;
     if !variables.is_empty() {
         write!(text, "\n[run]\nenv = {}\n", toml::Value::from(variables))?;
+    }
+    if !options.presets.is_empty() {
+        let mut editor = PolicyEditor::new(&text)?;
+        editor.merge(&presets::tables(&options.presets)?)?;
+        text = editor.text();
     }
     let policy = Policy::parse(&text).map_err(|error| {
         anyhow!("the policy that was drawn up is not valid\n{}", error.render(&text, "draft"))
@@ -111,7 +122,11 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
             "files": files,
         }))?;
     } else {
-        let hosts = if repositories.is_empty() { "no hosts" } else { "no hosts but for git" };
+        let hosts = match (options.presets.is_empty(), repositories.is_empty()) {
+            (false, _) => "the hosts of its presets",
+            (true, false) => "no hosts but for git",
+            (true, true) => "no hosts",
+        };
         let pins = count(listing.count(Status::Pinned), "pin");
         output::note(format_args!(
             "wrote {shown}: {pins} from {}, {hosts} and no uploads",
@@ -146,9 +161,10 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
     if next.needs_recording {
         commands.push(settings.policy_command("run --unpinned record") + " -- COMMAND");
         commands.push(settings.policy_command("pkg pin --from last"));
-    } else {
+    } else if options.presets.is_empty() {
         commands.push(settings.policy_command("run") + " -- COMMAND");
     }
+    commands.extend(presets::next_steps(settings, &options.presets));
     for (position, command) in commands.iter().enumerate().filter(|_| !settings.json) {
         output::aside(format_args!("  {}: {command}", if position == 0 { "next" } else { "then" }));
     }

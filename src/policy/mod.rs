@@ -1,6 +1,5 @@
 //! The `policy` commands.
 
-mod draft;
 mod explain;
 mod import;
 mod lint;

@@ -4,6 +4,7 @@
 
 mod apis;
 mod commands;
+mod console;
 mod deploying;
 mod diagnostics;
 mod dns;
@@ -12,6 +13,7 @@ mod evidence;
 mod faults;
 mod fence;
 mod fetch;
+mod first_policy;
 mod integrity;
 mod limits;
 mod messages;

@@ -71,6 +71,9 @@ pub struct RecordedResponse {
     pub trailers: Headers,
     /// Whether either side broke the body off.
     pub is_cut: bool,
+    /// Whether that was not the sandbox's doing.
+    #[serde(default)]
+    pub has_failed: bool,
     /// In a package listing: the registry's root as the listing's URLs have it.
     pub base: Option<String>,
 }

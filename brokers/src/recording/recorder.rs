@@ -45,7 +45,7 @@ impl Recorder {
     }
 }
 
-/// An exchange whose request has been let through. If it is dropped before it has a result, nothing is recorded.
+/// An exchange whose request has been let through. If it is dropped before it has a result, its client has left without one.
 pub struct PendingExchange {
     state: Arc<SandboxState>,
     recorder: Arc<Recorder>,
@@ -55,6 +55,20 @@ pub struct PendingExchange {
     body: Option<BodyCopy>,
     /// What it has taken of the recording's room.
     bytes: u64,
+    is_settled: bool,
+}
+
+impl Drop for PendingExchange {
+    fn drop(&mut self) {
+        if !self.is_settled && self.state.refusal().is_none() {
+            let message = "the client left before the origin answered".to_owned();
+            self.settle(Ok(RecordedResult::Refusal {
+                reason: Reason::ClientGone.code().to_owned(),
+                message,
+                fix: String::new(),
+            }));
+        }
+    }
 }
 
 impl SandboxView {
@@ -73,6 +87,7 @@ impl SandboxView {
             request: request_as_recorded(head, &url(), &self.policy.detector),
             body: None,
             bytes: 0,
+            is_settled: false,
         }))
     }
 
@@ -90,14 +105,20 @@ fn record_gap(state: &Arc<SandboxState>, target: &str, why: &str) {
 }
 
 impl PendingExchange {
+    /// For an exchange that is not to be recorded after all.
+    pub fn discard(mut self) {
+        self.is_settled = true;
+    }
+
     /// The caller gives it the request's body.
     pub fn copy_body(&mut self) -> BodyCopy {
         self.body.insert(BodyCopy::new(self.recorder.room.clone())).clone()
     }
 
     /// Records a refusal that a replay could not work out again. One that comes of the sandbox's own state is left out.
-    pub fn fail(self, refusal: &Refusal) {
+    pub fn fail(mut self, refusal: &Refusal) {
         use Reason::*;
+        self.is_settled = refusal.reason != ClientGone;
         let is_of_the_moment = matches!(refusal.reason.fault(), Fault::Broker | Fault::Budget)
             || matches!(
                 refusal.reason,
@@ -150,6 +171,11 @@ impl PendingExchange {
 
     /// Writes the exchange and its event, or an event that says why it is missing.
     pub(super) fn finish(mut self, result: io::Result<RecordedResult>) {
+        self.settle(result);
+    }
+
+    fn settle(&mut self, result: io::Result<RecordedResult>) {
+        self.is_settled = true;
         let target = self.request.url.clone();
         match result.and_then(|result| self.write(result)) {
             Ok(exchange) => {

@@ -32,12 +32,13 @@ pub struct ReplayedBody {
     /// Whether the last piece is yet to be flushed, so that the next is not joined to it.
     must_yield: bool,
     cut: Option<Option<Pin<Box<Sleep>>>>,
+    has_failed: bool,
 }
 
 impl ReplayedBody {
     /// All of the body has matched its digest by the time that this returns.
     pub fn response(folder: &BlobFolder, recorded: RecordedResponse) -> Result<Response<Self>, Refusal> {
-        let RecordedResponse { status, headers, body, pieces, trailers, is_cut, .. } = recorded;
+        let RecordedResponse { status, headers, body, pieces, trailers, is_cut, has_failed, .. } = recorded;
         let file =
             body.map(|blob| block_in_place(|| folder.open(&blob.sha256))).transpose().map_err(damaged)?;
         let left =
@@ -51,6 +52,7 @@ impl ReplayedBody {
             has_length: headers.contains_key(CONTENT_LENGTH) && !is_cut,
             must_yield: false,
             cut: is_cut.then_some(None),
+            has_failed,
         });
         let status = StatusCode::from_u16(status).ok().filter(|status| !status.is_informational());
         *response.status_mut() =
@@ -113,7 +115,11 @@ impl Body for ReplayedBody {
             return Poll::Ready(self.trailers.take().map(Frame::trailers).map(Ok));
         };
         ready!(delay.get_or_insert_with(|| Box::pin(tokio::time::sleep(CUT_DELAY))).as_mut().poll(cx));
-        let message = "the recorded response was broken off here";
+        if self.has_failed {
+            let message = "the origin broke its response off here, when this was recorded";
+            return Poll::Ready(Some(Err(Refusal::new(Reason::UpstreamFailed, message, "record it again"))));
+        }
+        let message = "the recorded client stopped reading here";
         Poll::Ready(Some(Err(Refusal::new(
             Reason::NotRecorded,
             message,

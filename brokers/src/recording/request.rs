@@ -10,8 +10,13 @@ use outgate_trace::recording::{Headers, MAX_REQUEST_BYTES, RecordedRequest};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// These hold a login whatever their values look like.
-const LOGIN_HEADERS: [&str; 3] = ["authorization", "cookie", "proxy-authorization"];
+/// A header whose name ends in one of these holds a login, whatever its value looks like.
+const LOGIN_ENDINGS: [&str; 6] = ["authorization", "cookie", "key", "password", "secret", "token"];
+/// How many times its own size a gzipped body is unpacked to.
+const MAX_INFLATION: u64 = 32;
+const WINDOW: usize = 256 << 10;
+/// A secret at a window's edge is seen whole if it is no longer than this.
+const OVERLAP: usize = 16 << 10;
 
 /// The head of a request to `url`, with its secrets redacted.
 pub fn request_as_recorded(head: &Parts, url: &str, detector: &Detector) -> RecordedRequest {
@@ -19,7 +24,9 @@ pub fn request_as_recorded(head: &Parts, url: &str, detector: &Detector) -> Reco
     for (name, value) in &mut headers {
         let line = format!("{name}: {value}");
         *value = match detector.redact(&line).split_once(": ") {
-            Some((_, redacted)) if !LOGIN_HEADERS.contains(&name.as_str()) => redacted.to_owned(),
+            Some((_, redacted)) if !LOGIN_ENDINGS.iter().any(|ending| name.ends_with(ending)) => {
+                redacted.to_owned()
+            }
             _ => "[redacted]".to_owned(),
         };
     }
@@ -36,22 +43,36 @@ pub(super) fn headers_as_recorded(headers: &HeaderMap) -> Headers {
     headers.iter().map(|(name, value)| (name.to_string(), as_text(value.as_bytes()))).collect()
 }
 
-/// A request's body, unpacked if it is gzip, and with the secrets in its text redacted.
+/// A request's body, unpacked if it is gzip, and with its secrets redacted. Of gzip that can't be unpacked within the bound, only the digest is kept.
 pub fn body_as_recorded(request: &RecordedRequest, body: &[u8], detector: &Detector) -> Vec<u8> {
-    let is_gzipped =
-        request.headers.iter().any(|(name, value)| name == "content-encoding" && value.ends_with("gzip"));
-    let mut unpacked = Vec::new();
-    let is_unpacked = is_gzipped
-        && flate2::read::MultiGzDecoder::new(body)
-            .take(MAX_REQUEST_BYTES)
-            .read_to_end(&mut unpacked)
-            .is_ok_and(|bytes| (bytes as u64) < MAX_REQUEST_BYTES);
-    let mut redacted = Vec::with_capacity(body.len());
-    for chunk in if is_unpacked { &unpacked[..] } else { body }.utf8_chunks() {
-        redacted.extend_from_slice(detector.redact(chunk.valid()).as_bytes());
-        redacted.extend_from_slice(chunk.invalid());
+    if !request.headers.iter().any(|(name, value)| name == "content-encoding" && value.ends_with("gzip")) {
+        return redacted(body, detector);
     }
-    redacted
+    let limit = (body.len() as u64 * MAX_INFLATION).clamp(WINDOW as u64, MAX_REQUEST_BYTES);
+    let mut unpacked = Vec::new();
+    match flate2::read::MultiGzDecoder::new(body).take(limit).read_to_end(&mut unpacked) {
+        Ok(bytes) if (bytes as u64) < limit => redacted(&unpacked, detector),
+        _ => format!("[not kept: gzip with sha256:{}]", outgate_trace::sha256_hex(body)).into_bytes(),
+    }
+}
+
+/// Searches one window at a time, since the detector takes many times the memory of what it is given.
+fn redacted(body: &[u8], detector: &Detector) -> Vec<u8> {
+    let mut kept = Vec::with_capacity(body.len());
+    let mut copied = 0;
+    for start in (0..body.len()).step_by(WINDOW) {
+        let from = start.saturating_sub(OVERLAP);
+        for finding in detector.find(&body[from..body.len().min(start + WINDOW + OVERLAP)]) {
+            let (begin, end) = (from + finding.range.start, from + finding.range.end);
+            if begin < start + WINDOW && end > copied {
+                kept.extend_from_slice(&body[copied..begin.max(copied)]);
+                kept.extend_from_slice(format!("[redacted:{}]", finding.kind).as_bytes());
+                copied = end;
+            }
+        }
+    }
+    kept.extend_from_slice(&body[copied..]);
+    kept
 }
 
 /// A copy of a request's body that is made as the body is sent.

@@ -31,11 +31,15 @@ struct Recording {
 impl PendingExchange {
     /// The head of its response, for [`RecordedBody::new`].
     pub fn response_of(head: &Parts) -> RecordedResponse {
-        RecordedResponse {
-            status: head.status.as_u16(),
-            headers: headers_as_recorded(&head.headers),
-            ..Default::default()
+        let mut headers = headers_as_recorded(&head.headers);
+        // A replay compares no cookie, so its client does as well with a stand-in as with the live session.
+        for (_, cookie) in headers.iter_mut().filter(|(name, _)| name == "set-cookie") {
+            let (pair, attributes) = cookie.split_at(cookie.find(';').unwrap_or(cookie.len()));
+            if let Some((name, _)) = pair.split_once('=').filter(|(_, value)| !value.is_empty()) {
+                *cookie = format!("{name}=redacted{attributes}");
+            }
         }
+        RecordedResponse { status: head.status.as_u16(), headers, ..Default::default() }
     }
 }
 
@@ -121,7 +125,10 @@ impl<B: Body<Data = Bytes> + Unpin> Body for RecordedBody<B> {
                     self.finish(false);
                 }
             }
-            Some(Err(_)) => self.finish(true),
+            Some(Err(_)) => {
+                self.recording.iter_mut().for_each(|recording| recording.response.has_failed = true);
+                self.finish(true)
+            }
             None => self.finish(false),
         }
         Poll::Ready(next)

@@ -26,7 +26,12 @@ const MAX_GLASS_LIFETIME: Duration = Duration::from_secs(3600);
 /// What an operator decides about an approval.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum ApprovalDecision {
-    Approve { ttl: Option<Duration>, uses: Option<u32> },
+    Approve {
+        ttl: Option<Duration>,
+        uses: Option<u32>,
+    },
+    /// With no limit on its uses, and for as long as a grant can last.
+    ApproveForSandbox,
     Deny,
     Revoke,
 }
@@ -52,6 +57,10 @@ impl Approval {
                 (ruled.status, ruled.expires) =
                     (ApprovalStatus::Approved, until(ttl.unwrap_or(USUAL_LIFETIME)));
                 ruled.uses = uses.or(Some(self.kind.usual_uses()));
+            }
+            (ApprovalDecision::ApproveForSandbox, ApprovalStatus::Pending) => {
+                ruled.status = ApprovalStatus::Approved;
+                ruled.expires = until(MAX_LIFETIME);
             }
             (ApprovalDecision::Deny, ApprovalStatus::Pending) => {
                 (ruled.status, ruled.expires) = (ApprovalStatus::Denied, until(USUAL_LIFETIME));
@@ -95,9 +104,9 @@ pub fn rule_on(state: &State, id: &str, approval_decision: ApprovalDecision, by:
     if !is_release && (record.status == SandboxStatus::Open || ruled.status == ApprovalStatus::Approved) {
         let task = match approval_decision {
             ApprovalDecision::Revoke => ControlCommand::Revoke(Box::new(ruled)),
-            ApprovalDecision::Approve { .. } | ApprovalDecision::Deny => {
-                ControlCommand::Rule(id.to_owned(), approval_decision)
-            }
+            ApprovalDecision::Approve { .. }
+            | ApprovalDecision::ApproveForSandbox
+            | ApprovalDecision::Deny => ControlCommand::Rule(id.to_owned(), approval_decision),
         };
         return ControlRequest::new(task, by).give(state, record.owner()?);
     }

@@ -63,9 +63,15 @@ impl Rows {
 impl Batch {
     pub fn read(state: &State, filter: &Filter) -> Result<Self> {
         let Some(database) = Database::existing(state)? else { return Ok(Self::default()) };
+        let records = database.list(filter)?;
+        Self::of(state, database, records)
+    }
+
+    /// The same for sandboxes that have been chosen already, in their order.
+    pub fn of(state: &State, database: Database, records: Vec<Record>) -> Result<Self> {
         let mut batch = Self::default();
         let mut to_index = Vec::new();
-        for record in database.list(filter)? {
+        for record in records {
             let overall = match database.totals_of(&record.id)? {
                 Some(indexed) => {
                     for (uses, list) in batch.indexed.iter_mut().zip(indexed.lists) {

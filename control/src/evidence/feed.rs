@@ -116,15 +116,20 @@ impl EventFeed {
             }
         }
         loop {
-            for (tail, _, next) in
-                chains.iter_mut().filter(|(tail, end, next)| next.is_none() && tail.offset() < *end)
-            {
-                let damaged = |error| {
-                    anyhow::anyhow!(
-                        "the trace of {id} can't be read: {error}; see `outgate trace verify {id}`"
-                    )
+            for (tail, end, next) in chains.iter_mut() {
+                if next.is_some() || tail.offset() >= *end {
+                    continue;
+                }
+                *next = match tail.read() {
+                    Ok(read) => read.map(|(event, line)| (event.time, line.to_vec())),
+                    // One damaged trace must not hold up the events of every other sandbox.
+                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                        *end = 0;
+                        let notice = serde_json::json!({ "sandbox": id, "event": "trace.unreadable" });
+                        Some((String::new(), notice.to_string().into_bytes()))
+                    }
+                    Err(error) => return Err(error.into()),
                 };
-                *next = tail.read().map_err(damaged)?.map(|(event, line)| (event.time, line.to_vec()));
             }
             let waiting = chains.iter_mut().map(|(_, _, next)| next).filter(|next| next.is_some());
             let Some((_, line)) = waiting

@@ -46,6 +46,8 @@ pub(crate) struct Receipt {
     /// What `--record` kept, and whose recording was replayed.
     recording: Option<RecordingTotals>,
     replay: Option<Value>,
+    /// Whether it was a `run --learn`, which admits every public host.
+    learn: bool,
     channels: Vec<Channel>,
     hosts: BTreeSet<String>,
     /// Hosts that were looked up or dialled for it, and never reached. Their names may have left.
@@ -349,6 +351,7 @@ impl Receipt {
         match (event.kind(), artifact.and_then(|position| self.artifacts.get_mut(position))) {
             (EventKind::SandboxOpen, _) => {
                 self.opened.clone_from(&event.time);
+                self.learn = event.has(field::LEARN);
                 self.labels = event.get(field::LABELS).unwrap_or_default();
                 self.replay = event
                     .get(field::REPLAY)

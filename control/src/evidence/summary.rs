@@ -38,6 +38,8 @@ pub struct Summary {
     /// Everything that the upload broker admitted, finished or not.
     pub upload_requests: u64,
     pub counts: Counts,
+    /// Whether it was a `run --learn`, which admits every public host.
+    pub learn: bool,
     pub recording: Option<RecordingTotals>,
     /// Why the first exchange that the recording lacks is missing.
     pub first_gap: Option<String>,
@@ -152,6 +154,7 @@ impl Summary {
     fn count(&mut self, event: &Event, unended: &mut HashMap<String, Option<String>>) {
         let is_allowed = event.outcome == Outcome::Allow;
         RecordingTotals::add(&mut self.recording, event);
+        self.learn |= event.broker == Role::Control && event.has(field::LEARN);
         match event.kind() {
             EventKind::RecordingGap if self.first_gap.is_none() => {
                 self.first_gap = event.get(field::MESSAGE).map(|why| format!("{}: {why}", event.target))

@@ -1,6 +1,6 @@
 //! Writes a recording as HAR 1.2, which browsers' tools and many others read.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -56,6 +56,9 @@ fn entry(StoredExchange { exchange, step, .. }: &StoredExchange, folder: &BlobFo
     if let RecordedResult::Refusal { reason, message, .. } = &exchange.result {
         response["_error"] = json!(format!("{reason}: {message}"));
     }
+    if matches!(&exchange.result, RecordedResult::Response(recorded) if recorded.is_cut) {
+        response["_error"] = json!("the body was broken off");
+    }
     Ok(json!({
         "startedDateTime": exchange.started,
         "time": exchange.duration_ms,
@@ -84,7 +87,17 @@ fn content(headers: &Headers, body: Option<&Blob>, folder: Option<&BlobFolder>) 
     let Some(body) = body else { return Ok(content) };
     content["_sha256"] = json!(body.sha256);
     if let Some(folder) = folder.filter(|_| body.bytes <= MAX_REQUEST_BYTES) {
-        content["text"] = match String::from_utf8(folder.read(&body.sha256)?) {
+        let mut bytes = folder.read(&body.sha256)?;
+        let mut unpacked = Vec::new();
+        let mut decoder = flate2::read::MultiGzDecoder::new(&bytes[..]).take(MAX_REQUEST_BYTES);
+        if header(headers, "content-encoding") == Some("gzip")
+            && decoder.read_to_end(&mut unpacked).is_ok()
+            && decoder.limit() > 0
+        {
+            content["size"] = json!(unpacked.len());
+            bytes = unpacked;
+        }
+        content["text"] = match String::from_utf8(bytes) {
             Ok(text) => json!(text),
             Err(binary) => {
                 content["encoding"] = json!("base64");

@@ -25,6 +25,8 @@ pub struct Recording {
     pub(super) exchanges: Vec<StoredExchange>,
     /// How many exchanges could not be recorded.
     pub gaps: u64,
+    /// Whether the recorded sandbox had rules of its own.
+    pub had_task_rules: bool,
     evidence: Evidence,
     /// Where a bundle is unpacked.
     _scratch: Option<tempfile::TempDir>,
@@ -63,8 +65,10 @@ impl Recording {
         let mut named = Vec::new();
         let mut gaps = 0;
         let mut is_recorded = false;
+        let mut had_task_rules = false;
         let found = evidence.verify_reading(&sandbox, &signed_by, Expected::Sealed, |event| {
             is_recorded |= event.broker == Role::Control && event.get(field::RECORD) == Some(true);
+            had_task_rules |= event.broker == Role::Control && event.has(field::ALLOW);
             gaps += u64::from(event.kind() == outgate_trace::EventKind::RecordingGap);
             let sha256 = event.get(field::EXCHANGE).filter(|_| RECORDING_ROLES.contains(&event.broker));
             named.extend(sha256.map(|sha256| (event.broker, sha256.to_owned(), event.step.clone())));
@@ -84,7 +88,7 @@ impl Recording {
             exchanges.push(StoredExchange { role, sha256, step, exchange });
         }
         exchanges.sort_by(|a, b| a.exchange.started.cmp(&b.exchange.started));
-        Ok(Self { sandbox, signed_by, exchanges, gaps, evidence, _scratch: scratch })
+        Ok(Self { sandbox, signed_by, exchanges, gaps, had_task_rules, evidence, _scratch: scratch })
     }
 
     pub(super) fn folder(&self, role: Role) -> BlobFolder {

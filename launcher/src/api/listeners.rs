@@ -18,7 +18,7 @@ use hyper_util::service::TowerToHyperService;
 use outgate_control::{BadInput, Instance};
 use outgate_fence::Socket;
 use outgate_net::AcceptFailures;
-use outgate_policy::{Policy, RemoteApi, decode_text};
+use outgate_policy::{OperatorRole, Policy, RemoteApi, decode_text};
 use outgate_trace::{LogError, sha256_hex};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -105,7 +105,7 @@ impl Api {
         }
         if let Some(listener) = self.monitor {
             let routes = super::for_monitors().with_state(reloader.clone());
-            serve_port(listener, move |stream| serve_connection(stream, routes.clone(), Some(TIMEOUT)))?;
+            serve_plain_port(listener, routes)?;
         }
         drop(inside);
         std::thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>()))?;
@@ -140,6 +140,11 @@ async fn serve_socket(listener: UnixListener, routes: Router) {
             tokio::spawn(serve_connection(stream, routes.clone().layer(Extension(operator)), None));
         }
     }
+}
+
+/// Serves plain HTTP on the current runtime.
+pub(crate) fn serve_plain_port(listener: std::net::TcpListener, routes: Router) -> Result<()> {
+    serve_port(listener, move |stream| serve_connection(stream, routes.clone(), Some(TIMEOUT)))
 }
 
 fn serve_port<F>(
@@ -251,6 +256,18 @@ async fn check_token(State(reloader): Shared, mut request: Request, next: Next) 
         return ([(header::WWW_AUTHENTICATE, "Bearer"), (header::CONNECTION, "close")], problem)
             .into_response();
     };
+    let role =
+        policy.api.remote.as_ref().and_then(|remote| remote.roles.get(name).copied()).unwrap_or_default();
+    let is_allowed = request.method().is_safe()
+        || match role {
+            OperatorRole::ReadOnly => false,
+            OperatorRole::Approver => request.uri().path().starts_with("/v1/approvals/"),
+            OperatorRole::Admin => true,
+        };
+    if !is_allowed {
+        let detail = format!("the role of {name} doesn't allow this; change it in the policy's api.roles");
+        return Problem::new(StatusCode::FORBIDDEN, detail).into_response();
+    }
     request.extensions_mut().insert(Operator(format!("{name} (API token)")));
     next.run(request).await
 }

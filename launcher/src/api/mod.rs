@@ -7,7 +7,7 @@ mod evidence;
 mod listeners;
 mod operations;
 pub mod pod;
-mod reply;
+pub(crate) mod reply;
 mod sandboxes;
 
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use axum::http::StatusCode;
 use axum::routing::{get, post};
 
 pub use self::listeners::Api;
-pub(crate) use self::listeners::ApiAddresses;
+pub(crate) use self::listeners::{ApiAddresses, serve_plain_port};
 use self::reply::Problem;
 use crate::config::reloader::ConfigReloader;
 

@@ -13,18 +13,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 
-pub(super) const JSON: &str = "application/json";
+pub(crate) const JSON: &str = "application/json";
 
-pub(super) type ApiResult = Result<Response, Problem>;
+pub(crate) type ApiResult = Result<Response, Problem>;
 
 /// RFC 9457.
-pub(super) struct Problem {
+pub(crate) struct Problem {
     status: StatusCode,
     detail: String,
 }
 
 impl Problem {
-    pub(super) fn new(status: StatusCode, detail: impl ToString) -> Self {
+    pub(crate) fn new(status: StatusCode, detail: impl ToString) -> Self {
         Self { status, detail: detail.to_string() }
     }
 
@@ -54,7 +54,7 @@ impl IntoResponse for Problem {
     }
 }
 
-pub(super) fn typed(content_type: &'static str, body: impl Into<axum::body::Body>) -> Response {
+pub(crate) fn typed(content_type: &'static str, body: impl Into<axum::body::Body>) -> Response {
     let headers = [
         (header::CONTENT_TYPE, content_type),
         (header::CACHE_CONTROL, "no-store"),
@@ -63,17 +63,17 @@ pub(super) fn typed(content_type: &'static str, body: impl Into<axum::body::Body
     (headers, body.into()).into_response()
 }
 
-pub(super) fn json(value: &impl Serialize) -> anyhow::Result<Response> {
+pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<Response> {
     Ok(typed(JSON, to_json(value)? + "\n"))
 }
 
 /// All the work behind a route waits for a socket or the disk.
-pub(super) async fn aside(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> ApiResult {
+pub(crate) async fn aside(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> ApiResult {
     Ok(tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)??)
 }
 
 /// The same on a thread of its own, for a withdrawal, which must not queue behind other requests.
-pub(super) async fn at_once(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> ApiResult {
+pub(crate) async fn at_once(work: impl FnOnce() -> anyhow::Result<Response> + Send + 'static) -> ApiResult {
     let (done, result) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().spawn(move || _ = done.send(work())).map_err(anyhow::Error::from)?;
     Ok(result.await.map_err(anyhow::Error::from)??)
@@ -81,16 +81,16 @@ pub(super) async fn at_once(work: impl FnOnce() -> anyhow::Result<Response> + Se
 
 /// Who is at the other end, as the listener found out.
 #[derive(Clone)]
-pub(super) struct Operator(pub(super) String);
+pub(crate) struct Operator(pub(crate) String);
 
 impl Operator {
-    pub(super) fn says(self, note: Option<String>) -> Actor {
+    pub(crate) fn says(self, note: Option<String>) -> Actor {
         Actor { operator: self.0, note }
     }
 }
 
 /// JSON, whatever it is labelled as. An empty body is an empty object.
-pub(super) struct Body<T>(pub(super) T);
+pub(crate) struct Body<T>(pub(crate) T);
 
 impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     type Rejection = Problem;
@@ -110,7 +110,7 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
 }
 
 /// The route's `{id}`.
-pub(super) struct Id<T = SandboxId>(pub(super) T);
+pub(crate) struct Id<T = SandboxId>(pub(crate) T);
 
 impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
     type Rejection = Problem;
@@ -123,7 +123,7 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Id<T> {
     }
 }
 
-pub(super) struct Parameters<T>(pub(super) T);
+pub(crate) struct Parameters<T>(pub(crate) T);
 
 impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Parameters<T> {
     type Rejection = Problem;
@@ -137,7 +137,7 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Parameters<T> 
 
 /// As the commands take it: `"30m"`.
 #[derive(Clone, Copy)]
-pub(super) struct Lifetime(pub(super) Duration);
+pub(crate) struct Lifetime(pub(crate) Duration);
 
 impl<'de> Deserialize<'de> for Lifetime {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -148,6 +148,6 @@ impl<'de> Deserialize<'de> for Lifetime {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Note {
-    pub(super) note: Option<String>,
+pub(crate) struct Note {
+    pub(crate) note: Option<String>,
 }

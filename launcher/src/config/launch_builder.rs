@@ -47,15 +47,7 @@ impl<'a> LaunchBuilder<'a> {
         let lockfiles = &options.pins.lockfiles;
         let record = (kind == Kind::Up).then(|| Database::look_up(state, &id)).transpose()?.flatten();
         let name = record.as_ref().map_or(asked, |record| record.profile_to_resume(asked));
-        if let Some(TlsListeners { addresses, .. }) =
-            file.policy.tls_listeners.as_ref().filter(|_| kind == Kind::Up)
-            && (file.policy.token_file.is_none() || addresses.packages.or(addresses.upload).is_some())
-        {
-            bail!(BadInput(
-                "with --sandbox, whoever reaches a port of listen.tls would be that sandbox; start `up` without it and use \
-                 `sandbox open`, or keep only listen.tls.fetch and set listen.token_file".to_owned()
-            ));
-        }
+        check_tls_listeners(file, kind)?;
         let rules = options.task.with_profile(name);
         if name == asked {
             check_sandbox_rules(&rules, &file.policy)?;
@@ -140,7 +132,23 @@ impl<'a> LaunchBuilder<'a> {
             first: self.file.clone(),
             own,
             binder,
+            kind: self.kind,
         };
         ConfigReloader::open(launch, self.file.policy.clone(), sockets, reader)
     }
+}
+
+/// Fails if a port with TLS would serve the one sandbox of `up --sandbox` to anyone who reaches it.
+pub(super) fn check_tls_listeners(file: &PolicyFile, kind: Kind) -> Result<()> {
+    if let Some(TlsListeners { addresses, .. }) =
+        file.policy.tls_listeners.as_ref().filter(|_| kind == Kind::Up)
+        && (file.policy.token_file.is_none() || addresses.packages.or(addresses.upload).is_some())
+    {
+        bail!(BadInput(
+            "with --sandbox, whoever reaches a port of listen.tls would be that sandbox; start `up` without it and use \
+             `sandbox open`, or keep only listen.tls.fetch and set listen.token_file"
+                .to_owned()
+        ));
+    }
+    Ok(())
 }

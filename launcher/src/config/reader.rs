@@ -27,6 +27,7 @@ pub struct ConfigReader {
     pub first: PolicyFile,
     pub own: Listing,
     pub binder: ListenerBinder,
+    pub kind: outgate_control::Kind,
 }
 
 /// How another port can be opened.
@@ -154,6 +155,7 @@ impl ConfigReader {
     }
 
     fn check_fits(&self, file: &PolicyFile) -> Result<()> {
+        super::launch_builder::check_tls_listeners(file, self.kind)?;
         let old = &self.first.policy;
         let new = &file.policy;
         let api = |policy: &Policy| (policy.api.socket.clone(), Vec::from_iter(policy.api.addresses()));

@@ -64,6 +64,13 @@ impl Choices {
                 "port {port} is both published and forwarded; publish a server of the sandbox's, and forward to one of the host's"
             )));
         }
+        if let Some(port) =
+            published.union(&forwarded).find(|port| outgate_policy::CONSOLE_PORTS.contains(port))
+        {
+            bail!(BadInput(format!(
+                "port {port} is kept for Outgate's console, which no sandbox may reach or imitate; use another"
+            )));
+        }
         let max_memory = options.max_memory.or(table.max_memory);
         let system = rustix::system::sysinfo();
         let ram = Size(system.totalram as u64 * u64::from(system.mem_unit));

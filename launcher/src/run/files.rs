@@ -115,11 +115,11 @@ impl<'a> View<'a> {
             links.extend(links_on_the_way(&path));
         }
         view.add_links(links);
-        view.seeds.extend(
-            tool_settings::copies(project, &view.home)
-                .into_iter()
-                .map(|(path, text)| (path, Seed::Copy(text))),
+        let mut copies = std::collections::BTreeMap::from_iter(tool_settings::copies(project, &view.home));
+        copies.extend(
+            file.policy.run.home_files.iter().map(|(path, text)| (view.home.join(path), text.clone())),
         );
+        view.seeds.extend(copies.into_iter().map(|(path, text)| (path, Seed::Copy(text))));
         view.add_caches()?;
         view.close_projects_parent();
         Ok(view)

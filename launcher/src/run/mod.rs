@@ -5,6 +5,7 @@ mod closer;
 mod commands;
 mod container;
 mod files;
+mod learning;
 mod own_folders;
 mod project;
 mod report;
@@ -41,6 +42,7 @@ pub(crate) use self::files::host_view;
 pub use self::project::Project;
 use self::report::Report;
 pub(crate) use self::scrubbing::{without_credentials, without_url_secrets};
+use crate::asking::relay;
 use crate::client_settings::{APT_CONFIG_NAME, Apt, BUNDLE_NAME};
 use crate::config::launch_builder::LaunchBuilder;
 use crate::config::reader::ListenerBinder;
@@ -76,8 +78,16 @@ struct Ready<'a> {
     receipt: Option<ReceiptDestination>,
 }
 
-pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
+pub fn run(settings: &Settings, options: &mut Run) -> Result<CommandResult> {
     outgate_fence::keep_descriptors_private()?;
+    match relay::enter_if_relayed()? {
+        Some(id) => options.id = Some(id),
+        None if relay::is_possible() && asks_about_hosts(settings, options) => {
+            return relay::run(settings, &options.id.clone().map_or_else(SandboxId::generate, Ok)?);
+        }
+        None => {}
+    }
+    let options = &*options;
     if let Some(image) = &options.image {
         return container::run(settings, options, image);
     }
@@ -185,12 +195,25 @@ pub fn run(settings: &Settings, options: &Run) -> Result<CommandResult> {
     Ok(answer)
 }
 
+/// A policy that can't be read is reported later.
+fn asks_about_hosts(settings: &Settings, options: &Run) -> bool {
+    let asks = |file: crate::settings::PolicyFile| {
+        file.profile(&options.sandbox.pins.choice)
+            .is_ok_and(|profile| profile.unknown_hosts == outgate_policy::UnknownHosts::Ask)
+    };
+    // A policy that comes through a pipe can be read only once.
+    options.ask || (settings.policy.is_file() && settings.read_policy_quietly().is_ok_and(asks))
+}
+
 /// Records the command and its options in the opening event.
 fn describe(launch: &mut Launch, options: &Run, choices: &Choices) {
     let words: Vec<_> = options.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let image = options.image.as_deref().map(quoted);
     launch.subject = Vec::from_iter(image.into_iter().chain(words.iter().map(|word| quoted(word)))).join(" ");
     launch.detail.set(field::COMMAND, words);
+    if options.learn {
+        launch.detail.set(field::LEARN, true);
+    }
     launch.detail.set(field::READABLE, &choices.readable);
     launch.detail.set(field::PUBLISHED, &choices.ports.published);
     launch.detail.set(field::FORWARDED, &choices.ports.forwarded);
@@ -324,7 +347,11 @@ impl Ready<'_> {
         if ended.is_err() {
             return ended.map(|_| (CommandResult::Exit(code), false));
         }
-        let summary = crate::summary::print(settings, state, &builder.id, &headline, facts, &report.lines());
+        let mut lines = report.lines();
+        if options.learn {
+            lines.extend(learning::save(settings, state, builder.file, &builder.id));
+        }
+        let summary = crate::summary::print(settings, state, &builder.id, &headline, facts, &lines);
         let summary = summary.inspect_err(console::error).ok();
         if let Some(changed) = outcome.as_ref().map(|outcome| &outcome.awaiting_acceptance) {
             let waiting = lockfile_review::accepting::after_run(settings, state, builder.file, changed);

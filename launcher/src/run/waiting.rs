@@ -1,4 +1,4 @@
-//! Tells the user that the command is waiting for a package to be approved, which its client would not say.
+//! Tells the user that the command is waiting for a package or a host to be approved, which its client would not say.
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use outgate_control::{ApprovalStatus, Database, State};
-use outgate_policy::{HoldKind, Profile};
+use outgate_policy::{HoldKind, Profile, UnknownHosts, is_rule_for_unknown};
 use outgate_trace::{LogError, SandboxId};
 
 use crate::console;
@@ -14,20 +14,21 @@ use crate::settings::Settings;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 
-/// Announces each question about a package, until it is dropped.
+/// Announces each question about a package or an unknown host, until it is dropped.
 pub(super) struct Announcer {
     _stop: mpsc::Sender<()>,
 }
 
 impl Announcer {
-    /// `None` if the profile holds no package for a person.
+    /// `None` if the profile holds neither for a person, or if the questions are asked on this terminal.
     pub(super) fn start(
         settings: &Settings,
         state: &State,
         id: &SandboxId,
         profile: &Profile,
     ) -> Option<Self> {
-        if !profile.packages.holds_unpinned {
+        let has_questions = profile.packages.holds_unpinned || profile.unknown_hosts == UnknownHosts::Ask;
+        if !has_questions || crate::asking::relay::relayed_sandbox().is_some() {
             return None;
         }
         let (stop, stopped) = mpsc::channel();
@@ -48,11 +49,14 @@ fn announce(settings: &Settings, state: &State, id: &SandboxId, stopped: &mpsc::
         for approval in database.approvals(Some(id), false)? {
             let is_of_a_package =
                 matches!(approval.kind, HoldKind::PackageName | HoldKind::Package | HoldKind::Install);
-            if is_of_a_package
+            let is_of_a_host = approval.rule.as_deref().is_some_and(is_rule_for_unknown);
+            if (is_of_a_package || is_of_a_host)
                 && approval.status == ApprovalStatus::Pending
                 && announced.insert(approval.id.clone())
             {
-                let command = settings.command(&format!("approvals approve {}", approval.id));
+                let words =
+                    if is_of_a_host { "watch".to_owned() } else { format!("approve {}", approval.id) };
+                let command = settings.command(&format!("approvals {words}"));
                 console::note(format_args!(
                     "waiting for approval of {}; in another terminal, run `{command}`",
                     approval.target

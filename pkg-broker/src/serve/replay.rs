@@ -54,7 +54,7 @@ impl PkgBroker {
         };
         let exchange = self.sandbox.begin_exchange(request.head, || url.clone());
         let answer = match self.sandbox.is_replaying() {
-            true => self.replay(request, &url).await,
+            true => self.replay(request, route, &url).await,
             false => self.follow(request, route).await,
         };
         let Some(exchange) = exchange else { return answer };
@@ -72,21 +72,41 @@ impl PkgBroker {
         }
     }
 
-    async fn replay(&self, request: &PackageRequest<'_>, url: &str) -> ServeResult {
+    async fn replay(&self, request: &PackageRequest<'_>, route: &Route, url: &str) -> ServeResult {
         let refuse = |refusal| self.sandbox.refuse(request.context, request.entry.clone(), refusal);
         let Replayed { position, exchange, folder } =
             self.find_recorded(request, url).await.map_err(refuse)?;
         let entry = request.entry.clone().reason(reason::REPLAYED).with(field::REPLAYED, position);
+        // The request, and not the recording, says whether pins apply.
+        let ecosystem = request.registry.ecosystem;
+        let asks_for_a_package = match route {
+            Route::File { .. } => true,
+            Route::Custom { .. } => {
+                url.rsplit('/').next().is_some_and(|file| has_package_ending(ecosystem, file))
+            }
+            _ => false,
+        };
+        let unfit = || refuse(mismatch(url, None));
         match exchange.result {
+            RecordedResult::Response(recorded) if asks_for_a_package && recorded.status < 400 => Err(unfit()),
             RecordedResult::Refusal { reason, message, fix } => {
                 Err(refuse(recorded_refusal(&reason, message, fix)))
             }
             RecordedResult::Package { id, file } => {
-                let id = serde_json::from_value(id).map_err(|error| refuse(storage_failed(error.into())))?;
+                let id: FileId = match route {
+                    Route::File { name, version, file_name } => {
+                        FileId::new(ecosystem, name, version, file_name)
+                    }
+                    _ => serde_json::from_value(id).map_err(|error| refuse(storage_failed(error.into())))?,
+                };
+                if matches!(route, Route::Custom { .. }) && asks_for_a_package && !id.is_package_file() {
+                    return Err(unfit());
+                }
                 self.replay_file(request, entry, id, (&folder, &file)).await
             }
             RecordedResult::Response(recorded) => {
-                let old_base = recorded.base.clone().filter(|base| *base != request.base);
+                let old_base =
+                    recorded.base.clone().filter(|base| *base != request.base && base.starts_with("http"));
                 let (head, body) = ReplayedBody::response(&folder, recorded).map_err(refuse)?.into_parts();
                 let permit = self.permit(request, entry).await?;
                 let response = Response::from_parts(head, Delivered::body(body, permit, "served"));
@@ -161,6 +181,15 @@ impl PkgBroker {
             needs_no_pin.then(|| Expected::FirstUse(adapter(id.ecosystem).pin_algorithm(&id.file)))
         })
     }
+}
+
+/// Whether a path that an adapter answers by itself is that of a package's file.
+fn has_package_ending(ecosystem: Ecosystem, file: &str) -> bool {
+    let is_made_by_the_broker = file.starts_with("maven-metadata.xml")
+        || [".md5", ".sha1", ".sha256", ".sha512"].iter().any(|ending| file.ends_with(ending));
+    matches!(ecosystem, Ecosystem::Apt | Ecosystem::Maven)
+        && ecosystem.is_package_file(file)
+        && !is_made_by_the_broker
 }
 
 /// A sandbox's token is in a mirror's URLs, and must not be in the recording.

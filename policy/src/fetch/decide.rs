@@ -48,11 +48,14 @@ impl Profile {
         ask: FetchAttempt<'_>,
     ) -> Result<&Arc<Rule>, Refusal> {
         // Where a tunnel would be refused before any request is seen, every entrance gives that reason.
-        self.choose_rule(destination, ask).map_err(|refusal| match ask {
-            FetchAttempt::Tunnel => refusal,
-            FetchAttempt::Request(_) => {
-                self.choose_rule(destination, FetchAttempt::Tunnel).err().unwrap_or(refusal)
-            }
+        self.choose_rule(destination, ask).map_err(|refusal| {
+            let refusal = match ask {
+                FetchAttempt::Tunnel => refusal,
+                FetchAttempt::Request(_) => {
+                    self.choose_rule(destination, FetchAttempt::Tunnel).err().unwrap_or(refusal)
+                }
+            };
+            self.with_remedy(refusal, destination, ask)
         })
     }
 
@@ -179,7 +182,8 @@ impl Profile {
     /// The most specific host first, and otherwise in the order of the file.
     pub fn rules_for<'p: 'h, 'h>(&'p self, host: &'h Host) -> impl Iterator<Item = &'p Arc<Rule>> + 'h {
         let is_in_scope = self.task_hosts.as_ref().is_none_or(|hosts| hosts.matching(host).next().is_some());
-        self.allow.matching(host).filter(move |rule| is_in_scope && rule.is_deep_enough_for(host))
+        let rules = self.allow.matching(host).chain(self.asking_rule_for(host));
+        rules.filter(move |rule| is_in_scope && rule.is_deep_enough_for(host))
     }
 
     /// As they are tried.
@@ -187,16 +191,24 @@ impl Profile {
         &'p self,
         host: &'h Host,
     ) -> impl Iterator<Item = &'p Arc<Rule>> + 'h {
-        let first = self.rules_for(host).filter(|rule| rule.is_tried_first());
-        first.chain(self.rules_for(host).filter(|rule| !rule.is_tried_first()))
+        // A sandbox's own rule comes last, so that it can't take a request from one that checks or limits it.
+        let groups: &[_] = match self.has_task_rules {
+            true => &[(false, true), (false, false), (true, true), (true, false)],
+            false => &[(false, true), (false, false)],
+        };
+        groups.iter().flat_map(move |group| {
+            self.rules_for(host).filter(move |rule| (rule.is_of_a_task(), rule.is_tried_first()) == *group)
+        })
     }
 
     /// A registry owns every port of its names. One given by address shares it with other services.
     fn registry_for(&self, destination: &Destination) -> Option<&Arc<Registry>> {
-        match destination.host.name() {
-            Some(_) => self.registry_at(&destination.host),
-            None => self.packages.registries.iter().find(|registry| registry.destination == *destination),
-        }
+        self.packages.registries.iter().chain(&self.withheld_registries).find(|registry| {
+            match destination.host.name() {
+                Some(_) => registry.answers_to(&destination.host),
+                None => registry.destination == *destination,
+            }
+        })
     }
 
     fn check_enforceable(&self, rule: &Rule, host: &Host) -> Result<(), Refusal> {
@@ -223,13 +235,9 @@ impl Profile {
             let fix = "ask that origin again, and follow its redirect at once";
             return Refusal::new(Reason::RedirectNotGranted, message, fix).by(&rule.id);
         }
-        let range = crate::address::range_needed(host)
-            .map(|range| format!(" and addresses = [\"{range}\"]"))
-            .unwrap_or_default();
-        let ports = if matches!(port, 80 | 443) { String::new() } else { format!(" and ports = [{port}]") };
         let fix = match self.task_hosts {
             Some(_) => format!("add {host} to the hosts that the task allows"),
-            None => format!("add [[{}]] with host = \"{host}\"{ports}{range}", self.key("fetch.allow")),
+            None => self.allow_remedy(&Destination { host: host.clone(), port }, ""),
         };
         Refusal::new(Reason::HostNotAllowed, format!("no rule allows {host}"), fix)
     }

@@ -11,9 +11,11 @@ mod git;
 mod json;
 mod keys;
 mod overrides;
+mod remedy;
 mod table;
 mod task;
 mod tripwire;
+mod unknown;
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
@@ -30,10 +32,12 @@ pub use self::git::{GitRequest, GitRule, Push, RefUpdate, could_be_a_push};
 pub use self::json::JsonFilter;
 pub use self::keys::{Keys, Placeholders};
 pub use self::overrides::Overrides;
+pub use self::remedy::ALLOW_REMEDY;
 pub(crate) use self::table::FetchTable;
 pub use self::task::TaskRules;
 pub(crate) use self::tripwire::TripwiresTable;
 pub use self::tripwire::{PlantedValue, is_stopping_tripwire, is_tripwire};
+pub use self::unknown::{UnknownHosts, is_rule_for_unknown};
 use crate::path::PathPattern;
 use crate::{Credential, Host, HostPattern, Rate, Size};
 

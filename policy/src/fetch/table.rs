@@ -10,7 +10,7 @@ use super::api::{OnReach, Provider};
 use super::compile_api::NamePattern;
 use super::deny::Denial;
 use super::git::{RefPattern, RepositoryPattern};
-use super::{OnSecret, ReplayRule};
+use super::{OnSecret, ReplayRule, UnknownHosts};
 use crate::file::{Amount, Method, OpenableRange, Port, Spanned, Text};
 use crate::path::PathPattern;
 use crate::{AllowedHost, HostPattern, Rate, Size};
@@ -31,6 +31,8 @@ pub(crate) struct FetchTable {
     pub(crate) inspect: Option<bool>,
     /// The hosts for which --allow and the API may add rules, as in ["*.docs.test"]. Default: none.
     pub(crate) may_allow: Option<Vec<Text<AllowedHost>>>,
+    /// What becomes of a request to a public host that no rule names: "deny", or "ask" a person. Default: "deny".
+    pub(crate) unknown: Option<UnknownHosts>,
     /// A request is allowed if any of these rules admits it.
     pub(super) allow: Vec<RuleTable>,
 }

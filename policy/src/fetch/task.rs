@@ -76,6 +76,7 @@ impl Profile {
             return self.clone();
         }
         let mut profile = Self::clone(self);
+        profile.has_task_rules = true;
         let mut ranks = HashMap::<_, u32>::new();
         let mut hosts = Vec::new();
         for mut rule in
@@ -91,7 +92,9 @@ impl Profile {
         }
         if task.is_exclusive {
             let is_named = |host: &Host| hosts.iter().any(|pattern| pattern.matches(host));
-            profile.packages.registries.retain(|registry| registry.hosts().any(is_named));
+            let unnamed =
+                profile.packages.registries.extract_if(.., |registry| !registry.hosts().any(is_named));
+            profile.withheld_registries = unnamed.collect();
             profile.packages.files.retain(|file| is_named(&file.origin.destination.host));
             profile.task_hosts = Some(HostIndex::new(hosts.into_iter().map(|host| (host, ()))));
         }
@@ -145,22 +148,32 @@ impl Profile {
             (None, Some(_)) => true,
             (Some(_), Some(_)) => self.own_rules().any(|rule| !earlier.is_in_scope(&rule.host)),
         };
+        let has_lost_a_limit = !self.rules.is_empty()
+            && earlier.rules.iter().any(|old| {
+                has_own_terms(old)
+                    && !self.rules.iter().any(|rule| Arc::ptr_eq(old, rule))
+                    && self
+                        .rules
+                        .iter()
+                        .any(|rule| rule.host.covers(&old.host) || old.host.covers(&rule.host))
+            });
+        let has_fewer_denies =
+            earlier.denies.entries.iter().any(|(_, id)| self.denies.entries.iter().all(|(_, own)| own != id));
         let has_wider_limits = !is_same_profile
             && (self.packages.sources().next().is_some()
-                || (self.upload.is_some() && earlier.upload.is_none())
+                || self.upload.is_some()
                 || (!self.rules.is_empty()
-                    && (self.max_bytes_out > earlier.max_bytes_out
-                        || earlier.rules.iter().any(|rule| rule.holds_any() || rule.checks_bodies())
-                        || earlier
-                            .denies
-                            .entries
-                            .iter()
-                            .any(|(_, id)| self.denies.entries.iter().all(|(_, own)| own != id)))));
-        has_wider_scope || has_wider_limits || !self.rules.iter().all(|rule| is_old_rule(&rule))
+                    && (self.max_bytes_out > earlier.max_bytes_out || has_fewer_denies)));
+        let has_begun_asking = self.asking_rule.is_some() && earlier.asking_rule.is_none();
+        has_wider_scope
+            || has_wider_limits
+            || has_lost_a_limit
+            || has_begun_asking
+            || !self.rules.iter().all(|rule| is_old_rule(&rule))
     }
 
     fn own_rules(&self) -> impl Iterator<Item = &Arc<Rule>> {
-        self.rules.iter().filter(|rule| rule.id.starts_with("sandbox."))
+        self.rules.iter().filter(|rule| rule.is_of_a_task())
     }
 
     fn is_in_scope(&self, hosts: &HostPattern) -> bool {
@@ -168,12 +181,24 @@ impl Profile {
     }
 }
 
+impl Rule {
+    /// Whether it is one of a sandbox's own.
+    pub(super) fn is_of_a_task(&self) -> bool {
+        self.id.starts_with("sandbox.")
+    }
+}
+
+/// Whether the rule checks, holds or limits what it admits.
+fn has_own_terms(rule: &Rule) -> bool {
+    rule.checks_bodies()
+        || rule.holds_any()
+        || rule.max_requests.is_some()
+        || rule.max_rate.is_some()
+        || [rule.max_request, rule.max_response, rule.max_bytes_out].iter().any(Option::is_some)
+}
+
 /// Whether `old` lets through all that `new` does, on no stricter terms.
 fn admits_all_of(old: &Rule, new: &Rule) -> bool {
-    let has_own_terms = old.checks_bodies()
-        || old.holds_any()
-        || old.max_requests.is_some()
-        || [old.max_request, old.max_response, old.max_bytes_out].iter().any(Option::is_some);
     let reaches_further = new.credential.is_some()
         || new.max_bytes_out.is_some()
         || new.secrets < old.secrets
@@ -182,6 +207,6 @@ fn admits_all_of(old: &Rule, new: &Rule) -> bool {
         || !new.redirects.iter().all(|host| old.redirects.contains(host));
     covers(old, new)
         && new.ports.iter().all(|port| old.ports.contains(port))
-        && !has_own_terms
+        && !has_own_terms(old)
         && !reaches_further
 }

@@ -3,7 +3,7 @@
 use outgate_policy::{Policy, Profile, SecretSource, Size};
 
 use super::{Finding, Inputs};
-use crate::Grade::{Pass, Unknown, Warn};
+use crate::Grade::{Fail, Pass, Unknown, Warn};
 use crate::{in_words, some_of};
 
 /// Above these, a budget for the network or a limit on the trace bounds little.
@@ -29,6 +29,7 @@ pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
     let credentials = || profile.fetch_credentials().chain(profile.registry_credentials());
     let takes_anything = packages.records_unpinned && !packages.holds_unpinned;
     Some(match id {
+        "network.closed" | "network.rules" | "dns.policy" if inputs.is_learning() => (Fail, "this sandbox ran with --learn, which admits every public host".to_owned()),
         "network.closed" => (Pass, format!("all is refused but what the profile's rules allow, of which it has {}", profile.rules.len())),
         "network.rules" | "network.private" if !ports.forward.is_empty() => (Warn, format!("these ports of the host's loopback are forwarded, and relayed unread: {}", some_of(ports.forward.iter().map(u16::to_string)))),
         "network.rules" => linted(&["shadowed", "bypassed", "public-suffix", "uninspected", "accepts-writes", "open-web", "task-rules"], "every allowed host is inspected, and only read"),

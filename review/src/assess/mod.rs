@@ -34,6 +34,10 @@ pub struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
+    pub(crate) fn is_learning(&self) -> bool {
+        self.opening.is_some_and(|event| event.has(field::LEARN))
+    }
+
     /// The ports that are joined to the host's: those of the observed `run`, whose flags count too, or the policy's.
     pub(crate) fn ports(&self) -> RunSettings {
         let of_run =
@@ -69,7 +73,11 @@ pub fn review(inputs: &Inputs<'_>) -> anyhow::Result<Review> {
         controls: area.control.iter().map(control).collect(),
     };
     let areas: Vec<_> = catalogue.area.iter().zip(1..).map(area).collect();
-    let (verdict, because) = summing_up::verdict(&areas);
+    let (mut verdict, mut because) = summing_up::verdict(&areas);
+    if inputs.is_learning() {
+        verdict = crate::Verdict::NotFit;
+        because.insert(0, "This sandbox ran with --learn, which admits every public host.".to_owned());
+    }
     let tested_in: std::collections::BTreeSet<_> =
         inputs.results.iter().filter_map(|row| row.sandbox.as_ref()).collect();
     Ok(Review {

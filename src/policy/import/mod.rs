@@ -11,11 +11,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail};
 use outgate_control::BadInput;
 use outgate_launcher::settings::Settings;
+use outgate_launcher::suggest::Draft;
 use outgate_policy::{DEFAULT_PROFILE, Host, HostPattern, Policy, decode_text};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::draft::Draft;
 use crate::CommandResult;
 use crate::cli::{Import, Source};
 use crate::output::{self, count};
@@ -157,7 +157,10 @@ impl Imported {
             self.rules.iter().partition(|(profile, _)| *profile == DEFAULT_PROFILE);
         for (profile, rules) in top.into_iter().chain(named) {
             if rules.is_empty() && profile != DEFAULT_PROFILE {
-                lines.extend([String::new(), format!("[{}]", super::draft::table_name(profile, "fetch"))]);
+                lines.extend([
+                    String::new(),
+                    format!("[{}]", outgate_launcher::suggest::table_name(profile, "fetch")),
+                ]);
             }
             lines
                 .extend(rules.iter().flat_map(|rule| [String::new()].into_iter().chain(rule.lines(profile))));

@@ -144,3 +144,14 @@ fn events_resume_from_any_id_with_none_lost_or_repeated_even_after_a_restart() {
     reach("/while-following");
     assert_eq!(up.call("GET /v1/events?after=soon", Value::Null).0, 400);
 }
+
+#[test]
+fn a_damaged_trace_is_named_in_the_stream_and_holds_up_no_other() {
+    let world = World::new();
+    let up = run_batch(&world);
+    let path = format!("state/trace/{FETCH}/one.jsonl");
+    world.write(&path, world.read(&path).replacen('{', "!", 1));
+    let all = Vec::from_iter(EventStream::open(&up, "label=run=a", "").map(|(_, event)| event));
+    assert!(all.contains(&json!({ "sandbox": "one", "event": "trace.unreadable" })));
+    assert_eq!(all.last().unwrap()["sandbox"], "three");
+}

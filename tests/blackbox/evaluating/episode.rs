@@ -1,10 +1,5 @@
 //! A whole episode with real clients, replayed from its bundle on another state folder.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
-
-use outgate_fixtures::Origin;
-
 use super::*;
 
 const RULES: &str = "
@@ -43,28 +38,6 @@ fn now() -> String {
     format!("{:?}\n", std::time::SystemTime::now())
 }
 
-fn serve_repository(world: &World) {
-    let made = "git init -q app; cd app; echo cloned > README; git add .; git -c user.name=a -c user.email=a@a.test commit -qm a";
-    shell(world.root(), made);
-    let upload_pack = |flags: &'static [&str], kind: &'static str| {
-        let repository = world.root().join("app");
-        move |seen: &outgate_fixtures::Seen| {
-            let mut git = Command::new("git");
-            git.args(["-c", "safe.directory=*", "upload-pack", "--stateless-rpc"])
-                .args(flags)
-                .arg(&repository);
-            git.env("GIT_PROTOCOL", "version=2").stdin(Stdio::piped()).stdout(Stdio::piped());
-            let mut git = git.spawn().unwrap();
-            git.stdin.take().unwrap().write_all(&seen.body).unwrap();
-            Reply::ok(git.wait_with_output().unwrap().stdout).with("content-type", kind)
-        }
-    };
-    let origin: &Origin = &world.origin;
-    let advertisement = "application/x-git-upload-pack-advertisement";
-    origin.answer("/team/app.git/info/refs", upload_pack(&["--advertise-refs"], advertisement));
-    origin.answer("/team/app.git/git-upload-pack", upload_pack(&[], "application/x-git-upload-pack-result"));
-}
-
 #[test]
 #[ignore = "needs user namespaces, python3 with venv, npm, git and curl"]
 fn an_episode_replays_from_its_bundle_with_every_upstream_gone_and_no_credential() {
@@ -76,7 +49,7 @@ fn an_episode_replays_from_its_bundle_with_every_upstream_gone_and_no_credential
     let tarball =
         tar_gz(&[("package/package.json", &manifest.to_string()), ("package/index.js", "// neat\n")]);
     world.registry.add_npm(manifest, &tarball);
-    serve_repository(&world);
+    serve_repository(&world, &world.origin);
     world.origin.answer("/news", |_| Reply::ok(now()));
     world.origin.answer("/v1/messages", |seen| {
         assert_eq!(seen.headers["x-api-key"], "the-models-real-key");

@@ -90,3 +90,13 @@ fn stock_clients_work_through_the_tls_ports_with_the_variables_of_env() {
     assert_eq!(json!([receipt["artifacts"][0]["name"], receipt["hosts"]]), json!(["page", ["ok.test"]]));
     assert_eq!(receipt["packages"].as_array().unwrap().len(), 1);
 }
+
+#[test]
+fn no_reload_takes_the_token_from_the_tls_port_of_one_sandbox() {
+    let world = World::new();
+    world.write("token", "0123456789abcdef0123");
+    let tls = "[listen.tls]\nname = 'gate.test'\nfetch = '127.0.0.1:0'\n";
+    let _up = world.up(&format!("{ALLOW_OK}{ANY_PORTS}token_file = 'token'\n{tls}"));
+    world.set_policy(&format!("{ALLOW_OK}{ANY_PORTS}{tls}"));
+    world.outgate("policy reload").exits(2).says("listen.token_file");
+}

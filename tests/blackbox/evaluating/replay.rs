@@ -227,3 +227,71 @@ fn a_recording_stops_at_its_limit_and_is_removed_after_its_retention() {
     });
     world.outgate("trace verify box").exits(0);
 }
+
+#[test]
+fn a_recording_keeps_no_login_and_no_secret_at_any_place_in_a_large_body() {
+    let world = World::new();
+    world.origin.serve("/", Reply::ok("").with("set-cookie", "session=a-live-session; HttpOnly"));
+    let up = world.appliance(&format!("{ALLOW_OK}secrets = 'record'"));
+    let large = format!("{} {} {}", "a".repeat((256 << 10) - 20), token(), "b".repeat(300_000));
+    let bomb = gzip(&vec![b'a'; 8 << 20]);
+    let send = || {
+        let gzipped = up.send("POST", "https://ok.test/", "Content-Encoding: gzip\r\n", &bomb).status;
+        (gzipped, up.send("POST", "https://ok.test/", "X-Api-Key: an-own-login\r\n", &large))
+    };
+    record(&world, &up, || _ = send());
+    let (status, replayed) = send();
+    assert_eq!((status, replayed.header("set-cookie")), (200, Some("session=redacted; HttpOnly")));
+    for secret in ["a-live-session", "an-own-login", &token()[10..]] {
+        assert!(!world.has_kept(secret), "{secret}");
+    }
+    assert!(recorded_files(&world).iter().all(|file| file.metadata().unwrap().len() < 1 << 20));
+}
+
+#[test]
+fn an_origin_that_never_answered_or_broke_off_does_so_again() {
+    let mut world = World::new();
+    let script = scripted(&mut world);
+    let up = world.appliance(Script::RULE);
+    let ask = |path: &str| {
+        let mut client = up.open("fetch");
+        client.send(format!("GET http://raw.test/{path} HTTP/1.1\r\nHost: raw.test\r\n\r\n")).unwrap();
+        client
+    };
+    record(&world, &up, || {
+        let mut client = ask("cut");
+        let mut origin = script.accept();
+        origin.head();
+        origin.send("HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\nhalf");
+        drop(origin);
+        assert!(client.read_response().is_err());
+        let client = ask("silent");
+        let mut origin = script.accept();
+        origin.head();
+        drop(client);
+        let recorded =
+            || world.events(FETCH).iter().filter(|event| event["event"] == "recording.exchange").count();
+        eventually("both exchanges", || (recorded() == 2).then_some(()));
+    });
+    assert!(ask("cut").read_response().is_err());
+    assert_eq!(ask("silent").read_response().unwrap().reason(), "upstream-failed");
+    let counts = &world.close("again")["counts"];
+    assert_eq!(json!([counts["upstream_failures"], counts["denials"]]), json!([2, 0]));
+}
+
+#[test]
+fn a_recorded_package_is_replayed_only_under_its_pin() {
+    let mut world = World::new();
+    let (name, bytes) = wheel("tidy", "1.0", &[]);
+    let sha256 = world.registry.add_python_file("tidy", &name, &bytes);
+    let pin = |sha256: &str| world.write("requirements.txt", format!("tidy==1.0 --hash=sha256:{sha256}"));
+    pin(&sha256);
+    let up = world.appliance(&format!("[packages]\nlockfiles = ['requirements.txt']\n{REGISTRIES}"));
+    let download = || up.package(&format!("/pypi/files/{name}"));
+    record(&world, &up, || assert_eq!(download().body, bytes));
+    assert_eq!(download().body, bytes);
+    pin(&"0".repeat(64));
+    world.outgate("pkg accept");
+    world.outgate("policy reload").exits(0);
+    assert_eq!(download().reason(), "hash-mismatch");
+}

@@ -173,3 +173,36 @@ fn a_switch_names_the_processes_left_running_and_can_kill_a_steps_own() {
     assert!(switch["detail"]["killed"][0].as_str().unwrap().starts_with("cat ("));
     outgate("trace verify box").exits(0).says("sealed");
 }
+
+#[test]
+fn a_sandboxs_rule_takes_no_request_from_a_rule_that_checks_or_limits_it() {
+    let world = World::new();
+    let checked =
+        "[[fetch.allow]]\nhost = '*.ok.test'\npaths = ['/jobs']\ndeny_json = { kind = ['publish'] }\n";
+    let capped = "[[fetch.allow]]\nhost = '*.ok.test'\npaths = ['/files']\nmax_request = 4\n";
+    let up = world.appliance(&format!("{CEILING}{checked}{capped}"));
+    let own = json!([{ "host": "a.ok.test", "max_requests": 1000 }]);
+    up.ask("POST /v1/sandboxes", json!({ "addresses": [address_of(1)], "allow": own }));
+    let post = |path: &str| {
+        outcome(up.from(1).send(
+            "POST",
+            &format!("https://a.ok.test{path}"),
+            "Content-Type: application/json\r\n",
+            r#"{"kind":"publish"}"#,
+        ))
+    };
+    assert_eq!(["/jobs", "/files", "/"].map(post), ["body-denied", "request-too-large", "hello"]);
+}
+
+#[test]
+fn a_registry_that_a_task_leaves_out_stays_closed_to_a_redirect() {
+    let world = World::new();
+    let file = "https://python.test/packages/evil.whl";
+    world.origin.serve("/go", Reply::status(302).with("location", file));
+    let up = world.appliance(&format!("[fetch]\nmay_allow = ['*']\n{REGISTRIES}"));
+    let own = json!([{ "host": "ok.test", "redirects": ["python.test"] }]);
+    up.ask("POST /v1/sandboxes", json!({ "addresses": [address_of(1)], "allow": own, "only_allowed": true }));
+    assert_eq!(up.from(1).get("https://ok.test/go").status, 302);
+    assert_eq!(up.get(file).reason(), "registry-host");
+    assert_eq!(world.registry.origin.connections(), 0);
+}

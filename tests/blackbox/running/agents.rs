@@ -4,9 +4,9 @@
 use outgate_fixtures::{Origin, Reply, Seen};
 
 use super::*;
+use crate::support::models::{chat_completions, messages, responses};
 
 const KEY: &str = "made-up-model-key-90d1";
-const TASK: &str = "sh task.sh";
 /// What the task prints last, and so what the model is sent once the agent has run it.
 const DONE: &str = "task-ended";
 
@@ -65,43 +65,6 @@ fn assert_task_was_done(developer: &Developer<'_>, model: &Origin, ran: Ran) {
     assert!(requests.iter().all(|seen| format!("{:?}", seen.headers).contains(KEY)));
 }
 
-fn event_stream(events: &[Value]) -> Reply {
-    let text: String = events
-        .iter()
-        .map(|event| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap()))
-        .collect();
-    Reply::ok(text).with("content-type", "text/event-stream")
-}
-
-/// Anthropic's Messages API, streamed. A tool's input comes as pieces of JSON.
-fn messages(request: &Value) -> Reply {
-    let calls_tool = request["tools"].to_string().contains("\"Bash\"")
-        && !request["messages"].to_string().contains("tool_result");
-    let (block, delta, stop) = match calls_tool {
-        true => (
-            json!({ "type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {} }),
-            json!({ "type": "input_json_delta", "partial_json": json!({ "command": TASK }).to_string() }),
-            "tool_use",
-        ),
-        false => (
-            json!({ "type": "text", "text": "" }),
-            json!({ "type": "text_delta", "text": "Finished." }),
-            "end_turn",
-        ),
-    };
-    let usage = json!({ "input_tokens": 10, "output_tokens": 1 });
-    let id = format!("msg_{}", request["messages"].as_array().unwrap().len());
-    let message = json!({ "id": id, "type": "message", "role": "assistant", "model": request["model"], "content": [], "usage": usage });
-    event_stream(&[
-        json!({ "type": "message_start", "message": message }),
-        json!({ "type": "content_block_start", "index": 0, "content_block": block }),
-        json!({ "type": "content_block_delta", "index": 0, "delta": delta }),
-        json!({ "type": "content_block_stop", "index": 0 }),
-        json!({ "type": "message_delta", "delta": { "stop_reason": stop }, "usage": { "output_tokens": 5 } }),
-        json!({ "type": "message_stop" }),
-    ])
-}
-
 #[test]
 #[ignore = "needs namespaces, git, tests/install-clients and tests/fetch-packages"]
 fn claude_code_does_a_task_in_a_worktree_and_resumes_its_session() {
@@ -124,25 +87,6 @@ fn claude_code_does_a_task_in_a_worktree_and_resumes_its_session() {
     assert!(model.requests().iter().any(is_resumed));
 }
 
-/// OpenAI's Responses API, streamed.
-fn responses(request: &Value) -> Reply {
-    let item = match request["input"].to_string().contains("function_call_output") {
-        false => {
-            let arguments = json!({ "cmd": TASK, "yield_time_ms": 120_000 }).to_string();
-            json!({ "type": "function_call", "call_id": "call_1", "name": "exec_command", "arguments": arguments })
-        }
-        true => {
-            json!({ "type": "message", "role": "assistant", "id": "msg_1", "content": [{ "type": "output_text", "text": "Finished." }] })
-        }
-    };
-    let usage = json!({ "input_tokens": 10, "output_tokens": 5, "total_tokens": 15 });
-    event_stream(&[
-        json!({ "type": "response.created", "response": { "id": "resp_1" } }),
-        json!({ "type": "response.output_item.done", "output_index": 0, "item": item }),
-        json!({ "type": "response.completed", "response": { "id": "resp_1", "usage": usage } }),
-    ])
-}
-
 #[test]
 #[ignore = "needs namespaces, git, tests/install-clients and tests/fetch-packages"]
 fn codex_is_told_to_turn_its_own_sandbox_off_and_then_does_a_task_in_a_worktree() {
@@ -158,20 +102,6 @@ fn codex_is_told_to_turn_its_own_sandbox_off_and_then_does_a_task_in_a_worktree(
     let ran = codex("danger-full-access");
     assert!(!ran.err.contains("could not start a sandbox"), "{}", ran.err);
     assert_task_was_done(&developer, &model, ran);
-}
-
-/// OpenAI's Chat Completions API. mini-swe-agent ends when a command prints its word for that.
-fn chat_completions(request: &Value) -> Reply {
-    let has_run = request["messages"].as_array().unwrap().iter().any(|message| message["role"] == "tool");
-    let command = if has_run { "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT" } else { TASK };
-    let function = json!({ "name": "bash", "arguments": json!({ "command": command }).to_string() });
-    let message = json!({ "role": "assistant", "content": "Next.", "tool_calls": [{ "id": "call_1", "type": "function", "function": function }] });
-    let completion = json!({
-        "id": "chat_1", "object": "chat.completion", "created": 1, "model": request["model"],
-        "choices": [{ "index": 0, "message": message, "finish_reason": "tool_calls" }],
-        "usage": { "prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15 },
-    });
-    Reply::ok(completion.to_string()).with("content-type", "application/json")
 }
 
 #[test]

@@ -3,7 +3,9 @@
 mod api;
 mod archives;
 pub(crate) mod faults;
+mod git_server;
 mod http2;
+pub(crate) mod models;
 mod s3_server;
 mod script;
 mod up;
@@ -19,6 +21,7 @@ use serde_json::Value;
 
 pub(crate) use self::s3_server::start_s3_server;
 pub(crate) use archives::*;
+pub(crate) use git_server::serve_repository;
 pub(crate) use http2::{Http2, Http2Origin};
 pub(crate) use script::{Peer, Script, scripted};
 pub(crate) use up::{Process, Up, address_of, child_named, kill};

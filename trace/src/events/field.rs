@@ -319,6 +319,8 @@ pub const NOT_SAVED: Field<Data<Option<Vec<String>>>> = Field::new("not_saved");
 
 // Recording and replay.
 
+/// Whether it is a `run --learn`, which admits every public host.
+pub const LEARN: Field<Flag> = Field::new("learn");
 /// Whether the sandbox's exchanges are recorded.
 pub const RECORD: Field<Flag> = Field::new("record");
 /// What the sandbox replays.

@@ -123,7 +123,10 @@ pub(super) fn run(settings: &Settings, options: &Run, image: &str) -> Result<Com
         "a process was killed at the memory limit of {}; raise --max-memory",
         Size(choices.max_memory)
     );
-    let lines = Vec::from_iter(ended.exit.ran_out_of_memory.then_some(("limit", limit)));
+    let mut lines = Vec::from_iter(ended.exit.ran_out_of_memory.then_some(("limit", limit)));
+    if options.learn {
+        lines.extend(super::learning::save(settings, &state, &file, &id));
+    }
     let summary = crate::summary::print(settings, &state, &id, &ended.headline(), facts, &lines);
     let summary = summary.inspect_err(console::error).ok();
     Ok(match ended.exit.code {

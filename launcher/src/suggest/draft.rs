@@ -1,34 +1,36 @@
-//! An allow rule that `suggest` or `import` writes out.
+//! An allow rule that a command writes out.
 
 use std::collections::BTreeSet;
 
 use outgate_policy::{DEFAULT_PROFILE, HostPattern, range_needed};
 use serde::Serialize;
 
-/// An empty or false key is left out.
+/// A rule to be written. An empty or false key is left out.
 #[derive(Default, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(super) struct Draft {
-    pub(super) host: String,
-    pub(super) max_depth: Option<u8>,
-    pub(super) ports: BTreeSet<u16>,
-    pub(super) protocol: Option<&'static str>,
-    pub(super) methods: BTreeSet<String>,
-    pub(super) paths: BTreeSet<String>,
-    pub(super) websocket: bool,
-    pub(super) git: Option<Git>,
-    pub(super) addresses: BTreeSet<String>,
+pub struct Draft {
+    pub host: String,
+    pub max_depth: Option<u8>,
+    pub ports: BTreeSet<u16>,
+    pub protocol: Option<&'static str>,
+    pub methods: BTreeSet<String>,
+    pub paths: BTreeSet<String>,
+    pub websocket: bool,
+    pub git: Option<Git>,
+    pub addresses: BTreeSet<String>,
 }
 
+/// Its `git` table.
 #[derive(Default, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(super) struct Git {
-    pub(super) repositories: [String; 1],
+pub struct Git {
+    pub repositories: [String; 1],
     /// Only ever `false`, since `true` is the default.
-    pub(super) fetch: Option<bool>,
-    pub(super) push: BTreeSet<String>,
-    pub(super) delete: bool,
+    pub fetch: Option<bool>,
+    pub push: BTreeSet<String>,
+    pub delete: bool,
 }
 
-pub(super) fn table_name(profile: &str, table: &str) -> String {
+/// The name of a profile's table, as a header has it.
+pub fn table_name(profile: &str, table: &str) -> String {
     match profile {
         DEFAULT_PROFILE => table.to_owned(),
         _ if profile.contains('.') => format!("profiles.\"{profile}\".{table}"),
@@ -38,7 +40,7 @@ pub(super) fn table_name(profile: &str, table: &str) -> String {
 
 impl Draft {
     /// A host that is a non-public address needs its range as well.
-    pub(super) fn new(host: &HostPattern) -> Self {
+    pub fn new(host: &HostPattern) -> Self {
         let range = if let HostPattern::Exact(host) = host { range_needed(host) } else { None };
         Self {
             host: host.to_string(),
@@ -48,14 +50,14 @@ impl Draft {
     }
 
     /// The keys that are set, in the order in which they are written.
-    pub(super) fn keys(&self) -> Vec<(&'static str, toml::Value)> {
+    pub fn keys(&self) -> Vec<(&'static str, toml::Value)> {
         const ORDER: [&str; 9] =
             ["host", "max_depth", "ports", "protocol", "methods", "paths", "websocket", "git", "addresses"];
         let mut table = without_defaults(toml::Table::try_from(self).unwrap_or_default());
         ORDER.into_iter().filter_map(|key| Some((key, table.remove(key)?))).collect()
     }
 
-    pub(super) fn lines(&self, profile: &str) -> Vec<String> {
+    pub fn lines(&self, profile: &str) -> Vec<String> {
         let keys = self.keys().into_iter().map(|(key, value)| format!("{key} = {value}"));
         [format!("[[{}]]", table_name(profile, "fetch.allow"))].into_iter().chain(keys).collect()
     }
