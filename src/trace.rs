@@ -224,7 +224,7 @@ fn why(settings: &Settings, state: &State, id: &SandboxId) -> Result<CommandResu
         output::explanation(
             reason.trim_end_matches(": "),
             refused.rule.as_deref().unwrap_or_default(),
-            &refused.fix,
+            &settings.remedy(&refused.fix),
         )?;
     }
     Ok(CommandResult::Yes)

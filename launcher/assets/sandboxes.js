@@ -61,6 +61,11 @@ export function sandboxesPage({ root, signal, query }) {
   });
 }
 
+/** Text whose parts between backticks are shown as code. @param {string} text @returns {(string | HTMLElement)[]} */
+function withCode(text) {
+  return text.split("`").map((part, place) => (place % 2 ? h("code", {}, part) : part));
+}
+
 /** @param {Json} refusals @param {boolean} namesSandboxes @returns {HTMLElement[]} */
 export function refusalGroups({ total, rows }, namesSandboxes) {
   const one = (/** @type {Json} */ { reason, fix, group }) => {
@@ -69,7 +74,7 @@ export function refusalGroups({ total, rows }, namesSandboxes) {
     return h("div.group", {},
       h("div", {}, badge(group.is_failure ? "unknown" : "fail", reason), ` ${number(group.count)} × `, group.message),
       group.targets.map((/** @type {string} */ target) => h("div", {}, h("code.dim", {}, target))),
-      fix && h("div.bar", {}, h(isCommand ? "code.remedy" : "span.remedy", {}, fix), isCommand && h("button", { "data-key": fix, click: copy }, "Copy")),
+      fix && h("div.bar", {}, (isCommand ? h("code.remedy", {}, fix) : h("span.remedy", {}, withCode(fix))), isCommand && h("button", { "data-key": fix, click: copy }, "Copy")),
       namesSandboxes && h("div.dim", {}, "In ", group.sandboxes.slice(0, 5).flatMap((/** @type {string} */ id) => [sandboxLink(id), " "]),
         group.sandboxes.length > 5 && `and ${group.sandboxes.length - 5} more`));
   };

@@ -88,7 +88,7 @@ export function fill(place, ...children) {
 export async function call(path, { body, signal } = {}) {
   const headers = { Authorization: `Bearer ${sessionStorage.getItem("token")}` };
   const response = await fetch(`/api/${path}`, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal }).catch(() => {
-    throw new Error("the console doesn't answer; is `outgate console` still running?");
+    throw new Error("the console doesn't answer; is outgate console still running?");
   });
   const answer = await response.json();
   if (!response.ok) throw new Error(answer.detail);

@@ -230,17 +230,32 @@ impl Settings {
         record.as_ref().map_or(Ok(()), |record| record.check_not_purged(&state)).map(|()| (state, record))
     }
 
-    /// These settings with the policy that a sandbox last had, and the event in which it got that policy or its profile.
-    pub(crate) fn of_sandbox(&self, state: &State, id: &SandboxId) -> Result<(Self, Event)> {
-        let mut last = None;
-        for event in state.evidence().events(id, &[Role::Control])? {
-            let event = event?;
-            last = event.get(field::POLICY_FILE).map(|path| (path, event)).or(last);
+    /// The policy and the profile that a sandbox last had. One that an appliance opened has the appliance's policy.
+    pub(crate) fn of_sandbox(&self, state: &State, id: &SandboxId) -> Result<SandboxPolicy> {
+        let last_with = |id: &SandboxId, is_wanted: &dyn Fn(&Event) -> bool| -> Result<Option<Event>> {
+            let mut events = state.evidence().events(id, &[Role::Control])?;
+            events.try_fold(None, |last, event| Ok(Some(event?).filter(is_wanted).or(last)))
+        };
+        let names_policy = |event: &Event| event.get(field::POLICY_FILE).is_some();
+        let own = last_with(id, &|_| true)?;
+        let mut naming = last_with(id, &names_policy)?;
+        if naming.is_none() {
+            let opening = last_with(id, &|event| event.get(field::APPLIANCE).is_some())?;
+            if let Some(appliance) = opening.and_then(|event| event.get(field::APPLIANCE)?.parse().ok()) {
+                naming = last_with(&appliance, &names_policy)?;
+            }
         }
-        let Some((policy, event)) = last else {
+        let found = naming.and_then(|event| Some((event.get(field::POLICY_FILE)?, event, own?.profile)));
+        let Some((policy, event, profile)) = found else {
             bail!(BadInput(format!("the trace of {id} doesn't name its policy")))
         };
-        Ok((Self { policy, named_policy: None, overrides: None, ..self.clone() }, event))
+        let is_ours = std::path::absolute(&self.policy).is_ok_and(|ours| ours == policy);
+        let named_policy = if is_ours { self.named_policy.clone() } else { Some(policy.clone()) };
+        Ok(SandboxPolicy {
+            settings: Self { policy, named_policy, overrides: None, ..self.clone() },
+            sha256: event.get(field::POLICY_SHA256).unwrap_or_default().to_owned(),
+            profile,
+        })
     }
 
     /// The file of the policy's `trace.signing_key`, if there is a policy and it has one.
@@ -269,6 +284,15 @@ impl Settings {
             self.named_policy.as_ref().map(|path| format!(" --policy {}", quoted(&path.to_string_lossy())));
         self.command(&format!("{words}{}", named.unwrap_or_default()))
     }
+}
+
+/// Which policy a sandbox has, as its trace says.
+pub(crate) struct SandboxPolicy {
+    /// They name that policy's file.
+    pub settings: Settings,
+    /// What the file held then.
+    pub sha256: String,
+    pub profile: String,
 }
 
 impl PolicyFile {

@@ -15,7 +15,7 @@ const ANTHROPIC: &str = include_str!("presets/anthropic.toml");
 const OPENAI: &str = include_str!("presets/openai.toml");
 
 /// An agent or a service that has a preset.
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum Preset {
     /// Claude Code, with ANTHROPIC_API_KEY
     Claude,
@@ -79,6 +79,10 @@ pub(super) fn tables(presets: &[Preset]) -> Result<String> {
     let mut all = PolicyEditor::new("")?;
     for document in presets.iter().flat_map(|preset| preset.documents()) {
         all.merge(&format!("\n{document}"))?;
+    }
+    // GitHub's preset has a wider rule for that host.
+    if presets.contains(&Preset::Codex) && !presets.contains(&Preset::Github) {
+        all.merge(concat!("\n", include_str!("presets/codex-announcements.toml")))?;
     }
     Ok(all.text())
 }

@@ -60,7 +60,7 @@ pub struct PendingExchange {
 
 impl Drop for PendingExchange {
     fn drop(&mut self) {
-        if !self.is_settled && self.state.refusal().is_none() {
+        if !self.is_settled {
             let message = "the client left before the origin answered".to_owned();
             self.settle(Ok(RecordedResult::Refusal {
                 reason: Reason::ClientGone.code().to_owned(),
@@ -118,7 +118,7 @@ impl PendingExchange {
     /// Records a refusal that a replay could not work out again. One that comes of the sandbox's own state is left out.
     pub fn fail(mut self, refusal: &Refusal) {
         use Reason::*;
-        self.is_settled = refusal.reason != ClientGone;
+        self.is_settled = !matches!(refusal.reason, ClientGone | SandboxClosed);
         let is_of_the_moment = matches!(refusal.reason.fault(), Fault::Broker | Fault::Budget)
             || matches!(
                 refusal.reason,

@@ -8,7 +8,7 @@ use outgate_policy::{Destination, HoldKind, HostPattern, Target, is_rule_for_unk
 use serde::Deserialize;
 
 use crate::allowing::add_to_policy;
-use crate::settings::Settings;
+use crate::settings::{SandboxPolicy, Settings};
 use crate::suggest::Draft;
 
 /// A person's answer.
@@ -88,10 +88,10 @@ fn allow_always(
     destination: Destination,
     by: &Actor,
 ) -> Result<String> {
-    let (settings, opening) = settings.of_sandbox(state, &question.sandbox)?;
+    let SandboxPolicy { settings, profile, .. } = settings.of_sandbox(state, &question.sandbox)?;
     let file = settings.read_policy_quietly()?;
     let rule = Draft::new(&HostPattern::Exact(destination.host));
-    let tables = format!("\n{}\n", rule.lines(&opening.profile).join("\n"));
+    let tables = format!("\n{}\n", rule.lines(&profile).join("\n"));
     add_to_policy(&settings, state, &file, &tables, by)?;
     Ok(format!("added {} to {}", rule.host, file.path.display()))
 }

@@ -140,9 +140,12 @@ pub(super) async fn release(State(console): Shared, Id(id): Id, Body(decision): 
         let state = &console.state;
         let (mut catalogue, mut item) = open(&console, &id, &decision.chosen)?;
         let mut exit = match (decision.destination.filter(|name| !name.is_empty()), decision.folder) {
-            (Some(name), _) => {
-                releasing::to_destination(&console.settings.of_sandbox(state, &id)?.0, state, &id, &name)?
-            }
+            (Some(name), _) => releasing::to_destination(
+                &console.settings.of_sandbox(state, &id)?.settings,
+                state,
+                &id,
+                &name,
+            )?,
             (None, Some(folder)) if folder.is_absolute() => releasing::to_folder(state, &id, &folder)?,
             (None, _) => bail!(BadInput("give the folder's whole path, starting with /".to_owned())),
         };

@@ -9,13 +9,13 @@ use axum::response::Response;
 use outgate_control::{
     BadInput, Batch, Database, Filter, Record, SandboxStatus, Selection, Summary, Switched, account_of,
 };
-use outgate_trace::{EventKind, Role, SandboxId, field, sha256_hex};
+use outgate_trace::{EventKind, Role, SandboxId, sha256_hex};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Console, Shared, shown};
 use crate::api::reply::{ApiResult, Body, Id, Note, Parameters, aside, at_once};
-use crate::settings::PolicyFile;
+use crate::settings::{PolicyFile, SandboxPolicy};
 
 const PAGE: usize = 50;
 /// The page of refusals reads the traces of this many sandboxes.
@@ -70,9 +70,9 @@ pub(super) async fn list(State(console): Shared, Parameters(wanted): Parameters<
 
 /// The policy that the sandbox last had, if its file still holds that.
 pub(super) fn policy_of(console: &Console, id: &SandboxId) -> Option<PolicyFile> {
-    let (settings, event) = console.settings.of_sandbox(&console.state, id).ok()?;
+    let SandboxPolicy { settings, sha256, .. } = console.settings.of_sandbox(&console.state, id).ok()?;
     let file = settings.policy.is_file().then(|| settings.read_policy_quietly().ok())??;
-    (event.get(field::POLICY_SHA256) == Some(&sha256_hex(&file.bytes))).then_some(file)
+    (sha256 == sha256_hex(&file.bytes)).then_some(file)
 }
 
 pub(super) async fn show(State(console): Shared, Id(id): Id) -> ApiResult {
@@ -111,9 +111,14 @@ struct RefusalGroup {
 
 impl RefusalGroups {
     fn add(&mut self, console: &Console, id: &SandboxId) -> Result<()> {
-        for refused in Summary::read(&console.state, id)?.refusals {
-            let group =
-                self.0.entry((refused.reason.clone(), console.settings.remedy(&refused.fix))).or_default();
+        let refusals = Summary::read(&console.state, id)?.refusals;
+        if refusals.is_empty() {
+            return Ok(());
+        }
+        let own = console.settings.of_sandbox(&console.state, id);
+        let settings = own.as_ref().map_or(&console.settings, |own| &own.settings);
+        for refused in refusals {
+            let group = self.0.entry((refused.reason.clone(), settings.remedy(&refused.fix))).or_default();
             group.is_failure = refused.outcome == outgate_trace::Outcome::Error;
             group.count += refused.count;
             group.sandboxes.insert(id.to_string());

@@ -17,8 +17,7 @@ impl Profile {
         ask: FetchAttempt<'_>,
     ) -> Refusal {
         // A new rule beside one of these would lack its credential or go round its checks.
-        let has_guarded_rule =
-            self.rules_for(&destination.host).any(|rule| rule.is_tried_first() || rule.holds_some_requests());
+        let has_guarded_rule = self.rules_for(&destination.host).any(|rule| rule.is_tried_first());
         let lacks_a_rule = refusal.is_for_want_of_a_rule()
             && !matches!(
                 refusal.reason,

@@ -207,7 +207,7 @@ fn in_a_browser_each_job_is_done_and_hostile_text_stays_text() {
     eventually("the questions", || (world.outgate("approvals list --json").rows().len() == 3).then_some(()));
 
     Console::start(world.command("console")).browse(&world, "jobs");
-    assert!(world.read("released/<img src=x onerror=alert(1)>.txt").starts_with("</pre>"));
+    assert!(world.read("released/_img_src_x_onerror_alert_1__.txt").starts_with("</pre>"));
     assert!(world.read("outgate.toml").contains("host = \"b.ok.test\""));
     assert_eq!(
         [up.get("https://b.ok.test/").reason(), up.get("https://no.ok.test/").reason()],

@@ -258,6 +258,7 @@ fn an_origin_that_never_answered_or_broke_off_does_so_again() {
         client.send(format!("GET http://raw.test/{path} HTTP/1.1\r\nHost: raw.test\r\n\r\n")).unwrap();
         client
     };
+    let mut waiting = None;
     record(&world, &up, || {
         let mut client = ask("cut");
         let mut origin = script.accept();
@@ -268,10 +269,7 @@ fn an_origin_that_never_answered_or_broke_off_does_so_again() {
         let client = ask("silent");
         let mut origin = script.accept();
         origin.head();
-        drop(client);
-        let recorded =
-            || world.events(FETCH).iter().filter(|event| event["event"] == "recording.exchange").count();
-        eventually("both exchanges", || (recorded() == 2).then_some(()));
+        waiting = Some((client, origin));
     });
     assert!(ask("cut").read_response().is_err());
     assert_eq!(ask("silent").read_response().unwrap().reason(), "upstream-failed");

@@ -15,7 +15,7 @@ impl<'a> Terminal<'a> {
         let script = format!(
             "outgate() {{ bin/outgate --state state \"$@\"; }}; {command}; echo ended $?; exec sleep 600"
         );
-        terminal.tmux(&["new-session", "-d", "-x", "100", "-y", "30", "bash", "-mc", &script]);
+        terminal.tmux(&["new-session", "-d", "-x", "100", "-y", "30", "dash", "-mc", &script]);
         terminal
     }
 
@@ -57,7 +57,13 @@ impl<'a> Terminal<'a> {
 
 impl Drop for Terminal<'_> {
     fn drop(&mut self) {
-        _ = self.0.command("tmux").arg("-S").arg(self.0.elsewhere.path().join("tmux")).arg("kill-server").output();
+        _ = self
+            .0
+            .command("tmux")
+            .arg("-S")
+            .arg(self.0.elsewhere.path().join("tmux"))
+            .arg("kill-server")
+            .output();
     }
 }
 
@@ -73,7 +79,7 @@ fn only_a_public_host_that_nothing_names_waits_and_nothing_of_it_leaves_meanwhil
         ("POST", "https://a.ok.test/", "method-not-allowed"),
         ("GET", "https://no.test/", "host-denied"),
         ("GET", "https://python.test/", "registry-host"),
-        ("GET", "http://127.0.0.1/", "host-not-allowed"),
+        ("GET", "http://127.0.0.1/", "address-not-allowed"),
     ] {
         assert_eq!(reason(method, url), expected, "{url}");
     }
