@@ -63,7 +63,7 @@ fn explain_gives_the_decision_and_its_rule() {
             "{words}"
         );
     }
-    let expected = "deny GET https://no.test/\n  why   host-not-allowed: no rule allows no.test\n  fix   add [[fetch.allow]] with host = \"no.test\"\n";
+    let expected = "deny GET https://no.test/\n  why   host-not-allowed: no rule allows no.test\n  fix   on the host, run `outgate allow no.test --get`\n";
     assert_eq!(world.outgate("policy explain no.test").out, expected);
     world.outgate("policy explain ftp://no.test").exits(2);
 }

@@ -235,9 +235,18 @@ impl Profile {
             let fix = "ask that origin again, and follow its redirect at once";
             return Refusal::new(Reason::RedirectNotGranted, message, fix).by(&rule.id);
         }
-        let fix = match self.task_hosts {
-            Some(_) => format!("add {host} to the hosts that the task allows"),
-            None => self.allow_remedy(&Destination { host: host.clone(), port }, ""),
+        let fix = match (&self.task_hosts, crate::address::range_needed(host)) {
+            (Some(_), _) => format!("add {host} to the hosts that the task allows"),
+            // `outgate allow` opens no private range.
+            (None, Some(range)) => {
+                let ports =
+                    if matches!(port, 80 | 443) { String::new() } else { format!(", ports = [{port}]") };
+                format!(
+                    "add [[{}]] with host = \"{host}\"{ports} and addresses = [\"{range}\"]",
+                    self.key("fetch.allow")
+                )
+            }
+            (None, None) => self.allow_remedy(&Destination { host: host.clone(), port }, ""),
         };
         Refusal::new(Reason::HostNotAllowed, format!("no rule allows {host}"), fix)
     }

@@ -23,7 +23,8 @@ impl Profile {
                 refusal.reason,
                 Reason::RedirectNotGranted | Reason::BodyNotAllowed | Reason::DeleteNotAllowed
             );
-        if !lacks_a_rule || has_guarded_rule || self.task_hosts.is_some() {
+        let is_private = crate::address::range_needed(&destination.host).is_some();
+        if !lacks_a_rule || has_guarded_rule || is_private || self.task_hosts.is_some() {
             return refusal;
         }
         let flags = match ask {

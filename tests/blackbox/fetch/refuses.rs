@@ -28,7 +28,7 @@ fn an_empty_policy_refuses_everything_and_says_what_to_change() {
         (response.status, response.reason(), response.header("outgate-fault")),
         (403, "host-not-allowed", Some("policy"))
     );
-    assert!(response.phrase.contains("add [[fetch.allow]] with host = \"ok.test\""), "{response:?}");
+    assert!(response.phrase.contains("`outgate allow ok.test`"), "{response:?}");
 
     assert_eq!(world.origin.connections(), 0);
     assert_eq!(world.events(FETCH).iter().filter(|event| event["outcome"] == "deny").count(), 4);

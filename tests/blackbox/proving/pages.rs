@@ -93,7 +93,7 @@ fn a_report_has_the_sandboxs_accounts_while_it_runs_once_it_is_sealed_and_if_it_
     assert_eq!(sealed["packages"].as_array().unwrap().len(), 4);
     assert_eq!(world.outgate("report task-7").out, world.read("page.html"));
     assert!(
-        ["trace verified and sealed", "c2vjcmv0.no.test", "add [[fetch.allow]]"]
+        ["trace verified and sealed", "c2vjcmv0.no.test", "outgate allow"]
             .iter()
             .all(|text| world.read("page.html").contains(text))
     );

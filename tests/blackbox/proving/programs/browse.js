@@ -17,7 +17,7 @@ const scenes = {
     await page.selectOption("#broker", { label: "dns-resolver" });
     assert.deepEqual(await column(page, 4), ["c2vjcmv0.no.test", "c2vjcmv0.no.test"]);
     await page.locator("#rows .row").first().click();
-    assert.match(await page.textContent("#detail"), /step: solve[^]*fix: add/);
+    assert.match(await page.textContent("#detail"), /step: solve[^]*fix: on the host, run/);
 
     await page.click("#refusals button:text('https://ok.test/paste')");
     assert.deepEqual(await column(page, 5), ["method-not-allowed", "method-not-allowed"]);
