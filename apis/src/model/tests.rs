@@ -188,10 +188,7 @@ fn cost(provider: Provider, response: &str, has_ended: bool) -> Cost {
         if has_ended {
             reader.end();
         }
-        let mut ceiling = Ceiling::default();
-        ceiling.input = 1000;
-        ceiling.output = 100;
-        reader.cost(ceiling)
+        reader.cost(Ceiling { input: 1000, output: 100, ..Ceiling::default() })
     });
     assert!(costs.iter().all(|cost| *cost == costs[0]), "{costs:?}");
     costs[0]

@@ -120,12 +120,10 @@ impl Player {
         let wanted_keys = [digest(&wanted), format!("cut {}", digest(&compared(request, &[])))];
         let mut last_equal = None;
         for position in candidates.iter().copied() {
-            if !keys.contains_key(&position) {
+            if let std::collections::hash_map::Entry::Vacant(slot) = keys.entry(position) {
                 let recorded = read(position)?.request;
-                keys.insert(
-                    position,
-                    format!("{}{}", if recorded.is_cut { "cut " } else { "" }, digest(&parts_of(&recorded)?)),
-                );
+                let prefix = if recorded.is_cut { "cut " } else { "" };
+                slot.insert(format!("{prefix}{}", digest(&parts_of(&recorded)?)));
             }
             if keys.get(&position).is_some_and(|key| wanted_keys.contains(key)) {
                 last_equal = Some(position);
