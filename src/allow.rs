@@ -6,7 +6,8 @@ use outgate_launcher::allowing::add_to_policy;
 use outgate_launcher::settings::{PolicyFile, Settings, actor};
 use outgate_launcher::suggest::{Draft, Git, Suggestions};
 use outgate_policy::{
-    AllowedHost, Destination, FetchAttempt, HostPattern, Policy, Request, Target, TaskRules,
+    AllowedHost, BRANCH_TO_FILL_IN, Destination, FetchAttempt, HostPattern, Policy, Request, Target,
+    TaskRules,
 };
 use outgate_trace::SandboxId;
 use serde_json::json;
@@ -19,7 +20,11 @@ pub(crate) fn run(settings: &Settings, options: &Allow) -> Result<CommandResult>
     let file = settings.read_policy_quietly()?;
     let state = settings.create_state()?;
     let rules = match &options.from {
-        Some(id) => rules_needed_by(settings, &state, &file, id)?,
+        Some(id) => {
+            let mut id = id.clone();
+            crate::pkg::destination::resolve_last(settings, &mut id)?;
+            rules_needed_by(settings, &state, &file, &id)?
+        }
         None => vec![(options.choice.profile.clone(), rule_of(&file, options)?)],
     };
     if rules.is_empty() {
@@ -70,14 +75,14 @@ fn rules_needed_by(
             settings.policy_command(&command)
         ));
     }
+    if !found.notes.is_empty() || found.rules.keys().any(|(_, rule)| rule.withheld.is_some()) {
+        let command = settings.policy_command(&format!("policy suggest {id}"));
+        output::note(format_args!("some of its requests get no rule; `{command}` says which, and why"));
+    }
     let mut rules = Vec::new();
     for ((profile, rule), remarks) in found.rules {
-        // The sandbox chose it, so only an operator's own word opens these.
-        if !rule.addresses.is_empty() || rule.protocol.is_some() {
-            output::note(format_args!(
-                "{} is left out, since its rule would open a private range or relay plain TCP",
-                rule.host
-            ));
+        if let Some(why) = rule.withheld {
+            output::note(format_args!("a rule for {} is left out, since {why}", rule.host));
             continue;
         }
         remarks.iter().for_each(|remark| output::note(format_args!("{}: {remark}", rule.host)));
@@ -89,6 +94,17 @@ fn rules_needed_by(
 fn rule_of(file: &PolicyFile, options: &Allow) -> Result<Draft> {
     let profile = file.profile(&options.choice)?;
     let (host, port, path) = read_place(options.host.as_deref().unwrap_or_default())?;
+    let advice = match &path {
+        _ if options.tcp && port.is_none() => Some(format!("--tcp needs a port, as in {host}:22")),
+        _ if options.pushed.iter().any(|name| name == BRANCH_TO_FILL_IN) => Some(format!(
+            "put the branch's name, or a pattern such as 'agent/*', in place of {BRANCH_TO_FILL_IN}"
+        )),
+        Some(path) if path.ends_with(".git") => {
+            Some(format!("for a repository, write `{host} --git {}`", path.trim_start_matches('/')))
+        }
+        _ => None,
+    };
+    advice.map_or(Ok(()), |advice| Err(BadInput(advice)))?;
     let mut rule = Draft::new(&host);
     rule.ports.extend(port);
     rule.protocol = options.tcp.then_some("tcp");
@@ -109,6 +125,12 @@ fn rule_of(file: &PolicyFile, options: &Allow) -> Result<Draft> {
         None => rule.paths.extend(path),
     }
     if let HostPattern::Exact(host) = host {
+        if let Some(known) = profile.guarded_rule_for(&host) {
+            output::note(format_args!(
+                "the new rule won't have the credential, checks or budget of {}; to keep those, edit that rule instead",
+                known.id
+            ));
+        }
         let destination = Destination { host, port: port.unwrap_or(443) };
         let requests = rule
             .paths
@@ -134,7 +156,7 @@ fn read_place(text: &str) -> Result<(HostPattern, Option<u16>, Option<String>)> 
         let has_scheme = text.contains("://");
         let url = if has_scheme { text.to_owned() } else { format!("https://{text}") };
         let target = Target::parse(url.split(['?', '#']).next().unwrap_or_default())
-            .map_err(|_| bad("write it as in https://docs.test/guide"))?;
+            .map_err(|_| bad("write it as in https://docs.test/guide, with --websocket for a WebSocket"))?;
         let Destination { host, port } = target.destination;
         let path = match target.path.as_str() {
             "" | "/" => None,

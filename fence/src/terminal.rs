@@ -22,7 +22,7 @@ impl Terminal {
     }
 
     pub(crate) fn is_ours(&self) -> bool {
-        tcgetpgrp(&self.device) == Ok(getpgrp())
+        tcgetpgrp(&self.device).is_ok_and(|group| group == getpgrp())
     }
 
     /// Whether we are a shell's whole job, and no part of a script or a pipeline that needs the

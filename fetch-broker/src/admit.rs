@@ -40,16 +40,19 @@ impl FetchBroker {
         let verdict = |rule, redirect, hold| {
             Ok(Verdict { rule, destination: destination.clone(), redirect, hold, asked: Asked::keep(ask) })
         };
-        let refusal = match profile.decide_fetch(destination, ask) {
-            Ok(rule) => return verdict(rule.clone(), None, profile.hold(rule, destination, ask)),
-            Err(refusal) => refusal,
-        };
-        if let Some(redirect) = self.redirects.find(destination, ask)
+        let decided = profile.decide_fetch(destination, ask);
+        // A learning run follows a redirect as any other run does, and learns no rule from it.
+        if decided.as_ref().ok().is_none_or(|rule| outgate_policy::is_rule_for_unknown(&rule.id))
+            && let Some(redirect) = self.redirects.find(destination, ask)
             && let Some(rule) = profile.redirecting_rule(&redirect.rule, &destination.host)
         {
             profile.check_not_barred(destination, ask)?;
             return verdict(rule.clone(), Some(redirect), None);
         }
+        let refusal = match decided {
+            Ok(rule) => return verdict(rule.clone(), None, profile.hold(rule, destination, ask)),
+            Err(refusal) => refusal,
+        };
         let glass = refusal
             .is_for_want_of_a_rule()
             .then(|| self.sandbox.broken_glass(|scope| scope.has(destination)));

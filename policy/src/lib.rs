@@ -37,7 +37,7 @@ pub use credential::{AwsKeys, Credential, OauthClient, SecretSource};
 pub use decide::NameDecision;
 pub use detector::GitleaksFiles;
 pub use error::Diagnostic;
-pub use fetch::{ALLOW_REMEDY, UnknownHosts, is_rule_for_unknown};
+pub use fetch::{ALLOW_REMEDY, BRANCH_TO_FILL_IN, UnknownHosts, is_rule_for_unknown};
 pub use fetch::{
     ApiRule, Endpoint, FetchAttempt, GitRequest, GitRule, GraphqlRule, JsonFilter, Keys, McpRule, Meter,
     NamePatterns, OnReach, OnSecret, Overrides, Placeholders, PlantedValue, Provider, Push, RefUpdate,

@@ -36,7 +36,6 @@ impl Command {
             Self::Artifacts(ArtifactsCommand::Purge(options)) => options.id.as_mut(),
             // The shards have state folders of their own.
             Self::Stop(options) | Self::Resume(options) if options.shards.is_none() => options.id.as_mut(),
-            Self::Allow(options) => options.from.as_mut(),
             Self::BreakGlass(options) => Some(&mut options.id),
             Self::Check(options) => options.sandbox.as_mut(),
             Self::Review(options) => options.sandbox.as_mut(),

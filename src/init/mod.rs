@@ -94,7 +94,7 @@ pub(crate) fn run(settings: &Settings, options: &Init) -> Result<CommandResult> 
     }
     if !options.presets.is_empty() {
         let mut editor = PolicyEditor::new(&text)?;
-        editor.merge(&presets::tables(&options.presets)?)?;
+        editor.merge(&presets::tables(&options.presets, None)?)?;
         text = editor.text();
     }
     let policy = Policy::parse(&text).map_err(|error| {

@@ -1,10 +1,13 @@
 //! The presets of `init --agent`: plain tables for a policy, which are in `src/init/presets/`.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use clap::ValueEnum;
 use outgate_launcher::allowing::add_to_policy;
 use outgate_launcher::policy_edit::PolicyEditor;
-use outgate_launcher::settings::{Settings, actor};
+use outgate_launcher::settings::{PolicyFile, Settings, actor};
+use outgate_policy::{DEFAULT_PROFILE, Rule};
 use serde_json::json;
 
 use crate::{CommandResult, output};
@@ -74,15 +77,29 @@ impl Preset {
     }
 }
 
-/// All of their tables, as one document.
-pub(super) fn tables(presets: &[Preset]) -> Result<String> {
-    let mut all = PolicyEditor::new("")?;
-    for document in presets.iter().flat_map(|preset| preset.documents()) {
-        all.merge(&format!("\n{document}"))?;
-    }
+/// Whether the policy was given these rules before. Its user may have narrowed them since, which a second copy would undo.
+fn was_added(document: &str, file: &PolicyFile) -> bool {
+    let heading = document.lines().next().filter(|line| line.starts_with('#'));
+    let has_its_key = |rule: &Arc<Rule>| {
+        rule.credential
+            .as_ref()
+            .is_some_and(|key| document.contains(&format!("\n[credentials.{}]", key.name)))
+    };
+    heading.is_some_and(|heading| String::from_utf8_lossy(&file.bytes).contains(heading))
+        || file.policy.profile(DEFAULT_PROFILE).is_ok_and(|profile| profile.rules.iter().any(has_its_key))
+}
+
+/// Their tables as one document, without the rules that `existing` has been given.
+pub(super) fn tables(presets: &[Preset], existing: Option<&PolicyFile>) -> Result<String> {
+    let mut documents = Vec::from_iter(presets.iter().flat_map(|preset| preset.documents()));
     // GitHub's preset has a wider rule for that host.
     if presets.contains(&Preset::Codex) && !presets.contains(&Preset::Github) {
-        all.merge(concat!("\n", include_str!("presets/codex-announcements.toml")))?;
+        documents.push(include_str!("presets/codex-announcements.toml").into());
+    }
+    let mut all = PolicyEditor::new("")?;
+    for document in documents.iter().filter(|document| existing.is_none_or(|file| !was_added(document, file)))
+    {
+        all.merge(&format!("\n{document}"))?;
     }
     Ok(all.text())
 }
@@ -90,8 +107,10 @@ pub(super) fn tables(presets: &[Preset]) -> Result<String> {
 /// The commands that start each agent.
 pub(super) fn next_steps(settings: &Settings, presets: &[Preset]) -> Vec<String> {
     let mut commands = Vec::new();
+    // The policy may take the key from somewhere else.
+    let policy = std::fs::read_to_string(&settings.policy).unwrap_or_default();
     for (key, program) in presets.iter().filter_map(|preset| preset.start()) {
-        commands.extend((!is_set(key)).then(|| format!("export {key}=…")));
+        commands.extend((!is_set(key) && policy.contains(key)).then(|| format!("export {key}=…")));
         commands.push(format!("{} -- {program}", settings.policy_command("run")));
     }
     commands
@@ -100,7 +119,8 @@ pub(super) fn next_steps(settings: &Settings, presets: &[Preset]) -> Vec<String>
 pub(super) fn add_to_existing(settings: &Settings, presets: &[Preset]) -> Result<CommandResult> {
     let file = settings.read_policy()?;
     let by = actor(Some("outgate init --agent".to_owned()));
-    let added = add_to_policy(settings, &settings.create_state()?, &file, &tables(presets)?, &by)?;
+    let added =
+        add_to_policy(settings, &settings.create_state()?, &file, &tables(presets, Some(&file))?, &by)?;
     added.notes.iter().for_each(output::note);
     if settings.json {
         return output::json(&json!({ "policy": settings.policy, "changed": added.is_changed }))

@@ -1,4 +1,4 @@
-//! Chooses the sandbox that `pkg pin --from last` means, and the file that a profile's pins go to.
+//! Chooses the sandbox that `--from last` means, and the file that a profile's pins go to.
 
 use std::path::Path;
 
@@ -12,7 +12,7 @@ use outgate_trace::{Role, SandboxId, field, sha256_hex};
 const SEARCHED: usize = 200;
 
 /// Replaces `last` with the newest sandbox that was not run in another project, unless a sandbox has that name.
-pub(super) fn resolve_last(settings: &Settings, id: &mut SandboxId) -> Result<()> {
+pub(crate) fn resolve_last(settings: &Settings, id: &mut SandboxId) -> Result<()> {
     let state = settings.read_state()?;
     let Some(database) = Database::existing(&state)?.filter(|_| id.as_str() == "last") else { return Ok(()) };
     let candidates = database.newest(SEARCHED)?;

@@ -1,6 +1,6 @@
 //! The commands under `pkg`.
 
-mod destination;
+pub(crate) mod destination;
 mod pin;
 pub(crate) mod projects;
 mod resolve;

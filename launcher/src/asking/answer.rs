@@ -19,7 +19,7 @@ pub enum Answer {
     Once,
     /// The same target, for the rest of the sandbox's life.
     Sandbox,
-    /// As for the sandbox, and the host is added to the policy.
+    /// The host is added to the policy.
     Always,
     No,
 }
@@ -67,7 +67,9 @@ pub fn give(settings: &Settings, state: &State, id: &str, answer: Answer, by: &A
     let uses = matches!(question.kind, HoldKind::Host).then_some(question.requests.max(1));
     let (decision, done) = match (answer, unknown_host(&question)) {
         (Answer::Always, Some(destination)) => {
-            (ApprovalDecision::ApproveForSandbox, allow_always(settings, state, &question, destination, by)?)
+            // The rule admits later requests. A lasting grant would outlive its removal, and revoking it would close nothing.
+            let done = allow_always(settings, state, &question, destination, by)?;
+            (ApprovalDecision::Approve { ttl: None, uses }, done)
         }
         (Answer::Sandbox | Answer::Always, _) => {
             (ApprovalDecision::ApproveForSandbox, format!("allowed {target} for {sandbox}"))

@@ -4,14 +4,18 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::time::Duration;
 
+use outgate_control::Approval;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
+
+use super::answer::Answer;
+use super::prompt::answer_of;
 
 /// A key answers only after this much silence. What was being typed for the agent, or what the terminal is still
 /// sending in reply to it, is then over.
 const QUIET_BEFORE: Duration = Duration::from_millis(700);
-/// A key with more right behind it is the start of a paste or of a reply.
-const QUIET_AFTER: Duration = Duration::from_millis(40);
+/// A key with more right behind it is the start of a word, a paste or a reply.
+const QUIET_AFTER: Duration = Duration::from_millis(400);
 const CTRL_C: u8 = 3;
 
 /// The terminal in raw mode, until this is dropped.
@@ -22,9 +26,11 @@ pub(super) struct Keyboard {
 
 /// What came from the terminal while a question was shown.
 pub(super) enum Input {
-    /// A key by itself. Ctrl-C is `None`.
-    Key(Option<char>),
-    /// Bytes that can't be an answer.
+    /// One of the question's keys, by itself.
+    Answer(Answer),
+    /// Ctrl-C.
+    Interrupt,
+    /// Bytes that are no answer.
     Other(Vec<u8>),
     Nothing,
 }
@@ -52,21 +58,25 @@ impl Keyboard {
     }
 
     /// `is_armed` says whether the silence that must come before a key has passed, and is kept up to date.
-    pub(super) fn next(&self, is_armed: &mut bool) -> io::Result<Input> {
+    pub(super) fn next(&self, question: &Approval, is_armed: &mut bool) -> io::Result<Input> {
         let mut bytes = self.read_within(QUIET_BEFORE)?;
         if bytes.is_empty() {
             *is_armed = true;
             return Ok(Input::Nothing);
         }
-        bytes.extend(self.read_within(QUIET_AFTER)?);
-        match bytes[..] {
-            [CTRL_C] => Ok(Input::Key(None)),
-            [key] if *is_armed => Ok(Input::Key(Some(key.to_ascii_lowercase().into()))),
-            _ => {
-                *is_armed = false;
-                Ok(Input::Other(bytes))
+        let was_armed = std::mem::take(is_armed);
+        let answer = match bytes[..] {
+            [CTRL_C] => return Ok(Input::Interrupt),
+            [key] if was_armed => answer_of(question, key.to_ascii_lowercase().into()),
+            _ => None,
+        };
+        if let Some(answer) = answer {
+            bytes.extend(self.read_within(QUIET_AFTER)?);
+            if bytes.len() == 1 {
+                return Ok(Input::Answer(answer));
             }
         }
+        Ok(Input::Other(bytes))
     }
 }
 

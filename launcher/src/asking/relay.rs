@@ -56,7 +56,8 @@ pub(crate) fn is_possible() -> bool {
             )
         })
     };
-    tcgetpgrp(io::stdin()) == Ok(rustix::process::getpgrp())
+    // In this order, since `getpgrp` panics where the group began outside this process namespace.
+    tcgetpgrp(io::stdin()).is_ok_and(|group| group == rustix::process::getpgrp())
         && is_contained(io::stdout().as_fd())
         && is_contained(io::stderr().as_fd())
 }
@@ -65,11 +66,13 @@ pub(crate) fn is_possible() -> bool {
 pub(crate) fn run(settings: &Settings, id: &SandboxId) -> Result<CommandResult> {
     let state = settings.create_state()?;
     let mark = mark(&state)?;
-    console::note(format_args!(
-        "questions will be asked here. A real one is headed {mark}, which no sandbox knows."
-    ));
     let signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH])?;
     let keyboard = Keyboard::open()?;
+    // Standard error could be a file that the sandbox can read.
+    write!(
+        &keyboard.device,
+        "outgate: questions will be asked here. A real one is headed {mark}, which no sandbox knows.\r\n"
+    )?;
     let (master, child) = start(&keyboard, id)?;
     let database = Database::open(&state)?;
     let mut relay = Relay {
@@ -246,9 +249,9 @@ impl Relay<'_> {
                 self.keyboard.device.write_all(frame.as_bytes())?;
                 drawn = frame;
             }
-            let chosen = match self.keyboard.next(&mut is_armed)? {
-                Input::Key(Some(key)) => prompt::answer_of(question, key),
-                Input::Key(None) => Some(answer::Answer::No),
+            let chosen = match self.keyboard.next(question, &mut is_armed)? {
+                Input::Answer(answer) => Some(answer),
+                Input::Interrupt => Some(answer::Answer::No),
                 Input::Other(bytes) => {
                     self.typed.extend(bytes);
                     None

@@ -58,13 +58,13 @@ pub fn watch(settings: &Settings, sandbox: Option<&SandboxId>) -> Result<()> {
         let mut is_armed = false;
         let mut has_choices = false;
         let outcome = loop {
-            match keyboard.next(&mut is_armed)? {
+            match keyboard.next(&question, &mut is_armed)? {
                 _ if signals.pending().next().is_some() => return Ok(()),
-                Input::Key(None | Some('q')) => return Ok(()),
-                Input::Key(Some(key)) => match prompt::answer_of(&question, key) {
-                    Some(chosen) => break answer::give(settings, &state, &question.id, chosen, &actor(None)),
-                    None => continue,
-                },
+                Input::Interrupt => return Ok(()),
+                Input::Other(bytes) if bytes == b"q" => return Ok(()),
+                Input::Answer(chosen) => {
+                    break answer::give(settings, &state, &question.id, chosen, &actor(None));
+                }
                 _ if next_question(&database, Some(&question.sandbox))?.is_none()
                     || !is_pending(&state, &question) =>
                 {

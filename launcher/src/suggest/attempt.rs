@@ -2,7 +2,7 @@
 
 use outgate_policy::{
     DEFAULT_PROFILE, FetchAttempt, GitRequest, HostPattern, NameDecision, Policy, Profile, Push, Reason,
-    RefUpdate, Request, Scheme, Target, could_be_a_push, is_rule_for_unknown,
+    RefUpdate, Request, Rule, Scheme, Target, could_be_a_push, is_rule_for_unknown,
 };
 use outgate_trace::{Data, Event, EventKind, Field, Role, escape, field};
 
@@ -66,6 +66,26 @@ impl<'a> Attempt<'a> {
         rule.is_ok_and(|rule| !is_rule_for_unknown(&rule.id) && (rule.is_tcp || !self.wants_plain_tcp()))
     }
 
+    /// The rule that checks or limits writes to this host, if `new` would let some pass without that.
+    fn goes_round<'p>(&self, profile: &'p Profile, new: &Draft) -> Option<&'p Rule> {
+        let is_beyond_its_refs = [Reason::RefNotAllowed, Reason::DeleteNotAllowed]
+            .iter()
+            .any(|reason| reason.code() == self.event.reason);
+        let only_reads = match &new.git {
+            Some(git) => git.push.is_empty(),
+            None => new.methods.iter().eq(["GET"]) && !new.websocket,
+        };
+        let limits = |known: &&Rule| match is_beyond_its_refs {
+            true => Some(&known.id) == self.event.rule.as_ref(),
+            false => known.checks_bodies() || known.max_requests.is_some() || known.max_bytes_out.is_some(),
+        };
+        profile
+            .rules_for(&self.target.destination.host)
+            .map(|known| &**known)
+            .find(limits)
+            .filter(|_| !only_reads)
+    }
+
     /// The error says why there is none to propose.
     pub(super) fn rule(&self, profile: &Profile) -> Result<(Draft, Vec<String>), String> {
         let destination = &self.target.destination;
@@ -108,6 +128,17 @@ impl<'a> Attempt<'a> {
         remarks.extend(
             (!rule.addresses.is_empty()).then(|| "this opens addresses that are not public".to_owned()),
         );
+        let goes_round = self.goes_round(profile, &rule);
+        remarks
+            .extend(goes_round.map(|known| format!("this goes round the checks or limits of {}", known.id)));
+        rule.withheld = [
+            (!rule.addresses.is_empty(), "it would open a private range"),
+            (rule.protocol.is_some(), "it would relay plain TCP"),
+            (goes_round.is_some(), "it would go round the checks or limits of another rule"),
+            (rule.git.as_ref().is_some_and(|git| git.push.contains(UNKNOWN_REF)), "its push named no branch"),
+        ]
+        .into_iter()
+        .find_map(|(is_so, why)| is_so.then_some(why));
         let alone = Policy::parse(&format!("version = 1\n{}", rule.lines(DEFAULT_PROFILE).join("\n")));
         let alone = alone.map_err(|error| error.message)?;
         match alone.profile(DEFAULT_PROFILE)?.decide_fetch(destination, ask) {

@@ -17,6 +17,9 @@ pub struct Draft {
     pub websocket: bool,
     pub git: Option<Git>,
     pub addresses: BTreeSet<String>,
+    /// Why only an operator's own word may add it, if that is so.
+    #[serde(skip)]
+    pub withheld: Option<&'static str>,
 }
 
 /// Its `git` table.

@@ -70,6 +70,13 @@ impl Profile {
         }
         let mut nearest: Option<(Nearness, Refusal)> = None;
         for rule in self.rules_in_order(host) {
+            // A learning run doesn't lift the limits that a rule sets on a repository's refs.
+            let is_ref_refused = |(_, refusal): &(Nearness, Refusal)| {
+                matches!(refusal.reason, Reason::RefNotAllowed | Reason::DeleteNotAllowed)
+            };
+            if nearest.as_ref().is_some_and(is_ref_refused) && super::is_rule_for_unknown(&rule.id) {
+                continue;
+            }
             match rule.admits(destination, ask, self.grants_websocket(rule, host)) {
                 Ok(()) if matches!(ask, FetchAttempt::Tunnel) && self.inspects(rule, host) => {
                     return Ok(rule);
@@ -246,7 +253,7 @@ impl Profile {
                     self.key("fetch.allow")
                 )
             }
-            (None, None) => self.allow_remedy(&Destination { host: host.clone(), port }, ""),
+            (None, None) => self.allow_remedy(&Destination { host: host.clone(), port }, false, ""),
         };
         Refusal::new(Reason::HostNotAllowed, format!("no rule allows {host}"), fix)
     }

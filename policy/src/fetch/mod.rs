@@ -32,7 +32,7 @@ pub use self::git::{GitRequest, GitRule, Push, RefUpdate, could_be_a_push};
 pub use self::json::JsonFilter;
 pub use self::keys::{Keys, Placeholders};
 pub use self::overrides::Overrides;
-pub use self::remedy::ALLOW_REMEDY;
+pub use self::remedy::{ALLOW_REMEDY, BRANCH_TO_FILL_IN};
 pub(crate) use self::table::FetchTable;
 pub use self::task::TaskRules;
 pub(crate) use self::tripwire::TripwiresTable;

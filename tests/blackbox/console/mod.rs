@@ -214,7 +214,7 @@ fn in_a_browser_each_job_is_done_and_hostile_text_stays_text() {
         ["", "approval-denied"]
     );
     let decisions = world.outgate("trace decisions box --json").out;
-    assert_eq!(decisions.lines().filter(|line| line.contains("at the console")).count(), 3, "{decisions}");
+    assert_eq!(decisions.lines().filter(|line| line.contains("at the console")).count(), 2, "{decisions}");
     let types = Command::new(format!("{MODULES}/.bin/tsc"))
         .args("--allowJs --checkJs --noEmit --strict --target es2022 --module es2022".split(' '))
         .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/launcher/assets/main.js"))

@@ -10,7 +10,7 @@ fn each_refusals_remedy_is_a_command_that_allows_just_that_at_once() {
     let up = world.up("[[fetch.allow]]\nhost = 'a.ok.test'\nmethods = ['GET']\npaths = ['/guide']");
     for (method, url, command, still_refused) in [
         ("GET", "https://ok.test/", "allow ok.test --get", ("POST", "https://ok.test/")),
-        ("GET", "http://ok.test:9999/", "allow ok.test:9999 --get", ("PUT", "http://ok.test:9999/")),
+        ("GET", "http://ok.test:9999/", "allow ok.test:9999 --get --path /", ("PUT", "http://ok.test:9999/")),
         (
             "POST",
             "https://a.ok.test/notes",
@@ -74,7 +74,9 @@ fn what_no_rule_could_allow_is_refused_and_changes_nothing() {
         ("169.254.169.254", "no policy can open it"),
         ("ok.test:70000", "not a host"),
         ("ok.test --path guide", "start with"),
-        ("ok.test --tcp", "ports"),
+        ("ok.test --tcp", "ok.test:22"),
+        ("ok.test --git team/app --push BRANCH", "in place of BRANCH"),
+        ("https://ok.test/team/app.git", "--git team/app.git"),
         ("ok.test --profile none", "no profile"),
     ] {
         world.outgate(&format!("allow {words}")).exits(2).says(says);
@@ -94,4 +96,21 @@ fn it_does_not_adopt_an_edit_that_a_sandbox_made() {
         .exits(2)
         .says("has not been accepted");
     assert!(!world.read("inner/outgate.toml").contains("ok.test"));
+}
+
+#[test]
+fn no_remedy_and_no_rule_from_a_trace_undoes_the_limits_of_another_rule() {
+    let world = World::new();
+    let up = world.up("[[fetch.allow]]\nhost = 'ok.test'\nports = [443]\npaths = ['/guide']\n\
+        [[fetch.allow]]\nhost = 'a.ok.test'\npaths = ['/graphql']\ngraphql = {}\n\
+        [[fetch.allow]]\nhost = 'b.ok.test'\nports = [80]\ngit = { repositories = ['team/app'] }");
+    assert!(up.get("http://ok.test/guide").text().contains("`outgate allow ok.test:80 --get --path /guide`"));
+    world.outgate("policy explain tcp://b.ok.test:443").exits(1).says("add 443 to the rule's ports");
+    assert!(!up.fetch("POST", "https://a.ok.test/api/graphql", b"{}").text().contains("outgate allow"));
+
+    world.outgate("policy suggest box").says("goes round the checks or limits of fetch.allow[1]");
+    world.outgate("allow --from box").exits(0).says("a rule for a.ok.test is left out");
+    assert_eq!(up.get("http://ok.test/guide").reason(), "");
+    assert_eq!(up.fetch("POST", "https://a.ok.test/api/graphql", b"{}").reason(), "path-not-allowed");
+    world.outgate("allow a.ok.test").exits(0).says("won't have the credential, checks or budget");
 }

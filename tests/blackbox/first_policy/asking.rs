@@ -140,7 +140,7 @@ fn the_sandbox_can_neither_draw_nor_answer_a_question_and_gets_its_screen_back()
     world.set_policy(ASK);
     world.write("agent.py", include_str!("programs/full_screen.py"));
     let user = User::ordinary(&world);
-    let terminal = Terminal::start(&user, "echo earlier; outgate run --id box -- python3 agent.py");
+    let terminal = Terminal::start(&user, "echo earlier; outgate run --id box -- python3 agent.py 2> errors");
     let before = terminal.await_text("the last row");
     let mark = world.read("state/prompt-mark");
     terminal.press("g");
@@ -149,6 +149,12 @@ fn the_sandbox_can_neither_draw_nor_answer_a_question_and_gets_its_screen_back()
     eventually("the meddling", || world.path("meddled").exists().then_some(()));
     // A paste is for the command, whatever is in it.
     terminal.press("1 then 2");
+    terminal.await_text("One moment");
+    terminal.await_text(CHOICES);
+    // So is what is typed key by key, after a pause.
+    terminal.tmux(&Vec::from_iter(
+        "send-keys 3 ; run-shell -d 0.15 ; send-keys P ; run-shell -d 0.15 ; send-keys 1".split(' '),
+    ));
     terminal.await_text("One moment");
     let prompt = terminal.await_text(CHOICES);
     assert!(
@@ -166,9 +172,13 @@ fn the_sandbox_can_neither_draw_nor_answer_a_question_and_gets_its_screen_back()
     terminal.press("q");
     let after = terminal.await_text("ended 0");
     assert!(after.contains("earlier"), "{after}");
+    assert!(!world.read("errors").contains(&mark));
     let typed = world.read("typed");
     assert!(
-        typed.contains("1 then 2") && !typed.replace("then", "").contains('n') && !typed.contains(&mark),
+        typed.contains("1 then 2")
+            && typed.contains("3P1")
+            && !typed.replace("then", "").contains('n')
+            && !typed.contains(&mark),
         "{typed:?}"
     );
 }
@@ -209,4 +219,14 @@ fn behind_the_relay_the_size_and_ctrl_c_reach_the_command_and_the_terminal_is_pu
     terminal.await_text("25 90");
     terminal.press("C-c");
     assert!(terminal.await_text("ended 0").contains("code 130"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_run_starts_where_its_process_group_is_outside_its_namespace() {
+    let world = World::new();
+    world.set_policy("");
+    let mut run = std::process::Command::new("unshare");
+    run.args(["--pid", "--fork", "--mount-proc", OUTGATE, "--state", "state", "run", "--ask", "--", "true"]);
+    Ran::from(run.current_dir(world.path("")).output().unwrap()).exits(0);
 }

@@ -113,3 +113,25 @@ fn suggest_generalises_paths_and_names_the_packages_to_pin() {
     world.set_policy("[fetch]\nunknown = 'learn'");
     world.outgate("policy check").exits(2).says("run --learn");
 }
+
+#[test]
+#[ignore = "needs user namespaces, curl and git"]
+fn while_it_learns_a_rules_refs_and_redirects_still_hold() {
+    let mut world = World::new();
+    let origin = web(&mut world);
+    origin.serve("/large", Reply::status(302).with("location", "https://news.test/blob"));
+    world.set_policy(
+        "[[fetch.allow]]\nhost = 'files.test'\nredirects = ['news.test']\n\
+        [[fetch.allow]]\nhost = 'code.test'\ngit = { repositories = ['team/app'], push = ['agent/*'] }",
+    );
+    let user = User::ordinary(&world);
+    let script = "curl -sSfL https://files.test/large; cd \"$(mktemp -d)\"; git clone -q https://code.test/team/app.git .
+        git push -q origin HEAD:refs/heads/agent/fix; git push -q origin HEAD:refs/heads/release || echo refused";
+    assert_eq!(
+        Ran::from(user.script("--id box --learn", script).output().unwrap()).exits(0).out,
+        "refused\n"
+    );
+    let before = world.read("outgate.toml");
+    Ran::from(user.outgate("allow --from box").output().unwrap()).exits(0).says("code.test is left out");
+    assert_eq!(world.read("outgate.toml"), before);
+}

@@ -209,6 +209,10 @@ fn every_preset_is_valid_alone_and_together_with_no_warning_and_is_added_once() 
             assert!(!outgate("policy lint").err.contains("warning") && !first.contains(KEY));
             outgate(&init).says("has that already");
             assert_eq!(world.read("outgate.toml"), first);
+            let edited = first.replace("[443]", "[8443]");
+            world.write("outgate.toml", &edited);
+            outgate(&init);
+            assert_eq!(world.read("outgate.toml"), edited);
         }
     }
 }

@@ -40,7 +40,7 @@ const scenes = {
     await page.locator("tbody", { hasNotText: "other" }).waitFor();
     for (const key of ["Escape", "j", "Enter"]) await page.keyboard.press(key);
     await sees(page, "#budgets", "1,000 of 4,000");
-    await sees(page, "#refusals", "outgate allow ok.test:9999 --method POST");
+    await sees(page, "#refusals", "outgate allow ok.test:9999 --method POST --path /");
     await sees(page, "#refusals", "%3Cimg/src=x/onerror=alert(1)%3E");
     for (const key of ["Tab", "Enter"]) await page.keyboard.press(key);
     await sees(page, ".badge", "stopped");
