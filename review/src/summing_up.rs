@@ -107,6 +107,7 @@ pub(crate) fn can_leave(inputs: &Inputs<'_>, areas: &[Area]) -> Vec<String> {
         ("accepts-writes", "Hosts that take writes"),
         ("open-web", "Rules under which it can reach any public server, an attacker's too"),
         ("task-rules", "Ceilings up to which whoever opens it may allow more"),
+        ("unknown-hosts", "Settings under which a person may allow any public host"),
         ("uninspected", "Traffic that is relayed unread"),
         ("wildcard-names", "Wildcards under which its names reach outside name servers"),
         ("public-suffix", "Wildcards that anyone can get a name under"),

@@ -45,6 +45,7 @@ impl Profile {
             self.rules.iter().filter(|rule| overlap::beaten_by(self, rule).is_none()).collect();
         let is_shared = !run.forward.is_empty()
             || !self.may_allow.is_empty()
+            || self.asking_rule.is_some()
             || live.iter().any(|rule| rule.max_bytes_out.is_none());
         let shared = is_shared.then_some(self.max_bytes_out);
         let own = live.iter().filter_map(|rule| {
@@ -125,6 +126,13 @@ impl Policy {
                 fix: "list only the hosts that tasks need",
             });
         }
+        findings.extend(profile.asking_rule.as_ref().map(|rule| Finding {
+            code: "unknown-hosts",
+            is_warning: false,
+            rule: rule.id.clone(),
+            message: "whoever answers its questions may let it read and write at any public host".to_owned(),
+            fix: "remove this key once the policy has the hosts that the work needs",
+        }));
         let private = profile
             .packages
             .sources()

@@ -32,7 +32,7 @@ pub(super) fn finding(id: &str, inputs: &Inputs<'_>) -> Option<Finding> {
         "network.closed" | "network.rules" | "dns.policy" if inputs.is_learning() => (Fail, "this sandbox ran with --learn, which admits every public host".to_owned()),
         "network.closed" => (Pass, format!("all is refused but what the profile's rules allow, of which it has {}", profile.rules.len())),
         "network.rules" | "network.private" if !ports.forward.is_empty() => (Warn, format!("these ports of the host's loopback are forwarded, and relayed unread: {}", some_of(ports.forward.iter().map(u16::to_string)))),
-        "network.rules" => linted(&["shadowed", "bypassed", "public-suffix", "uninspected", "accepts-writes", "open-web", "task-rules"], "every allowed host is inspected, and only read"),
+        "network.rules" => linted(&["shadowed", "bypassed", "public-suffix", "uninspected", "accepts-writes", "open-web", "task-rules", "unknown-hosts"], "every allowed host is inspected, and only read"),
         "network.private" => linted(&["private-addresses", "parent-resolves"], "no rule opens a private range"),
         "network.budget" => {
             let channels = profile.channels(&ports);

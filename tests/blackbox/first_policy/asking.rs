@@ -94,6 +94,9 @@ fn only_a_public_host_that_nothing_names_waits_and_nothing_of_it_leaves_meanwhil
     world.outgate(&format!("approvals approve {}", question_id(&world))).exits(0);
     assert_eq!(up.get("https://ok.test/").text(), "hello");
     world.outgate("approvals watch").exits(2).says("terminal");
+
+    world.set_policy(ASK);
+    world.outgate("policy lint").exits(0).says("unknown-hosts").says("256 MiB  fetch.max_bytes_out");
 }
 
 #[test]
