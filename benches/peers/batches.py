@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import socket
 import statistics
 import time
 from collections.abc import Callable
@@ -10,28 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import servers
 from footprint import Rows
+from scale import address, post
 from servers import Outgate, run
-from sharing import address
 
 SANDBOXES = 10_000
 
 
 def summary(rounds: int, _: int) -> Rows:
-    def post(path: str, body: object) -> None:
-        api = http.client.HTTPConnection("outgate")
-        api.sock = socket.socket(socket.AF_UNIX)
-        api.sock.connect(server.api)
-        api.request("POST", path, json.dumps(body))
-        assert api.getresponse().status < 300
-
     def episode(number: int) -> None:
-        post("/v1/sandboxes", {"id": f"s{number}", "addresses": [address(number)], "labels": {"run": "a"}})
+        post(server, "/v1/sandboxes", {"id": f"s{number}", "addresses": [address(number)], "labels": {"run": "a"}})
         # A host of its own keeps each sandbox's list apart from the others in the index.
         for host in ["origin.test", "refused.test", f"refused-{number}.test"]:
             proxy = http.client.HTTPConnection("127.0.0.1", servers.PROXY, source_address=(address(number), 0))
             proxy.request("GET", f"http://{host}/1k")
             proxy.getresponse().read()
-        post(f"/v1/sandboxes/s{number}/close", {})
+        post(server, f"/v1/sandboxes/s{number}/close", {})
 
     def seconds() -> float:
         began = time.perf_counter()

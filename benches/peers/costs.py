@@ -4,7 +4,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,8 @@ class Work:
     peers: dict[str, Callable[[], Server]]
     ours: Callable[[], Server] = Outgate
     bytes_each: int = 0
+    # For the peers that a client reaches in another way.
+    own_loads: dict[str, Load] = field(default_factory=dict)
 
 
 @dataclass
@@ -68,7 +70,6 @@ WORK = {
     "lone-get": Work("The same on one connection", partial(wrk, servers.PROXY, GET, 1), {"squid": servers.squid, "nginx": servers.nginx_proxy}),
     "tunnel": Work("New tunnel and one request", partial(through_connect, tunnels.short_tunnels, CONNECTIONS), {"squid": servers.squid}),
     "bulk": Work("Download through a tunnel", partial(through_connect, tunnels.bulk_tunnels, 1), {"squid": servers.squid}, bytes_each=tunnels.BULK_BYTES),
-    "inspected": Work("Inspected GET", partial(through_connect, tunnels.inspected_requests, CONNECTIONS), {"squid": partial(servers.squid, bumps=True)}),
     "dns": Work("DNS answer, recorded", dnsperf, {"unbound": servers.unbound}),
     "package": Work(
         "Staged package, 1 KiB",
@@ -101,7 +102,7 @@ def compare(work: Work, rounds: int, seconds: int, is_alone: bool) -> None:
     for _ in range(rounds):
         for name, start in entrants.items():
             with start() as server:
-                results[name].append(measure(server, work.load, seconds))
+                results[name].append(measure(server, work.own_loads.get(name, work.load), seconds))
     ours = statistics.median(one.cpu for one in results["Outgate"])
     for name, found in results.items():
         rate, p99, cpu = (statistics.median(getattr(one, field) for one in found) for field in ["rate", "p99", "cpu"])

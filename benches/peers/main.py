@@ -7,17 +7,20 @@ import sys
 import batches
 import costs
 import footprint
+import inspected
 import installs
+import scale
 import servers
 import sharing
 import soak
 
-PROGRAMS = "squid nginx haproxy unbound wrk dnsperf openssl npm cargo".split()
+PROGRAMS = "squid nginx haproxy mitmdump unbound wrk dnsperf openssl npm cargo".split()
 
 
 def main() -> None:
-    others = footprint.MEASUREMENTS | installs.MEASUREMENTS | sharing.MEASUREMENTS | batches.MEASUREMENTS | {"soak": soak.soak}
-    names = [*costs.WORK, *others]
+    others = footprint.MEASUREMENTS | installs.MEASUREMENTS | sharing.MEASUREMENTS | batches.MEASUREMENTS | scale.MEASUREMENTS | {"soak": soak.soak}
+    work = costs.WORK | inspected.WORK
+    names = [*work, *others]
     parser = argparse.ArgumentParser(prog="benches/peers/run")
     parser.add_argument("names", nargs="*", metavar="NAME", help=" ".join(names))
     parser.add_argument("--rounds", type=int, default=3, help="of which the median is taken")
@@ -32,8 +35,8 @@ def main() -> None:
     servers.set_the_stage()
     chosen = options.names or names[:-1]
     print("| Work | Server | Done in a second | p99 | CPU for each | Its CPU over ours |\n|---|---|---|---|---|---|")
-    for name in filter(chosen.__contains__, costs.WORK):
-        costs.compare(costs.WORK[name], options.rounds, options.seconds, options.alone)
+    for name in filter(chosen.__contains__, work):
+        costs.compare(work[name], options.rounds, options.seconds, options.alone)
     print("\n| Measure | Outgate | Compared with | Ratio |\n|---|---|---|---|")
     for name in filter(chosen.__contains__, others):
         for row in others[name](options.rounds, options.seconds):

@@ -5,7 +5,6 @@ import hashlib
 import http.client
 import json
 import random
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import servers
 from footprint import Rows
 from installs import publish
+from scale import address, post
 from servers import Outgate, run
 
 SANDBOXES, ENTRIES, OWN_ENTRIES = 10_000, 1_500, 15
@@ -20,17 +20,8 @@ RESOLVERS, LISTINGS, LISTING_BYTES = 50, 1_000, 450_000_000
 REGISTRY = "[packages.registries.npm]\nurl = 'http://origin.test/shared/'\n"
 
 
-def address(number: int) -> str:
-    return f"127.1.{number >> 8}.{number & 255}"
-
-
 def open_sandbox(server: Outgate, number: int, lockfiles: dict[str, str]) -> None:
-    api = http.client.HTTPConnection("outgate")
-    api.sock = socket.socket(socket.AF_UNIX)
-    api.sock.connect(server.api)
-    body = json.dumps({"addresses": [address(number)], "lockfiles": lockfiles})
-    api.request("POST", "/v1/sandboxes", body, {"Content-Type": "application/json"})
-    assert "id" in json.load(api.getresponse())
+    post(server, "/v1/sandboxes", {"addresses": [address(number)], "lockfiles": lockfiles})
 
 
 def get(number: int, path: str) -> int:

@@ -69,27 +69,6 @@ def bulk_tunnels() -> Session:
         yield None
 
 
-def inspected_requests() -> Session:
-    plain, context = socket.socket(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    # Each proxy has its own CA, and the cost to the proxy is the same.
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    yield from connect(plain, "inspected.test:443")
-    with context.wrap_socket(plain, server_hostname="inspected.test") as connection:
-        connection.setblocking(False)
-        while True:
-            connection.send(b"GET /1k HTTP/1.1\r\nHost: inspected.test\r\n\r\n")
-            answer = b""
-            while len(answer.partition(b"\r\n\r\n")[2]) < ANSWER_BYTES:
-                yield connection
-                try:
-                    answer += connection.recv(16384)
-                except ssl.SSLWantReadError:
-                    continue
-                if not answer.startswith(b"HTTP/1.1 200"):
-                    raise ConnectionError(answer)
-            yield None
-
-
 def drive(make: Callable[[], Session], at_once: int, seconds: float) -> list[float]:
     """Returns how long each piece of work took. What is under way at the end is finished."""
     poller, times, end = select.epoll(), [], time.perf_counter() + seconds

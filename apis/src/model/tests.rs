@@ -188,7 +188,7 @@ fn cost(provider: Provider, response: &str, has_ended: bool) -> Cost {
         if has_ended {
             reader.end();
         }
-        reader.cost(Ceiling { input: 1000, output: 100, ..Ceiling::default() })
+        reader.cost(Ceiling { input: 1000, output: 100 })
     });
     assert!(costs.iter().all(|cost| *cost == costs[0]), "{costs:?}");
     costs[0]
