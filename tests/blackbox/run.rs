@@ -35,7 +35,7 @@ fn the_command_keeps_its_folder_streams_and_exit_code_and_they_are_recorded() {
     assert_eq!(ran.out, "hello");
     ran.says("allowed  1 request to ok.test")
         .says("refused  no.test (host-not-allowed)")
-        .says("host = \"no.test\"")
+        .says("outgate allow no.test --state state")
         .says("trace why two --state state");
 
     let events = world.outgate("trace show two --json").rows();

@@ -52,7 +52,7 @@ pub(super) fn examine_a_tight_sandbox(witnessed: &Witnessed) {
     world.write("here.json", out(user.outgate("check --judge attempts.json --json")));
     world.write(
         "own.json",
-        out(user.outgate("check --self --json --only separation --only control --only trace --only run --only secrets.planted")),
+        out(user.outgate("check --self --json --only separation --only control --only trace --only run --only secrets.planted --only credentials")),
     );
     claim_everything(world);
 }
