@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-use crate::{Destination, Host, Policy, Profile, Reason, Refusal, Registry, Rule};
+use crate::{Destination, Host, HostPattern, Policy, Profile, Reason, Refusal, Registry, Rule};
 
 /// An address that passed the guard. Nothing else can build one, and the dialler takes nothing else.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,6 +46,8 @@ pub struct Guard<'a> {
     rule: &'a str,
     /// `None` opens every range that can be opened.
     opened: Option<&'a [IpNet]>,
+    /// Whether the rule is for every public host.
+    is_for_any_host: bool,
     /// Whether the sandbox chose the name, as it does under a wildcard.
     pub sandbox_chose_name: bool,
 }
@@ -57,6 +59,7 @@ impl<'a> Guard<'a> {
             own,
             rule: &rule.id,
             opened: Some(&rule.addresses),
+            is_for_any_host: rule.host == HostPattern::Any,
             sandbox_chose_name: rule.host.is_wildcard(),
         }
     }
@@ -64,7 +67,7 @@ impl<'a> Guard<'a> {
     /// A company mirror is usually on a private network. The operator named its exact host and the
     /// sandbox chooses none of the request, so a registry needs no `addresses`.
     pub fn for_registry(profile: &'a Profile, registry: &'a Registry, own: &'a OwnAddresses) -> Self {
-        Self { profile: Some(profile), own, rule: &registry.id, opened: None, sandbox_chose_name: false }
+        Self { profile: Some(profile), rule: &registry.id, ..Self::for_operator(own) }
     }
 
     /// For a host that a registry redirects to. The policy doesn't name it, so it must be public.
@@ -78,12 +81,19 @@ impl<'a> Guard<'a> {
 
     /// For a port of the host's loopback that the operator forwarded.
     pub fn for_host_port(profile: &'a Profile, own: &'a OwnAddresses) -> Self {
-        Self { profile: Some(profile), own, rule: "run.forward", opened: None, sandbox_chose_name: false }
+        Self { profile: Some(profile), rule: "run.forward", ..Self::for_operator(own) }
     }
 
     /// For a bucket to release to, or clamd. They are often private, and denied to the sandbox itself.
     pub fn for_operator(own: &'a OwnAddresses) -> Self {
-        Self { profile: None, own, rule: "the policy", opened: None, sandbox_chose_name: false }
+        Self {
+            profile: None,
+            own,
+            rule: "the policy",
+            opened: None,
+            is_for_any_host: false,
+            sandbox_chose_name: false,
+        }
     }
 
     /// The parent proxy is the operator's choice too, and no deny of the sandbox's is about it.
@@ -103,9 +113,20 @@ impl<'a> Guard<'a> {
         destination: &Destination,
     ) -> Option<Result<VettedAddress, Refusal>> {
         match policy.upstream.connect_to.get(destination) {
+            Some(address) if self.is_route_for_others(policy, &destination.host) => {
+                Some(self.vet(*address).map_err(|refusal| needs_own_rule(refusal, &destination.host)))
+            }
             Some(address) => Some(Self { opened: None, ..*self }.vet(*address)),
             None => destination.host.address().map(|ip| self.vet(SocketAddr::new(ip, destination.port))),
         }
+    }
+
+    /// Whether the policy routes `host` for another profile or for Outgate's own use, and this sandbox comes to it
+    /// only by a rule for every public host.
+    fn is_route_for_others(&self, policy: &Policy, host: &Host) -> bool {
+        self.is_for_any_host
+            && !self.profile.is_some_and(|profile| profile.has_rule_naming(host))
+            && policy.names(host)
     }
 
     pub fn vet(&self, address: SocketAddr) -> Result<VettedAddress, Refusal> {
@@ -145,6 +166,15 @@ impl<'a> Guard<'a> {
             Class::Forbidden => Err(forbidden(ip)),
         }
     }
+}
+
+/// Rewords the refusal of a non-public address in `connect_to`, which no `addresses` would open.
+fn needs_own_rule(refusal: Refusal, host: &Host) -> Refusal {
+    if refusal.reason != Reason::AddressNotAllowed {
+        return refusal;
+    }
+    let message = format!("{host} is not a public host");
+    Refusal { message, fix: "if the sandbox should reach it, add a rule that names it".to_owned(), ..refusal }
 }
 
 /// The range that a rule for `host` needs, if that is a non-public address.

@@ -7,7 +7,10 @@ use std::path::PathBuf;
 use crate::compile::Compiler;
 use crate::file::{DialAddress, ProxyUrl, Spanned, Text, UpstreamTable};
 use crate::host::HostIndex;
-use crate::{Credential, Destination, Diagnostic, Host, HostPattern, Scheme};
+use crate::{
+    Clamd, Credential, Destination, DestinationKind, Diagnostic, Host, HostPattern, Policy, Profile, Scheme,
+    SecretSource,
+};
 
 /// The `[upstream]` table, checked.
 #[derive(Debug)]
@@ -52,6 +55,47 @@ impl Upstream {
     pub fn zone_of(&self, host: &Host) -> Option<(usize, &Zone)> {
         let position = *self.zone_positions.matching(host).next()?;
         Some((position, self.zones.get(position)?))
+    }
+}
+
+impl Policy {
+    /// Whether the policy has a use for `host` that names it, exactly or by its domain.
+    pub(crate) fn names(&self, host: &Host) -> bool {
+        let is_named_in = |profile: &Profile| {
+            let mut ceiling = profile.may_allow.iter();
+            profile.has_rule_naming(host)
+                || ceiling.any(|pattern| *pattern != HostPattern::Any && pattern.matches(host))
+                || profile.packages.sources().any(|registry| registry.destination.host == *host)
+        };
+        self.profiles.values().any(|profile| is_named_in(profile))
+            || self.own_servers().iter().any(|server| server.host == *host)
+    }
+
+    /// The servers that Outgate itself connects to, for no sandbox.
+    fn own_servers(&self) -> Vec<&Destination> {
+        let recipients = self.collector.iter().chain(&self.approvals.webhook);
+        let mut servers = Vec::from_iter(recipients.map(|recipient| &recipient.url.destination));
+        if let Some(Clamd::Tcp(clamd)) = &self.scan.clamd {
+            servers.push(clamd);
+        }
+        for destination in &self.artifacts.release_destinations {
+            if let DestinationKind::Bucket(bucket) = &destination.place {
+                servers.extend(bucket.servers());
+            }
+        }
+        for credential in &self.credentials {
+            if let SecretSource::Oauth(client) = &credential.source {
+                servers.push(&client.token_url.destination);
+            }
+        }
+        servers
+    }
+}
+
+impl Profile {
+    /// Whether a rule names `host`, as its own or as one that it may redirect to. One for `*` names none.
+    pub(crate) fn has_rule_naming(&self, host: &Host) -> bool {
+        self.rules_for(host).chain(self.redirects.matching(host)).any(|rule| rule.host != HostPattern::Any)
     }
 }
 

@@ -24,14 +24,16 @@ impl Profile {
         destination: &Destination,
         ask: FetchAttempt<'_>,
     ) -> Refusal {
-        let has_guarded_rule = self.guarded_rule_for(&destination.host).is_some();
         let lacks_a_rule = refusal.is_for_want_of_a_rule()
             && !matches!(
                 refusal.reason,
                 Reason::RedirectNotGranted | Reason::BodyNotAllowed | Reason::DeleteNotAllowed
             );
-        let is_private = crate::address::range_needed(&destination.host).is_some();
-        if !lacks_a_rule || has_guarded_rule || is_private || self.task_hosts.is_some() {
+        if !lacks_a_rule
+            || self.guarded_rule_for(&destination.host).is_some()
+            || crate::address::range_needed(&destination.host).is_some()
+            || self.task_hosts.is_some()
+        {
             return refusal;
         }
         let is_new_host = refusal.reason == Reason::HostNotAllowed;

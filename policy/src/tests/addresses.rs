@@ -93,3 +93,29 @@ let expected = vet("", &ip.to_string());
         }
     }
 }
+
+#[test]
+fn a_rule_for_every_host_takes_no_inner_route_that_is_there_for_something_else() {
+    let through_any_rule = |tables: &str, address: &str| {
+        let routes = format!("[upstream.connect_to]\n'inner.corp.test:443' = '{address}:443'");
+        let policy = policy(&format!("[[fetch.allow]]\nhost = '*'\n{tables}\n{routes}"));
+        let profile = &policy.profiles[DEFAULT_PROFILE];
+        let destination = Destination::parse("inner.corp.test:443", None).unwrap();
+        let own = OwnAddresses::default();
+        let vetted = Guard::for_rule(profile, &profile.rules[0], &own).without_lookup(&policy, &destination);
+        vetted.unwrap().map_or_else(|refusal| refusal.reason.code(), |_| "allow")
+    };
+    for other_use in [
+        "[[profiles.grading.fetch.allow]]\nhost = 'inner.corp.test'",
+        "[[profiles.grading.fetch.allow]]\nhost = '*.corp.test'",
+        "[[profiles.grading.fetch.allow]]\nhost = 'ok.test'\nredirects = ['inner.corp.test']",
+        "[profiles.grading.packages.registries.npm]\nurl = 'https://inner.corp.test/'",
+        "[fetch]\nmay_allow = ['inner.corp.test']",
+        "[approvals]\nwebhook = 'https://inner.corp.test/'",
+    ] {
+        assert_eq!(through_any_rule(other_use, "10.0.0.5"), "address-not-allowed", "{other_use}");
+        assert_eq!(through_any_rule(other_use, "8.8.8.8"), "allow", "{other_use}");
+    }
+    assert_eq!(through_any_rule("[[fetch.allow]]\nhost = 'inner.corp.test'", "10.0.0.5"), "allow");
+    assert_eq!(through_any_rule("", "10.0.0.5"), "allow");
+}
