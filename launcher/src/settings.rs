@@ -232,20 +232,12 @@ impl Settings {
 
     /// The policy and the profile that a sandbox last had. One that an appliance opened has the appliance's policy.
     pub(crate) fn of_sandbox(&self, state: &State, id: &SandboxId) -> Result<SandboxPolicy> {
-        let last_with = |id: &SandboxId, is_wanted: &dyn Fn(&Event) -> bool| -> Result<Option<Event>> {
-            let mut events = state.evidence().events(id, &[Role::Control])?;
-            events.try_fold(None, |last, event| Ok(Some(event?).filter(is_wanted).or(last)))
+        let own = LastPolicy::of(state, id)?;
+        let naming = match (own.naming, own.appliance) {
+            (None, Some(appliance)) => LastPolicy::of(state, &appliance)?.naming,
+            (naming, _) => naming,
         };
-        let names_policy = |event: &Event| event.get(field::POLICY_FILE).is_some();
-        let own = last_with(id, &|_| true)?;
-        let mut naming = last_with(id, &names_policy)?;
-        if naming.is_none() {
-            let opening = last_with(id, &|event| event.get(field::APPLIANCE).is_some())?;
-            if let Some(appliance) = opening.and_then(|event| event.get(field::APPLIANCE)?.parse().ok()) {
-                naming = last_with(&appliance, &names_policy)?;
-            }
-        }
-        let found = naming.and_then(|event| Some((event.get(field::POLICY_FILE)?, event, own?.profile)));
+        let found = naming.and_then(|event| Some((event.get(field::POLICY_FILE)?, event, own.profile?)));
         let Some((policy, event, profile)) = found else {
             bail!(BadInput(format!("the trace of {id} doesn't name its policy")))
         };
@@ -293,6 +285,32 @@ pub(crate) struct SandboxPolicy {
     /// What the file held then.
     pub sha256: String,
     pub profile: String,
+}
+
+/// What `control`'s events about one sandbox last said of its policy.
+#[derive(Default)]
+struct LastPolicy {
+    profile: Option<String>,
+    /// The event that names the policy's file.
+    naming: Option<Event>,
+    appliance: Option<SandboxId>,
+}
+
+impl LastPolicy {
+    fn of(state: &State, id: &SandboxId) -> Result<Self> {
+        let mut last = Self::default();
+        for event in state.evidence().events(id, &[Role::Control])? {
+            let event = event?;
+            last.profile = Some(event.profile.clone());
+            if let Some(appliance) = event.get(field::APPLIANCE) {
+                last.appliance = appliance.parse().ok();
+            }
+            if event.get(field::POLICY_FILE).is_some() {
+                last.naming = Some(event);
+            }
+        }
+        Ok(last)
+    }
 }
 
 impl PolicyFile {

@@ -13,7 +13,7 @@ pub use batch::BatchReport;
 pub use report::Report;
 pub use review::review_page;
 
-const STYLE: &str = include_str!("../assets/page.css");
+const STYLE: &str = concat!(include_str!("../assets/colours.css"), include_str!("../assets/page.css"));
 /// Of each table. The timeline has the rest.
 const MAX_ROWS: usize = 1000;
 

@@ -26,10 +26,12 @@ use crate::api::reply::{self, Problem, typed};
 use crate::settings::{Settings, operator};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
+const STYLE: &str =
+    concat!(include_str!("../../../pages/assets/colours.css"), include_str!("../../assets/console.css"));
 /// Each file of the page, with its path and its type.
 const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("../../assets/index.html")),
-    ("/console.css", "text/css; charset=utf-8", include_str!("../../assets/console.css")),
+    ("/console.css", "text/css; charset=utf-8", STYLE),
     ("/main.js", SCRIPT, include_str!("../../assets/main.js")),
     ("/ui.js", SCRIPT, include_str!("../../assets/ui.js")),
     ("/sandboxes.js", SCRIPT, include_str!("../../assets/sandboxes.js")),
