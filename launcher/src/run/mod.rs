@@ -280,7 +280,8 @@ impl Ready<'_> {
             self.view.is_policy_frozen,
             started,
         )?;
-        self.workspace.begin(started, self.view.own_folders.clone(), sandbox.end_notice()?.as_fd())
+        let View { own_folders, is_policy_frozen, .. } = &self.view;
+        self.workspace.begin(started, own_folders.clone(), *is_policy_frozen, sandbox.end_notice()?.as_fd())
     }
 
     /// Also returns whether Ctrl-C ended the command.

@@ -52,6 +52,8 @@ pub(crate) type Listing = HashMap<PathBuf, Entries>;
 pub(crate) struct Comparison<'a> {
     project: &'a Path,
     started: i64,
+    /// A file that the sandbox has read-only, so that only the host can have written it in place.
+    frozen: Option<&'a Path>,
     /// `None` after a crash, when only the files' times are left to go by.
     before: Option<Listing>,
     changes: FileChanges,
@@ -60,8 +62,13 @@ pub(crate) struct Comparison<'a> {
 }
 
 impl<'a> Comparison<'a> {
-    pub(crate) fn new(project: &'a Path, started: i64, before: Option<Listing>) -> Self {
-        Self { project, started, before, changes: FileChanges::default(), generated: Vec::new() }
+    pub(crate) fn new(
+        project: &'a Path,
+        started: i64,
+        frozen: Option<&'a Path>,
+        before: Option<Listing>,
+    ) -> Self {
+        Self { project, started, frozen, before, changes: FileChanges::default(), generated: Vec::new() }
     }
 
     /// Returns the files that were added or modified.
@@ -71,16 +78,17 @@ impl<'a> Comparison<'a> {
             self.before.as_mut().and_then(|listing| listing.remove(folder)).unwrap_or(Entries(Vec::new()));
         let mut written = Vec::new();
         for entry in now.0.iter().filter(|entry| !entry.kind.is_dir()) {
-            let path = folder.join(&entry.name);
+            let path = || folder.join(&entry.name);
             // A file in a folder that was renamed keeps its time, but is another inode than was there.
             let kind = match before.get(&entry.name).filter(|old| !old.kind.is_dir()) {
                 None if has_listing => Kind::Added,
                 Some(old) if old.inode != entry.inode => Kind::Modified,
-                _ if self.was_written(&path) => Kind::Modified,
+                Some(_) if entry.is_written && self.frozen == Some(&path()) => continue,
+                _ if entry.is_written => Kind::Modified,
                 _ => continue,
             };
-            self.add(kind, &path);
-            written.push(path);
+            self.add(kind, &path());
+            written.push(path());
         }
         for old in before.0.iter().filter(|old| !old.kind.is_dir()) {
             if now.get(&old.name).is_none_or(|entry| entry.kind.is_dir()) {
@@ -92,14 +100,11 @@ impl<'a> Comparison<'a> {
 
     /// For a writable path that is a file, and so in no folder that is walked.
     pub(crate) fn compare_file(&mut self, path: &Path) -> Option<PathBuf> {
-        self.was_written(path).then(|| {
+        let is_written = fs::symlink_metadata(path).is_ok_and(|found| changed_at(&found) >= self.started);
+        is_written.then(|| {
             self.add(Kind::Modified, path);
             path.to_owned()
         })
-    }
-
-    fn was_written(&self, path: &Path) -> bool {
-        fs::symlink_metadata(path).is_ok_and(|found| changed_at(&found) >= self.started)
     }
 
     pub(crate) fn add_repository(&mut self, path: &Path) {

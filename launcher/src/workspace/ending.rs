@@ -24,9 +24,11 @@ const MAX_NOTES: usize = 50;
 impl Session {
     pub(super) fn end(&mut self, ended: i64, phase: Phase) -> Outcome {
         let mut outcome = Outcome::default();
-        let Some(Begin { started, own_folders }) = self.known.begin.clone() else { return outcome };
+        let Some(Begin { started, own_folders, is_policy_frozen }) = self.known.begin.clone() else {
+            return outcome;
+        };
         if !self.known.is_examined {
-            let written = self.examine(started, &mut outcome);
+            let written = self.examine(started, is_policy_frozen, &mut outcome);
             let spec = &self.known.spec;
             let written = written.iter().map(|path| (path.as_path(), spec.relative(path)));
             match lockfile_review::end_run(&spec.state, &spec.sandbox, &spec.policy, ended, written) {
@@ -80,7 +82,7 @@ impl Session {
     }
 
     /// Finds what changed, and makes the new repositories safe. Returns the files that were written.
-    fn examine(&mut self, started: i64, outcome: &mut Outcome) -> Vec<PathBuf> {
+    fn examine(&mut self, started: i64, is_policy_frozen: bool, outcome: &mut Outcome) -> Vec<PathBuf> {
         let RunInfo { spec, substitutes, git_folders, worktrees, placeholders, .. } = &self.known;
         let mirrored: Vec<_> = self.mirrors.iter().map(|mirror| mirror.state.host.clone()).collect();
         let mut disarmer = RepositorySanitiser {
@@ -106,7 +108,8 @@ impl Session {
             }
         }
 
-        let mut comparison = Comparison::new(&spec.project, started, self.listing.take());
+        let frozen = is_policy_frozen.then_some(spec.policy.as_path());
+        let mut comparison = Comparison::new(&spec.project, started, frozen, self.listing.take());
         let roots = spec.roots();
         let mut written: Vec<_> = roots
             .iter()
@@ -114,36 +117,35 @@ impl Session {
             .filter_map(|file| comparison.compare_file(file))
             .collect();
         let skipped = [&spec.hidden[..], &mirrored].concat();
-        let unread =
-            Walk { skipped: &skipped, reopen_since: Some(started) }.run(&roots, |folder, entries| {
-                let is_in_git = spec.relative(folder).iter().any(|part| part == ".git");
-                let is_new_worktree = entries.get(".git").is_some() && !worktrees.contains(folder);
-                let is_new_bare = entries.is_git_folder() && !git_folders.contains(folder) && !is_in_git;
-                if is_new_worktree {
-                    comparison.add_repository(&folder.join(".git"));
-                } else if is_new_bare {
-                    comparison.add_repository(folder);
-                }
-                // A repository that was moved here keeps its files' times.
-                let is_known = if entries.is_git_folder() {
-                    git_folders.contains(folder)
-                } else {
-                    worktrees.contains(folder)
-                };
-                if let Err(error) =
-                    disarmer.disarm(folder, folder, &entries, if is_known { started } else { 0 })
-                {
-                    fail(
-                        folder,
-                        "may make the host's git run the sandbox's code, and could not be made safe",
-                        &error,
-                    );
-                }
-                if !is_in_git {
-                    written.extend(comparison.compare(folder, &entries));
-                }
-                subfolders(folder, &entries)
-            });
+        let walk = Walk { skipped: &skipped, reopen_since: Some(started), written_since: Some(started) };
+        let unread = walk.run(&roots, |folder, entries| {
+            let is_in_git = spec.relative(folder).iter().any(|part| part == ".git");
+            let is_new_worktree = entries.get(".git").is_some() && !worktrees.contains(folder);
+            let is_new_bare = entries.is_git_folder() && !git_folders.contains(folder) && !is_in_git;
+            if is_new_worktree {
+                comparison.add_repository(&folder.join(".git"));
+            } else if is_new_bare {
+                comparison.add_repository(folder);
+            }
+            // A repository that was moved here keeps its files' times.
+            let is_known = if entries.is_git_folder() {
+                git_folders.contains(folder)
+            } else {
+                worktrees.contains(folder)
+            };
+            if let Err(error) = disarmer.disarm(folder, folder, &entries, if is_known { started } else { 0 })
+            {
+                fail(
+                    folder,
+                    "may make the host's git run the sandbox's code, and could not be made safe",
+                    &error,
+                );
+            }
+            if !is_in_git {
+                written.extend(comparison.compare(folder, &entries));
+            }
+            subfolders(folder, &entries)
+        });
         notes.extend(unread.iter().map(|folder| {
             format!("{} could not be searched for repositories", shown(folder, &spec.project))
         }));

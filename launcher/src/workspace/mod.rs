@@ -67,6 +67,8 @@ struct Begin {
     started: i64,
     /// The home folder first.
     own_folders: Vec<OwnFolder>,
+    #[serde(default)]
+    is_policy_frozen: bool,
 }
 
 /// What became of the writable folders.
@@ -105,9 +107,10 @@ impl Workspace {
         &self,
         started: i64,
         own_folders: Vec<OwnFolder>,
+        is_policy_frozen: bool,
         end_notice: BorrowedFd<'_>,
     ) -> Result<()> {
-        self.channel.send(&Begin { started, own_folders }, &[end_notice])?;
+        self.channel.send(&Begin { started, own_folders, is_policy_frozen }, &[end_notice])?;
         self.receive()
     }
 

@@ -134,6 +134,7 @@ fn one_key_answers_once_for_the_sandbox_always_or_no() {
     Ran::from(again).exits(0);
     let receipt = world.outgate("sandbox receipt box").rows().remove(0);
     assert_eq!(receipt["receipt"]["grants"].as_array().unwrap().len(), 4);
+    assert_eq!(receipt["receipt"]["files"]["modified"], serde_json::json!([]));
 }
 
 #[test]
