@@ -1,6 +1,6 @@
 //! Puts the sandbox's file system together: the system, the toolchains, the project and a home of its own.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -82,12 +82,6 @@ impl<'a> View<'a> {
         let named = system::folders();
         let real: Vec<_> = named.iter().filter_map(|folder| folder.canonicalize().ok()).collect();
         view.files.mounts.extend(real.iter().map(|folder| Mount::read_only(folder)));
-        view.files.mounts.extend(
-            system::replacements(project.git.as_ref(), &view.home)
-                .into_iter()
-                .filter(|mount| !is_within(&mount.target, &choices.writable)),
-        );
-        view.hide_unless_given(system::hidden());
 
         let search = Search {
             home: &view.home,
@@ -95,9 +89,23 @@ impl<'a> View<'a> {
             own: &view.own_folders,
             writable: &choices.writable,
             found: Toolchains::default(),
-            visited: BTreeSet::new(),
+            visited: HashSet::new(),
+            followed: HashSet::new(),
         };
-        let Toolchains { shown, hidden, mut links } = search.run(command);
+        // Each half makes some thousands of calls to the kernel.
+        let (toolchains, replacements, unreadable, copies) = std::thread::scope(|scope| {
+            let searching = std::thread::Builder::new().spawn_scoped(scope, || search.run(command))?;
+            let replacements = system::replacements(project.git.as_ref(), &view.home);
+            let unreadable = system::hidden();
+            let copies = tool_settings::copies(project, &view.home);
+            let toolchains = searching.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            anyhow::Ok((toolchains, replacements, unreadable, copies))
+        })?;
+        view.files
+            .mounts
+            .extend(replacements.into_iter().filter(|mount| !is_within(&mount.target, &choices.writable)));
+        view.hide_unless_given(unreadable);
+        let Toolchains { shown, hidden, mut links } = toolchains;
         view.hide_unless_given(hidden);
         for path in shown.iter() {
             view.show_toolchain(path);
@@ -115,7 +123,7 @@ impl<'a> View<'a> {
             links.extend(links_on_the_way(&path));
         }
         view.add_links(links);
-        let mut copies = std::collections::BTreeMap::from_iter(tool_settings::copies(project, &view.home));
+        let mut copies = std::collections::BTreeMap::from_iter(copies);
         copies.extend(
             file.policy.run.home_files.iter().map(|(path, text)| (view.home.join(path), text.clone())),
         );

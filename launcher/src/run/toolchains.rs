@@ -4,8 +4,8 @@
 //! caches or a whole other project beside them. No link in a writable folder is followed, but for a
 //! virtual environment's link to its Python: a sandbox could have made it.
 
-use std::collections::BTreeSet;
-use std::ffi::OsStr;
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -66,7 +66,9 @@ pub(super) struct Search<'a> {
     /// The project first.
     pub(super) writable: &'a [PathBuf],
     pub(super) found: Toolchains,
-    pub(super) visited: BTreeSet<PathBuf>,
+    /// The real paths that have been dealt with, and the programs' paths as they were named.
+    pub(super) visited: HashSet<OsString>,
+    pub(super) followed: HashSet<OsString>,
 }
 
 impl Search<'_> {
@@ -155,6 +157,11 @@ impl Search<'_> {
         is_within(path, self.system) && !self.own.iter().any(|own| path.starts_with(&own.target))
     }
 
+    /// Whether a program, by its real path, needs nothing beyond the system's folders.
+    fn is_packaged_program(&self, real: &Path) -> bool {
+        self.is_the_systems(real) && !real.starts_with("/usr/local/bin")
+    }
+
     /// Whether a folder holds more than one program's things.
     fn is_shared(&self, folder: &Path) -> bool {
         let is_above = |path: &Path| path.starts_with(folder);
@@ -185,7 +192,7 @@ impl Search<'_> {
         let is_foreign = rustix::fs::statfs(folder)
             .is_ok_and(|found| i128::from(found.f_type) == PLAN_9_FILE_SYSTEM && folder.starts_with("/mnt"));
         let Some(real) =
-            self.resolve(folder).filter(|real| !is_foreign && self.visited.insert(real.join("*")))
+            self.resolve(folder).filter(|real| !is_foreign && self.visited.insert(real.join("*").into()))
         else {
             return;
         };
@@ -195,8 +202,15 @@ impl Search<'_> {
                 entry.file_type().is_ok_and(|kind| kind.is_symlink())
                     && fs::read_link(entry.path()).is_ok_and(|text| text.components().count() > 1)
             };
-            if !is_packaged || leads_elsewhere() {
-                self.program(&entry.path());
+            let path = entry.path();
+            if !is_packaged && entry.file_type().is_ok_and(|kind| kind.is_file()) {
+                // Its folder's path is real, so its own is too.
+                let is_wanted = !self.is_packaged_program(&path) && !is_within(&path, self.writable);
+                if is_wanted && path.to_str().is_some() && is_program(&path) {
+                    self.real_program(&path);
+                }
+            } else if !is_packaged || leads_elsewhere() {
+                self.program(&path);
             }
         }
         if real == Base::PnpmHome.path(self.home) {
@@ -207,36 +221,43 @@ impl Search<'_> {
     }
 
     fn program(&mut self, path: &Path) {
-        if !path.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0) {
+        // Hundreds of shims start the same few programs.
+        if !self.followed.insert(path.into()) || !is_program(path) {
             return;
         }
-        let is_packaged = |real: &Path| self.is_the_systems(real) && !real.starts_with("/usr/local/bin");
-        if self.is_the_systems(path) && path.canonicalize().is_ok_and(|real| is_packaged(&real)) {
+        if self.is_the_systems(path) && path.canonicalize().is_ok_and(|real| self.is_packaged_program(&real))
+        {
             return;
         }
-        let Some(real) = self.resolve(path).filter(|real| self.visited.insert(real.clone())) else { return };
-        let Some(folder) = real.parent() else { return };
+        if let Some(real) = self.resolve(path) {
+            self.real_program(&real);
+        }
+    }
+
+    /// A program by its real path, which no sandbox could have chosen.
+    fn real_program(&mut self, real: &Path) {
+        let Some(folder) = real.parent().filter(|_| self.visited.insert(real.into())) else { return };
         if let Some(packages) = real.ancestors().filter(|above| above.ends_with("node_modules")).last() {
             self.show(packages);
         } else if is_named(folder, &PROGRAM_FOLDERS) {
-            if self.visited.insert(folder.to_owned()) {
+            if self.visited.insert(folder.into()) {
                 self.show_visible(folder);
                 self.installation(folder.parent().unwrap_or(folder));
             }
         } else if self.is_application(folder) {
-            if self.visited.insert(folder.to_owned()) {
+            if self.visited.insert(folder.into()) {
                 self.show_visible(folder);
             }
-        } else if !self.is_the_systems(&real) {
-            self.found.shown.insert(real.clone());
+        } else if !self.is_the_systems(real) {
+            self.found.shown.insert(real.to_owned());
         }
-        for started in programs_started_by(&real, self.home) {
+        for started in programs_started_by(real, self.home) {
             self.program(&started);
         }
     }
 
     fn installation(&mut self, prefix: &Path) {
-        if !self.visited.insert(prefix.join("**")) {
+        if !self.visited.insert(prefix.join("**").into()) {
             return;
         }
         if prefix.join("conda-meta").is_dir() && prefix != self.home {
@@ -291,6 +312,10 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
         .filter(|path| path.to_str().is_some())
 }
 
+fn is_program(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.is_file() && found.mode() & 0o111 != 0)
+}
+
 fn is_named(path: &Path, names: &[&str]) -> bool {
     path.file_name().is_some_and(|name| names.iter().any(|known| name == *known))
 }
@@ -301,7 +326,7 @@ fn is_hidden(path: &Path) -> bool {
 
 /// A script's interpreter, and the programs that it hands over to with `exec`, as wrappers and shims do.
 fn programs_started_by(script: &Path, home: &Path) -> Vec<PathBuf> {
-    let mut head = Vec::new();
+    let mut head = Vec::with_capacity(SCRIPT_HEAD_BYTES as usize);
     if fs::File::open(script).and_then(|file| file.take(SCRIPT_HEAD_BYTES).read_to_end(&mut head)).is_err()
         || !head.starts_with(b"#!")
     {
