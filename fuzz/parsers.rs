@@ -42,6 +42,7 @@ fn apis(bytes: &[u8]) {
         let rules = keys.map(|keys| format!("{{ host = 'a.test', {keys} }}")).join(",");
         Policy::parse(&format!("version = 1\nfetch.allow = [{rules}]")).unwrap()
     });
+    assert!(outgate_apis::splits_as_parsed(&String::from_utf8_lossy(bytes)));
     for api in POLICY.profiles["default"].rules.iter().flat_map(|rule| &rule.api) {
         match api {
             ApiRule::Meter(meter) => {

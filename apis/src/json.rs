@@ -12,6 +12,8 @@ use serde::Deserialize;
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use crate::split::Parts;
+
 /// The most members of an object, or items of a list, at a level that is read.
 const MAX_ITEMS: usize = 100_000;
 
@@ -34,10 +36,15 @@ pub(crate) fn text_of(body: &[u8]) -> Result<&str, Refusal> {
 }
 
 fn not_parsed(error: &serde_json::Error) -> Refusal {
-    match error.is_data() {
-        true => unreadable(&format!("has over {MAX_ITEMS} items in one place"), "send less at once"),
-        false => unreadable("fails to parse", "send JSON"),
-    }
+    if error.is_data() { too_many_items() } else { not_json() }
+}
+
+fn too_many_items() -> Refusal {
+    unreadable(&format!("has over {MAX_ITEMS} items in one place"), "send less at once")
+}
+
+fn not_json() -> Refusal {
+    unreadable("fails to parse", "send JSON")
 }
 
 /// The items of `json`, or `None` if it is not a list.
@@ -46,6 +53,31 @@ pub(crate) fn list(json: &str) -> Result<Option<Vec<&str>>, Refusal> {
         return Ok(None);
     }
     serde_json::from_str(json).map(|List(items)| Some(items)).map_err(|error| not_parsed(&error))
+}
+
+/// The same as [`list`], for a value inside something that has been parsed.
+pub(crate) fn inner_list(json: &str) -> Result<Option<Vec<&str>>, Refusal> {
+    if !json.starts_with('[') {
+        return Ok(None);
+    }
+    let items = Vec::from_iter(Parts::of(json).take(MAX_ITEMS + 1));
+    if items.len() > MAX_ITEMS { Err(too_many_items()) } else { Ok(Some(items)) }
+}
+
+/// Whether the quick reading of `json` is the same as serde_json's, at every level. For tests and the fuzzer.
+pub fn splits_as_parsed(json: &str) -> bool {
+    let Ok(json) = serde_json::from_str(json).map(RawValue::get) else { return true };
+    let members = |object: Result<Option<Object<'_>>, _>| {
+        object.ok().flatten().map(|object| {
+            Vec::from_iter(object.0.iter().map(|(key, value)| (key.to_string(), value.to_string())))
+        })
+    };
+    let parsed_members = members(Object::parse(json));
+    let parsed_items = list(json).ok().flatten();
+    parsed_members == members(Object::inner(json))
+        && parsed_items == inner_list(json).ok().flatten()
+        && parsed_members.iter().flatten().all(|(_, value)| splits_as_parsed(value))
+        && parsed_items.iter().flatten().all(|item| splits_as_parsed(item))
 }
 
 /// The value of `json`, or `None` if it is not a string of valid text.
@@ -61,6 +93,10 @@ pub(crate) fn is_set(json: &str) -> bool {
 
 /// Whether a parser that ignores case and underscores would take `key` for `known`, which is in ASCII.
 pub(crate) fn could_be(key: &str, known: &str) -> bool {
+    if key.is_ascii() {
+        let letter = |byte: u8| (byte != b'_').then(|| byte.to_ascii_lowercase());
+        return key.bytes().filter_map(letter).eq(known.bytes().filter_map(letter));
+    }
     let letters = key.chars().filter(|c| *c != '_').flat_map(char::to_uppercase).flat_map(char::to_lowercase);
     letters.eq(known.chars().filter(|c| *c != '_').map(|c| c.to_ascii_lowercase()))
 }
@@ -72,6 +108,22 @@ impl<'a> Object<'a> {
             return Ok(None);
         }
         serde_json::from_str(json).map(Some).map_err(|error| not_parsed(&error))
+    }
+
+    /// The same as [`Object::parse`], for a value inside something that has been parsed.
+    pub(crate) fn inner(json: &'a str) -> Result<Option<Self>, Refusal> {
+        if !json.starts_with('{') {
+            return Ok(None);
+        }
+        let mut members = Vec::new();
+        let mut parts = Parts::of(json);
+        while let Some((key, value)) = parts.next().zip(parts.next()) {
+            if members.len() == MAX_ITEMS {
+                return Err(too_many_items());
+            }
+            members.push((string(key).ok_or_else(not_json)?, value.into()));
+        }
+        Ok(Some(Self(members)))
     }
 
     /// For a value that must be an object.
@@ -184,5 +236,49 @@ impl<'de> Visitor<'de> for Reader<List<'de>> {
             items.push(item.get());
         }
         Ok(List(items))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// JSON whose strings are full of what could be taken for its structure.
+    fn document() -> impl Strategy<Value = String> {
+        let text = || r#""(\\\\|\\"|\\n|\\u0022|\\ud800|[\]\[{}:, aé]){0,8}""#;
+        let space = || "[ \t\r\n]{0,2}";
+        prop_oneof![text(), "true|null|-1\\.5e3|0"].prop_recursive(5, 40, 4, move |value| {
+            let item = (space(), value, space()).prop_map(|(before, value, after)| before + &value + &after);
+            let member =
+                (text(), space(), item.clone()).prop_map(|(key, gap, value)| format!("{key}{gap}:{value}"));
+            prop_oneof![
+                prop::collection::vec(item, 0..4).prop_map(|items| format!("[{}]", items.join(","))),
+                prop::collection::vec(member, 0..4).prop_map(|members| format!("{{ {}}}", members.join(","))),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn an_inner_value_is_split_as_serde_json_splits_it(json in document()) {
+            prop_assert!(serde_json::from_str::<&RawValue>(&json).is_ok());
+            prop_assert!(splits_as_parsed(&json));
+        }
+    }
+
+    #[test]
+    fn an_inner_value_has_the_same_limit_on_its_items() {
+        for (count, is_read) in [(MAX_ITEMS, true), (MAX_ITEMS + 1, false)] {
+            assert_eq!(inner_list(&format!("[{}]", vec!["0"; count].join(","))).is_ok(), is_read);
+            assert_eq!(Object::inner(&format!("{{{}}}", vec![r#""":0"#; count].join(","))).is_ok(), is_read);
+        }
     }
 }

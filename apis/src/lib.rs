@@ -7,7 +7,8 @@ mod json;
 pub mod logins;
 pub mod mcp;
 pub mod model;
+mod split;
 mod sse;
 
-pub use json::{Cancelled, unreadable};
+pub use json::{Cancelled, splits_as_parsed, unreadable};
 pub use sse::{Edit, EventEditor};

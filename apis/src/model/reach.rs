@@ -199,10 +199,10 @@ impl<'a> Walk<'a> {
                 "send what the API's own client would",
             ));
         }
-        if let Some(object) = Object::parse(value)? {
+        if let Some(object) = Object::inner(value)? {
             return self.object(object, place);
         }
-        let Some(items) = json::list(value)? else { return Ok(Outcome::Kept) };
+        let Some(items) = json::inner_list(value)? else { return Ok(Outcome::Kept) };
         let mut is_changed = false;
         let mut kept = Vec::with_capacity(items.len());
         for item in items {
