@@ -2,14 +2,14 @@
 //!
 //! Nothing here waits for the disk, so a withdrawal doesn't either. `control` flushes a recording before it seals the trace.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Instant, SystemTime};
 
+use bytes::Bytes;
 use hyper::http::request::Parts;
 use outgate_policy::{Fault, Policy, Reason, Refusal, Size};
 use outgate_trace::recording::{
@@ -131,25 +131,27 @@ impl PendingExchange {
         }
     }
 
-    /// Records a package's file, whose digest is known.
-    pub fn finish_with_package(mut self, id: serde_json::Value, file: &File, blob: Blob) {
+    /// Records a package's file, whose digest is known. `read` gives a range of its bytes.
+    pub fn finish_with_package(
+        mut self,
+        id: serde_json::Value,
+        read: impl Fn(Range<u64>) -> io::Result<Bytes>,
+        blob: Blob,
+    ) {
         // It answers any later request for that URL.
         self.request.method = "GET".to_owned();
         self.request.headers.clear();
         let is_there = self.folder().path().join(&blob.sha256).exists();
-        let copied = if is_there { Ok(blob) } else { block_in_place(|| self.copy_file(file, blob.bytes)) };
+        let copied = if is_there { Ok(blob) } else { block_in_place(|| self.copy_file(read, blob.bytes)) };
         self.finish(copied.map(|file| RecordedResult::Package { id, file }));
     }
 
-    fn copy_file(&mut self, file: &File, bytes: u64) -> io::Result<Blob> {
+    fn copy_file(&mut self, read: impl Fn(Range<u64>) -> io::Result<Bytes>, bytes: u64) -> io::Result<Blob> {
         const BLOCK: usize = 256 << 10;
         self.take_room(bytes)?;
         let mut writer = self.folder().begin()?;
-        let mut block = vec![0; BLOCK];
         for start in (0..bytes).step_by(BLOCK) {
-            let part = &mut block[..(bytes - start).min(BLOCK as u64) as usize];
-            file.read_exact_at(part, start)?;
-            writer.write(part)?;
+            writer.write(&read(start..bytes.min(start + BLOCK as u64))?)?;
         }
         writer.finish()
     }

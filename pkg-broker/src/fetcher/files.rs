@@ -68,7 +68,7 @@ impl Hashed {
 
 impl Cached for Hashed {
     fn weight(&self) -> u64 {
-        512
+        512 + self.seen.held_bytes()
     }
 }
 
@@ -103,6 +103,8 @@ impl CachingFetcher {
     pub(crate) async fn file(&self, source: Source<'_>, wanted: &Wanted) -> Result<Supplied, Refusal> {
         let key = self.key(source.registry, &wanted.id);
         let cache_key = cache_key(&key, &wanted.expected);
+        let at_hand =
+            cache::get(&cache_key).and_then(|hashed| self.open_hashed(&hashed, &key, &wanted.expected));
         let get = async {
             if let Some(file) = self.stored(&key, &cache_key, &wanted.expected).await {
                 return Ok(Supplied { file, was_stored: true });
@@ -117,7 +119,10 @@ impl CachingFetcher {
             cache::insert(&cache_key, &Hashed::of(&file));
             Ok(Supplied { file, was_stored: false })
         };
-        let supplied = self.turns.alone(&cache_key, get).await?;
+        let supplied = match at_hand {
+            Some(file) => Supplied { file, was_stored: true },
+            None => self.turns.alone(&cache_key, get).await?,
+        };
         // A policy with a lower limit than the one that fetched it is still obeyed.
         let max_file = self.profile.packages.max_file;
         match supplied.file.size > max_file.0 {
@@ -149,15 +154,21 @@ impl CachingFetcher {
                 block_in_place(|| self.store.open(key, expected)).as_ref().map(Hashed::of).ok_or(())
             };
             let hashed = cache::get_or_load(cache_key, None, hash).await.ok()?;
-            if let Some(file) = self.store.open_again(&hashed.seen, expected) {
-                if hashed.is_due_for_marking() {
-                    self.store.get::<IgnoredAny>(Shelf::Refs, key);
-                }
+            if let Some(file) = self.open_hashed(&hashed, key, expected) {
                 return Some(file);
             }
             cache::remove(cache_key);
         }
         None
+    }
+
+    /// `None` if the file has changed since it was hashed.
+    fn open_hashed(&self, hashed: &Hashed, key: &Key, expected: &Expected) -> Option<Verified> {
+        let file = self.store.open_again(&hashed.seen, expected)?;
+        if hashed.is_due_for_marking() {
+            self.store.get::<IgnoredAny>(Shelf::Refs, key);
+        }
+        Some(file)
     }
 
     /// For a file that had to be read before it could be named.

@@ -116,8 +116,8 @@ impl PackageRequest<'_> {
         }
         if self.is_recorded {
             let blob = Blob { sha256: admitted.file.seen.record.sha256.clone(), bytes: admitted.file.size };
-            *self.served_file.lock() =
-                admitted.file.file().try_clone().ok().map(|file| ServedFile { id: id.clone(), file, blob });
+            let contents = admitted.file.contents().clone();
+            *self.served_file.lock() = Some(ServedFile { id: id.clone(), contents, blob });
         }
         file_body::respond(self.head, admitted.file, permit)
     }

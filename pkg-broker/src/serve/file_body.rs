@@ -1,7 +1,6 @@
 //! A stored file or a spooled document as a response, read a block at a time.
 
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -118,13 +117,10 @@ impl hyper::body::Body for FileBody {
         }
         self.left.start = next.end;
         let block = match &self.contents {
-            Contents::Document { spool, .. } => spool.read(next),
-            Contents::File(file) => {
-                let mut block = vec![0; (next.end - next.start) as usize];
-                file.file().read_exact_at(&mut block, next.start).map(|()| block)
-            }
+            Contents::Document { spool, .. } => spool.read(next).map(Bytes::from),
+            Contents::File(file) => file.contents().read(next),
         };
-        Poll::Ready(Some(block.map(|block| Frame::data(block.into())).map_err(storage_failed)))
+        Poll::Ready(Some(block.map(Frame::data).map_err(storage_failed)))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -2,7 +2,6 @@
 //!
 //! A listing comes back as it was. A package's file must pass today's pins and denies, so a recording is no way round them.
 
-use std::fs::File;
 use std::io;
 
 use http_body_util::BodyExt;
@@ -26,7 +25,7 @@ use crate::fetcher::mismatch;
 use crate::hash::Expected;
 use crate::naming::FileId;
 use crate::protocol::Route;
-use crate::store::Verified;
+use crate::store::{Contents, Verified};
 
 /// Stands for a sandbox's token in a recorded listing's URLs.
 const TOKEN_PLACEHOLDER: &str = "TOKEN";
@@ -34,7 +33,7 @@ const TOKEN_PLACEHOLDER: &str = "TOKEN";
 /// The file with which a request has been answered.
 pub(crate) struct ServedFile {
     pub(super) id: FileId,
-    pub(super) file: File,
+    pub(super) contents: Contents,
     pub(super) blob: Blob,
 }
 
@@ -60,8 +59,8 @@ impl PkgBroker {
         let Some(exchange) = exchange else { return answer };
         let served = request.served_file.lock().take();
         match (answer, served) {
-            (Ok(response), Some(ServedFile { id, file, blob })) => {
-                exchange.finish_with_package(json!(id), &file, blob);
+            (Ok(response), Some(ServedFile { id, contents, blob })) => {
+                exchange.finish_with_package(json!(id), |range| contents.read(range), blob);
                 Ok(response)
             }
             (Ok(response), None) => record_listing(response, exchange, &request.base, token).await,

@@ -3,6 +3,7 @@
 //! `sha256/HEX` is a verified file. Each other folder is a [`Shelf`] of small JSON notes, named by a
 //! key that covers the registry and its credential. A file is served only through a note in `refs`.
 
+mod contents;
 mod lock;
 mod upkeep;
 
@@ -10,8 +11,10 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
+pub(crate) use contents::{Contents, SeekableRead};
 use jiff::Timestamp;
 use outgate_policy::Size;
 use outgate_trace::{LogError, StagedFile};
@@ -25,6 +28,8 @@ use crate::naming::FileId;
 use crate::{Hash, archive};
 
 const FILES: &str = "sha256";
+/// A file of up to this size is served from memory, since opening it would cost more than sending it.
+const MAX_HELD_BYTES: u64 = 16 << 10;
 
 pub(crate) struct Store {
     pub(crate) folder: PathBuf,
@@ -93,7 +98,7 @@ pub(crate) struct Record {
 
 /// A file whose every byte matched what was expected. Only this module can make one.
 pub(crate) struct Verified {
-    file: File,
+    contents: Contents,
     pub(crate) size: u64,
     pub(crate) seen: Seen,
 }
@@ -102,14 +107,31 @@ pub(crate) struct Verified {
 #[derive(Clone)]
 pub(crate) struct Seen {
     pub(crate) record: Arc<Record>,
-    fingerprint: (u64, u64, i64, i64),
+    fingerprint: Fingerprint,
+    /// A small file's bytes, once it has been opened again.
+    small: OnceLock<Bytes>,
+}
+
+/// A file's inode, its size, and the time of its last change.
+type Fingerprint = (u64, u64, i64, i64);
+
+fn fingerprint(found: &fs::Metadata) -> Fingerprint {
+    (found.ino(), found.len(), found.ctime(), found.ctime_nsec())
+}
+
+impl Seen {
+    /// The most memory that it keeps for the file's bytes.
+    pub(crate) fn held_bytes(&self) -> u64 {
+        let (_, size, ..) = self.fingerprint;
+        if size <= MAX_HELD_BYTES { size } else { 0 }
+    }
 }
 
 impl Verified {
     fn new(file: File, record: Arc<Record>) -> io::Result<Self> {
         let found = file.metadata()?;
-        let fingerprint = (found.ino(), found.len(), found.ctime(), found.ctime_nsec());
-        Ok(Self { file, size: found.len(), seen: Seen { record, fingerprint } })
+        let seen = Seen { record, fingerprint: fingerprint(&found), small: OnceLock::new() };
+        Ok(Self { contents: Contents::File(Arc::new(file)), size: found.len(), seen })
     }
 
     /// A file from outside the store. `None` unless it matches.
@@ -121,12 +143,12 @@ impl Verified {
         Self::new(file, Arc::new(Record { sha256, hashes, dated: None, scripts })).map(Some)
     }
 
-    pub(crate) fn file(&self) -> &File {
-        &self.file
+    pub(crate) fn contents(&self) -> &Contents {
+        &self.contents
     }
 
-    pub(crate) fn reader(&self) -> io::Result<BufReader<&File>> {
-        from_the_start(&self.file)
+    pub(crate) fn reader(&self) -> io::Result<Box<dyn SeekableRead + '_>> {
+        self.contents.reader()
     }
 }
 
@@ -152,12 +174,28 @@ impl Store {
         self.folder.join(FILES).join(sha256)
     }
 
+    /// `None` if the file has changed or gone since it was `seen`.
     pub(crate) fn open_again(&self, seen: &Seen, expected: &Expected) -> Option<Verified> {
-        let file = File::open(self.path_of(&seen.record.sha256)).ok()?;
-        let is_unchanged = |now: &Verified| {
-            now.seen.fingerprint == seen.fingerprint && expected.accepts(&seen.record.hashes)
+        let path = self.path_of(&seen.record.sha256);
+        let (contents, found) = match seen.small.get() {
+            Some(bytes) => (Contents::Memory(bytes.clone()), fs::metadata(path).ok()?),
+            None => {
+                let file = Arc::new(File::open(path).ok()?);
+                let mut contents = Contents::File(file.clone());
+                if seen.held_bytes() > 0 {
+                    contents = Contents::Memory(contents.read(0..seen.held_bytes()).ok()?);
+                }
+                // After the read, so that a change during it shows.
+                (contents, file.metadata().ok()?)
+            }
         };
-        Verified::new(file, seen.record.clone()).ok().filter(is_unchanged)
+        if fingerprint(&found) != seen.fingerprint || !expected.accepts(&seen.record.hashes) {
+            return None;
+        }
+        if let Contents::Memory(bytes) = &contents {
+            seen.small.get_or_init(|| bytes.clone());
+        }
+        Some(Verified { contents, size: found.len(), seen: seen.clone() })
     }
 
     /// Reads the whole file. One that is missing, damaged or pinned differently is simply not there.
@@ -171,9 +209,9 @@ impl Store {
         let named = Hash::from_hex("sha256", &record.sha256)?;
         let file = File::open(self.path_of(&named.hex())).ok()?;
         // The fingerprint is taken first, so that a change during the read shows next time.
-        let mut found = Verified::new(file, Arc::new(record)).ok()?;
-        let of_bytes = hasher(&key.package, expected).read(&found.file).ok()?;
-        let hashes = with_go_hash(of_bytes, &found.file, expected);
+        let mut found = Verified::new(file.try_clone().ok()?, Arc::new(record)).ok()?;
+        let of_bytes = hasher(&key.package, expected).read(&file).ok()?;
+        let hashes = with_go_hash(of_bytes, &file, expected);
         let is_sound = hashes.contains(&named) && expected.accepts(&hashes);
         Arc::make_mut(&mut found.seen.record).hashes = hashes;
         is_sound.then_some(found)
