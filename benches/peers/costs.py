@@ -95,9 +95,10 @@ def measure(server: Server, load: Load, seconds: int) -> Round:
     return Round(done / seconds, p99, (server.cpu_seconds() - spent) / done)
 
 
-def compare(work: Work, rounds: int, seconds: int, is_alone: bool) -> None:
+def compare(work: Work, rounds: int, seconds: int, is_alone: bool, others: list[str]) -> None:
     """The servers take turns, so that a slow spell of the machine falls on them all."""
-    entrants = {"Outgate": work.ours} | ({} if is_alone else work.peers)
+    entrants = {"Outgate": work.ours} | {binary: partial(servers.start_from, binary, work.ours) for binary in others}
+    entrants |= {} if is_alone else work.peers
     results: dict[str, list[Round]] = {name: [] for name in entrants}
     for _ in range(rounds):
         for name, start in entrants.items():

@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of which the median is taken")
     parser.add_argument("--seconds", type=int, default=3, help="of one round")
     parser.add_argument("--alone", action="store_true", help="leave the peers out of the first table, as for profiling")
+    parser.add_argument("--against", action="append", default=[], metavar="PATH", help="another build, to take turns in the first table")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
         parser.error(f"there is no measurement {unknown.pop()}; choose from {' '.join(names)}")
@@ -36,7 +37,7 @@ def main() -> None:
     chosen = options.names or names[:-1]
     print("| Work | Server | Done in a second | p99 | CPU for each | Its CPU over ours |\n|---|---|---|---|---|---|")
     for name in filter(chosen.__contains__, work):
-        costs.compare(work[name], options.rounds, options.seconds, options.alone)
+        costs.compare(work[name], options.rounds, options.seconds, options.alone, options.against)
     print("\n| Measure | Outgate | Compared with | Ratio |\n|---|---|---|---|")
     for name in filter(chosen.__contains__, others):
         for row in others[name](options.rounds, options.seconds):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 OUTGATE = os.environ["OUTGATE"]
@@ -232,6 +232,16 @@ class Outgate(Server):
         self.api = json.loads(self.output().splitlines()[0])["api"]["socket"]
         self.command = f"{OUTGATE} --policy {self.folder}/conf --state {self.folder}/state"
         run(f"{self.command} sandbox open --id load --address 127.0.0.1")
+
+
+def start_from(binary: str, start: Callable[[], Server]) -> Server:
+    """Starts another build of Outgate."""
+    global OUTGATE
+    usual, OUTGATE = OUTGATE, binary
+    try:
+        return start()
+    finally:
+        OUTGATE = usual
 
 
 def outgate_with_packages() -> Server:
