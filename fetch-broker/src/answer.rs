@@ -81,7 +81,7 @@ impl ResponseBody {
         let read = async {
             while self.ending.is_none() && self.gathered.len() < MAX_GATHERED {
                 match std::future::poll_fn(|cx| self.poll(cx)).await?.map(Frame::into_data) {
-                    Some(Ok(data)) => self.gathered.extend(data),
+                    Some(Ok(data)) => self.gathered.extend_from_slice(&data),
                     last => self.ending = Some(last.and_then(|frame| frame.err()?.into_trailers().ok())),
                 }
             }

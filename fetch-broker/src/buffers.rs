@@ -34,9 +34,10 @@ impl Buffers {
             return Ok(body.unread().clone());
         }
         let mut buffer = self.reserve(body, limit).await;
+        buffer.bytes.reserve_exact(body.size_hint().lower().min(MAX_BUFFERED.0) as usize);
         while let Some(data) = body.data().await? {
             cap.take(data.len())?;
-            buffer.bytes.extend(data);
+            buffer.bytes.extend_from_slice(&data);
         }
         let bytes = buffer.freeze();
         body.put_back(bytes.clone());

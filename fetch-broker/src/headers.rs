@@ -106,13 +106,15 @@ pub(crate) fn for_origin(
         None => target.destination.authority(target.scheme).parse().map_err(|_| unsendable())?,
     };
     headers.insert(HOST, authority);
-    copy_end_to_end(&head.headers, &mut headers, is_unwanted);
+    let had_length = head.headers.contains_key(CONTENT_LENGTH);
+    let takes_trailers = lists(&head.headers, TE, "trailers");
+    move_end_to_end(std::mem::take(&mut head.headers), &mut headers, is_unwanted);
     match length {
         None => drop(headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"))),
-        Some(0) if !head.headers.contains_key(CONTENT_LENGTH) => {}
+        Some(0) if !had_length => {}
         Some(length) => drop(headers.insert(CONTENT_LENGTH, length.into())),
     }
-    if lists(&head.headers, TE, "trailers") {
+    if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
     if is_response_read {
@@ -147,16 +149,17 @@ pub(crate) fn for_sandbox(head: &mut response::Parts, proof: Option<&str>) -> Re
     if !items(&head.headers, TRANSFER_ENCODING).all(is_plain) {
         return Err(broken("used a transfer coding other than chunked"));
     }
-    let mut headers = HeaderMap::with_capacity(head.headers.len());
-    copy_end_to_end(&head.headers, &mut headers, |name| {
-        // An origin must not be able to pass its answer off as a broker's, or send the client round it.
-        name.starts_with("outgate-") || name == "alt-svc"
-    });
     // hyper has made sure that a length which is repeated is the same each time.
     let has_no_length =
         head.headers.contains_key(TRANSFER_ENCODING) || head.status == StatusCode::NO_CONTENT || is_switching;
     let length = items(&head.headers, CONTENT_LENGTH).next().filter(|_| !has_no_length);
-    match length.and_then(|length| str::from_utf8(length).ok()?.parse::<u64>().ok()) {
+    let length = length.and_then(|length| str::from_utf8(length).ok()?.parse::<u64>().ok());
+    let mut headers = HeaderMap::with_capacity(head.headers.len());
+    move_end_to_end(std::mem::take(&mut head.headers), &mut headers, |name| {
+        // An origin must not be able to pass its answer off as a broker's, or send the client round it.
+        name.starts_with("outgate-") || name == "alt-svc"
+    });
+    match length {
         Some(length) => headers.insert(CONTENT_LENGTH, length.into()),
         None => headers.remove(CONTENT_LENGTH),
     };
@@ -182,15 +185,19 @@ fn lists(headers: &HeaderMap, name: HeaderName, item: &str) -> bool {
     items(headers, name).any(|listed| listed.eq_ignore_ascii_case(item.as_bytes()))
 }
 
-fn copy_end_to_end(from: &HeaderMap, to: &mut HeaderMap, also_drop: impl Fn(&str) -> bool) {
-    let listed: Vec<_> =
-        items(from, CONNECTION).filter_map(|name| HeaderName::from_bytes(name).ok()).collect();
-    for (name, value) in from {
+fn move_end_to_end(from: HeaderMap, to: &mut HeaderMap, also_drop: impl Fn(&str) -> bool) {
+    let others = items(&from, CONNECTION).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+    let listed: Vec<_> = others.filter_map(|name| HeaderName::from_bytes(name).ok()).collect();
+    let is_kept = |name: &HeaderName| {
         // A body is judged by these two, so the next hop must see the same ones.
         let is_listed =
             listed.contains(name) && !matches!(name.as_str(), "content-type" | "content-encoding");
-        if !HOP_BY_HOP.contains(&name.as_str()) && !is_listed && !also_drop(name.as_str()) {
-            to.append(name, value.clone());
-        }
-    }
+        !HOP_BY_HOP.contains(&name.as_str()) && !is_listed && !also_drop(name.as_str())
+    };
+    // A value without a name belongs to the name before it.
+    let mut is_keeping = false;
+    to.extend(from.into_iter().filter(|(name, _)| {
+        is_keeping = name.as_ref().map_or(is_keeping, is_kept);
+        is_keeping
+    }));
 }

@@ -7,6 +7,7 @@ mod certificate;
 mod credentials;
 mod dial;
 mod pool;
+mod socket;
 mod tasks;
 mod thread_pool;
 
@@ -19,5 +20,6 @@ pub use dial::{
     Stream, bare_socket, out_of_descriptors, upstream_failed,
 };
 pub use pool::{ConnectionPool, PooledConnection};
+pub use socket::poll_send;
 pub use tasks::Tasks;
 pub use thread_pool::ThreadPool;

@@ -1,10 +1,12 @@
 //! A file that holds only whole lines, whatever happened to the last write.
 
-use std::fs::{self, File, Metadata, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Seek, SeekFrom};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use rustix::fs::{AtFlags, StatxFlags};
 
 use crate::chain::Lines;
 use crate::events::EventKind;
@@ -83,11 +85,11 @@ impl LineFile {
         self.file = None;
     }
 
-    fn check(&self, found: &Metadata) -> io::Result<()> {
-        if found.nlink() == 0 {
+    fn check(&self, links: u64, length: u64) -> io::Result<()> {
+        if links == 0 {
             return Err(lost(&self.path, "it was removed"));
         }
-        if found.len() < self.length || (found.len() > self.length && !self.has_debris) {
+        if length < self.length || (length > self.length && !self.has_debris) {
             return Err(lost(&self.path, "it was changed by something else"));
         }
         Ok(())
@@ -100,7 +102,7 @@ impl LineFile {
         if held.is_some_and(|held| (held.dev(), held.ino()) != (found.dev(), found.ino())) {
             return Err(lost(&self.path, "it was replaced"));
         }
-        self.check(&found)
+        self.check(found.nlink(), found.len())
     }
 
     pub(crate) fn unflushed(&self) -> Unflushed {
@@ -117,7 +119,9 @@ impl LineFile {
             }
         }
         .clone();
-        self.check(&file.metadata()?)?;
+        // Since Linux 6.13, asking for a file's times makes its next write update them, at the cost of a journal entry.
+        let found = rustix::fs::statx(&file, c"", AtFlags::EMPTY_PATH, StatxFlags::NLINK | StatxFlags::SIZE)?;
+        self.check(found.stx_nlink.into(), found.stx_size)?;
         if self.has_debris {
             file.set_len(self.length)?;
         }

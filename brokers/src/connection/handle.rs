@@ -168,7 +168,7 @@ impl AsyncWrite for ClientSocket {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let result = ready!(self.poll(|socket| socket.poll_write_vectored(cx, parts)));
+        let result = ready!(self.poll(|socket| outgate_net::poll_send(socket, cx, parts)));
         self.handle.touch(false);
         Poll::Ready(result)
     }

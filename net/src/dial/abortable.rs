@@ -61,7 +61,7 @@ impl AsyncWrite for Abortable {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, parts)
+        crate::poll_send(Pin::new(&mut self.stream), cx, parts)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -11,6 +11,8 @@ use super::{Decoded, Encoding, Run};
 const CONTEXT: usize = 96;
 const LONGEST_MARKUP: usize = 2048;
 const ESCAPE: u8 = 0x1b;
+/// Below this length, one look at each byte costs less than setting up the four searches.
+const SHORT_TEXT: usize = 256;
 
 /// Beside `%`, `\` and the escape character, the texts that an escape can start with.
 static OPENINGS: LazyLock<[Finder<'static>; 2]> =
@@ -26,6 +28,10 @@ pub(super) struct Escape {
 }
 
 pub(super) fn decode(source: &[u8]) -> Decoded {
+    let may_be_in_escape = |byte: u8| matches!(byte, b'%' | b'\\' | ESCAPE | b'#' | 0xe2 | b'>');
+    if source.len() < SHORT_TEXT && !source.iter().fold(false, |any, byte| any | may_be_in_escape(*byte)) {
+        return Decoded::new(Encoding::Escapes);
+    }
     let by_byte = memchr::memchr3_iter(b'%', b'\\', ESCAPE, source);
     let by_text = OPENINGS.iter().flat_map(|opening| opening.find_iter(source));
     let by_tag = END_OF_RUN_END.find_iter(source).filter_map(|place| {

@@ -32,6 +32,8 @@ fn judged(bytes: &[u8], start: usize, is_part: fn(u8) -> bool) -> &[u8] {
 }
 
 pub(super) fn in_url(bytes: &[u8], anchor: Range<usize>) -> Option<Finding> {
+    // Most URLs have no colon before their path, and are told from the others without an expression.
+    bytes[anchor.end..].iter().find(|byte| matches!(byte, b':' | b'/')).filter(|byte| **byte == b':')?;
     let start = URL_USER.end_from(bytes, anchor.end)?;
     let with_slashes =
         || URL_BASE64_PASSWORD.end_from(bytes, start).filter(|end| is_mixed_case(&bytes[start..*end]));

@@ -112,7 +112,7 @@ async fn read_document(sink: &Sink, body: Incoming) -> Result<Option<Vec<u8>>, R
         if document.len() + chunk.len() > MAX_DOCUMENT_BYTES {
             return Ok(None);
         }
-        document.extend(chunk);
+        document.extend_from_slice(&chunk);
     }
     Ok(Some(document))
 }
