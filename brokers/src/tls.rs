@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use outgate_net::{Identity, Offer};
+use outgate_net::{Identity, Offer, WholeReads};
 use outgate_policy::{Host, Reason, Refusal};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
@@ -102,7 +102,7 @@ async fn handshake(
     let refusal = match tokio::time::timeout(sandbox.limits().header_timeout, handshake).await {
         Ok(Ok(stream)) => {
             let speaks_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            let mut client = Client::over(stream, handle, context);
+            let mut client = Client::over(WholeReads::new(stream), handle, context);
             client.speaks_http2 = speaks_http2;
             client.tunnel = mint_for.map(Host::to_string);
             return Some(client);

@@ -10,6 +10,7 @@ mod pool;
 mod socket;
 mod tasks;
 mod thread_pool;
+mod whole_reads;
 
 pub use accept::AcceptFailures;
 pub use body::{Body, BoxError, HeaderSpelling, RawTarget, full};
@@ -23,3 +24,4 @@ pub use pool::{ConnectionPool, PooledConnection};
 pub use socket::poll_send;
 pub use tasks::Tasks;
 pub use thread_pool::ThreadPool;
+pub use whole_reads::WholeReads;

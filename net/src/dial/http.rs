@@ -17,7 +17,7 @@ use super::http1_stream::{Http1Stream, NextHead};
 use super::{Dialler, parent, upstream_failed};
 use crate::Body;
 use crate::tasks::Tasks;
-use crate::{Recorded, Stream};
+use crate::{Recorded, Stream, WholeReads};
 
 /// What one response may have waiting for a slow reader, and what all on a connection may.
 const STREAM_WINDOW: u32 = 1 << 20;
@@ -75,7 +75,7 @@ impl Dialler {
         let stream = self.start_tls(stream, &destination.host, speaks == HttpVersion::Http2).await?;
         match stream.get_ref().1.alpn_protocol() {
             Some(b"h2") => HttpConnection::http2(Box::new(stream), address).await,
-            _ => HttpConnection::http1(Box::new(stream), address).await,
+            _ => HttpConnection::http1(Box::new(WholeReads::new(stream)), address).await,
         }
     }
 }

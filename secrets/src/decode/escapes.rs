@@ -11,12 +11,13 @@ use super::{Decoded, Encoding, Run};
 const CONTEXT: usize = 96;
 const LONGEST_MARKUP: usize = 2048;
 const ESCAPE: u8 = 0x1b;
-/// Below this length, one look at each byte costs less than setting up the four searches.
+/// Below this length, one look at each byte costs less than setting up the searches.
 const SHORT_TEXT: usize = 256;
 
-/// Beside `%`, `\` and the escape character, the texts that an escape can start with.
-static OPENINGS: LazyLock<[Finder<'static>; 2]> =
-    LazyLock::new(|| [&b"&#"[..], b"\xe2\x80"].map(Finder::new));
+/// Beside `%` and the escape character, the texts that an escape can start with. A backslash alone would stop the
+/// search at every line of a file in JSON.
+static OPENINGS: LazyLock<[Finder<'static>; 6]> =
+    LazyLock::new(|| [&b"&#"[..], b"\xe2\x80", b"\\u", b"\\x", b"\\0", b"\\/"].map(Finder::new));
 /// The tags that end a run of an office file's text, and what they and the next tag have in common.
 const RUN_ENDS: [&[u8]; 3] = [b"</w:t><", b"</a:t><", b"</t><"];
 static END_OF_RUN_END: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("t><"));
@@ -32,7 +33,7 @@ pub(super) fn decode(source: &[u8]) -> Decoded {
     if source.len() < SHORT_TEXT && !source.iter().fold(false, |any, byte| any | may_be_in_escape(*byte)) {
         return Decoded::new(Encoding::Escapes);
     }
-    let by_byte = memchr::memchr3_iter(b'%', b'\\', ESCAPE, source);
+    let by_byte = memchr::memchr2_iter(b'%', ESCAPE, source);
     let by_text = OPENINGS.iter().flat_map(|opening| opening.find_iter(source));
     let by_tag = END_OF_RUN_END.find_iter(source).filter_map(|place| {
         let before = &source[..place + END_OF_RUN_END.needle().len()];
