@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import ssl
+import subprocess
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -108,6 +109,19 @@ def session(exchange: Exchange, port: int, is_kept_alive: bool, is_direct: bool)
         yield None
 
 
+def curl_over_http2(seconds: int) -> tuple[int, float]:
+    """All of its requests share one connection."""
+    report = "%{stderr}%{http_version} %{http_code} %{time_total}\n"
+    options = f"--silent --no-progress-meter --insecure --parallel --parallel-max {CONNECTIONS} --output /dev/null"
+    route = ["--proxy", f"http://127.0.0.1:{PROXY}", "--noproxy", "", f"https://{HOST}/1k?[1-100000000]"]
+    said = subprocess.run(["timeout", str(seconds), "curl", *options.split(), "--write-out", report, *route], capture_output=True, text=True)
+    lines = said.stderr.split("\n")[:-1]
+    if not lines or not all(line.startswith("2 200 ") for line in lines):
+        sys.exit(f"requests failed:\n{said.stderr[-1000:]}")
+    times = sorted(float(line.split()[2]) for line in lines)
+    return len(times), times[len(times) * 99 // 100]
+
+
 def nginx(port: int) -> Server:
     """It knows no CONNECT, so it stands in the origin's place."""
     buffering = "proxy_buffering off;" if port == MODEL_PORT else "proxy_max_temp_file_size 0; proxy_buffers 16 64k;"
@@ -150,6 +164,7 @@ def work(title: str, exchange: Exchange, connections: int, peers: str, port: int
 
 WORK = {
     "inspected": work("Inspected GET", partial(get, "1k"), CONNECTIONS, "squid nginx mitmproxy"),
+    "http2": Work("The same over HTTP/2", curl_over_http2, {"mitmproxy": mitmproxy}),
     "new-inspected": work("New inspected connection, one GET", partial(get, "1k"), CONNECTIONS, "squid mitmproxy", is_kept_alive=False),
     "inspected-bulk": work("Inspected download, 64 MiB", partial(get, "64m"), 1, "nginx mitmproxy"),
     "model": work("400 KB to a model, streamed answer", call_model, 4, "nginx", MODEL_PORT),

@@ -14,7 +14,7 @@ import servers
 import sharing
 import soak
 
-PROGRAMS = "squid nginx haproxy mitmdump unbound wrk dnsperf openssl npm cargo".split()
+PROGRAMS = "squid nginx haproxy mitmdump unbound wrk dnsperf openssl curl npm uv cargo".split()
 
 
 def main() -> None:
@@ -27,11 +27,16 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=3, help="of one round")
     parser.add_argument("--alone", action="store_true", help="leave the peers out of the first table, as for profiling")
     parser.add_argument("--against", action="append", default=[], metavar="PATH", help="another build, to take turns in the first table")
+    parser.add_argument("--check", action="store_true", help="only see that nothing is missing")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
         parser.error(f"there is no measurement {unknown.pop()}; choose from {' '.join(names)}")
     if missing := [program for program in PROGRAMS if not shutil.which(program)]:
         sys.exit(f"install {', '.join(missing)} first")
+    if not installs.PACKAGES.exists():
+        sys.exit("run tests/fetch-packages first")
+    if options.check:
+        return
 
     servers.set_the_stage()
     chosen = options.names or names[:-1]

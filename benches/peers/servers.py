@@ -16,7 +16,7 @@ from pathlib import Path
 OUTGATE = os.environ["OUTGATE"]
 HERE = Path.cwd()
 ORIGIN = "127.0.0.10"
-ORIGIN_NAMES = ["origin.test", "inspected.test", "files.test", "npm.test", "cargo.test"]
+ORIGIN_NAMES = ["origin.test", "inspected.test", "files.test", "npm.test", "pypi.test", "cargo.test"]
 PROXY, DNS, PACKAGES, UPLOAD = 3128, 5353, 3141, 3900
 FILES = {"1k": 1 << 10, "16m": 16 << 20, "64m": 64 << 20}
 
@@ -104,7 +104,7 @@ def set_the_stage() -> None:
     extensions = f"-addext subjectAltName={names} -addext basicConstraints=CA:FALSE"
     run(f"{request} -subj /CN=origin -CA ca.pem -CAkey ca.key {extensions} -keyout origin.key -out origin.pem")
     site = f"""access_log off; open_file_cache max=4096;
-        server {{ listen {ORIGIN}:80; listen {ORIGIN}:443 ssl; root {HERE}/served; ssl_protocols TLSv1.3;
+        server {{ listen {ORIGIN}:80; listen {ORIGIN}:443 ssl http2; root {HERE}/served; ssl_protocols TLSv1.3;
         ssl_certificate {HERE}/origin.pem; ssl_certificate_key {HERE}/origin.key; index index.json; }}"""
     nginx(site, 80, ORIGIN, "1")
     Server(f"{sys.executable} -B {Path(__file__).with_name('tunnels.py')}", "", 8443, ORIGIN, "1")
