@@ -21,6 +21,11 @@ static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match &*std::env::var("PAR
     "socks" => fuzzing::socks_request,
     "git" => fuzzing::git_commands,
     "chunks" => outgate_upload_broker::fuzz_chunks,
+    "targets" => outgate_brokers::http::fuzz_targets,
+    "websocket" => fuzzing::websocket_frames,
+    "packages" => outgate_pkg_broker::fuzzing::fuzz_packages,
+    "artifact" => |bytes| outgate_workers::fuzzing::fuzz_artifact(bytes).unwrap(),
+    "policy" => policy,
     "apis" => apis,
     "lockfile" => lockfile,
     "secrets" => secrets,
@@ -72,6 +77,15 @@ fn apis(bytes: &[u8]) {
             }
         }
     }
+}
+
+/// The same text as a policy, whose error must be printable, and as gitleaks's rules.
+fn policy(bytes: &[u8]) {
+    let text = outgate_policy::decode_text(bytes);
+    if let Err(error) = Policy::parse(&text) {
+        error.render(&text, "outgate.toml");
+    }
+    _ = outgate_secrets::read_gitleaks(&text);
 }
 
 /// The first line is the file's name.

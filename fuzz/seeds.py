@@ -3,9 +3,12 @@
 import base64
 import gzip
 import hashlib
+import io
 import json
 import ssl
 import sys
+import tarfile
+import zipfile
 from pathlib import Path
 
 HEX, SRI = "ab" * 32, "sha512-" + base64.b64encode(bytes(64)).decode()
@@ -68,7 +71,38 @@ def secrets() -> list[bytes]:
     return [*plain, *map(base64.encodebytes, [*plain, packed]), packed, token.encode("utf-16"), token.encode().hex(" ").encode()]
 
 
+def archives() -> list[bytes]:
+    members = {"package/package.json": b'{"scripts": {"install": "a"}}', "a-1/Cargo.toml": b"[package]\nbuild = 'b.rs'", "a.pth": b"import a"}
+    tarred, zipped = io.BytesIO(), io.BytesIO()
+    with tarfile.open(fileobj=tarred, mode="w") as tar, zipfile.ZipFile(zipped, "w") as wheel:
+        for name, contents in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(contents)
+            tar.addfile(member, io.BytesIO(contents))
+            wheel.writestr(name, contents)
+    plain = tarred.getvalue()[:3584]
+    deb = b"!<arch>\n" + b"debian-binary".ljust(48) + b"4".ljust(10) + b"`\n2.0\n" + b"control.tar".ljust(48) + b"3584".ljust(10) + b"`\n" + plain
+    return [plain, gzip.compress(plain), zipped.getvalue(), deb]
+
+
+def http2_request() -> bytes:
+    block = b"\x82\x87\x44\x06/a?b>c\x41\x06a.test"
+    return b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\1\0\0\0\0" + bytes([0, 0, len(block), 1, 5, 0, 0, 0, 1]) + block
+
+
 SEEDS = {
+    "targets": [b"PUT /a?b>c HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\nPUT / HTTP/1.1\r\nContent-Length: 1\r\n\r\na", http2_request()],
+    "websocket": [b"\x01\x83abcdefg\x89\x01a\x80\x7e\0\x15kq7/Zw9+real-secret=1"],
+    "packages": [
+        *archives(),
+        f"Date: Sat, 01 Jan 2030 00:00:00 UTC\nVersion: 12.1\nSHA256:\n {HEX} 1 main/binary-all/Packages.xz\n".encode(),
+        f"Package: a\nSource: b (1)\nVersion: 1\nFilename: pool/main/a/a_1_all.deb\nSHA256: {HEX}\n\n".encode(),
+    ],
+    "artifact": [*archives(), *secrets()],
+    "policy": [
+        *(path.read_bytes() for path in sorted(Path(__file__).parent.with_name("examples").rglob("*.toml"))),
+        b"[[rules]]\nid = 'a'\nregex = 'a(b+)'\nkeywords = ['a']\nsecretGroup = 1\n[rules.allowlist]\nregexes = ['c']\n",
+    ],
     "hello": [hello("a.test", ssl.TLSVersion.TLSv1_3), hello(None, ssl.TLSVersion.TLSv1_2)],
     "socks": [b"\5\1\0\3\6a.test\1\xbb", b"\5\1\0\1\x7f\0\0\1\0\x50", b"\5\1\0\4" + bytes(15) + b"\1\0\x50"],
     "git": [packets(f"shallow {HEX}", f"{'0' * 64} {HEX} refs/heads/a\0 report-status side-band-64k", f"{HEX} {'0' * 64} refs/tags/b\n")],

@@ -1,12 +1,17 @@
 //! What `fuzz/` calls. Each panics if its parser does, or if the result depends on how the bytes arrive.
 
 use std::pin::pin;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll, Waker};
 
-use outgate_policy::Destination;
+use outgate_net::Secrets;
+use outgate_policy::{DEFAULT_PROFILE, Destination, Host, Policy};
 use tokio::io::AsyncReadExt;
 
+use crate::frames::Frames;
 use crate::git::Commands;
+use crate::messages::OutgoingMessages;
+use crate::secret_check::SecretCheck;
 use crate::{hello, socks};
 
 /// Reading from a slice never waits.
@@ -43,4 +48,37 @@ pub fn git_commands(bytes: &[u8]) {
         (last.flatten(), commands.length, commands.report("refused", "code"))
     };
     assert_eq!(read(7), read(usize::MAX));
+}
+
+/// The same bytes as a sandbox's WebSocket frames, and as an origin's under the scrubber.
+pub fn websocket_frames(bytes: &[u8]) {
+    const SECRET: &str = "kq7/Zw9+real-secret=1";
+    static POLICY: LazyLock<Option<Arc<Policy>>> = LazyLock::new(|| {
+        let tables =
+            "credentials.key.from_env = 'KEY'\nfetch.allow = [{ host = 'a.test', credential = 'key' }]";
+        Policy::parse(&format!("version = 1\n{tables}")).ok().map(Arc::new)
+    });
+    static SECRETS: LazyLock<Option<Secrets>> = LazyLock::new(|| {
+        let mut secrets = Secrets::default();
+        secrets.add(POLICY.as_ref()?.credentials.first()?, SECRET).ok().map(|()| secrets)
+    });
+    let unmasked = |size: usize| {
+        let policy = POLICY.as_ref()?;
+        let rule = policy.profiles.get(DEFAULT_PROFILE)?.rules.first()?;
+        let mut messages =
+            OutgoingMessages::new(SecretCheck::new(policy, Some(rule), &Host::parse("a.test")?)?);
+        let pieces: Result<Vec<_>, _> = bytes.chunks(size).map(|piece| messages.unmask(piece)).collect();
+        Some(pieces.ok().map(|pieces| pieces.concat()))
+    };
+    let passed_on = |size: usize| {
+        let mut frames = Frames::new(SECRETS.as_ref()?.scrubber()?);
+        Some(bytes.chunks(size).map(|piece| frames.push(piece).len()).sum::<usize>())
+    };
+    match (unmasked(3), unmasked(usize::MAX)) {
+        (Some(Some(in_pieces)), Some(Some(whole))) => assert_eq!(in_pieces, whole),
+        (in_pieces, _) => assert!(in_pieces.is_some(), "the policy has no secret check"),
+    }
+    for size in [3, usize::MAX] {
+        assert!(passed_on(size).is_some_and(|length| length <= bytes.len()));
+    }
 }

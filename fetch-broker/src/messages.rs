@@ -34,7 +34,7 @@ impl OutgoingMessages {
     }
 
     /// The text of the messages in `bytes`, with a line break after each. Control frames are checked here.
-    fn unmask(&mut self, mut bytes: &[u8]) -> Result<Vec<u8>, Refusal> {
+    pub(crate) fn unmask(&mut self, mut bytes: &[u8]) -> Result<Vec<u8>, Refusal> {
         let mut text = Vec::with_capacity(bytes.len());
         while let Some((first, rest)) = bytes.split_first() {
             if self.payload.is_none() {

@@ -11,6 +11,8 @@ mod archive;
 mod cache;
 mod ecosystem;
 mod fetcher;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod hash;
 mod lockfile;
 mod metadata;

@@ -1,6 +1,8 @@
 //! The short-lived, confined processes that scan and release artifacts. No other process reads an
 //! artifact's bytes. A worker is handed one open file at a time, and can't open the quarantine.
 
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod inside;
 mod outside;
 mod release;

@@ -18,6 +18,8 @@ pub use http2::serve_http2;
 use hyper::body::Incoming;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
+#[cfg(any(test, feature = "fuzzing"))]
+pub use odd_targets::fuzzing::fuzz_targets;
 pub use odd_targets::restore_target;
 use outgate_net::Offer;
 pub use outgate_net::{Body, BoxError, RawTarget, full};

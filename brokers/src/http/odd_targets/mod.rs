@@ -4,6 +4,8 @@
 //! [`restore_target`] then gives the request the percent-encoded target, by which it is judged, and keeps the bytes as
 //! they came for the origin. hyper still does all the framing, on what it is given.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub(super) mod fuzzing;
 mod http1;
 mod http2;
 mod reader;

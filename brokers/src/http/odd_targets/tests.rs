@@ -1,44 +1,9 @@
 //! Tests of how odd request targets are found and restored.
 
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
-
 use proptest::prelude::*;
-use tokio::io::{AsyncRead, ReadBuf};
 
-use super::reader::Rewriter;
+use super::fuzzing::{fuzz_targets, rewritten};
 use super::*;
-
-/// Gives its bytes in pieces of one size.
-struct Pieces<'a>(&'a [u8], usize);
-
-impl AsyncRead for Pieces<'_> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<std::io::Result<()>> {
-        let length = self.1.min(self.0.len()).min(buffer.remaining());
-        buffer.put_slice(self.0.split_off(..length).unwrap());
-        Poll::Ready(Ok(()))
-    }
-}
-
-fn rewritten(bytes: &[u8], piece: usize, rewriter: impl Rewriter + Unpin) -> Vec<u8> {
-    let mut reader = Rewritten::new(Pieces(bytes, piece), rewriter);
-    let mut all = Vec::new();
-    loop {
-        let mut room = [0; 100];
-        let mut buffer = ReadBuf::new(&mut room);
-        assert!(
-            Pin::new(&mut reader).poll_read(&mut Context::from_waker(Waker::noop()), &mut buffer).is_ready()
-        );
-        if buffer.filled().is_empty() {
-            return all;
-        }
-        all.extend_from_slice(buffer.filled());
-    }
-}
 
 #[test]
 fn only_targets_change_however_the_requests_are_cut() {
@@ -58,6 +23,7 @@ fn only_targets_change_however_the_requests_are_cut() {
     for piece in [1, 2, 7, 64, 1000] {
         assert_eq!(rewritten(stream(target).as_bytes(), piece, Http1Targets::new(true)), expected.as_bytes());
     }
+    fuzz_targets(stream(target).as_bytes());
 }
 
 #[test]

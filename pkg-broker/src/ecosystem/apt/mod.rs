@@ -1,6 +1,6 @@
 //! Debian packages, from an apt archive.
 
-pub(super) mod protocol;
+pub(crate) mod protocol;
 mod scripts;
 mod serve;
 
