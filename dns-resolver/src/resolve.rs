@@ -59,7 +59,7 @@ impl DnsResolver {
     pub(crate) async fn resolve(self: Arc<Self>, lookup: Lookup) -> Result<Option<Vec<IpAddr>>, Refusal> {
         let Lookup { host, family, permit, .. } = &lookup;
         let found = match self.stated_addresses(host, *family) {
-            Some(addresses) => Ok(Some(addresses)),
+            Some(addresses) => addresses.map(Some),
             None => self
                 .dialler
                 .query(permit.recorded(), host, *family)
@@ -75,15 +75,23 @@ impl DnsResolver {
         permit.finish().map(|()| addresses)
     }
 
-    /// Those of `connect_to`, which takes the place of a look-up.
-    fn stated_addresses(&self, host: &Host, family: Family) -> Option<Vec<IpAddr>> {
-        let stated = self.guards(host).filter_map(|(guard, port)| {
-            self.dialler.precheck(guard, &Destination { host: host.clone(), port }).ok()?
-        });
-        let mut addresses: Vec<_> = stated.map(|address| address.get().ip()).collect();
+    /// Those of `connect_to`, which takes the place of a look-up, or why the guard refuses them all.
+    fn stated_addresses(&self, host: &Host, family: Family) -> Option<Result<Vec<IpAddr>, Refusal>> {
+        let mut addresses = Vec::new();
+        let mut cause = None;
+        for (guard, port) in self.guards(host) {
+            match self.dialler.precheck(guard, &Destination { host: host.clone(), port }) {
+                Ok(stated) => addresses.extend(stated.map(|address| address.get().ip())),
+                Err(refusal) => cause = Some(refusal),
+            }
+        }
+        if addresses.is_empty() {
+            return cause.map(Err);
+        }
         addresses.sort_unstable();
         addresses.dedup();
-        (!addresses.is_empty()).then(|| addresses.into_iter().filter(|ip| family.has(*ip)).collect())
+        addresses.retain(|ip| family.has(*ip));
+        Some(Ok(addresses))
     }
 
     fn vet(

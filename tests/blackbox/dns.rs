@@ -243,6 +243,21 @@ fn resolving_drops_addresses_that_the_guard_refuses_and_records_the_chain() {
 }
 
 #[test]
+fn another_profiles_route_is_neither_resolved_nor_dialled_under_a_rule_for_every_host() {
+    let world = World::new();
+    let rules = "[[fetch.allow]]\nhost = '*'\n[[profiles.grading.fetch.allow]]\nhost = 'no.test'";
+    let up = world.up(&format!("[dns]\nmode = 'resolve'\n{rules}"));
+    assert_eq!(addresses(&look_up(&up, "no.test", A)), [""; 0]);
+    assert_eq!(world.event(DNS, "address-not-allowed")["target"], "no.test");
+    assert_eq!(world.nameserver.asked(), [""; 0]);
+    assert_eq!(up.get("http://no.test/").reason(), "address-not-allowed");
+    assert_eq!(world.canary.connections(), 0);
+
+    assert_eq!(addresses(&look_up(&up, "ok.test", A)), [world.origin.address.ip().to_string()]);
+    assert_eq!(up.get("http://ok.test/").status, 200);
+}
+
+#[test]
 fn resolving_counts_names_and_bytes_across_a_crash() {
     let world = World::new();
     world.nameserver.set("a.real.test", &[LOCAL.into()]);

@@ -111,7 +111,7 @@ fn a_rule_for_every_host_takes_no_inner_route_that_is_there_for_something_else()
         "[[profiles.grading.fetch.allow]]\nhost = 'ok.test'\nredirects = ['inner.corp.test']",
         "[profiles.grading.packages.registries.npm]\nurl = 'https://inner.corp.test/'",
         "[fetch]\nmay_allow = ['inner.corp.test']",
-        "[approvals]\nwebhook = 'https://inner.corp.test/'",
+        "[approvals]\nwebhook = 'https://inner.corp.test/'\nwebhook_credential = 'hook'\n[credentials.hook]\nfrom_env = 'HOOK'",
     ] {
         assert_eq!(through_any_rule(other_use, "10.0.0.5"), "address-not-allowed", "{other_use}");
         assert_eq!(through_any_rule(other_use, "8.8.8.8"), "allow", "{other_use}");
