@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of which the median is taken")
     parser.add_argument("--seconds", type=int, default=3, help="of one round")
     parser.add_argument("--alone", action="store_true", help="leave the peers out of the first table, as for profiling")
-    parser.add_argument("--against", action="append", default=[], metavar="PATH", help="another build, to take turns in the first table")
+    parser.add_argument("--against", action="append", default=[], metavar="PATH", help="another build, from the project's folder, to take turns in the first table")
     parser.add_argument("--check", action="store_true", help="only see that nothing is missing")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
@@ -42,7 +42,7 @@ def main() -> None:
     chosen = options.names or names[:-1]
     print("| Work | Server | Done in a second | p99 | CPU for each | Its CPU over ours |\n|---|---|---|---|---|---|")
     for name in filter(chosen.__contains__, work):
-        costs.compare(work[name], options.rounds, options.seconds, options.alone, options.against)
+        costs.compare(work[name], options.rounds, options.seconds, options.alone, [str(installs.PROJECT / path) for path in options.against])
     print("\n| Measure | Outgate | Compared with | Ratio |\n|---|---|---|---|")
     for name in filter(chosen.__contains__, others):
         for row in others[name](options.rounds, options.seconds):

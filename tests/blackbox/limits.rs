@@ -91,7 +91,9 @@ fn service_returns_by_itself_after_descriptors_run_out() {
     let health = |connection: &mut outgate_fixtures::Connection| {
         connection.request("GET", "fetch.outgate.internal", "/health", b"").unwrap()
     };
-    let red = health(&mut hoard[0]);
+    // An earlier request's connection may close late, and its descriptor is free until the next accept.
+    let red =
+        eventually("bad health", || Some(health(&mut hoard[0])).filter(|response| response.status != 200));
     assert_eq!((red.status, red.reason()), (503, "overloaded"));
     drop(hoard);
     eventually("health again", || (health(&mut up.open("fetch")).status == 200).then_some(()));

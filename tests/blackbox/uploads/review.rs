@@ -87,6 +87,8 @@ fn a_preview_is_only_text_and_a_redacted_copy_is_a_new_artifact() {
 fn a_late_scan_is_under_the_sandboxs_own_policy_until_a_rescan() {
     let world = World::new();
     let up = world.up("[upload]\n[scan.patterns]\nticket = 'ACME-[0-9]+'");
+    // The broker serves only once `control` has told it to, which may be after `up` says that it is ready.
+    up.open("upload").request("GET", "upload.outgate.internal", "/why", b"").unwrap();
     kill(up.pid("control"), rustix::process::Signal::STOP);
     up.put("/a", b"ACME-1234 BETA-5678");
     world.set_policy("[upload]\n[scan.patterns]\nother = 'BETA-[0-9]+'");
