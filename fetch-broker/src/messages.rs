@@ -15,13 +15,15 @@ pub(crate) struct OutgoingMessages {
     head: Vec<u8>,
     /// Once that is whole: what is left of its payload, and the mask, turned so that it starts with the next byte's.
     payload: Option<(u64, [u8; 4])>,
+    /// Whether that is a control frame. One that is too long to be is searched as a message, all of it.
+    is_control: bool,
     /// The payload so far of a control frame, which may stand between two parts of a message.
     control: Vec<u8>,
 }
 
 impl OutgoingMessages {
     pub(crate) fn new(check: SecretCheck) -> Self {
-        Self { check, head: Vec::new(), payload: None, control: Vec::new() }
+        Self { check, head: Vec::new(), payload: None, is_control: false, control: Vec::new() }
     }
 
     /// Takes the stream's next bytes. They may go out unless it fails.
@@ -44,16 +46,15 @@ impl OutgoingMessages {
             let Some((left, mask)) = &mut self.payload else { continue };
             let part;
             (part, bytes) = bytes.split_at((*left).min(bytes.len() as u64) as usize);
-            let is_control = self.head[0] & IS_CONTROL != 0 && *left <= MAX_CONTROL_BYTES;
             let unmasked = part.iter().zip(mask.iter().cycle()).map(|(byte, mask)| byte ^ mask);
-            if is_control { &mut self.control } else { &mut text }.extend(unmasked);
+            if self.is_control { &mut self.control } else { &mut text }.extend(unmasked);
             mask.rotate_left(part.len() % 4);
             *left -= part.len() as u64;
-            if is_control {
+            if self.is_control {
                 self.check.check_whole(&self.control, PLACE)?;
             }
             if *left == 0 {
-                text.extend((self.head[0] & IS_FINAL != 0 && !is_control).then_some(b'\n'));
+                text.extend((self.head[0] & IS_FINAL != 0 && !self.is_control).then_some(b'\n'));
                 self.payload = None;
                 self.head.clear();
                 self.control.clear();
@@ -66,6 +67,29 @@ impl OutgoingMessages {
         self.head.push(byte);
         let Some((_, payload_length)) = lengths(&self.head) else { return };
         let mask = self.head.last_chunk().filter(|_| self.head[1] & IS_MASKED != 0);
+        self.is_control = self.head[0] & IS_CONTROL != 0 && payload_length <= MAX_CONTROL_BYTES;
         self.payload = Some((payload_length, mask.copied().unwrap_or_default()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use outgate_policy::{DEFAULT_PROFILE, Host, Policy};
+
+    use super::*;
+
+    #[test]
+    fn an_overlong_control_frame_is_searched_whole_however_it_arrives() {
+        let policy = Arc::new(Policy::parse("version = 1\nfetch.allow = [{ host = 'a.test' }]").unwrap());
+        let rule = &policy.profiles[DEFAULT_PROFILE].rules[0];
+        let ping = [&[0x89, 126, 0, 200][..], &[b'a'; 200]].concat();
+        for size in [1, 100, ping.len()] {
+            let check = SecretCheck::new(&policy, Some(rule), &Host::parse("a.test").unwrap()).unwrap();
+            let mut messages = OutgoingMessages::new(check);
+            let text = Vec::from_iter(ping.chunks(size).flat_map(|piece| messages.unmask(piece).unwrap()));
+            assert_eq!(text, [&ping[4..], b"\n"].concat(), "{size}");
+        }
     }
 }
