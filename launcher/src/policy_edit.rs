@@ -151,10 +151,13 @@ impl PolicyEditor {
             output.write_all(text.as_bytes())?;
             output.set_len(text.len() as u64)
         };
-        if std::fs::read(&file.path).ok().as_ref() != Some(&file.bytes) {
-            bail!(BadInput(format!("{shown} changed meanwhile; try again")));
-        }
-        write().map_err(|error| BadInput(format!("{shown} can't be written: {error}")))?;
+        // Under the database's lock, so that of two commands at once, the second sees the first one's edit.
+        database.together(|| {
+            if std::fs::read(&file.path).ok().as_ref() != Some(&file.bytes) {
+                bail!(BadInput(format!("{shown} changed meanwhile; try again")));
+            }
+            Ok(write().map_err(|error| BadInput(format!("{shown} can't be written: {error}")))?)
+        })?;
         if was_accepted && !reach.is_empty() {
             database.accept_policy(&real(&file.path), &sha256_hex(text.as_bytes()), &reach, &operator())?;
         }
