@@ -138,12 +138,16 @@ fn a_full_store_evicts_what_was_used_longest_ago() {
 fn memory_does_not_grow_with_a_files_size() {
     const SIZE: usize = 192 << 20;
     let world = World::new();
-    let up = world.up(&single_files(&world, &[("big", vec![7; SIZE])]));
+    let up = world.up(&single_files(&world, &[("small", vec![7; 1 << 20]), ("big", vec![7; SIZE])]));
+    let peak_kib = || -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", up.pid(PKG))).unwrap();
+        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    };
+    // The peak includes the binary's own pages, most of which the first download brings in.
+    assert_eq!(up.package("/files/small").body.len(), 1 << 20);
+    let before = peak_kib();
     assert_eq!(up.package("/files/big").body.len(), SIZE);
-    let status = fs::read_to_string(format!("/proc/{}/status", up.pid(PKG))).unwrap();
-    let peak_kib: usize =
-        status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
-    assert!(peak_kib << 10 < SIZE / 3, "{peak_kib} KiB");
+    assert!(peak_kib().saturating_sub(before) << 10 < SIZE / 12, "from {before} to {} KiB", peak_kib());
 }
 
 #[test]
