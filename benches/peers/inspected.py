@@ -114,7 +114,8 @@ def curl_over_http2(seconds: int) -> tuple[int, float]:
     report = "%{stderr}%{http_version} %{http_code} %{time_total}\n"
     options = f"--silent --no-progress-meter --insecure --parallel --parallel-max {CONNECTIONS} --output /dev/null"
     route = ["--proxy", f"http://127.0.0.1:{PROXY}", "--noproxy", "", f"https://{HOST}/1k?[1-100000000]"]
-    said = subprocess.run(["timeout", str(seconds), "curl", *options.split(), "--write-out", report, *route], capture_output=True, text=True)
+    command = ["timeout", str(seconds), "curl", *options.split(), "--write-out", report, *route]
+    said = subprocess.run(command, capture_output=True, text=True)
     lines = said.stderr.split("\n")[:-1]
     if not lines or not all(line.startswith("2 200 ") for line in lines):
         sys.exit(f"requests failed:\n{said.stderr[-1000:]}")
