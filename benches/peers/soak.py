@@ -3,13 +3,16 @@
 import http.client
 import socket
 import time
+from functools import partial
 
+import inspected
 import servers
 import tunnels
 from footprint import Rows, open_tunnel
 
 QUERY = b"\0\1\1\0\0\1\0\0\0\0\0\0\6origin\4test\0\0\1\0\1"
 MINUTES = 10
+INSPECTED_GET = partial(inspected.session, partial(inspected.get, "1k"), 443, True, False)
 
 
 def ask(port: int, method: str, target: str, status: int, body: bytes | None = None) -> None:
@@ -34,7 +37,7 @@ def one_of_everything(number: int) -> None:
             assert resolver.recv(512)[3] & 15 == 0
     ask(servers.PROXY, "GET", "http://origin.test/16m", 200)
     ask(servers.PACKAGES, "GET", "/files/64m", 200)
-    tunnels.drive(tunnels.inspected_requests, 2, 0.005)
+    tunnels.drive(INSPECTED_GET, 2, 0.005)
     if number % 20 == 0:
         ask(servers.UPLOAD, "PUT", f"/result-{number}", 201, b"%d\n" % number * 10_000)
 
